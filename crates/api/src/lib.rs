@@ -1,0 +1,1 @@
+//! The gRPC types of a shoal fleet.

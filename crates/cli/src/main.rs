@@ -1,0 +1,3 @@
+//! A sharded kube-controller-manager.
+
+fn main() {}

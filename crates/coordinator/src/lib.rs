@@ -1,0 +1,1 @@
+//! Election, membership, plan storage and the admin service.

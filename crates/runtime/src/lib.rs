@@ -1,0 +1,1 @@
+//! Sharded watches, caches, queues and writes for Kubernetes controllers.

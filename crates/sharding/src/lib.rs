@@ -1,0 +1,1 @@
+//! Slots, the plan and the handoff protocol, with no I/O.

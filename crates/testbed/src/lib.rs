@@ -1,0 +1,1 @@
+//! A real etcd and kube-apiserver on loopback, with simulated nodes and a fault proxy.

@@ -1,0 +1,1 @@
+//! Turns granted shards into running controllers.

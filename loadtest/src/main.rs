@@ -1,0 +1,3 @@
+//! Load tests that set shoal beside kube-controller-manager.
+
+fn main() {}
