@@ -1,1 +1,48 @@
-//! A real etcd and kube-apiserver on loopback, with simulated nodes and a fault proxy.
+//! A real etcd and kube-apiserver on loopback, and what it takes to run a controller manager against them.
+//!
+//! The testbed is a black box around the manager: it starts it as processes and sees it through the API server alone.
+//! Whatever it starts ends when its handle is dropped, or when this process does, however that happens.
+//!
+//! ```no_run
+//! use shoal_testbed::{Cluster, ClusterOptions, Nodes, NodesOptions, Stock, StockOptions};
+//!
+//! # async fn example() -> anyhow::Result<()> {
+//! let cluster = Cluster::start(ClusterOptions::default()).await?;
+//! let _nodes = Nodes::start(&cluster, NodesOptions::default()).await?;
+//! let _stock = Stock::start(&cluster, StockOptions::default()).await?;
+//! let kubectl = cluster.kubectl("default");
+//! kubectl.run("create deployment web --image=web:1").await?;
+//! kubectl.run("rollout status deployment/web").await?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod assets;
+mod audit;
+mod cluster;
+mod command;
+pub mod fixtures;
+mod follow;
+pub mod harness;
+mod manager;
+mod nodes;
+mod objects;
+mod ports;
+mod process;
+mod sandbox;
+mod wait;
+
+pub use assets::Assets;
+pub use audit::{Audit, AuditEvent, AuditLog, AuditMark};
+pub use cluster::{Certificate, Cluster, ClusterOptions, Identity};
+pub use command::{Cli, Output};
+pub use follow::{Change, follow};
+pub use manager::{
+    Fleet, FleetOptions, FleetStatus, Location, Manager, ManagerKind, Member, MemberRole, MemberSpec, Metrics, Stock,
+    StockOptions, WorkerStatus, shoal_binary,
+};
+pub use nodes::{BEHAVIOR_ANNOTATION, NodeSpec, Nodes, NodesOptions};
+pub use objects::{Cascade, Objects, status_code};
+pub use ports::free_address;
+pub use process::{Process, Signal, Usage};
+pub use wait::{consistently, eventually, eventually_within};

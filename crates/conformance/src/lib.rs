@@ -1,1 +1,0 @@
-//! Black-box tests that run against shoal or kube-controller-manager.

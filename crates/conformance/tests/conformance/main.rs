@@ -1,0 +1,17 @@
+//! Black-box tests that see the manager through the API server alone. `SHOAL_MANAGER` picks `shoal` or `stock`.
+//!
+//! A test counts only once it passes against stock. To add an area, add a module and list its tests below.
+
+mod kubectl;
+
+use std::process::ExitCode;
+
+use shoal_testbed::harness::{self, Setup};
+
+fn main() -> ExitCode {
+    #[rustfmt::skip]
+    let areas = [
+        kubectl::tests(),
+    ];
+    harness::run(Setup::FromEnvironment, areas)
+}

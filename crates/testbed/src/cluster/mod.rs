@@ -1,0 +1,247 @@
+//! A control plane with no controllers: etcd and kube-apiserver, with RBAC and the default admission plugins.
+
+mod pki;
+mod servers;
+pub(crate) mod transport;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+use tokio::net::TcpStream;
+
+use self::pki::Authority;
+pub use self::pki::{Certificate, Identity};
+use self::servers::Servers;
+pub(crate) use self::servers::path_flag;
+use crate::sandbox::Sandbox;
+use crate::{Assets, Audit, AuditLog, Cli, Objects, Process, eventually_within};
+
+/// A server needs a few seconds. The rest is for a machine that is busy with other clusters.
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// How to start a [`Cluster`].
+#[derive(Clone, Debug, Default)]
+pub struct ClusterOptions {
+    /// Which requests go into the audit log.
+    pub audit: Audit,
+    /// More flags for kube-apiserver.
+    pub api_server_args: Vec<String>,
+    /// More flags for etcd.
+    pub etcd_args: Vec<String>,
+}
+
+/// A running control plane. Clones share it, and it ends when the last one is dropped.
+#[derive(Clone)]
+pub struct Cluster(Arc<Shared>);
+
+struct Shared {
+    api_server: Mutex<Arc<Process>>,
+    etcd: Mutex<Arc<Process>>,
+    options: ClusterOptions,
+    servers: Servers,
+    assets: Assets,
+    authority: Authority,
+    url: String,
+    kubeconfig: PathBuf,
+    kubectl: PathBuf,
+    objects: Objects,
+    audit: Option<AuditLog>,
+    sandbox: Arc<Sandbox>,
+}
+
+impl Cluster {
+    /// Starts both servers, fetching them first if need be, and waits until the API server is ready.
+    pub async fn start(mut options: ClusterOptions) -> Result<Self> {
+        let assets = Assets::find().await?;
+        let sandbox = Arc::new(Sandbox::new()?);
+        let authority = Authority::new()?;
+        let servers = Servers::prepare(&sandbox, &authority)?;
+        let url = format!("https://{}", servers.api_server);
+        let admin = Identity::superuser("admin");
+        let client = transport::kube_client(&url, authority.client_tls(&admin)?)?;
+        let audit = AuditLog::prepare(&sandbox, options.audit)?;
+        options.api_server_args.splice(..0, audit.iter().flat_map(AuditLog::flags));
+
+        let etcd = start_etcd(&sandbox, &assets, &servers, &options).await?;
+        let api_server = start_api_server(&sandbox, &assets, &servers, &options, &client).await?;
+        Ok(Self(Arc::new(Shared {
+            api_server: Mutex::new(api_server),
+            etcd: Mutex::new(etcd),
+            kubeconfig: sandbox.write("kubeconfig", &authority.kubeconfig(&url, &admin)?)?,
+            kubectl: assets.program("kubectl")?,
+            objects: Objects::new(client, "default"),
+            options,
+            servers,
+            assets,
+            authority,
+            url,
+            audit,
+            sandbox,
+        })))
+    }
+
+    /// The API server's address.
+    pub fn url(&self) -> &str {
+        &self.0.url
+    }
+
+    /// A directory that is removed with the cluster.
+    pub fn dir(&self) -> &Path {
+        self.0.sandbox.dir()
+    }
+
+    /// The programs that the cluster runs, and their kin.
+    pub fn assets(&self) -> &Assets {
+        &self.0.assets
+    }
+
+    /// The certificate of the authority that signs for the API server and its clients.
+    pub fn ca_file(&self) -> &Path {
+        &self.0.servers.ca_file
+    }
+
+    /// The key that signs ServiceAccount tokens.
+    pub fn service_account_key_file(&self) -> &Path {
+        &self.0.servers.service_account_key
+    }
+
+    /// A certificate from the cluster's authority for a server on loopback, such as a webhook.
+    pub fn server_certificate(&self, extra_names: &[&str]) -> Result<Certificate> {
+        self.0.authority.server_certificate(extra_names)
+    }
+
+    /// An administrator's kubeconfig.
+    pub fn kubeconfig(&self) -> &Path {
+        &self.0.kubeconfig
+    }
+
+    /// Writes a kubeconfig for another identity.
+    pub fn kubeconfig_for(&self, identity: &Identity) -> Result<PathBuf> {
+        self.write_kubeconfig(self.url(), identity)
+    }
+
+    /// An administrator's client.
+    pub fn client(&self) -> kube::Client {
+        self.0.objects.client()
+    }
+
+    /// A client for another identity, on a connection of its own.
+    pub fn client_for(&self, identity: &Identity) -> Result<kube::Client> {
+        transport::kube_client(self.url(), self.client_tls(identity)?)
+    }
+
+    /// An administrator's access to objects of any kind, as JSON.
+    pub fn objects(&self, namespace: &str) -> Objects {
+        self.0.objects.within(namespace)
+    }
+
+    /// The real `kubectl`, as an administrator, with a home and cache of its own.
+    pub fn kubectl(&self, namespace: &str) -> Cli {
+        self.cli(&self.0.kubectl, &[format!("--namespace={namespace}")])
+    }
+
+    /// The audit log. Fails if the cluster was started without one.
+    pub fn audit(&self) -> Result<&AuditLog> {
+        self.0.audit.as_ref().context("this cluster keeps no audit log; set ClusterOptions::audit")
+    }
+
+    /// Starts a process that cannot outlive the cluster's directory, nor this process.
+    pub fn spawn(&self, name: &str, command: &mut Command) -> Result<Process> {
+        Process::spawn(&self.0.sandbox, name, command)
+    }
+
+    /// Starts the real kube-scheduler. See [`Nodes::set_binding`](crate::Nodes::set_binding).
+    pub fn spawn_scheduler(&self) -> Result<Process> {
+        let mut command = Command::new(self.assets().program("kube-scheduler")?);
+        let kubeconfig = self.kubeconfig_for(&Identity::user("system:kube-scheduler"))?;
+        command.arg(path_flag("kubeconfig", &kubeconfig)).args(["--secure-port=0", "--leader-elect=false"]);
+        self.spawn("kube-scheduler", &mut command)
+    }
+
+    /// The latest kube-apiserver process.
+    pub fn api_server(&self) -> Arc<Process> {
+        self.0.api_server.lock().clone()
+    }
+
+    /// The latest etcd process.
+    pub fn etcd(&self) -> Arc<Process> {
+        self.0.etcd.lock().clone()
+    }
+
+    /// Kills the API server.
+    pub async fn stop_api_server(&self) -> Result<()> {
+        self.api_server().kill().await
+    }
+
+    /// Starts the API server again at the same address, and waits until it is ready.
+    pub async fn start_api_server(&self) -> Result<()> {
+        ensure!(!self.api_server().is_running(), "the API server is already running");
+        let Shared { sandbox, assets, servers, options, .. } = &*self.0;
+        let process = start_api_server(sandbox, assets, servers, options, &self.client()).await?;
+        *self.0.api_server.lock() = process;
+        Ok(())
+    }
+
+    /// Stops etcd, and starts it again on the same data.
+    pub async fn restart_etcd(&self) -> Result<()> {
+        self.etcd().terminate().await?;
+        let Shared { sandbox, assets, servers, options, .. } = &*self.0;
+        let process = start_etcd(sandbox, assets, servers, options).await?;
+        *self.0.etcd.lock() = process;
+        Ok(())
+    }
+
+    pub(crate) fn client_tls(&self, identity: &Identity) -> Result<rustls::ClientConfig> {
+        self.0.authority.client_tls(identity)
+    }
+
+    pub(crate) fn write_kubeconfig(&self, server: &str, identity: &Identity) -> Result<PathBuf> {
+        static WRITTEN: AtomicUsize = AtomicUsize::new(0);
+        let name = format!("kubeconfig-{}", WRITTEN.fetch_add(1, Ordering::Relaxed));
+        self.0.sandbox.write(&name, &self.0.authority.kubeconfig(server, identity)?)
+    }
+
+    /// Any program that takes `--kubeconfig`, as an administrator.
+    pub(crate) fn cli(&self, program: &Path, flags: &[String]) -> Cli {
+        let kubeconfig = path_flag("kubeconfig", self.kubeconfig());
+        let flags = flags.iter().chain([&kubeconfig]).map(Into::into).collect();
+        Cli { sandbox: self.0.sandbox.clone(), program: program.to_owned(), flags }
+    }
+}
+
+async fn start_etcd(
+    sandbox: &Arc<Sandbox>,
+    assets: &Assets,
+    servers: &Servers,
+    options: &ClusterOptions,
+) -> Result<Arc<Process>> {
+    let process = Process::spawn(sandbox, "etcd", servers.etcd_command(assets)?.args(&options.etcd_args))?;
+    let listens = || async { Ok(TcpStream::connect(servers.etcd).await?) };
+    process.while_running(eventually_within(START_TIMEOUT, "etcd listens", listens)).await?;
+    Ok(Arc::new(process))
+}
+
+async fn start_api_server(
+    sandbox: &Arc<Sandbox>,
+    assets: &Assets,
+    servers: &Servers,
+    options: &ClusterOptions,
+    client: &kube::Client,
+) -> Result<Arc<Process>> {
+    let mut command = servers.api_server_command(assets)?;
+    let process = Process::spawn(sandbox, "kube-apiserver", command.args(&options.api_server_args))?;
+    let is_ready = || async {
+        // The system namespaces are made in the background, and `/readyz` does not wait for them.
+        for path in ["/readyz", "/api/v1/namespaces/kube-node-lease", "/api/v1/namespaces/default"] {
+            client.request_text(http::Request::get(path).body(Vec::new())?).await?;
+        }
+        Ok(())
+    };
+    process.while_running(eventually_within(START_TIMEOUT, "kube-apiserver is ready", is_ready)).await?;
+    Ok(Arc::new(process))
+}

@@ -1,0 +1,146 @@
+//! A cluster's certificate authority, and the identities that it vouches for.
+
+use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    KeyPair, KeyUsagePurpose,
+};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, RootCertStore};
+use serde_json::json;
+
+use super::transport::crypto_provider;
+
+/// The group that the API server allows everything.
+const SUPERUSERS: &str = "system:masters";
+const FLEET_USER_PREFIX: &str = "shoal:";
+const STOCK_USER: &str = "system:kube-controller-manager";
+/// Stock's controllers each log in as an account of this namespace.
+const CONTROLLER_USER_PREFIX: &str = "system:serviceaccount:kube-system:";
+
+/// Who a client is to the API server.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    user: String,
+    group: Option<&'static str>,
+}
+
+impl Identity {
+    /// A user who may do only what RBAC grants to `name`.
+    pub fn user(name: &str) -> Self {
+        Self { user: name.to_owned(), group: None }
+    }
+
+    /// A user who may do anything.
+    pub fn superuser(name: &str) -> Self {
+        Self { user: name.to_owned(), group: Some(SUPERUSERS) }
+    }
+
+    /// A member of a shoal fleet: the superuser `shoal:NAME`, whose requests count as the manager's.
+    pub fn member(name: &str) -> Self {
+        Self::superuser(&format!("{FLEET_USER_PREFIX}{name}"))
+    }
+
+    /// The user that Kubernetes' built-in roles expect stock to be.
+    pub fn stock() -> Self {
+        Self::user(STOCK_USER)
+    }
+
+    /// The user's name.
+    pub fn name(&self) -> &str {
+        &self.user
+    }
+
+    pub(crate) fn is_manager(user: &str) -> bool {
+        user == STOCK_USER || user.starts_with(FLEET_USER_PREFIX) || user.starts_with(CONTROLLER_USER_PREFIX)
+    }
+}
+
+/// A certificate and its private key.
+#[derive(Clone)]
+pub struct Certificate {
+    /// The certificate, as PEM.
+    pub pem: String,
+    /// The key, as PEM.
+    pub key_pem: String,
+}
+
+impl Certificate {
+    pub(crate) fn to_der(&self) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
+        let chain = vec![CertificateDer::from_pem_slice(self.pem.as_bytes())?];
+        Ok((chain, PrivateKeyDer::from_pem_slice(self.key_pem.as_bytes())?))
+    }
+}
+
+pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+impl Authority {
+    pub fn new() -> Result<Self> {
+        let mut params = CertificateParams::default();
+        params.distinguished_name = subject("shoal-testbed", None);
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
+        Ok(Self(CertifiedIssuer::self_signed(params, KeyPair::generate()?)?))
+    }
+
+    pub fn pem(&self) -> String {
+        self.0.pem()
+    }
+
+    pub fn server_certificate(&self, extra_names: &[&str]) -> Result<Certificate> {
+        let names: Vec<_> = ["localhost", "127.0.0.1"].iter().chain(extra_names).map(|&name| name.to_owned()).collect();
+        let mut params = CertificateParams::new(names)?;
+        params.distinguished_name = subject("localhost", None);
+        self.sign(params, ExtendedKeyUsagePurpose::ServerAuth)
+    }
+
+    pub fn client_tls(&self, identity: &Identity) -> Result<ClientConfig> {
+        let mut roots = RootCertStore::empty();
+        roots.add(self.0.der().clone())?;
+        let (chain, key) = self.client_certificate(identity)?.to_der()?;
+        let builder = ClientConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions()?;
+        Ok(builder.with_root_certificates(roots).with_client_auth_cert(chain, key)?)
+    }
+
+    /// A self-contained kubeconfig. It is JSON, which every reader of YAML accepts.
+    pub fn kubeconfig(&self, server: &str, identity: &Identity) -> Result<String> {
+        let certificate = self.client_certificate(identity)?;
+        Ok(serde_json::to_string_pretty(&json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "testbed",
+            "contexts": [{"name": "testbed", "context": {"cluster": "testbed", "user": identity.user}}],
+            "clusters": [{"name": "testbed", "cluster": {
+                "server": server,
+                "certificate-authority-data": BASE64_STANDARD.encode(self.pem()),
+            }}],
+            "users": [{"name": identity.user, "user": {
+                "client-certificate-data": BASE64_STANDARD.encode(certificate.pem),
+                "client-key-data": BASE64_STANDARD.encode(certificate.key_pem),
+            }}],
+        }))?)
+    }
+
+    fn client_certificate(&self, identity: &Identity) -> Result<Certificate> {
+        let mut params = CertificateParams::default();
+        params.distinguished_name = subject(&identity.user, identity.group);
+        self.sign(params, ExtendedKeyUsagePurpose::ClientAuth)
+    }
+
+    fn sign(&self, mut params: CertificateParams, purpose: ExtendedKeyUsagePurpose) -> Result<Certificate> {
+        params.extended_key_usages = vec![purpose];
+        let key = KeyPair::generate()?;
+        Ok(Certificate { pem: params.signed_by(&key, &self.0)?.pem(), key_pem: key.serialize_pem() })
+    }
+}
+
+fn subject(name: &str, group: Option<&str>) -> DistinguishedName {
+    let mut subject = DistinguishedName::new();
+    subject.push(DnType::CommonName, name);
+    if let Some(group) = group {
+        subject.push(DnType::OrganizationName, group);
+    }
+    subject
+}

@@ -1,0 +1,168 @@
+//! Runs many async tests at once on one shared cluster, each in a namespace of its own.
+//!
+//! A test binary sets `harness = false`, and lists each module's tests with [`tests!`](crate::tests):
+//!
+//! ```no_run
+//! use shoal_testbed::harness::prelude::*;
+//!
+//! async fn a_deployment_makes_its_pods(t: Context) -> Result<()> {
+//!     t.create(fixtures::deployment("web", 2)).await?;
+//!     t.wait_count("pods", "app=web", 2).await?;
+//!     Ok(())
+//! }
+//!
+//! fn main() -> std::process::ExitCode {
+//!     shoal_testbed::harness::run(Setup::default(), [tests![a_deployment_makes_its_pods]])
+//! }
+//! ```
+
+mod context;
+mod stage;
+
+use std::panic::AssertUnwindSafe;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, anyhow};
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+use libtest_mimic::{Arguments, Trial};
+use tokio::sync::{OnceCell, RwLock};
+
+pub use self::context::Context;
+pub use self::stage::Setup;
+use self::stage::Stage;
+use crate::ManagerKind;
+
+/// What nearly every test module needs.
+pub mod prelude {
+    pub use std::time::Duration;
+
+    pub use anyhow::{Context as _, Result, bail, ensure};
+    pub use serde_json::{Value, json};
+
+    pub use super::{Context, Setup, Test};
+    pub use crate::fixtures::{self, Json};
+    pub use crate::{BEHAVIOR_ANNOTATION, Cascade, consistently, eventually, eventually_within, status_code, tests};
+}
+
+/// Tests mostly wait, so this many fit on even two cores. `--test-threads` overrides it.
+const CONCURRENT_TESTS: usize = 12;
+/// Ends a test that hangs outside any wait of its own. Several failed waits in a row would still fit.
+const TEST_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// Lists the tests of a module. Each is an `async fn(Context) -> anyhow::Result<()>`.
+///
+/// `#[alone]` or `#[shoal_only]` before a name calls the method of [`Test`](crate::harness::Test) of that name.
+#[macro_export]
+macro_rules! tests {
+    ($($(#[$option:ident])* $test:ident),* $(,)?) => {
+        vec![$($crate::harness::Test::new(concat!(module_path!(), "::", stringify!($test)), $test)$(.$option())*),*]
+    };
+}
+
+type Body = Box<dyn FnOnce(Context) -> LocalBoxFuture<'static, Result<()>> + Send>;
+
+/// One test.
+pub struct Test {
+    name: String,
+    alone: bool,
+    shoal_only: bool,
+    body: Body,
+}
+
+impl Test {
+    /// `path` starts with the name of the test binary, which is dropped.
+    pub fn new<F>(path: &str, body: impl FnOnce(Context) -> F + Send + 'static) -> Self
+    where
+        F: Future<Output = Result<()>> + 'static,
+    {
+        let name = path.split_once("::").map_or(path, |(_, name)| name).to_owned();
+        Self { name, alone: false, shoal_only: false, body: Box::new(|context| body(context).boxed_local()) }
+    }
+
+    /// Runs it while no other test runs. It must leave the cluster and the manager working.
+    #[must_use]
+    pub fn alone(self) -> Self {
+        Self { alone: true, ..self }
+    }
+
+    /// Reports it as ignored under any other manager.
+    #[must_use]
+    pub fn shoal_only(self) -> Self {
+        Self { shoal_only: true, ..self }
+    }
+}
+
+/// Runs the tests that the command line selects. The cluster starts with the first of them.
+pub fn run(setup: Setup, modules: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
+    try_run(setup, modules.into_iter().flatten().collect()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn try_run(setup: Setup, mut tests: Vec<Test>) -> Result<ExitCode> {
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads.get_or_insert(CONCURRENT_TESTS);
+    let manager = setup.chosen_manager()?;
+    let runtime = tokio::runtime::Runtime::new()?;
+    let suite = Arc::new(Suite { setup, manager, stage: OnceCell::new(), floor: RwLock::new(()) });
+
+    tests.sort_by_key(|test| test.alone);
+    let to_trial = |(index, test): (usize, Test)| {
+        let (suite, runtime) = (suite.clone(), runtime.handle().clone());
+        let is_ignored = test.shoal_only && manager != Some(ManagerKind::Shoal);
+        Trial::test(test.name.clone(), move || Ok(runtime.block_on(suite.run(index, test))?))
+            .with_ignored_flag(is_ignored)
+    };
+    Ok(libtest_mimic::run(&arguments, tests.into_iter().enumerate().map(to_trial).collect()).exit_code())
+}
+
+struct Suite {
+    setup: Setup,
+    manager: Option<ManagerKind>,
+    stage: OnceCell<Result<Arc<Stage>>>,
+    /// Shared by ordinary tests, and held outright by one that runs alone.
+    floor: RwLock<()>,
+}
+
+impl Suite {
+    async fn run(&self, index: usize, test: Test) -> Result<(), String> {
+        let stage = self.stage.get_or_init(|| Stage::start(&self.setup, self.manager)).await;
+        let stage = stage.as_ref().map_err(|error| format!("the shared cluster did not start: {error:#}"))?;
+        let _floor = match test.alone {
+            true => (None, Some(self.floor.write().await)),
+            false => (Some(self.floor.read().await), None),
+        };
+
+        let namespace = namespace_name(index, &test.name);
+        let outcome = async {
+            let context = Context::enter(stage.clone(), &namespace).await?;
+            let body = AssertUnwindSafe((test.body)(context.clone())).catch_unwind();
+            let outcome = match tokio::time::timeout(TEST_TIMEOUT, body).await {
+                Ok(Ok(outcome)) => outcome,
+                Ok(Err(panic)) => Err(anyhow!("panicked: {}", panic_message(&*panic))),
+                Err(_) => Err(anyhow!("still running after {TEST_TIMEOUT:?}")),
+            };
+            let left = context.leave().await.context("cannot clean up after the test");
+            stage.check().and(outcome).and(left)
+        };
+        outcome.await.map_err(|error| format!("{error:#}\n{}", stage.log_tails(&namespace)))
+    }
+}
+
+fn panic_message(panic: &(dyn std::any::Any + Send)) -> &str {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("with no message")
+}
+
+/// Unique by its index, and short enough that a test can build other names on it.
+fn namespace_name(index: usize, test: &str) -> String {
+    const LONGEST_HINT: usize = 32;
+    let function = test.rsplit("::").next().unwrap_or_default();
+    let letter = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
+    let hint: String = function.chars().take(LONGEST_HINT).map(letter).collect();
+    format!("t{index}-{hint}").trim_end_matches('-').to_owned()
+}

@@ -1,0 +1,82 @@
+//! What the tests of one binary share: a cluster, its nodes and a manager.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use crate::{
+    Audit, Cluster, ClusterOptions, Fleet, FleetOptions, Manager, ManagerKind, Nodes, NodesOptions, Stock,
+    StockOptions, shoal_binary,
+};
+
+const MANAGER_VARIABLE: &str = "SHOAL_MANAGER";
+
+/// Which manager the shared cluster runs.
+#[derive(Clone, Debug, Default)]
+pub enum Setup {
+    /// The one that `SHOAL_MANAGER` names: `shoal`, the default, or `stock`.
+    #[default]
+    FromEnvironment,
+    /// One coordinator and three workers of this binary.
+    Shoal(PathBuf),
+    /// None, for tests that bring their own or need none.
+    NoManager,
+}
+
+impl Setup {
+    pub(super) fn chosen_manager(&self) -> Result<Option<ManagerKind>> {
+        match (self, std::env::var_os(MANAGER_VARIABLE)) {
+            (Self::NoManager, _) => Ok(None),
+            (Self::FromEnvironment, Some(name)) => name.to_string_lossy().parse().map(Some).context(MANAGER_VARIABLE),
+            _ => Ok(Some(ManagerKind::Shoal)),
+        }
+    }
+}
+
+pub(super) struct Stage {
+    pub manager: Option<Manager>,
+    pub nodes: Nodes,
+    pub cluster: Cluster,
+}
+
+impl Stage {
+    pub async fn start(setup: &Setup, manager: Option<ManagerKind>) -> Result<Arc<Self>> {
+        // Built before the cluster starts, which would only compete with the compiler.
+        let binary = match (setup, manager) {
+            (Setup::Shoal(binary), _) => Some(binary.clone()),
+            (_, Some(ManagerKind::Shoal)) => Some(shoal_binary().await?),
+            _ => None,
+        };
+        let cluster = Cluster::start(ClusterOptions { audit: Audit::Writes, ..ClusterOptions::default() }).await?;
+        let nodes = Nodes::start(&cluster, NodesOptions::default()).await?;
+        let manager = match (binary, manager) {
+            (Some(binary), _) => Some(Manager::Shoal(Fleet::start(&cluster, FleetOptions::new(binary)).await?)),
+            (None, Some(_)) => {
+                let options = StockOptions { lift_rate_limit: true, ..StockOptions::default() };
+                Some(Manager::Stock(Stock::start(&cluster, options).await?))
+            }
+            (None, None) => None,
+        };
+        Ok(Arc::new(Self { manager, nodes, cluster }))
+    }
+
+    /// Fails if a process has crashed, which would explain any other failure.
+    pub fn check(&self) -> Result<()> {
+        self.cluster.etcd().check()?;
+        self.cluster.api_server().check()?;
+        self.manager.as_ref().map_or(Ok(()), Manager::check)
+    }
+
+    /// The end of each of the manager's logs: what it says about `namespace` if anything, since many tests share it.
+    pub fn log_tails(&self, namespace: &str) -> String {
+        let mut tails = String::new();
+        for process in self.manager.iter().flat_map(Manager::processes) {
+            tails += &match process.log_tail(namespace) {
+                tail if tail.is_empty() => format!("\n--- {} ---\n{}\n", process.name(), process.log_tail("")),
+                tail => format!("\n--- {}, about {namespace} ---\n{tail}\n", process.name()),
+            };
+        }
+        tails
+    }
+}

@@ -1,0 +1,125 @@
+//! One process of a shoal fleet.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use http_body_util::BodyExt;
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::TokioExecutor;
+
+use super::{FleetOptions, Metrics};
+use crate::cluster::path_flag;
+use crate::{Cluster, Identity, Process, free_address};
+
+/// These pages come from memory. Only a frozen process takes this long.
+const PAGE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The subcommand that a member runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemberRole {
+    /// `shoal coordinator`.
+    Coordinator,
+    /// `shoal worker`.
+    Worker,
+}
+
+/// A member to start.
+#[derive(Clone, Debug)]
+pub struct MemberSpec {
+    /// What it runs.
+    pub role: MemberRole,
+    /// Its `--name`.
+    pub name: String,
+    /// A kubeconfig to use instead of one for [`Identity::member`].
+    pub kubeconfig: Option<PathBuf>,
+    /// More flags, after the fleet's.
+    pub args: Vec<String>,
+}
+
+impl MemberSpec {
+    /// A coordinator with the fleet's settings.
+    pub fn coordinator(name: impl Into<String>) -> Self {
+        Self { role: MemberRole::Coordinator, name: name.into(), kubeconfig: None, args: Vec::new() }
+    }
+
+    /// A worker with the fleet's settings.
+    pub fn worker(name: impl Into<String>) -> Self {
+        Self { role: MemberRole::Worker, ..Self::coordinator(name) }
+    }
+}
+
+/// A member that was started. It may have ended since.
+#[derive(Clone)]
+pub struct Member {
+    pub(super) spec: MemberSpec,
+    metrics_address: SocketAddr,
+    process: Arc<Process>,
+}
+
+impl Member {
+    pub(super) fn spawn(cluster: &Cluster, fleet: &FleetOptions, spec: MemberSpec) -> Result<Self> {
+        let kubeconfig =
+            spec.kubeconfig.clone().map_or_else(|| cluster.kubeconfig_for(&Identity::member(&spec.name)), Ok)?;
+        let metrics_address = free_address()?;
+        let mut command = Command::new(&fleet.binary);
+        match spec.role {
+            MemberRole::Coordinator => {
+                command.arg("coordinator").arg(format!("--listen={}", free_address()?)).args(&fleet.coordinator_args)
+            }
+            MemberRole::Worker => {
+                command.arg("worker").arg(path_flag("root-ca-file", cluster.ca_file())).args(&fleet.worker_args)
+            }
+        };
+        command
+            .arg(path_flag("kubeconfig", &kubeconfig))
+            .arg(format!("--name={}", spec.name))
+            .arg(format!("--metrics-listen={metrics_address}"))
+            .args(fleet.identifying_flags())
+            .args(&spec.args);
+        Ok(Self { process: Arc::new(cluster.spawn(&spec.name, &mut command)?), spec, metrics_address })
+    }
+
+    /// Its `--name`.
+    pub fn name(&self) -> &str {
+        &self.spec.name
+    }
+
+    /// What it runs.
+    pub fn role(&self) -> MemberRole {
+        self.spec.role
+    }
+
+    /// Its process, to signal, measure or read the log of.
+    pub fn process(&self) -> Arc<Process> {
+        self.process.clone()
+    }
+
+    /// Where it serves `/metrics`, `/healthz` and `/readyz`.
+    pub fn metrics_address(&self) -> SocketAddr {
+        self.metrics_address
+    }
+
+    /// Scrapes its metrics.
+    pub async fn metrics(&self) -> Result<Metrics> {
+        let (code, page) = self.get("/metrics").await?;
+        ensure!(code == 200, "{} answered /metrics with {code}: {page}", self.name());
+        Ok(Metrics::new(page))
+    }
+
+    /// The status and text of one of its pages, such as `/readyz`.
+    pub async fn get(&self, path: &str) -> Result<(u16, String)> {
+        let url = format!("http://{}{path}", self.metrics_address);
+        let fetch = async {
+            let response = Client::builder(TokioExecutor::new()).build_http::<String>().get(url.parse()?).await?;
+            let code = response.status().as_u16();
+            let body = response.into_body().collect().await?.to_bytes();
+            anyhow::Ok((code, String::from_utf8_lossy(&body).into_owned()))
+        };
+        let fetched = tokio::time::timeout(PAGE_TIMEOUT, fetch).await.unwrap_or_else(|late| Err(late.into()));
+        fetched.with_context(|| format!("cannot read {path} of {}", self.name()))
+    }
+}
