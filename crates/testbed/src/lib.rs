@@ -29,6 +29,7 @@ mod nodes;
 mod objects;
 mod ports;
 mod process;
+mod proxy;
 mod sandbox;
 mod wait;
 
@@ -45,4 +46,5 @@ pub use nodes::{BEHAVIOR_ANNOTATION, NodeSpec, Nodes, NodesOptions};
 pub use objects::{Cascade, Objects, status_code};
 pub use ports::free_address;
 pub use process::{Process, Signal, Usage};
+pub use proxy::{Fault, Injection, Proxy, Requests, SeenRequest};
 pub use wait::{consistently, eventually, eventually_within};

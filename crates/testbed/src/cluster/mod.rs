@@ -132,7 +132,7 @@ impl Cluster {
 
     /// A client for another identity, on a connection of its own.
     pub fn client_for(&self, identity: &Identity) -> Result<kube::Client> {
-        transport::kube_client(self.url(), self.client_tls(identity)?)
+        transport::kube_client(self.url(), self.authority().client_tls(identity)?)
     }
 
     /// An administrator's access to objects of any kind, as JSON.
@@ -196,8 +196,8 @@ impl Cluster {
         Ok(())
     }
 
-    pub(crate) fn client_tls(&self, identity: &Identity) -> Result<rustls::ClientConfig> {
-        self.0.authority.client_tls(identity)
+    pub(crate) fn authority(&self) -> &Authority {
+        &self.0.authority
     }
 
     pub(crate) fn write_kubeconfig(&self, server: &str, identity: &Identity) -> Result<PathBuf> {

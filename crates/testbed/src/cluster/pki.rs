@@ -1,14 +1,18 @@
 //! A cluster's certificate authority, and the identities that it vouches for.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     KeyPair, KeyUsagePurpose,
 };
+use rustls::client::WantsClientCert;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{ClientConfig, ConfigBuilder, RootCertStore, ServerConfig};
 use serde_json::json;
 
 use super::transport::crypto_provider;
@@ -68,7 +72,7 @@ pub struct Certificate {
 }
 
 impl Certificate {
-    pub(crate) fn to_der(&self) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
+    fn to_der(&self) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
         let chain = vec![CertificateDer::from_pem_slice(self.pem.as_bytes())?];
         Ok((chain, PrivateKeyDer::from_pem_slice(self.key_pem.as_bytes())?))
     }
@@ -96,12 +100,25 @@ impl Authority {
         self.sign(params, ExtendedKeyUsagePurpose::ServerAuth)
     }
 
+    /// Accepts HTTP/2 and HTTP/1.1, from clients with a certificate of this authority or with none.
+    pub fn server_tls(&self) -> Result<ServerConfig> {
+        let clients = WebPkiClientVerifier::builder_with_provider(self.roots()?, crypto_provider());
+        let (chain, key) = self.server_certificate(&[])?.to_der()?;
+        let mut config = ServerConfig::builder_with_provider(crypto_provider())
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(clients.allow_unauthenticated().build()?)
+            .with_single_cert(chain, key)?;
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+        Ok(config)
+    }
+
     pub fn client_tls(&self, identity: &Identity) -> Result<ClientConfig> {
-        let mut roots = RootCertStore::empty();
-        roots.add(self.0.der().clone())?;
         let (chain, key) = self.client_certificate(identity)?.to_der()?;
-        let builder = ClientConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions()?;
-        Ok(builder.with_root_certificates(roots).with_client_auth_cert(chain, key)?)
+        Ok(self.trusting_client()?.with_client_auth_cert(chain, key)?)
+    }
+
+    pub fn anonymous_tls(&self) -> Result<ClientConfig> {
+        Ok(self.trusting_client()?.with_no_client_auth())
     }
 
     /// A self-contained kubeconfig. It is JSON, which every reader of YAML accepts.
@@ -121,6 +138,17 @@ impl Authority {
                 "client-key-data": BASE64_STANDARD.encode(certificate.key_pem),
             }}],
         }))?)
+    }
+
+    fn roots(&self) -> Result<Arc<RootCertStore>> {
+        let mut roots = RootCertStore::empty();
+        roots.add(self.0.der().clone())?;
+        Ok(Arc::new(roots))
+    }
+
+    fn trusting_client(&self) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
+        let builder = ClientConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions()?;
+        Ok(builder.with_root_certificates(self.roots()?))
     }
 
     fn client_certificate(&self, identity: &Identity) -> Result<Certificate> {

@@ -15,6 +15,9 @@ use rustls::ClientConfig;
 use rustls::crypto::CryptoProvider;
 use tower::ServiceBuilder;
 
+/// So much larger than a stream's window that watches which nobody reads cannot block the connection.
+const CONNECTION_WINDOW: u32 = 1 << 30;
+
 pub(crate) type Transport = Client<HttpsConnector<HttpConnector>, Body>;
 
 #[expect(
@@ -30,11 +33,14 @@ pub(crate) fn transport(tls: ClientConfig) -> Transport {
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_only().enable_http2().wrap_connector(tcp);
-    Client::builder(TokioExecutor::new()).http2_only(true).build(connector)
+    Client::builder(TokioExecutor::new())
+        .http2_only(true)
+        .http2_initial_connection_window_size(CONNECTION_WINDOW)
+        .build(connector)
 }
 
 /// A client that never retries, so that a test sees each answer that the server gave.
-pub(super) fn kube_client(url: &str, tls: ClientConfig) -> Result<kube::Client> {
+pub(crate) fn kube_client(url: &str, tls: ClientConfig) -> Result<kube::Client> {
     let service = ServiceBuilder::new()
         .layer(BaseUriLayer::new(url.parse()?))
         .map_request(|mut request: Request<Body>| {
