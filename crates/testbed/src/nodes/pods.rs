@@ -9,7 +9,6 @@ use kube::core::params::{DeleteParams, PostParams, Preconditions};
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
-use tokio_util::task::AbortOnDropHandle;
 
 use super::behavior::Behavior;
 use super::lifecycle::{Lifecycle, Step};
@@ -18,16 +17,18 @@ use super::simulation::{RETRY_PAUSE, Simulation};
 use crate::objects::status_code;
 use crate::{Change, follow};
 
-type Tasks = HashMap<String, (watch::Sender<Arc<Pod>>, AbortOnDropHandle<()>)>;
+/// By UID. A task ends when its sender is dropped, but first finishes any request, so that none is broken off.
+type Tasks = HashMap<String, watch::Sender<Arc<Pod>>>;
 
 pub(super) async fn run(simulation: Arc<Simulation>) {
     let mut tasks = Tasks::new();
     let apply = |tasks: &mut Tasks, pod: Pod| match tasks.get(&pod.metadata.uid) {
-        Some((latest, _)) => drop(latest.send_replace(Arc::new(pod))),
+        Some(latest) => drop(latest.send_replace(Arc::new(pod))),
         None => {
             let uid = pod.metadata.uid.clone();
             let (latest, versions) = watch::channel(Arc::new(pod));
-            tasks.insert(uid, (latest, AbortOnDropHandle::new(tokio::spawn(tend(simulation.clone(), versions)))));
+            tasks.insert(uid, latest);
+            tokio::spawn(tend(simulation.clone(), versions));
         }
     };
     follow(simulation.client.clone(), "/api/v1/pods", |change: Change<Pod>| match change {
@@ -51,7 +52,7 @@ enum Wake {
 
 async fn tend(simulation: Arc<Simulation>, mut versions: watch::Receiver<Arc<Pod>>) {
     let mut lifecycle = Lifecycle::default();
-    loop {
+    while versions.has_changed().is_ok() {
         let mut machines = simulation.machines_changed.subscribe();
         let pod = versions.borrow_and_update().clone();
         // Boxed, so that the many tasks at rest do not each hold room for a request.
@@ -74,7 +75,7 @@ async fn tend(simulation: Arc<Simulation>, mut versions: watch::Receiver<Arc<Pod
         };
         tokio::select! {
             () = woken => {}
-            changed = versions.changed() => if changed.is_err() { return },
+            _ = versions.changed() => {}
         }
     }
 }
