@@ -1,0 +1,126 @@
+//! The load: Deployments with a Service each, dealt out over namespaces.
+
+use std::num::NonZeroU32;
+
+use anyhow::Result;
+use futures::{StreamExt, TryStreamExt};
+use serde::Serialize;
+use serde_json::json;
+use shoal_testbed::fixtures::{self, Json};
+use shoal_testbed::{Cluster, Objects};
+
+/// Enough that the manager, and not this client, sets the pace.
+const REQUESTS_IN_FLIGHT: usize = 16;
+const NAMESPACE_PREFIX: &str = "load-";
+
+/// The size of the load.
+#[derive(Clone, Copy, clap::Args, Serialize)]
+pub struct Workload {
+    /// How many simulated nodes
+    #[arg(long, default_value = "100")]
+    pub nodes: NonZeroU32,
+    /// How many pods in all
+    #[arg(long, default_value = "2000")]
+    pub pods: NonZeroU32,
+    /// How many pods to a Deployment
+    #[arg(long, default_value = "10")]
+    pub replicas: NonZeroU32,
+    /// How many namespaces the Deployments are spread over
+    #[arg(long, default_value = "20")]
+    pub namespaces: NonZeroU32,
+}
+
+/// One Deployment, and the Service of the same name.
+pub struct App {
+    pub namespace: String,
+    pub name: String,
+    pub replicas: u32,
+}
+
+/// One measured step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Create,
+    Roll,
+}
+
+impl Phase {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Create => "create",
+            Self::Roll => "roll",
+        }
+    }
+
+    /// What every pod runs when the phase is over.
+    pub fn image(self) -> &'static str {
+        match self {
+            Self::Create => fixtures::IMAGE,
+            Self::Roll => "app:2",
+        }
+    }
+}
+
+impl Workload {
+    /// The last app gets the pods that are left over.
+    pub fn apps(&self) -> Vec<App> {
+        let (pods, replicas) = (self.pods.get(), self.replicas.get());
+        let app = |index| App {
+            namespace: format!("{NAMESPACE_PREFIX}{}", index % self.namespaces),
+            name: format!("app-{index}"),
+            replicas: replicas.min(pods - index * replicas),
+        };
+        (0..pods.div_ceil(replicas)).map(app).collect()
+    }
+
+    /// Creates the namespaces, and waits until the manager has made each fit for pods.
+    pub async fn prepare(&self, cluster: &Cluster) -> Result<()> {
+        for_each(0..self.namespaces.get(), |index| async move {
+            let objects = cluster.objects(&format!("{NAMESPACE_PREFIX}{index}"));
+            objects.create(fixtures::namespace(objects.namespace())).await?;
+            objects.wait_for("serviceaccount", "default", |_| true).await.map(drop)
+        })
+        .await
+    }
+
+    /// Sends the requests that begin `phase`.
+    pub async fn begin(&self, cluster: &Cluster, phase: Phase) -> Result<()> {
+        for_each(self.apps(), |app| async move { app.begin(&cluster.objects(&app.namespace), phase).await }).await
+    }
+}
+
+impl App {
+    async fn begin(&self, objects: &Objects, phase: Phase) -> Result<()> {
+        let mut template = fixtures::template(&self.name);
+        template["spec"]["containers"][0]["image"] = phase.image().into();
+        let change = json!({"spec": {"template": template}});
+        match phase {
+            Phase::Create => {
+                objects.create(fixtures::service(&self.name)).await?;
+                objects.create(fixtures::deployment(&self.name, self.replicas).with(change)).await?
+            }
+            Phase::Roll => objects.patch("deployment", &self.name, change).await?,
+        };
+        Ok(())
+    }
+}
+
+async fn for_each<T, F>(items: impl IntoIterator<Item = T>, action: impl FnMut(T) -> F) -> Result<()>
+where
+    F: Future<Output = Result<()>>,
+{
+    futures::stream::iter(items).map(Ok).try_for_each_concurrent(REQUESTS_IN_FLIGHT, action).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_pod_belongs_to_an_app() {
+        let [nodes, pods, replicas, namespaces] = [1, 25, 10, 2].map(|count| NonZeroU32::new(count).unwrap());
+        let apps = Workload { nodes, pods, replicas, namespaces }.apps();
+        let layout: Vec<_> = apps.iter().map(|app| (app.namespace.as_str(), app.replicas)).collect();
+        assert_eq!(layout, [("load-0", 10), ("load-1", 10), ("load-0", 5)]);
+    }
+}
