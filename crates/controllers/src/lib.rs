@@ -1,1 +1,7 @@
-//! The built-in Kubernetes controllers.
+//! The built-in Kubernetes controllers. Stock 1.34 is the specification of what each one does.
+//!
+//! There is a folder for each area and a module for each controller. `registry` lists them.
+
+mod registry;
+
+pub use registry::{Settings, UnknownController, select};

@@ -159,6 +159,13 @@ impl ShardSet {
     /// The set with no shard in it.
     pub const EMPTY: Self = Self([0; WORDS]);
 
+    /// The set of every shard.
+    pub const ALL: Self = {
+        let mut words = [u64::MAX; WORDS];
+        words[WORDS - 1] >>= WORDS * 64 - Shard::COUNT;
+        Self(words)
+    };
+
     /// Every slot, and no role.
     pub fn all_slots() -> Self {
         Slot::all().collect()
@@ -294,5 +301,6 @@ mod tests {
         assert_eq!((a & b).slots().collect::<Vec<_>>(), [Slot(0), Slot(255)]);
         assert_eq!((a - b).iter().collect::<Vec<_>>(), [Shard::Role(Role::NodeLifecycle)]);
         assert_eq!((a | b).len(), 257);
+        assert_eq!(ShardSet::ALL, Shard::all().collect());
     }
 }

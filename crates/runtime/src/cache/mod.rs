@@ -1,0 +1,99 @@
+//! Indexed, write-through caches.
+
+mod change;
+mod index;
+mod progress;
+mod share;
+mod store;
+mod table;
+
+use std::{marker::PhantomData, sync::Arc};
+
+pub use change::Change;
+pub use index::Term;
+use progress::Progress;
+pub(crate) use share::{Coverage, FeedId, Share, Source};
+use store::Store;
+pub(crate) use store::Stored;
+pub(crate) use table::{Observation, Table, Trigger};
+
+use crate::{Meta, Object, ObjectKey, Selector, Text, object::downcast};
+
+/// This worker's objects of one kind. It shows each write of ours as soon as that has returned.
+///
+/// Lookups return objects in no particular order.
+pub struct Cache<K> {
+    pub(crate) table: Arc<Table>,
+    kind: PhantomData<fn() -> K>,
+}
+
+impl<K> Clone for Cache<K> {
+    fn clone(&self) -> Self {
+        Self { table: self.table.clone(), kind: PhantomData }
+    }
+}
+
+impl<K: Object> Cache<K> {
+    pub(crate) fn new(table: Arc<Table>) -> Self {
+        Self { table, kind: PhantomData }
+    }
+
+    /// The object with this key.
+    pub fn get(&self, key: &ObjectKey) -> Option<Arc<K>> {
+        downcast(self.table.read().store.get(key)?.clone())
+    }
+
+    /// Every object.
+    pub fn all(&self) -> Vec<Arc<K>> {
+        collect(self.table.read().store.all())
+    }
+
+    /// The objects in a namespace.
+    pub fn in_namespace(&self, namespace: &Text) -> Vec<Arc<K>> {
+        collect(self.table.read().store.in_namespace(namespace))
+    }
+
+    /// The objects whose controller is `owner`, in its own namespace.
+    pub fn controlled_by(&self, owner: &Meta) -> Vec<Arc<K>> {
+        let controlled = |object: &&Stored| {
+            let meta = object.meta();
+            meta.is_controlled_by(&owner.uid) && (owner.namespace.is_empty() || meta.namespace == owner.namespace)
+        };
+        collect(self.table.read().store.indexed(Term::owner(&owner.uid)).filter(controlled))
+    }
+
+    /// The objects in a namespace that have no controller.
+    pub fn uncontrolled(&self, namespace: &str) -> Vec<Arc<K>> {
+        self.indexed(Term::uncontrolled(namespace))
+    }
+
+    /// The objects in a namespace that `selector` matches.
+    pub fn matching(&self, namespace: &Text, selector: &Selector) -> Vec<Arc<K>> {
+        let store = &self.table.read().store;
+        let matches = |object: &&Stored| selector.matches(&object.meta().labels);
+        let terms = selector.required_labels().iter().map(|(key, value)| Term::label(namespace, key, value));
+        match rarest(store, terms.collect()) {
+            Some(term) => collect(store.indexed(term).filter(matches)),
+            None => collect(store.in_namespace(namespace).filter(matches)),
+        }
+    }
+
+    /// The objects that gave `term` in [`Object::index`].
+    pub fn indexed(&self, term: Term) -> Vec<Arc<K>> {
+        collect(self.table.read().store.indexed(term))
+    }
+}
+
+/// The term with the fewest objects. The lists are walked in step, so a label that every pod bears costs nothing.
+fn rarest(store: &Store, terms: Vec<Term>) -> Option<Term> {
+    if terms.len() <= 1 {
+        return terms.first().copied();
+    }
+    let mut lists: Vec<_> = terms.into_iter().map(|term| (term, store.indexed(term))).collect();
+    std::iter::repeat(())
+        .find_map(|()| lists.iter_mut().find_map(|(term, list)| list.next().is_none().then_some(*term)))
+}
+
+fn collect<'a, K: Object>(objects: impl Iterator<Item = &'a Stored>) -> Vec<Arc<K>> {
+    objects.cloned().filter_map(downcast).collect()
+}

@@ -1,0 +1,136 @@
+//! The connections to the API server: HTTP/2 where the server offers it, HTTP/1.1 where it does not.
+
+use std::{
+    error::Error,
+    io,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::{BodyExt, combinators::BoxBody};
+use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::{
+    client::legacy::{self, connect::HttpConnector},
+    rt::{TokioExecutor, TokioTimer},
+};
+use kube::client::{Body, ConfigExt};
+use parking_lot::Mutex;
+
+use super::{ApiError, ConnectError};
+use crate::{Health, metrics};
+
+/// The API server allows 100 streams on a connection, and hyper queues the rest. With a watch on every kind they
+/// could wait for ever, so a full connection gets a sibling.
+const STREAMS_PER_LANE: usize = 90;
+
+/// Well within the 10 s for which a worker may write, so that a dead address costs one attempt and not the grant.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A connection that has been quiet for this long is pinged, and one that takes as long to answer is closed.
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// The connection's window exceeds all its streams' windows together, so that unread watches cannot block replies.
+const STREAM_WINDOW: u32 = 1 << 20;
+const CONNECTION_WINDOW: u32 = 128 << 20;
+
+/// The `/readyz` check that says whether the last request got an answer.
+const REACHABLE: &str = "api-server";
+
+pub(crate) type ReplyBody = BoxBody<Bytes, hyper::Error>;
+
+pub(super) struct Pool {
+    connector: HttpsConnector<HttpConnector>,
+    lanes: Mutex<Vec<Lane>>,
+    host: String,
+    health: OnceLock<Health>,
+}
+
+/// One HTTP/2 connection. Each open stream holds a clone, so the reference count is the number of streams.
+type Lane = Arc<legacy::Client<HttpsConnector<HttpConnector>, Body>>;
+
+impl Pool {
+    pub(super) fn new(config: &kube::Config) -> Result<Self, ConnectError> {
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        tcp.set_keepalive(Some(PING_INTERVAL));
+
+        let tls = config.rustls_client_config().map_err(|error| ConnectError::credentials(&error))?;
+        let mut https = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
+        if let Some(name) = config.tls_server_name.clone() {
+            let name = name.try_into().map_err(|error| ConnectError::credentials(&error))?;
+            https = https.with_server_name_resolver(FixedServerNameResolver::new(name));
+        }
+        Ok(Self {
+            connector: https.enable_all_versions().wrap_connector(tcp),
+            lanes: Mutex::default(),
+            host: config.cluster_url.authority().map(ToString::to_string).unwrap_or_default(),
+            health: OnceLock::new(),
+        })
+    }
+
+    /// From now on, tells `health` whether the server answers.
+    pub(super) fn report_to(&self, health: &Health) {
+        self.health.get_or_init(|| health.clone());
+    }
+
+    pub(super) async fn send(&self, request: Request<Body>) -> Result<Response<ReplyBody>, ApiError> {
+        let (lane, method) = (self.lane(), request.method().clone());
+        let reply = lane.request(request).await.map_err(|error| classify(&error));
+
+        let status = reply.as_ref().map(Response::status).ok();
+        let code = status.as_ref().map_or("<error>", |status| status.as_str());
+        metrics::REQUESTS.with_label_values(&[code, &self.host, method.as_str()]).inc();
+        self.report(reply.as_ref().map(drop));
+
+        Ok(reply?.map(|body| {
+            let occupy_lane = move |frame| {
+                let _ = &lane;
+                frame
+            };
+            body.map_frame(occupy_lane).boxed()
+        }))
+    }
+
+    pub(super) fn report(&self, outcome: Result<(), &ApiError>) {
+        if let Some(health) = self.health.get() {
+            health.set(REACHABLE, outcome.map_err(ToString::to_string));
+        }
+    }
+
+    fn lane(&self) -> Lane {
+        let mut lanes = self.lanes.lock();
+        if let Some(lane) = lanes.iter().find(|lane| Arc::strong_count(lane) <= STREAMS_PER_LANE) {
+            return lane.clone();
+        }
+        let lane = legacy::Client::builder(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .pool_timer(TokioTimer::new())
+            .http2_initial_stream_window_size(STREAM_WINDOW)
+            .http2_initial_connection_window_size(CONNECTION_WINDOW)
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .http2_keep_alive_timeout(PING_INTERVAL)
+            .build(self.connector.clone());
+        lanes.push_mut(Arc::new(lane)).clone()
+    }
+}
+
+fn classify(error: &legacy::Error) -> ApiError {
+    let cause = root_cause(error);
+    if cause.is::<rustls::Error>() {
+        ApiError::Untrusted(cause.to_string())
+    } else if error.is_connect() {
+        ApiError::Unreachable(cause.to_string())
+    } else {
+        ApiError::NoReply(cause.to_string())
+    }
+}
+
+pub(super) fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+    // An `io::Error` leaves the error that it wraps out of its chain of sources.
+    let wrapped = error.downcast_ref::<io::Error>().and_then(io::Error::get_ref).map(|inner| inner as &dyn Error);
+    wrapped.or_else(|| error.source()).map_or(error, root_cause)
+}

@@ -1,0 +1,140 @@
+//! Finds at start-up what would otherwise fail later and less clearly: bad credentials and missing permissions.
+
+use std::fmt;
+
+use futures::{StreamExt, TryStreamExt};
+use http::Method;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{ApiError, Client, JSON, Request};
+use crate::{Health, backoff::Backoff};
+
+/// The `/readyz` check that fails until the permissions have been confirmed.
+const CHECK: &str = "permissions";
+
+/// How many permissions are asked about at once.
+const CONCURRENCY: usize = 8;
+
+/// How many of the missing permissions an error spells out.
+const MOST_NAMED: usize = 8;
+
+/// Something that RBAC must allow.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Permission {
+    namespace: String,
+    group: String,
+    resource: String,
+    subresource: String,
+    name: String,
+    verb: String,
+}
+
+impl Permission {
+    /// `verb` on every object of `resource` in `group`. A subresource follows a slash.
+    pub fn new(verb: &str, group: &str, resource: &str) -> Self {
+        let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
+        let [verb, group, resource, subresource] = [verb, group, resource, subresource].map(str::to_owned);
+        Self { group, resource, subresource, verb, ..Self::default() }
+    }
+
+    /// Only in `namespace`.
+    pub fn in_namespace(self, namespace: impl Into<String>) -> Self {
+        Self { namespace: namespace.into(), ..self }
+    }
+
+    /// Only on the object called `name`.
+    pub fn named(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+}
+
+impl fmt::Display for Permission {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.verb, self.resource)?;
+        [(".", &self.group), ("/", &self.subresource), (" ", &self.name), (" in namespace ", &self.namespace)]
+            .into_iter()
+            .filter(|(_, part)| !part.is_empty())
+            .try_for_each(|(separator, part)| write!(f, "{separator}{part}"))
+    }
+}
+
+/// The API server will not work with us as we are configured.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum PreflightError {
+    /// The server does not know who we are.
+    #[error(
+        "the API server rejects the kubeconfig's credentials ({0}); renew them, or name another kubeconfig with --kubeconfig"
+    )]
+    Unauthenticated(ApiError),
+    /// What answers is not the server that the kubeconfig describes.
+    #[error("{0}; check the server, the certificate authority and the credentials in the kubeconfig")]
+    WrongServer(ApiError),
+    /// RBAC does not allow all that we need.
+    #[error("missing permission to {}; grant that with RBAC, or use a kubeconfig with more rights", summary(.0))]
+    Forbidden(Vec<Permission>),
+}
+
+fn summary(missing: &[Permission]) -> String {
+    let named = missing.iter().take(MOST_NAMED).map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    match missing.len().saturating_sub(MOST_NAMED) {
+        0 => named,
+        more => format!("{named} and {more} more"),
+    }
+}
+
+impl Client {
+    /// Waits until the API server answers, then makes sure that it allows all of `needed`. From this call on,
+    /// `health` says whether the server can be reached.
+    pub async fn preflight(&self, needed: &[Permission], health: &Health) -> Result<(), PreflightError> {
+        self.pool.report_to(health);
+        health.set(CHECK, Err("not confirmed yet".to_owned()));
+        let mut backoff = Backoff::reconnect();
+        let missing = loop {
+            match self.missing(needed).await {
+                Ok(missing) => break missing,
+                Err(error) => match (&error, error.code()) {
+                    (_, Some(401 | 403)) => return Err(PreflightError::Unauthenticated(error)),
+                    (ApiError::Untrusted(_) | ApiError::Undecodable(_) | ApiError::Unsendable(_), _)
+                    | (_, Some(300..429)) => return Err(PreflightError::WrongServer(error)),
+                    _ => tracing::warn!(%error, "waiting for the API server"),
+                },
+            }
+            backoff.wait().await;
+        };
+        if !missing.is_empty() {
+            return Err(PreflightError::Forbidden(missing));
+        }
+        health.set(CHECK, Ok(()));
+        Ok(())
+    }
+
+    async fn missing(&self, needed: &[Permission]) -> Result<Vec<Permission>, ApiError> {
+        // Until it is ready, a server that is starting has no RBAC rules and denies everything. This request also
+        // opens the connection that the others then share.
+        match self.send(&Request::new(Method::GET, "/readyz".to_owned(), "*/*")).await {
+            Err(error) if error.code() != Some(403) => return Err(error),
+            _ => {}
+        }
+        let verdicts: Vec<_> = needed.iter().map(|permission| self.denied(permission)).collect();
+        let denied: Vec<_> = futures::stream::iter(verdicts).buffered(CONCURRENCY).try_collect().await?;
+        Ok(denied.into_iter().flatten().collect())
+    }
+
+    async fn denied(&self, permission: &Permission) -> Result<Option<Permission>, ApiError> {
+        #[derive(Deserialize)]
+        struct Review {
+            status: Verdict,
+        }
+        #[derive(Deserialize)]
+        struct Verdict {
+            allowed: bool,
+        }
+        let path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews".to_owned();
+        let request =
+            Request::new(Method::POST, path, JSON).body(JSON, &json!({"spec": {"resourceAttributes": permission}}))?;
+        let review: Review = self.exchange(&request).await?.json()?;
+        Ok((!review.status.allowed).then(|| permission.clone()))
+    }
+}

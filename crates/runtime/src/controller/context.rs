@@ -1,0 +1,116 @@
+//! What one reconcile may do besides reading caches.
+
+use std::{any::TypeId, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use shoal_sharding::{Layout, Shard};
+use tokio::time::Instant;
+
+use super::queue::Agenda;
+use crate::{
+    Api, EventType, Kind, Meta, Resource,
+    engine::Env,
+    kinds::Metadata,
+    write::{Actor, Grant, Session},
+};
+
+/// How long a write may be put off. A pod's change can be put off twice, by its ReplicaSet and its Deployment, and
+/// must show within a second.
+const COALESCING_WINDOW: Duration = Duration::from_millis(450);
+
+/// Longer waits are cut to this, so that no sum of times can overflow. The reconcile then asks again.
+const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// One reconcile's way to the API server. Its writes belong to the grant under which the reconcile began, and none
+/// starts after that has ended.
+pub struct Context {
+    session: Session,
+    shard: Shard,
+    deferring_since: Option<Instant>,
+    agenda: Mutex<Agenda>,
+}
+
+impl Context {
+    pub(super) fn new(env: Arc<Env>, actor: Arc<Actor>, grant: Grant, deferring_since: Option<Instant>) -> Self {
+        Self {
+            shard: grant.shard,
+            session: Session::new(env, actor, Some(grant)),
+            deferring_since,
+            agenda: Mutex::default(),
+        }
+    }
+
+    /// Live reads and writes of kind `K`. Writes go through to the cache of `K`, if there is one.
+    pub fn api<K: Resource>(&self) -> Api<'_, K> {
+        Api::new(&self.session, K::KIND, self.session.env.typed_table(TypeId::of::<K>()))
+    }
+
+    /// The same for a kind that is known only at run time. Writes go through to [`AllKinds`](crate::AllKinds).
+    pub fn api_for<'a>(&'a self, kind: &'a Kind) -> Api<'a, Metadata> {
+        let table = self.session.env.all_kinds.table(kind).filter(|table| table.source.kind.version == kind.version);
+        Api::new(&self.session, kind, table)
+    }
+
+    /// Records an Event about an object. It is written later, after more urgent writes, or dropped under overload.
+    pub fn event(
+        &self,
+        kind: &Kind,
+        about: &Meta,
+        event_type: EventType,
+        reason: &'static str,
+        message: impl Into<String>,
+    ) {
+        self.session.env.recorder.record(&self.session.actor, kind, about, event_type, reason, message.into());
+    }
+
+    /// Runs this key again after `delay` at the latest, however this reconcile ends. The request lapses if the key
+    /// runs sooner, so each reconcile must make its own.
+    pub fn wake_after(&self, delay: Duration) {
+        self.wake(Instant::now() + delay.min(LONGEST_SLEEP));
+    }
+
+    /// Like [`Context::wake_after`], for a time on the wall clock.
+    pub fn wake_at(&self, time: Timestamp) {
+        self.wake_after(time.duration_since(Timestamp::now()).try_into().unwrap_or(Duration::ZERO));
+    }
+
+    /// Asks whether to put off a write that is likely to be outdated soon, such as the status of a rollout under way.
+    ///
+    /// On `true`, skip the write: the key runs again within half a second of first being put off, and the answer is
+    /// then `false`. Ask only when there is something to write, and never for a write that completes a rollout or
+    /// withdraws an endpoint.
+    #[must_use]
+    pub fn defer(&self) -> bool {
+        let since = self.deferring_since.unwrap_or(self.started());
+        let open = self.started() < since + COALESCING_WINDOW;
+        if open {
+            self.agenda.lock().deferring_since = Some(since);
+            self.wake(since + COALESCING_WINDOW);
+        }
+        open
+    }
+
+    /// The shard that this reconcile acts for.
+    pub fn shard(&self) -> Shard {
+        self.shard
+    }
+
+    /// Which namespaces are split.
+    pub fn layout(&self) -> Arc<Layout> {
+        self.session.env.authority.layout()
+    }
+
+    pub(super) fn started(&self) -> Instant {
+        self.session.started
+    }
+
+    pub(super) fn agenda(&self) -> Agenda {
+        *self.agenda.lock()
+    }
+
+    fn wake(&self, time: Instant) {
+        let wake = &mut self.agenda.lock().wake;
+        *wake = Some(wake.map_or(time, |earlier| earlier.min(time)));
+    }
+}

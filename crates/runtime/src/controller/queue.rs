@@ -1,0 +1,228 @@
+//! A controller's keys: each waits once, runs alone, and is run again if it was triggered meanwhile.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
+
+use prometheus::{Histogram, IntCounter, IntGauge};
+use tokio::time::Instant;
+
+use super::Key;
+use crate::{backoff::doubled, fair::FairQueue, metrics};
+
+/// Stock's back-off for a key that fails: from 5 ms to 1,000 s. Any trigger still runs the key at once.
+const FIRST_RETRY: Duration = Duration::from_millis(5);
+const LONGEST_RETRY: Duration = Duration::from_secs(1000);
+
+/// A key that found a cache behind is looked at again within these bounds, in case no trigger comes.
+const FIRST_RECHECK: Duration = Duration::from_millis(10);
+const LONGEST_RECHECK: Duration = Duration::from_secs(1);
+
+/// How a reconcile ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Outcome {
+    Done,
+    Stale,
+    Failed,
+    /// The key's shard is not served here.
+    Dropped,
+}
+
+/// What a reconcile asks of the queue.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Agenda {
+    pub(super) wake: Option<Instant>,
+    /// When the key first put off a write that it is still putting off.
+    pub(super) deferring_since: Option<Instant>,
+}
+
+pub(super) struct Queue<K> {
+    line: FairQueue<K>,
+    entries: HashMap<K, Entry>,
+    timers: BTreeMap<Timer, K>,
+    timers_set: u64,
+    depth: IntGauge,
+    adds: IntCounter,
+    retries: IntCounter,
+    waited: Histogram,
+}
+
+/// A time, and a number to tell apart the timers that share it.
+type Timer = (Instant, u64);
+
+#[derive(Default)]
+struct Entry {
+    phase: Phase,
+    timer: Option<Timer>,
+    failures: u32,
+    rechecks: u32,
+    deferring_since: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Phase {
+    /// Only its timer keeps it here.
+    #[default]
+    Idle,
+    Waiting {
+        since: Instant,
+    },
+    Running {
+        triggered: bool,
+    },
+}
+
+impl<K: Key> Queue<K> {
+    pub(super) fn new(name: &str) -> Self {
+        Self {
+            line: FairQueue::default(),
+            entries: HashMap::new(),
+            timers: BTreeMap::new(),
+            timers_set: 0,
+            depth: metrics::QUEUE_DEPTH.with_label_values(&[name]),
+            adds: metrics::QUEUE_ADDS.with_label_values(&[name]),
+            retries: metrics::QUEUE_RETRIES.with_label_values(&[name]),
+            waited: metrics::QUEUE_WAIT.with_label_values(&[name]),
+        }
+    }
+
+    /// Asks for `key` to run, and says whether that put it in line.
+    pub(super) fn add(&mut self, key: K, now: Instant) -> bool {
+        let entry = self.entries.entry(key.clone()).or_default();
+        match &mut entry.phase {
+            Phase::Idle => entry.phase = Phase::Waiting { since: now },
+            Phase::Waiting { .. } => return false,
+            Phase::Running { triggered } => {
+                *triggered = true;
+                return false;
+            }
+        }
+        self.line.push(key.object().namespace.clone(), key);
+        self.depth.inc();
+        self.adds.inc();
+        true
+    }
+
+    /// The next key to run, and since when it has been putting off a write.
+    pub(super) fn start(&mut self, now: Instant) -> Option<(K, Option<Instant>)> {
+        while let Some(timer) = self.timers.first_entry().filter(|timer| timer.key().0 <= now) {
+            let key = timer.remove();
+            self.add(key, now);
+        }
+        let key = self.line.pop()?;
+        let entry = self.entries.get_mut(&key)?;
+        if let Phase::Waiting { since } = std::mem::replace(&mut entry.phase, Phase::Running { triggered: false }) {
+            self.waited.observe((now - since).as_secs_f64());
+        }
+        // Each reconcile says anew when it wants to run again.
+        if let Some(timer) = entry.timer.take() {
+            self.timers.remove(&timer);
+        }
+        self.depth.dec();
+        Some((key, entry.deferring_since))
+    }
+
+    pub(super) fn finish(&mut self, key: K, outcome: Outcome, agenda: Agenda, now: Instant) {
+        let Some(entry) = self.entries.get_mut(&key) else { return };
+        let triggered = matches!(std::mem::take(&mut entry.phase), Phase::Running { triggered: true });
+        let next_wait = |count: &mut u32, first, longest| {
+            let wait = doubled(first, *count, longest);
+            *count = count.saturating_add(1);
+            Some(now + wait)
+        };
+        let retry = match outcome {
+            Outcome::Done | Outcome::Dropped => {
+                (entry.failures, entry.rechecks, entry.deferring_since) = (0, 0, None);
+                None
+            }
+            Outcome::Stale => next_wait(&mut entry.rechecks, FIRST_RECHECK, LONGEST_RECHECK),
+            Outcome::Failed => {
+                self.retries.inc();
+                next_wait(&mut entry.failures, FIRST_RETRY, LONGEST_RETRY)
+            }
+        };
+        entry.deferring_since = entry.deferring_since.or(agenda.deferring_since);
+
+        let wake = retry.into_iter().chain(agenda.wake).min().filter(|_| outcome != Outcome::Dropped);
+        if triggered {
+            self.add(key, now);
+        } else if let Some(wake) = wake {
+            self.timers_set += 1;
+            entry.timer = Some((wake, self.timers_set));
+            self.timers.insert((wake, self.timers_set), key);
+        } else {
+            self.entries.remove(&key);
+        }
+    }
+
+    pub(super) fn next_timer(&self) -> Option<Instant> {
+        self.timers.first_key_value().map(|(&(time, _), _)| time)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ObjectKey;
+
+    fn key() -> ObjectKey {
+        ObjectKey::new("shop", "web")
+    }
+
+    /// Runs the key, which must be due, and returns how long it then waits.
+    fn run(queue: &mut Queue<ObjectKey>, now: &mut Instant, outcome: Outcome) -> Option<Duration> {
+        let (key, _) = queue.start(*now).unwrap();
+        queue.finish(key, outcome, Agenda::default(), *now);
+        let next = queue.next_timer()?;
+        Some(next - std::mem::replace(now, next))
+    }
+
+    #[test]
+    fn triggers_merge_and_none_is_lost() {
+        let (mut queue, now) = (Queue::new("test"), Instant::now());
+        assert_eq!([queue.add(key(), now), queue.add(key(), now)], [true, false]);
+        assert!(queue.start(now).is_some());
+
+        queue.add(key(), now);
+        assert!(queue.start(now).is_none(), "a key never runs twice at once");
+        queue.finish(key(), Outcome::Done, Agenda::default(), now);
+        assert_eq!(run(&mut queue, &mut { now }, Outcome::Done), None);
+        assert!(queue.entries.is_empty());
+    }
+
+    #[test]
+    fn failures_back_off_and_waiting_for_a_cache_does_not_add_to_that() {
+        let (mut queue, mut now) = (Queue::new("test"), Instant::now());
+        queue.add(key(), now);
+        let mut waits =
+            |outcome, times| (0..times).map(|_| run(&mut queue, &mut now, outcome).unwrap()).collect::<Vec<_>>();
+        assert_eq!(waits(Outcome::Failed, 3), [5, 10, 20].map(Duration::from_millis));
+        assert_eq!(waits(Outcome::Stale, 50).last(), Some(&LONGEST_RECHECK));
+        assert_eq!(waits(Outcome::Failed, 1), [Duration::from_millis(40)]);
+        assert_eq!(waits(Outcome::Failed, 50).last(), Some(&LONGEST_RETRY));
+    }
+
+    #[test]
+    fn a_deferral_lasts_until_a_reconcile_ends_without_one() {
+        let (mut queue, start) = (Queue::new("test"), Instant::now());
+        let later = start + Duration::from_secs(1);
+        queue.add(key(), start);
+        queue.start(start);
+        queue.finish(key(), Outcome::Done, Agenda { wake: Some(later), deferring_since: Some(start) }, start);
+        assert_eq!(queue.start(start), None);
+        assert_eq!(queue.start(later), Some((key(), Some(start))));
+
+        queue.finish(key(), Outcome::Done, Agenda { wake: Some(later), deferring_since: None }, later);
+        assert_eq!(queue.start(later), Some((key(), None)));
+    }
+
+    #[test]
+    fn a_key_of_a_lost_shard_leaves_nothing_behind() {
+        let (mut queue, now) = (Queue::new("test"), Instant::now());
+        queue.add(key(), now);
+        queue.start(now);
+        queue.finish(key(), Outcome::Dropped, Agenda { wake: Some(now), deferring_since: None }, now);
+        assert!(queue.entries.is_empty() && queue.timers.is_empty());
+    }
+}

@@ -1,0 +1,119 @@
+//! Takes a controller's keys from its queue and reconciles them.
+
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, oneshot},
+    time::{Instant, sleep_until, timeout},
+};
+use tracing::Instrument;
+
+use super::{
+    Context, Controller, Key, Scope,
+    queue::{Agenda, Outcome, Queue},
+};
+use crate::{Error, engine::Env, error::Remedy, metrics, write::Actor};
+
+/// How long a key whose write met a conflict is held back for its cache to move. Running it sooner would only send
+/// the same write. The bound is for an object that the cache never shows.
+const LONGEST_HOLD: Duration = Duration::from_secs(2);
+
+/// A controller's queue, as its triggers and its runner share it.
+pub(super) struct Inbox<K> {
+    pub(super) scope: Scope,
+    queue: Mutex<Queue<K>>,
+    arrived: Notify,
+}
+
+impl<K: Key> Inbox<K> {
+    pub(super) fn new(name: &str, scope: Scope) -> Self {
+        Self { scope, queue: Mutex::new(Queue::new(name)), arrived: Notify::new() }
+    }
+
+    pub(super) fn add(&self, key: K) {
+        if self.queue.lock().add(key, Instant::now()) {
+            self.arrived.notify_one();
+        }
+    }
+}
+
+pub(super) struct Runner<C: Controller> {
+    pub(super) controller: C,
+    pub(super) env: Arc<Env>,
+    pub(super) actor: Arc<Actor>,
+    pub(super) inbox: Arc<Inbox<C::Key>>,
+}
+
+struct Report<K> {
+    key: K,
+    outcome: Outcome,
+    agenda: Agenda,
+    /// Fires when the cache that was behind has moved.
+    caught_up: Option<oneshot::Receiver<()>>,
+}
+
+impl<C: Controller> Runner<C> {
+    /// Runs for ever. Reconciles are polled by this one task, so dropping it stops them all.
+    pub(super) async fn run(self) {
+        let (mut running, mut held) = (FuturesUnordered::new(), FuturesUnordered::new());
+        loop {
+            let timer = {
+                let mut queue = self.inbox.queue.lock();
+                while running.len() < C::CONCURRENCY
+                    && let Some((key, deferring_since)) = queue.start(Instant::now())
+                {
+                    running.push(self.reconcile(key, deferring_since));
+                }
+                queue.next_timer().filter(|_| running.len() < C::CONCURRENCY)
+            };
+            tokio::select! {
+                Some(mut report) = running.next() => match report.caught_up.take() {
+                    Some(caught_up) => held.push(timeout(LONGEST_HOLD, caught_up).map(|_| report)),
+                    None => self.finish(report),
+                },
+                Some(report) = held.next() => self.finish(report),
+                () = self.inbox.arrived.notified() => {}
+                () = async { sleep_until(timer.unwrap_or_else(Instant::now)).await }, if timer.is_some() => {}
+            }
+            // Reconciles with nothing to write never wait, and thousands in a row would keep the thread.
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    fn finish(&self, Report { key, outcome, agenda, .. }: Report<C::Key>) {
+        self.inbox.queue.lock().finish(key, outcome, agenda, Instant::now());
+    }
+
+    async fn reconcile(&self, key: C::Key, deferring_since: Option<Instant>) -> Report<C::Key> {
+        let authority = &self.env.authority;
+        let Some(grant) = C::SCOPE.shard(&key, &authority.layout()).and_then(|shard| authority.grant(shard)) else {
+            return Report { key, outcome: Outcome::Dropped, agenda: Agenda::default(), caught_up: None };
+        };
+        let span = tracing::info_span!("reconcile", controller = C::NAME, %key, shard = %grant.shard);
+        let cx = Context::new(self.env.clone(), self.actor.clone(), grant, deferring_since);
+        let reconcile = AssertUnwindSafe(self.controller.reconcile(&key, &cx)).catch_unwind();
+        let result =
+            reconcile.instrument(span.clone()).await.unwrap_or_else(|_| Err(Error::failed("the reconcile panicked")));
+
+        let (outcome, label, caught_up) = match result {
+            Ok(()) => (Outcome::Done, "done", None),
+            Err(error) => {
+                if error.is_failure() {
+                    tracing::warn!(parent: &span, %error, "the reconcile failed, and will be retried");
+                } else {
+                    tracing::debug!(parent: &span, %error, "the reconcile was cut short");
+                }
+                match error.remedy {
+                    Remedy::BackOff => (Outcome::Failed, "failed", None),
+                    Remedy::CatchUp(caught_up) => (Outcome::Stale, "stale", caught_up),
+                    Remedy::LetGo => (Outcome::Dropped, "dropped", None),
+                }
+            }
+        };
+        metrics::RECONCILES.with_label_values(&[C::NAME, label]).inc();
+        metrics::QUEUE_WORK.with_label_values(&[C::NAME]).observe(cx.started().elapsed().as_secs_f64());
+        Report { key, outcome, agenda: cx.agenda(), caught_up }
+    }
+}

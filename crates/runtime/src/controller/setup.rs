@@ -1,0 +1,202 @@
+//! How a controller says what it watches, and how the engine gathers that from all of them.
+
+use std::{any::Any, collections::BTreeSet, sync::Arc};
+
+use futures::{FutureExt, future::BoxFuture};
+use shoal_sharding::{Class, Layout, ShardSet};
+
+use super::{
+    Controller, Key,
+    runner::{Inbox, Runner},
+};
+use crate::{
+    AllKinds, AnyObject, Cache, Change, Discovery, ObjectKey, Permission, Resource,
+    cache::{Coverage, Source, Table},
+    engine::Env,
+    write::{Actor, Authority},
+};
+
+/// A controller that is ready to be given to an engine.
+pub struct Registration {
+    name: &'static str,
+    install: Box<dyn FnOnce(&mut Assembly) + Send>,
+}
+
+impl Registration {
+    /// `build` makes the controller, and declares its caches and triggers.
+    pub fn new<C: Controller>(build: impl FnOnce(&mut Setup<C::Key>) -> C + Send + 'static) -> Self {
+        let install = |assembly: &mut Assembly| {
+            let inbox = Arc::new(Inbox::new(C::NAME, C::SCOPE));
+            let mut setup = Setup { assembly, inbox: inbox.clone(), pods: None };
+            let controller = build(&mut setup);
+            let actor = Arc::new(Actor::new(C::COMPONENT, C::ACCOUNT, setup.pods));
+            assembly.permissions.extend(actor.permissions(&assembly.env));
+            assembly.roles.extend(C::SCOPE.role());
+            assembly.tasks.push(Runner { controller, env: assembly.env.clone(), actor, inbox }.run().boxed());
+        };
+        Self { name: C::NAME, install: Box::new(install) }
+    }
+
+    /// The controller's name.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+}
+
+/// All that the controllers of one engine have declared.
+pub(crate) struct Assembly {
+    env: Arc<Env>,
+    pub(crate) tables: Vec<(Arc<Table>, Coverage)>,
+    pub(crate) tasks: Vec<BoxFuture<'static, ()>>,
+    pub(crate) permissions: BTreeSet<Permission>,
+    pub(crate) roles: Vec<shoal_sharding::Role>,
+    pub(crate) uses_all_kinds: bool,
+}
+
+impl Assembly {
+    pub(crate) fn of(env: &Arc<Env>, controllers: Vec<Registration>) -> Self {
+        let mut assembly = Self {
+            env: env.clone(),
+            tables: Vec::new(),
+            tasks: Vec::new(),
+            permissions: BTreeSet::new(),
+            roles: Vec::new(),
+            uses_all_kinds: false,
+        };
+        controllers.into_iter().for_each(|controller| (controller.install)(&mut assembly));
+        assembly
+    }
+
+    fn table(&mut self, source: Source) -> &mut (Arc<Table>, Coverage) {
+        let existing = self.tables.iter().position(|(table, _)| table.source.rust_type == source.rust_type);
+        let at = existing.unwrap_or_else(|| {
+            self.may_read(&source.kind.group, &source.kind.resource);
+            if source.slot_label.is_some() {
+                self.permissions.insert(Permission::new("patch", &source.kind.group, &source.kind.resource));
+                self.permissions.extend(["create", "patch"].map(|verb| Permission::new(verb, "", "events")));
+            }
+            self.tables.push((Arc::new(Table::new(source)), Coverage::default()));
+            self.tables.len() - 1
+        });
+        &mut self.tables[at]
+    }
+
+    fn may_read(&mut self, group: &str, resource: &str) {
+        self.permissions.extend(["get", "list", "watch"].map(|verb| Permission::new(verb, group, resource)));
+    }
+}
+
+/// Declares a controller's caches and triggers.
+///
+/// A trigger maps a change to the keys that it may affect. It is called for our own writes too, and for every object
+/// when shards are gained. It may read caches, and must be quick.
+pub struct Setup<'a, K> {
+    assembly: &'a mut Assembly,
+    inbox: Arc<Inbox<K>>,
+    pods: Option<Arc<Table>>,
+}
+
+impl<K: Key> Setup<'_, K> {
+    /// The cache of kind `R`, which controllers share. It is synced before any key runs.
+    pub fn cache<R: Resource>(&mut self) -> Cache<R> {
+        let (table, coverage) = self.assembly.table(Source::typed::<R>(self.assembly.env.slot_label.as_ref()));
+        *coverage = self.inbox.scope.widen(*coverage);
+        if R::KIND.class() == Class::Pod {
+            self.pods = Some(table.clone());
+        }
+        Cache::new(table.clone())
+    }
+
+    /// The cache of kind `R`, with `trigger` called for each of its changes.
+    pub fn watch<R: Resource>(&mut self, trigger: impl Fn(Change<&R>, &Keys<K>) + Send + Sync + 'static) -> Cache<R> {
+        let (cache, with_keys) = (self.cache::<R>(), self.key_sink());
+        cache.table.add_trigger(Arc::new(move |_, change, shards| {
+            if let Some(change) = change.try_map(|object| (&**object as &dyn Any).downcast_ref())
+                && let Some(keys) = with_keys.open(shards)
+            {
+                trigger(change, &keys);
+            }
+        }));
+        cache
+    }
+
+    /// The caches of every kind, with `trigger` called for each of their changes.
+    pub fn watch_all_kinds(
+        &mut self,
+        trigger: impl Fn(Change<&AnyObject>, &Keys<K>) + Send + Sync + 'static,
+    ) -> AllKinds {
+        let (all_kinds, with_keys) = (self.all_kinds(), self.key_sink());
+        all_kinds.add_trigger(Arc::new(move |table, change, shards| {
+            if let Some(keys) = with_keys.open(shards)
+                && let Some(owned) = change.try_map(|object| Some(AnyObject::new(table, object)))
+                && let Some(change) = owned.try_map(Some)
+            {
+                trigger(change, &keys);
+            }
+        }));
+        all_kinds
+    }
+
+    /// The caches of every kind.
+    pub fn all_kinds(&mut self) -> AllKinds {
+        self.assembly.uses_all_kinds = true;
+        self.assembly.may_read("*", "*");
+        self.assembly.env.all_kinds.clone()
+    }
+
+    /// The server's kinds. Asking for them also asks for the permission to read them all.
+    pub fn discovery(&mut self) -> Discovery {
+        self.assembly.may_read("*", "*");
+        self.assembly.env.discovery.clone()
+    }
+
+    fn key_sink(&self) -> KeySink<K> {
+        KeySink { inbox: self.inbox.clone(), authority: self.assembly.env.authority.clone() }
+    }
+}
+
+impl Setup<'_, ObjectKey> {
+    /// The cache of the kind that the keys name. Each change to an object queues its own key.
+    pub fn watch_primary<R: Resource>(&mut self) -> Cache<R> {
+        self.watch(|change: Change<&R>, keys| keys.add(change.latest().meta().key()))
+    }
+}
+
+struct KeySink<K> {
+    inbox: Arc<Inbox<K>>,
+    authority: Arc<Authority>,
+}
+
+impl<K> KeySink<K> {
+    /// `None` while none of `shards` is served, so that filling the caches runs no trigger.
+    fn open(&self, shards: ShardSet) -> Option<Keys<'_, K>> {
+        let shards = shards & self.authority.serving();
+        (!shards.is_empty()).then(|| Keys { inbox: &self.inbox, shards, layout: self.authority.layout() })
+    }
+}
+
+/// Where a trigger puts keys.
+pub struct Keys<'a, K> {
+    inbox: &'a Inbox<K>,
+    shards: ShardSet,
+    layout: Arc<Layout>,
+}
+
+impl<K: Key> Keys<'_, K> {
+    /// Queues `key`, if its shard is served here.
+    pub fn add(&self, key: K) {
+        if self.inbox.scope.shard(&key, &self.layout).is_some_and(|shard| self.shards.contains(shard)) {
+            self.inbox.add(key);
+        }
+    }
+
+    /// Queues each of `keys`.
+    pub fn add_all(&self, keys: impl IntoIterator<Item = K>) {
+        keys.into_iter().for_each(|key| self.add(key));
+    }
+
+    /// Which namespaces are split.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+}

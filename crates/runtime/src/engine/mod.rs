@@ -1,0 +1,260 @@
+//! Runs a set of controllers for whichever shards it is told to. It knows nothing of plans or coordinators.
+
+mod env;
+mod holdings;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+pub(crate) use env::Env;
+use futures::{FutureExt, future::BoxFuture};
+use holdings::Holdings;
+use parking_lot::Mutex;
+use shoal_sharding::{FleetName, Layout, Shard, ShardSet};
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{Instant, sleep, sleep_until},
+};
+
+use crate::{
+    Client, Health, Permission, RateLimit, Registration,
+    controller::Assembly,
+    informer,
+    write::{Labeler, Recorder},
+};
+
+/// How long a release waits for writes under way, and for watches to show them. A healthy server needs milliseconds.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
+
+/// How often to look at whether writes have ended, in the rare and brief times when that matters.
+const POLL: Duration = Duration::from_millis(5);
+
+/// The `/readyz` check for the cluster-wide caches.
+const SYNCED: &str = "caches";
+
+/// For each resource, a resourceVersion that covers all of a previous owner's writes. A resource that is missing is
+/// listed consistently. So to merge several reports, keep the resources that all of them have, at their greatest.
+pub type Versions = BTreeMap<String, u64>;
+
+/// How an engine behaves.
+#[derive(Clone, Debug)]
+pub struct EngineOptions {
+    /// The fleet, from whose name the slot label derives.
+    pub fleet: FleetName,
+    /// Whether to use slot labels. Without them every worker is sent every object, and drops those of others.
+    pub label_objects: bool,
+    /// A fixed ceiling on the rate of reconciles' requests.
+    pub rate_limit: Option<RateLimit>,
+    /// A watch that sends nothing for this long is reopened. A healthy one sends a bookmark every minute.
+    pub watch_silence: Duration,
+}
+
+impl Default for EngineOptions {
+    fn default() -> Self {
+        Self {
+            fleet: FleetName::default(),
+            label_objects: true,
+            rate_limit: None,
+            watch_silence: Duration::from_secs(90),
+        }
+    }
+}
+
+/// What an engine is doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct EngineStatus {
+    /// Whether the cluster-wide caches have synced, so that the engine is fit to be given shards.
+    pub synced: bool,
+    /// The shards whose keys are being reconciled.
+    pub serving: ShardSet,
+}
+
+/// What the next owner of released shards must know.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Handoff {
+    /// The versions at which to list.
+    pub versions: Versions,
+    /// The shards with a write that may still land. They must be handed over as after a failure.
+    pub unsettled: ShardSet,
+}
+
+/// One of the engine's own tasks has ended, which is a bug.
+#[derive(Debug, thiserror::Error)]
+#[error("the controller runtime stopped: {0}")]
+pub struct EngineError(String);
+
+/// A handle on a set of controllers, their caches and their queues.
+#[derive(Clone)]
+pub struct Engine(Arc<Inner>);
+
+struct Inner {
+    env: Arc<Env>,
+    holdings: Mutex<Holdings>,
+    status: watch::Sender<EngineStatus>,
+    health: Health,
+    tasks: Mutex<Vec<BoxFuture<'static, ()>>>,
+    permissions: Vec<Permission>,
+    offers: ShardSet,
+}
+
+impl Engine {
+    /// Sets up `controllers`. Nothing is sent until [`Engine::run`].
+    pub fn start(client: Client, options: EngineOptions, controllers: Vec<Registration>, health: Health) -> Self {
+        let env = Arc::new(Env::new(client, &options));
+        let Assembly { tables, mut tasks, permissions, roles, uses_all_kinds, .. } = Assembly::of(&env, controllers);
+        env.typed_tables.get_or_init(|| tables.iter().map(|(table, _)| table.clone()).collect());
+
+        for (table, coverage) in &tables {
+            if table.source.slot_label.is_some() {
+                Labeler::attach(&env, table);
+            }
+            tasks.push(informer::run(env.clone(), table.clone(), *coverage).boxed());
+        }
+        if uses_all_kinds {
+            let whole =
+                tables.into_iter().filter(|(table, coverage)| coverage.slots && table.source.field_selector.is_none());
+            tasks.push(env.all_kinds.clone().run(env.clone(), whole.map(|(table, _)| table).collect()).boxed());
+        }
+        tasks.extend([Recorder::run(env.clone()).boxed(), Labeler::run(env.clone()).boxed()]);
+
+        health.set(SYNCED, Err("not synced yet".to_owned()));
+        Self(Arc::new(Inner {
+            env,
+            holdings: Mutex::default(),
+            status: watch::Sender::default(),
+            health,
+            tasks: Mutex::new(tasks),
+            permissions: permissions.into_iter().collect(),
+            offers: ShardSet::all_slots() | roles.into_iter().collect(),
+        }))
+    }
+
+    /// What the worker's own identity must be allowed to do.
+    pub fn permissions(&self) -> Vec<Permission> {
+        self.0.permissions.clone()
+    }
+
+    /// The shards that it can serve: every slot, and the roles of its controllers.
+    pub fn offers(&self) -> ShardSet {
+        self.0.offers
+    }
+
+    /// Drives the engine. Call it once. Dropping the future stops everything.
+    pub async fn run(&self) -> EngineError {
+        let env = &self.0.env;
+        let mut tasks: JoinSet<()> = std::mem::take(&mut *self.0.tasks.lock()).into_iter().collect();
+        loop {
+            let synced_to = env.typed_tables().iter().map(|table| table.read().synced_to).min().unwrap_or(u64::MAX);
+            if synced_to > 0 && self.0.status.send_if_modified(|status| !std::mem::replace(&mut status.synced, true)) {
+                self.0.health.set(SYNCED, Ok(()));
+            }
+            let waits_for_writes = self.update(|holdings| holdings.advance(env, synced_to));
+            let next_look = waits_for_writes.then(|| Instant::now() + POLL).or(env.authority.deadline());
+            tokio::select! {
+                () = env.attention.notified() => {}
+                () = sleep_until(next_look.unwrap_or_else(Instant::now)), if next_look.is_some() => {}
+                ended = tasks.join_next() => {
+                    return EngineError(ended.and_then(Result::err).map_or("a task ended".to_owned(), |error| error.to_string()));
+                }
+            }
+        }
+    }
+
+    /// Follows what the engine is doing.
+    pub fn status(&self) -> watch::Receiver<EngineStatus> {
+        self.0.status.subscribe()
+    }
+
+    /// Sets which namespaces are split. After a change, every shard is listed anew before it is served again.
+    pub fn set_layout(&self, layout: Layout) {
+        self.command(|holdings, env| holdings.set_layout(env, Arc::new(layout)));
+    }
+
+    /// Sets the epoch that writes carry.
+    pub fn set_epoch(&self, epoch: u64) {
+        self.0.env.authority.set_epoch(epoch);
+    }
+
+    /// Takes on more shards. They are served once they are listed: no older than `versions`, or else consistently.
+    pub fn acquire(&self, shards: ShardSet, versions: Option<Versions>) {
+        self.command(|holdings, env| holdings.acquire(env, shards, versions));
+    }
+
+    /// Stops serving `shards` at once, then waits briefly for their last writes, and reports on those.
+    pub async fn release(&self, shards: ShardSet) -> Handoff {
+        let env = &self.0.env;
+        // A shard that was never served here has not had its previous owner's writes confirmed here either.
+        let all_served = (shards - env.authority.serving()).is_empty();
+        self.command(|holdings, env| holdings.begin_leaving(env, shards));
+        let _forget = ForgetOnDrop(self, shards);
+
+        let (tables, give_up) = (env.tables(), Instant::now() + RELEASE_PATIENCE);
+        let pending =
+            || !(env.authority.busy() & shards).is_empty() || tables.iter().any(|table| table.awaits_removal(shards));
+        while pending() && Instant::now() < give_up {
+            sleep(POLL).await;
+        }
+
+        let unsettled = env.authority.unsettled() & shards;
+        let serial = env.view.borrow().serial;
+        let versions = tables.iter().filter(|table| all_served && !table.awaits_removal(shards)).filter_map(|table| {
+            let state = table.read();
+            let floor = state.progress.floor().filter(|_| state.synced_to >= serial)?;
+            Some((table.source.id(), floor.0))
+        });
+        Handoff { versions: versions.collect(), unsettled }
+    }
+
+    /// Stops serving `shards` at once, with no report.
+    pub fn abandon(&self, shards: ShardSet) {
+        self.command(|holdings, env| {
+            holdings.begin_leaving(env, shards);
+            holdings.forget(env, shards);
+        });
+    }
+
+    /// Lets writes start until `deadline`. If that passes without a later one, the engine pauses: it serves nothing,
+    /// and drops its queued writes. On the next permit it lists its shards anew, and resumes.
+    pub fn permit_until(&self, deadline: Instant) {
+        self.command(|holdings, env| holdings.permit_until(env, deadline));
+    }
+
+    /// Pauses the engine now.
+    pub fn revoke_permit(&self) {
+        self.command(Holdings::pause);
+    }
+
+    /// How many namespaced objects the typed caches hold for each slot.
+    pub fn objects_by_shard(&self) -> BTreeMap<Shard, u64> {
+        let mut counts = BTreeMap::new();
+        for table in self.0.env.typed_tables() {
+            let state = table.read();
+            for shard in state.store.all().filter_map(|object| table.shard_of(&state, object.meta())) {
+                *counts.entry(shard).or_default() += 1;
+            }
+        }
+        counts
+    }
+
+    fn command(&self, change: impl FnOnce(&mut Holdings, &Env)) {
+        self.update(|holdings| change(holdings, &self.0.env));
+        self.0.env.attention.notify_one();
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut Holdings) -> T) -> T {
+        let mut holdings = self.0.holdings.lock();
+        let result = change(&mut holdings);
+        let serving = self.0.env.authority.serving();
+        self.0.status.send_if_modified(|status| std::mem::replace(&mut status.serving, serving) != serving);
+        result
+    }
+}
+
+/// Ends a release even if its future is dropped.
+struct ForgetOnDrop<'a>(&'a Engine, ShardSet);
+
+impl Drop for ForgetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.command(|holdings, env| holdings.forget(env, self.1));
+    }
+}

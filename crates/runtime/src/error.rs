@@ -1,0 +1,118 @@
+//! Why a reconcile ended early.
+
+use std::fmt;
+
+use tokio::sync::oneshot;
+
+use crate::{ApiError, DecodeError, Status};
+
+/// What a reconcile, and each of its requests, returns.
+pub type Result<T = (), E = Error> = std::result::Result<T, E>;
+
+/// Why a reconcile ended early. Pass it up with `?`: the runtime knows from it whether to wait for a cache, to back
+/// off, or to let the key go.
+#[derive(Debug)]
+pub struct Error {
+    cause: Cause,
+    pub(crate) remedy: Remedy,
+}
+
+#[derive(Debug)]
+enum Cause {
+    Api(Box<ApiError>),
+    Other(String),
+}
+
+/// What the runtime does with the key.
+#[derive(Debug)]
+pub(crate) enum Remedy {
+    /// Report it, and try again after a back-off.
+    BackOff,
+    /// A cache is behind. The receiver, if any, fires when it has moved.
+    CatchUp(Option<oneshot::Receiver<()>>),
+    /// The shard is no longer ours.
+    LetGo,
+}
+
+impl Error {
+    /// A failure, to be logged and retried with a back-off.
+    pub fn failed(reason: impl fmt::Display) -> Self {
+        Self { cause: Cause::Other(reason.to_string()), remedy: Remedy::BackOff }
+    }
+
+    /// A live read has shown that a cache is behind. This is no failure: the key runs again on its next trigger, or
+    /// shortly.
+    pub fn stale(reason: impl fmt::Display) -> Self {
+        Self { remedy: Remedy::CatchUp(None), ..Self::failed(reason) }
+    }
+
+    pub(crate) fn revoked() -> Self {
+        Self { remedy: Remedy::LetGo, ..Self::failed("this worker may no longer write for the shard") }
+    }
+
+    pub(crate) fn with_remedy(self, remedy: Remedy) -> Self {
+        Self { remedy, ..self }
+    }
+
+    /// Whether something went wrong that deserves a condition or an Event. A stale cache or a lost shard does not.
+    pub fn is_failure(&self) -> bool {
+        matches!(self.remedy, Remedy::BackOff)
+    }
+
+    /// The API server's answer, if that is the cause.
+    pub fn status(&self) -> Option<&Status> {
+        match &self.cause {
+            Cause::Api(error) => error.status(),
+            Cause::Other(_) => None,
+        }
+    }
+
+    /// The HTTP status code of that answer.
+    pub fn code(&self) -> Option<u16> {
+        self.status().map(|status| status.code)
+    }
+
+    /// Whether the object, or the namespace to create it in, does not exist.
+    pub fn is_not_found(&self) -> bool {
+        self.code() == Some(404)
+    }
+
+    /// Whether a create found its name taken.
+    pub fn is_already_exists(&self) -> bool {
+        self.status().is_some_and(|status| status.reason == "AlreadyExists")
+    }
+
+    /// Whether a create was refused because the namespace is being deleted, which no retry will change.
+    pub fn is_namespace_terminating(&self) -> bool {
+        self.status().is_some_and(|status| status.causes.iter().any(|cause| cause == "NamespaceTerminating"))
+    }
+}
+
+impl From<ApiError> for Error {
+    fn from(error: ApiError) -> Self {
+        Self { cause: Cause::Api(Box::new(error)), remedy: Remedy::BackOff }
+    }
+}
+
+impl From<DecodeError> for Error {
+    fn from(error: DecodeError) -> Self {
+        ApiError::from(error).into()
+    }
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Self {
+        Self::failed(error)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.cause {
+            Cause::Api(error) => error.fmt(f),
+            Cause::Other(reason) => reason.fmt(f),
+        }
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,172 @@
+//! A cache of every kind that the server has, which follows discovery.
+//!
+//! A kind that a controller caches anyway is not watched a second time. The others are watched as metadata.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use parking_lot::RwLock;
+use tokio::{sync::watch, time::timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::View;
+use crate::{
+    Catalog, Discovery, Kind, Meta, Object, ObjectKey, Term, Uid,
+    backoff::Backoff,
+    cache::{Coverage, Source, Table, Trigger},
+    engine::Env,
+};
+
+/// Stock's period for looking for new kinds.
+const REDISCOVERY: Duration = Duration::from_secs(30);
+
+/// Discovery shows a new CustomResourceDefinition or APIService shortly after its last change. This is the first
+/// wait after such a change; it doubles up to [`REDISCOVERY`].
+const SETTLING: Duration = Duration::from_millis(500);
+
+/// An object of a kind that is not known at compile time.
+#[derive(Clone)]
+pub struct AnyObject {
+    /// Its kind, in the version that is watched.
+    pub kind: Arc<Kind>,
+    object: Arc<dyn Object>,
+}
+
+impl AnyObject {
+    pub(crate) fn new(table: &Table, object: &Arc<dyn Object>) -> Self {
+        Self { kind: table.source.kind.clone(), object: object.clone() }
+    }
+
+    /// Its metadata. Labels and annotations may be missing.
+    pub fn meta(&self) -> &Meta {
+        self.object.meta()
+    }
+}
+
+/// This worker's objects of every kind that can be listed, watched and deleted, except Events. Cluster-scoped kinds
+/// are there in full.
+///
+/// Shards are served without waiting for these caches, so that one broken API stalls nothing else.
+#[derive(Clone)]
+pub struct AllKinds(Arc<Inner>);
+
+struct Inner {
+    tables: RwLock<Vec<Arc<Table>>>,
+    triggers: RwLock<Vec<Trigger>>,
+    view: watch::Receiver<View>,
+    discovery: Discovery,
+}
+
+impl AllKinds {
+    pub(crate) fn new(view: watch::Receiver<View>, discovery: Discovery) -> Self {
+        Self(Arc::new(Inner { tables: RwLock::default(), triggers: RwLock::default(), view, discovery }))
+    }
+
+    /// The cached object with this key, in whichever version of `kind` is watched.
+    pub fn get(&self, kind: &Kind, key: &ObjectKey) -> Option<AnyObject> {
+        let table = self.table(kind)?;
+        table.read().store.get(key).map(|object| AnyObject::new(&table, object))
+    }
+
+    /// The cached objects that name `owner` among their owners, in any namespace.
+    pub fn dependents(&self, owner: &Uid) -> Vec<AnyObject> {
+        let (term, mut dependents) = (Term::owner(owner), Vec::new());
+        for table in self.tables() {
+            dependents.extend(table.read().store.indexed(term).map(|object| AnyObject::new(&table, object)));
+        }
+        dependents
+    }
+
+    /// The kinds that are watched. There are none until discovery has first answered.
+    pub fn kinds(&self) -> Vec<Arc<Kind>> {
+        self.0.tables.read().iter().map(|table| table.source.kind.clone()).collect()
+    }
+
+    /// Whether `kind` is watched, and has been listed since this worker last gained shards.
+    pub fn is_synced(&self, kind: &Kind) -> bool {
+        let serial = self.0.view.borrow().serial;
+        self.table(kind).is_some_and(|table| table.read().synced_to >= serial)
+    }
+
+    pub(crate) fn table(&self, kind: &Kind) -> Option<Arc<Table>> {
+        self.0.tables.read().iter().find(|table| table.source.kind.is(&kind.group, &kind.resource)).cloned()
+    }
+
+    pub(crate) fn tables(&self) -> Vec<Arc<Table>> {
+        self.0.tables.read().clone()
+    }
+
+    pub(crate) fn add_trigger(&self, trigger: Trigger) {
+        self.0.triggers.write().push(trigger);
+    }
+
+    /// Follows discovery for ever. `typed` are the caches that exist anyway, and hold all of our slots' objects.
+    pub(crate) fn run(self, env: Arc<Env>, typed: Vec<Arc<Table>>) -> impl Future<Output = ()> {
+        typed.iter().for_each(|table| self.attach(table));
+        async move {
+            let mut informers = HashMap::new();
+            let (mut backoff, mut pause) = (Backoff::reconnect(), REDISCOVERY);
+            loop {
+                match self.0.discovery.refresh().await {
+                    Ok(catalog) => self.follow(&env, &catalog, &typed, &mut informers),
+                    Err(error) => {
+                        tracing::warn!(%error, "cannot discover the server's kinds; retrying");
+                        backoff.wait().await;
+                        continue;
+                    }
+                }
+                backoff.reset();
+                if timeout(pause, self.0.discovery.doubted()).await.is_ok() {
+                    pause = SETTLING;
+                    tokio::time::sleep(pause).await;
+                }
+                pause = REDISCOVERY.min(pause * 2);
+            }
+        }
+    }
+
+    fn follow(
+        &self,
+        env: &Arc<Env>,
+        catalog: &Catalog,
+        typed: &[Arc<Table>],
+        informers: &mut HashMap<Kind, (Arc<Table>, AbortOnDropHandle<()>)>,
+    ) {
+        let is_typed = |kind: &Kind| typed.iter().any(|table| table.source.kind.is(&kind.group, &kind.resource));
+        let wanted: Vec<_> = (catalog.resources.iter())
+            .filter(|resource| resource.allows(&["list", "watch", "delete"]))
+            .map(|resource| &resource.kind)
+            .filter(|kind| !is_event(kind) && !is_typed(kind))
+            .collect();
+        // A group whose discovery fails may well still have its kinds.
+        informers.retain(|kind, _| wanted.contains(&kind) || catalog.failed.contains(&kind.api_version()));
+        for kind in wanted {
+            if informers.keys().all(|watched| !watched.is(&kind.group, &kind.resource)) {
+                let table = Arc::new(Table::new(Source::metadata(kind.clone())));
+                self.attach(&table);
+                let informer = super::run(env.clone(), table.clone(), Coverage { slots: true, ..Coverage::default() });
+                informers.insert(kind.clone(), (table, AbortOnDropHandle::new(tokio::spawn(informer))));
+            }
+        }
+        *self.0.tables.write() = typed.iter().chain(informers.values().map(|(table, _)| table)).cloned().collect();
+    }
+
+    fn attach(&self, table: &Table) {
+        self.0.triggers.read().iter().for_each(|trigger| table.add_trigger(trigger.clone()));
+        let kind = &table.source.kind;
+        if kind.is("apiextensions.k8s.io", "customresourcedefinitions")
+            || kind.is("apiregistration.k8s.io", "apiservices")
+        {
+            let discovery = self.0.discovery.clone();
+            table.add_trigger(Arc::new(move |_, change, _| {
+                if !matches!(change, crate::Change::Existing(_)) {
+                    discovery.doubt();
+                }
+            }));
+        }
+    }
+}
+
+/// Events are many, own nothing, and expire by themselves.
+fn is_event(kind: &Kind) -> bool {
+    kind.is("", "events") || kind.is("events.k8s.io", "events")
+}

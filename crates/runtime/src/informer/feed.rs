@@ -1,0 +1,245 @@
+//! One list and watch, and its recovery from whatever ends it.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use futures::{StreamExt, TryStreamExt};
+use http::Method;
+use tokio::time::{Instant, timeout};
+
+use crate::{
+    ApiError, Decode, Payload, Query, Status, Version,
+    backoff::Backoff,
+    cache::{FeedId, Observation, Share, Stored, Table},
+    engine::Env,
+    kinds::Metadata,
+    metrics,
+    wire::{EventType, WatchEvent},
+};
+
+/// The server ends each watch after a time in this range, which spreads watches over restarted servers.
+const WATCH_SECONDS: std::ops::Range<u32> = 300..600;
+
+/// How often a quiet watch is looked at. One that owes us an event at two looks in a row is reopened.
+const SILENCE_CHECK: Duration = Duration::from_secs(5);
+
+/// A watch that ends sooner than this did not work, and is reopened only after a back-off.
+const HEALTHY_WATCH: Duration = Duration::from_secs(1);
+
+/// How many departures from the filter are checked at once. The events behind them wait, which keeps the order.
+const CONFIRMATIONS: usize = 16;
+
+pub(super) struct Feed<'a> {
+    env: &'a Env,
+    table: &'a Arc<Table>,
+    share: &'a Share,
+    id: FeedId,
+    query: Query,
+    resource: String,
+}
+
+/// Why a watch is over.
+enum End {
+    Closed,
+    Silent,
+    /// The server no longer has the version to watch from, or does not have it yet.
+    Expired,
+    Broken(ApiError),
+}
+
+impl From<ApiError> for End {
+    fn from(error: ApiError) -> Self {
+        let too_new = |status: &Status| status.causes.iter().any(|cause| cause == "ResourceVersionTooLarge");
+        match &error {
+            ApiError::Refused(status) if status.code == 410 || too_new(status) => Self::Expired,
+            // Watching on from the same version would only fetch the same bytes.
+            ApiError::Undecodable(_) => Self::Expired,
+            _ => Self::Broken(error),
+        }
+    }
+}
+
+impl<'a> Feed<'a> {
+    pub(super) fn new(env: &'a Env, table: &'a Arc<Table>, share: &'a Share, id: FeedId, query: Query) -> Self {
+        Self { env, table, share, id, query, resource: table.source.kind.to_string() }
+    }
+
+    /// Lists, unless the feed can watch on from where it is. Returns the version to watch from.
+    pub(super) async fn fill(&self, mut floor: Option<Version>) -> Version {
+        let (mut backoff, mut complaint) = (Backoff::reconnect(), Complaint::default());
+        loop {
+            if let Some(version) = self.table.read().progress.resume_point(&self.id) {
+                return version;
+            }
+            match self.list(floor).await {
+                Ok(()) => {}
+                // This server's cache cannot reach the floor, but etcd is always past it.
+                Err(error) if floor.is_some() && matches!(error.code(), Some(410 | 504)) => floor = None,
+                Err(error) => {
+                    complaint.log(&self.resource, "list", &error);
+                    backoff.wait().await;
+                }
+            }
+        }
+    }
+
+    /// Watches for ever. It may be dropped at any point, as its position is kept in the table.
+    pub(super) async fn follow(&self) {
+        let (mut backoff, mut complaint) = (Backoff::reconnect(), Complaint::default());
+        loop {
+            let floor = self.table.read().progress.floor();
+            let version = self.fill(floor).await;
+            let opened = Instant::now();
+            let cause = match self.watch(version).await.unwrap_or_else(End::from) {
+                End::Closed => "closed",
+                End::Silent => "silent",
+                End::Expired => {
+                    self.table.edit(|state| state.progress.lose(&self.id));
+                    "expired"
+                }
+                End::Broken(error) => {
+                    complaint.log(&self.resource, "watch", &error);
+                    "broken"
+                }
+            };
+            metrics::WATCH_RESTARTS.with_label_values(&[&self.resource, cause]).inc();
+            if opened.elapsed() < HEALTHY_WATCH {
+                backoff.wait().await;
+            } else {
+                backoff.reset();
+            }
+        }
+    }
+
+    async fn list(&self, floor: Option<Version>) -> Result<(), ApiError> {
+        let source = &self.table.source;
+        let mut kept = Vec::new();
+        let reply = self.env.client.send(&self.query.list(&source.kind, source.wire, floor)).await?;
+        let collect = |payload: Payload| {
+            let object = self.decode(&payload).or_else(|| self.last_known(&payload));
+            kept.extend(object.filter(|object| self.sources(object)).and_then(|object| self.admit(object)));
+        };
+        let version = reply.items(collect).await?;
+        let freshness = if floor.is_some() { "not-older-than" } else { "consistent" };
+        metrics::LISTS.with_label_values(&[&self.resource, freshness]).inc();
+        self.table.apply_list(&self.id, kept, version, floor.is_none());
+        Ok(())
+    }
+
+    /// The copy of a listed object to keep, if any. An unchanged one is shared with the cache, to keep the peak low.
+    fn admit(&self, object: Stored) -> Option<Stored> {
+        self.env.labeler.inspect(self.table, &object, &self.share.layout);
+        let meta = object.meta();
+        if !self.share.keeps(&self.table.source, meta) {
+            return None;
+        }
+        let cached = self.table.read().store.get(&meta.key()).cloned();
+        Some(
+            cached
+                .filter(|cached| Some(cached.meta().resource_version) == meta.resource_version.known())
+                .unwrap_or(object),
+        )
+    }
+
+    async fn watch(&self, version: Version) -> Result<End, ApiError> {
+        let source = &self.table.source;
+        let request = (self.query.request(Method::GET, &source.kind, source.wire.accept()))
+            .query("watch", true)
+            .query("allowWatchBookmarks", true)
+            .query_if("resourceVersion", version.known())
+            .query("timeoutSeconds", fastrand::u32(WATCH_SECONDS))
+            .timeout(self.env.watch_silence);
+        let received = metrics::WATCH_BYTES.with_label_values(&[&self.resource]);
+        let events = self.env.client.send(&request).await?.events(received);
+        let mut observations = pin!(events.map_ok(|event| self.interpret(event)).try_buffered(CONFIRMATIONS));
+
+        let check = SILENCE_CHECK.min(self.env.watch_silence);
+        let (mut silence, mut was_behind) = (Duration::ZERO, false);
+        loop {
+            match timeout(check, observations.next()).await {
+                Ok(None) => return Ok(End::Closed),
+                Ok(Some(observation)) => {
+                    self.table.apply_event(&self.id, observation?);
+                    (silence, was_behind) = (Duration::ZERO, false);
+                }
+                Err(_) => {
+                    let behind = self.table.read().progress.is_behind(&self.id);
+                    silence += check;
+                    if silence >= self.env.watch_silence || (behind && was_behind) {
+                        return Ok(End::Silent);
+                    }
+                    was_behind = behind;
+                }
+            }
+        }
+    }
+
+    async fn interpret(&self, WatchEvent { event_type, object: payload }: WatchEvent) -> Result<Observation, ApiError> {
+        let bookmark = || Ok(Observation::Bookmark(Metadata::decode(&payload)?.meta.resource_version));
+        match event_type {
+            EventType::Error => Err(ApiError::Refused(Status::decode(&payload)?)),
+            EventType::Bookmark => bookmark(),
+            EventType::Applied => match self.decode(&payload).filter(|object| self.sources(object)) {
+                Some(object) => {
+                    self.env.labeler.inspect(self.table, &object, &self.share.layout);
+                    Ok(Observation::Applied(object))
+                }
+                None => bookmark(),
+            },
+            EventType::Deleted => {
+                let object: Stored = Arc::new(Metadata::decode(&payload)?);
+                if self.sources(&object) { self.confirm_deletion(object).await } else { bookmark() }
+            }
+        }
+    }
+
+    /// An object that leaves a label filter arrives as deleted. Believing that of a pod would have it replaced.
+    async fn confirm_deletion(&self, object: Stored) -> Result<Observation, ApiError> {
+        let (source, meta) = (&self.table.source, object.meta());
+        let in_doubt = self.share.filter(source, &meta.namespace).is_some()
+            && !meta.is_finalized()
+            && self.share.keeps(source, meta)
+            && !self.table.is_our_removal(meta);
+        if in_doubt
+            && let Some(payload) = self.env.client.fetch(&source.kind, source.wire, &meta.key()).await?
+            && let Some(current) = self.decode(&payload).filter(|current| current.meta().uid == meta.uid)
+        {
+            self.env.labeler.inspect(self.table, &current, &self.share.layout);
+            return Ok(Observation::Hidden { version: meta.resource_version, current });
+        }
+        Ok(Observation::Deleted(object))
+    }
+
+    /// Whether this feed is the source for the object's namespace.
+    fn sources(&self, object: &Stored) -> bool {
+        self.share.feed_of(&object.meta().namespace) == self.id
+    }
+
+    fn decode(&self, payload: &Payload) -> Option<Stored> {
+        let report = |error: &_| {
+            let object = Metadata::decode(payload).map(|object| object.meta.key()).unwrap_or_default();
+            tracing::error!(resource = self.resource, %object, %error, "skipping an object that cannot be decoded");
+            metrics::UNDECODABLE.with_label_values(&[&self.resource]).inc();
+        };
+        (self.table.source.decode)(payload).inspect_err(report).ok()
+    }
+
+    /// The cached version of an object that no longer decodes. Without it, the object would pass for deleted.
+    fn last_known(&self, payload: &Payload) -> Option<Stored> {
+        let meta = Metadata::decode(payload).ok()?.meta;
+        self.table.read().store.get(&meta.key()).filter(|cached| cached.meta().uid == meta.uid).cloned()
+    }
+}
+
+/// Logs a failure once, however often it repeats.
+#[derive(Default)]
+struct Complaint(String);
+
+impl Complaint {
+    fn log(&mut self, resource: &str, verb: &str, error: &ApiError) {
+        let error = error.to_string();
+        if error != self.0 {
+            tracing::warn!(resource, error, "cannot {verb}; retrying");
+            self.0 = error;
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! The slim Node, which every worker keeps for the whole cluster.
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::{
+    Condition, Decode, Kind, Meta, Object, Resource, Text, Truth,
+    wire::{DecodeError, Payload, Wire, pb},
+};
+
+/// A Node.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Node {
+    /// The metadata.
+    pub meta: Meta,
+    /// Whether the node is cordoned.
+    pub unschedulable: bool,
+    /// The taints.
+    pub taints: Vec<Taint>,
+    /// The conditions.
+    pub conditions: Vec<Condition>,
+    /// `status.allocatable.cpu`, as a quantity's text. Empty when the node reports none.
+    pub allocatable_cpu: Text,
+}
+
+/// A Node's taint. It can be written back without loss.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Taint {
+    /// The key.
+    pub key: Text,
+    /// The value, often empty.
+    #[serde(skip_serializing_if = "Text::is_empty")]
+    pub value: Text,
+    /// `NoSchedule`, `PreferNoSchedule` or `NoExecute`.
+    pub effect: Text,
+    /// When the taint was added.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_added: Option<Timestamp>,
+}
+
+impl Node {
+    /// The condition of this type.
+    pub fn condition(&self, name: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.name == name)
+    }
+
+    /// Whether the `Ready` condition holds.
+    pub fn is_ready(&self) -> bool {
+        self.condition("Ready").is_some_and(|ready| ready.status == Truth::True)
+    }
+}
+
+impl Object for Node {
+    fn meta(&self) -> &Meta {
+        &self.meta
+    }
+}
+
+impl Resource for Node {
+    const KIND: &'static Kind = &Kind::cluster_scoped("", "v1", "Node", "nodes");
+}
+
+impl Decode for Node {
+    const WIRE: Wire = Wire::Protobuf;
+
+    fn decode(payload: &Payload) -> Result<Self, DecodeError> {
+        let node: pb::Node = payload.protobuf()?;
+        let (spec, status) = (node.spec.unwrap_or_default(), node.status.unwrap_or_default());
+        let taint = |taint: &pb::Taint| Taint {
+            key: Text::from(&taint.key),
+            value: Text::from(&taint.value),
+            effect: Text::from(&taint.effect),
+            time_added: super::time(taint.time_added),
+        };
+        let condition =
+            |it: &pb::NodeCondition| super::condition(&it.r#type, &it.status, &it.reason, it.last_transition_time);
+        let cpu =
+            status.allocatable.into_iter().find(|amount| amount.resource == "cpu").and_then(|amount| amount.quantity);
+        Ok(Self {
+            meta: super::meta(node.metadata),
+            unschedulable: spec.unschedulable,
+            taints: spec.taints.iter().map(taint).collect(),
+            conditions: status.conditions.iter().map(condition).collect(),
+            allocatable_cpu: cpu.unwrap_or_default().text.into(),
+        })
+    }
+}

@@ -1,0 +1,208 @@
+//! The slim Pod.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use crate::{
+    Condition, Decode, Kind, Meta, Object, Resource, Term, Text, Truth,
+    wire::{DecodeError, Payload, Wire, pb},
+};
+
+/// Marks the API server's copy of a static pod, which belongs to its kubelet.
+const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+
+/// A Pod.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Pod {
+    /// The metadata.
+    pub meta: Meta,
+    /// Empty until the pod is scheduled.
+    pub node_name: Text,
+    /// `spec.hostname`.
+    pub hostname: Text,
+    /// `spec.subdomain`.
+    pub subdomain: Text,
+    /// `spec.restartPolicy`.
+    pub restart_policy: RestartPolicy,
+    /// The regular containers.
+    pub containers: Vec<Container>,
+    /// The init containers, sidecars among them.
+    pub init_containers: Vec<Container>,
+    /// `status.phase`.
+    pub phase: Phase,
+    /// The conditions.
+    pub conditions: Vec<Condition>,
+    /// The addresses, the primary one first.
+    pub ips: Vec<Text>,
+}
+
+/// A container's spec, joined with its status.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Container {
+    /// The name.
+    pub name: Text,
+    /// Whether its own restart policy is `Always`, which makes an init container a sidecar.
+    pub always_restarts: bool,
+    /// The ports that have a name. A Service finds no other through the pod.
+    pub named_ports: Vec<ContainerPort>,
+    /// How often it was restarted.
+    pub restart_count: i32,
+}
+
+/// A named port of a container.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ContainerPort {
+    /// The name.
+    pub name: Text,
+    /// The number.
+    pub port: i32,
+    /// `TCP`, `UDP` or `SCTP`.
+    pub protocol: Text,
+}
+
+/// Where a pod is in its life.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Phase {
+    /// Not all of its containers have started.
+    #[default]
+    Pending,
+    /// Started, and not finished.
+    Running,
+    /// Finished well.
+    Succeeded,
+    /// Finished badly.
+    Failed,
+    /// Nobody can tell.
+    Unknown,
+}
+
+/// When a pod's containers are restarted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RestartPolicy {
+    /// Whenever they exit.
+    #[default]
+    Always,
+    /// When they fail.
+    OnFailure,
+    /// Not at all.
+    Never,
+}
+
+impl Pod {
+    /// The term that finds the pods on a node.
+    pub fn on_node(node: &str) -> Term {
+        Term::new("node", &[node])
+    }
+
+    /// The condition of this type.
+    pub fn condition(&self, name: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.name == name)
+    }
+
+    /// The `Ready` condition, if it holds.
+    pub fn ready_condition(&self) -> Option<&Condition> {
+        self.condition("Ready").filter(|ready| ready.status == Truth::True)
+    }
+
+    /// Whether the `Ready` condition holds.
+    pub fn is_ready(&self) -> bool {
+        self.ready_condition().is_some()
+    }
+
+    /// When the pod has been, or will have been, ready for `min_ready`. `None` if it is not ready, or does not say
+    /// since when.
+    pub fn available_at(&self, min_ready: Duration) -> Option<Timestamp> {
+        let ready = self.ready_condition()?;
+        if min_ready.is_zero() { Some(Timestamp::MIN) } else { ready.since?.checked_add(min_ready).ok() }
+    }
+
+    /// Whether the pod has finished, well or badly.
+    pub fn is_finished(&self) -> bool {
+        matches!(self.phase, Phase::Succeeded | Phase::Failed)
+    }
+
+    /// Whether the pod counts as a replica: neither finished nor terminating.
+    pub fn is_active(&self) -> bool {
+        !self.is_finished() && !self.meta.is_terminating()
+    }
+
+    /// The init containers that keep running beside the regular ones.
+    pub fn sidecars(&self) -> impl Iterator<Item = &Container> + Clone {
+        self.init_containers.iter().filter(|container| container.always_restarts)
+    }
+}
+
+impl Object for Pod {
+    fn meta(&self) -> &Meta {
+        &self.meta
+    }
+
+    fn index(&self, terms: &mut Vec<Term>) {
+        if !self.node_name.is_empty() {
+            terms.push(Self::on_node(&self.node_name));
+        }
+    }
+
+    fn accepts_stamp(&self) -> bool {
+        !self.meta.annotations.contains(MIRROR_ANNOTATION)
+    }
+}
+
+impl Resource for Pod {
+    const KIND: &'static Kind = &Kind::namespaced("", "v1", "Pod", "pods");
+    const STAMPED: bool = true;
+}
+
+impl Decode for Pod {
+    const WIRE: Wire = Wire::Protobuf;
+
+    fn decode(payload: &Payload) -> Result<Self, DecodeError> {
+        let pod: pb::Pod = payload.protobuf()?;
+        let (spec, status) = (pod.spec.unwrap_or_default(), pod.status.unwrap_or_default());
+        let condition =
+            |it: &pb::PodCondition| super::condition(&it.r#type, &it.status, &it.reason, it.last_transition_time);
+        Ok(Self {
+            meta: super::meta(pod.metadata),
+            node_name: spec.node_name.into(),
+            hostname: spec.hostname.into(),
+            subdomain: spec.subdomain.into(),
+            restart_policy: match spec.restart_policy.as_str() {
+                "OnFailure" => RestartPolicy::OnFailure,
+                "Never" => RestartPolicy::Never,
+                _ => RestartPolicy::Always,
+            },
+            containers: containers(&spec.containers, &status.container_statuses),
+            init_containers: containers(&spec.init_containers, &status.init_container_statuses),
+            phase: match status.phase.as_str() {
+                "Pending" | "" => Phase::Pending,
+                "Running" => Phase::Running,
+                "Succeeded" => Phase::Succeeded,
+                "Failed" => Phase::Failed,
+                _ => Phase::Unknown,
+            },
+            conditions: status.conditions.iter().map(condition).collect(),
+            ips: status.pod_ips.iter().map(|address| Text::from(&address.ip)).collect(),
+        })
+    }
+}
+
+fn containers(specs: &[pb::Container], statuses: &[pb::ContainerStatus]) -> Vec<Container> {
+    let port = |port: &pb::ContainerPort| ContainerPort {
+        name: Text::from(&port.name),
+        port: port.container_port,
+        protocol: Text::from(&port.protocol),
+    };
+    let container = |spec: &pb::Container| {
+        let status = statuses.iter().find(|status| status.name == spec.name);
+        let mut named_ports: Vec<_> = spec.ports.iter().filter(|port| !port.name.is_empty()).map(port).collect();
+        named_ports.shrink_to_fit();
+        Container {
+            name: Text::from(&spec.name),
+            always_restarts: spec.restart_policy == "Always",
+            named_ports,
+            restart_count: status.map_or(0, |status| status.restart_count),
+        }
+    };
+    specs.iter().map(container).collect()
+}

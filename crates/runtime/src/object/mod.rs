@@ -1,0 +1,75 @@
+//! What the runtime knows of any object: its kind, its metadata, and how to decode it.
+
+mod condition;
+mod kind;
+mod meta;
+mod opaque;
+mod selector;
+mod text_map;
+
+use std::{any::Any, sync::Arc};
+
+pub use condition::{Condition, Truth};
+pub use kind::Kind;
+pub use meta::{Meta, ObjectKey, OwnerReference, Uid, Version};
+pub use opaque::Opaque;
+pub use selector::Selector;
+use serde::de::DeserializeOwned;
+pub use text_map::TextMap;
+
+use crate::{
+    cache::Term,
+    wire::{DecodeError, Payload, Wire},
+};
+
+/// An immutable string that is cheap to clone, and needs no allocation when it is short.
+pub type Text = smol_str::SmolStr;
+
+/// Something that a cache can hold.
+pub trait Object: Any + Send + Sync {
+    /// The object's metadata.
+    fn meta(&self) -> &Meta;
+
+    /// Adds the terms under which [`Cache::indexed`](crate::Cache::indexed) finds the object. Labels and owners are
+    /// always indexed.
+    fn index(&self, _terms: &mut Vec<Term>) {}
+
+    /// Whether this object, of a [stamped](Resource::STAMPED) kind, is one that may be given the slot label.
+    fn accepts_stamp(&self) -> bool {
+        true
+    }
+}
+
+/// An object that can be read off the wire. Every [`Object`] that serde can deserialise is one, and comes as JSON.
+pub trait Decode: Object + Sized {
+    /// The form to ask the server for.
+    const WIRE: Wire;
+
+    /// Decodes one object.
+    fn decode(payload: &Payload) -> Result<Self, DecodeError>;
+}
+
+impl<T: Object + DeserializeOwned> Decode for T {
+    const WIRE: Wire = Wire::Json;
+
+    fn decode(payload: &Payload) -> Result<Self, DecodeError> {
+        payload.json()
+    }
+}
+
+/// A Rust type that stands for one kind. It needs only the fields that controllers read.
+pub trait Resource: Decode {
+    /// The kind.
+    const KIND: &'static Kind;
+
+    /// Whether objects of this kind get the slot label, so that a worker is sent only its own.
+    const STAMPED: bool = false;
+
+    /// Narrows the cache to the objects that match this field selector.
+    const FIELD_SELECTOR: Option<&'static str> = None;
+}
+
+pub(crate) fn downcast<K: Object>(object: Arc<dyn Object>) -> Option<Arc<K>> {
+    let object: Arc<dyn Any + Send + Sync> = object;
+    object.downcast().ok()
+}

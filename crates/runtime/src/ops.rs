@@ -1,0 +1,108 @@
+//! `/metrics`, `/healthz` and `/readyz`, over plain HTTP.
+
+use std::{collections::BTreeMap, convert::Infallible, fmt::Write, io, net::SocketAddr, sync::Arc, time::Duration};
+
+use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
+use tokio::{net::TcpListener, task::JoinSet};
+
+/// After a failed `accept`, usually for lack of file descriptors, so as not to spin.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// The checks that `/readyz` reports. A process is ready when it has some, and all of them pass.
+#[derive(Clone, Debug, Default)]
+pub struct Health(Arc<Mutex<BTreeMap<&'static str, Result<(), String>>>>);
+
+impl Health {
+    /// Records the state of one check, with the reason if it fails.
+    pub fn set(&self, check: &'static str, state: Result<(), String>) {
+        self.0.lock().insert(check, state);
+    }
+
+    fn report(&self) -> (StatusCode, String) {
+        let checks = self.0.lock();
+        let ready = !checks.is_empty() && checks.values().all(Result::is_ok);
+        let mut text = String::new();
+        for (check, state) in checks.iter() {
+            // Writing to a `String` cannot fail.
+            let _ = match state {
+                Ok(()) => writeln!(text, "[+]{check} ok"),
+                Err(reason) => writeln!(text, "[-]{check} failed: {}", reason.replace(char::is_control, " ")),
+            };
+        }
+        if ready { (StatusCode::OK, text + "ready\n") } else { (StatusCode::SERVICE_UNAVAILABLE, text + "not ready\n") }
+    }
+}
+
+/// The address for `/metrics` and the probes cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot listen on {address}: {cause}; free that address, or choose another with --metrics-listen")]
+pub struct BindError {
+    address: SocketAddr,
+    cause: io::Error,
+}
+
+/// A bound socket that is not served yet.
+pub struct Listener(TcpListener);
+
+impl Listener {
+    /// Takes the address, so that a clash is found before any work begins.
+    pub async fn bind(address: SocketAddr) -> Result<Self, BindError> {
+        TcpListener::bind(address).await.map(Self).map_err(|cause| BindError { address, cause })
+    }
+
+    /// Answers requests until the future is dropped. Metrics come from prometheus' default registry.
+    pub async fn serve(self, health: Health) {
+        let mut connections = JoinSet::new();
+        loop {
+            let Ok((socket, _)) = self.0.accept().await else {
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+                continue;
+            };
+            while connections.try_join_next().is_some() {}
+            let health = health.clone();
+            let service = service_fn(move |request| {
+                std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &health)))
+            });
+            connections
+                .spawn(http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(socket), service));
+        }
+    }
+}
+
+fn answer(path: &str, health: &Health) -> Response<String> {
+    let (status, text) = match path {
+        "/healthz" => (StatusCode::OK, "ok\n".to_owned()),
+        "/readyz" => health.report(),
+        "/metrics" => match prometheus::TextEncoder::new().encode_to_string(&prometheus::gather()) {
+            Ok(text) => (StatusCode::OK, text),
+            Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
+        },
+        _ => (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".to_owned()),
+    };
+    let mut response = Response::new(text);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
+    response
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn readiness_needs_every_check_and_liveness_none() {
+        let health = Health::default();
+        assert_eq!(answer("/readyz", &health).status(), 503);
+        health.set("caches", Ok(()));
+        assert_eq!(answer("/readyz", &health).status(), 200);
+
+        health.set("api-server", Err("connection\nrefused".to_owned()));
+        let unready = answer("/readyz", &health);
+        assert_eq!(unready.status(), 503);
+        assert_eq!(unready.body(), "[-]api-server failed: connection refused\n[+]caches ok\nnot ready\n");
+        assert_eq!(answer("/healthz", &health).status(), 200);
+    }
+}

@@ -1,0 +1,195 @@
+//! Keeps the slot labels true: stamps objects that lack one, and removes one that hides an object from its owner.
+//!
+//! Labels are only an index, so all of this is done in idle time, at a limited rate, and may fail.
+
+use std::{
+    collections::{HashSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use serde_json::json;
+use shoal_sharding::{Layout, ShardSet, Slot};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep_until, timeout_at},
+};
+
+use super::{Actor, Api, EventType, Patch, Priority, Session};
+use crate::{
+    Meta, Object, ObjectKey, Result, Uid, Version,
+    cache::{Source, Stored, Table},
+    engine::Env,
+    kinds::Metadata,
+    metrics,
+};
+
+/// A new object is left alone for this long, so that its stamp does not collide with its creator's next write.
+const SETTLING: Duration = Duration::from_secs(5);
+
+/// Fifty a second costs the server about a tenth of a core, and labels 100,000 pods on four workers in ten minutes.
+const INTERVAL: Duration = Duration::from_millis(20);
+
+/// How long a stray waits after its label could not be removed.
+const RETRY: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(crate) struct Labeler {
+    strays: Mutex<Backlog<Stored>>,
+    unstamped: Mutex<Backlog<ObjectKey>>,
+    arrived: Notify,
+}
+
+/// Objects in the order in which they are due, each once.
+struct Backlog<T> {
+    chores: VecDeque<Chore<T>>,
+    queued: HashSet<Uid>,
+}
+
+struct Chore<T> {
+    due: Instant,
+    table: Arc<Table>,
+    uid: Uid,
+    object: T,
+}
+
+impl<T> Default for Backlog<T> {
+    fn default() -> Self {
+        Self { chores: VecDeque::new(), queued: HashSet::new() }
+    }
+}
+
+impl<T> Backlog<T> {
+    fn push(&mut self, table: &Arc<Table>, uid: &Uid, object: T, delay: Duration) {
+        if self.queued.insert(uid.clone()) {
+            self.chores.push_back(Chore {
+                due: Instant::now() + delay,
+                table: table.clone(),
+                uid: uid.clone(),
+                object,
+            });
+        }
+    }
+
+    fn pop_due(&mut self) -> Option<Chore<T>> {
+        let chore = self.chores.pop_front_if(|chore| chore.due <= Instant::now())?;
+        self.queued.remove(&chore.uid);
+        Some(chore)
+    }
+
+    fn next_due(&self) -> Option<Instant> {
+        self.chores.front().map(|chore| chore.due)
+    }
+}
+
+impl Labeler {
+    /// Has the objects of `table` stamped as they appear.
+    pub(crate) fn attach(env: &Arc<Env>, table: &Arc<Table>) {
+        let (env, weak_table) = (Arc::downgrade(env), Arc::downgrade(table));
+        table.add_trigger(Arc::new(move |table, change, shards| {
+            if let Some(object) =
+                change.clone().after().filter(|object| table.source.claimed_slot(object.meta()).is_none())
+                && let Some((env, table)) = env.upgrade().zip(weak_table.upgrade())
+                && wanted_stamp(&table.source, &*object, &env.authority.layout(), shards & env.authority.serving())
+                    .is_some()
+            {
+                env.labeler.unstamped.lock().push(&table, &object.meta().uid, object.meta().key(), SETTLING);
+                env.labeler.arrived.notify_one();
+            }
+        }));
+    }
+
+    /// Looks at the label of an object that has arrived, ours or not. Its owner may be unable to see it.
+    pub(crate) fn inspect(&self, table: &Arc<Table>, object: &Stored, layout: &Layout) {
+        if table.source.is_stray(object.meta(), layout) {
+            self.strays.lock().push(table, &object.meta().uid, object.clone(), Duration::ZERO);
+            self.arrived.notify_one();
+        }
+    }
+
+    pub(crate) async fn run(env: Arc<Env>) {
+        let session = Session::new(env.clone(), Arc::new(Actor::new("shoal", None, None)), None);
+        let labeler = &env.labeler;
+        loop {
+            let next_write = Instant::now() + INTERVAL;
+            let stray = labeler.strays.lock().pop_due();
+            if let Some(Chore { table, uid, object, .. }) = stray {
+                if let Err(error) = unlabel(&session, &table, object.meta()).await {
+                    tracing::debug!(%error, object = %object.meta().key(), "a wrong slot label was not removed");
+                    labeler.strays.lock().push(&table, &uid, object, RETRY);
+                }
+                sleep_until(next_write).await;
+                continue;
+            }
+            let unstamped = labeler.unstamped.lock().pop_due();
+            match unstamped {
+                Some(chore) if stamp(&session, &chore).await => sleep_until(next_write).await,
+                Some(_) => tokio::task::coop::consume_budget().await,
+                None => labeler.until_due().await,
+            }
+        }
+    }
+
+    async fn until_due(&self) {
+        let due = [self.strays.lock().next_due(), self.unstamped.lock().next_due()].into_iter().flatten().min();
+        match due {
+            Some(due) => drop(timeout_at(due, self.arrived.notified()).await),
+            None => self.arrived.notified().await,
+        }
+    }
+}
+
+/// The label to give an object, if it has none and giving it one falls to `shards`.
+fn wanted_stamp(source: &Source, object: &dyn Object, layout: &Layout, shards: ShardSet) -> Option<Slot> {
+    let meta = object.meta();
+    let eligible = object.accepts_stamp() && !meta.is_terminating() && source.claimed_slot(meta).is_none();
+    meta.locate(&source.kind, layout).label().filter(|&slot| eligible && shards.contains(slot))
+}
+
+/// Says whether a request was sent. After a failure, the object's next change brings it back here.
+async fn stamp(session: &Session, Chore { table, object: key, .. }: &Chore<ObjectKey>) -> bool {
+    let authority = &session.env.authority;
+    let Some(object) = table.read().store.get(key).cloned() else { return false };
+    let Some(slot) = wanted_stamp(&table.source, &*object, &authority.layout(), authority.serving()) else {
+        return false;
+    };
+    match set_label(session, table, object.meta(), Some(slot), Priority::Idle).await {
+        Ok(()) => metrics::LABEL_WRITES.with_label_values(&["stamp"]).inc(),
+        Err(error) => tracing::debug!(%error, object = %key, "an object was not stamped"),
+    }
+    true
+}
+
+async fn unlabel(session: &Session, table: &Arc<Table>, meta: &Meta) -> Result {
+    // No watch of ours may show this object's newer versions, and removing the label is right for any of them.
+    let any_version = Meta { resource_version: Version::NONE, ..meta.clone() };
+    match set_label(session, table, &any_version, None, Priority::Normal).await {
+        Err(error) if error.is_not_found() => return Ok(()),
+        result => result?,
+    }
+    metrics::LABEL_WRITES.with_label_values(&["remove"]).inc();
+    let message = "Removed a slot label that hid this object from the worker that serves it".to_owned();
+    session.env.recorder.record(
+        &session.actor,
+        &table.source.kind,
+        meta,
+        EventType::Warning,
+        "WrongSlotLabel",
+        message,
+    );
+    Ok(())
+}
+
+async fn set_label(
+    session: &Session,
+    table: &Arc<Table>,
+    meta: &Meta,
+    slot: Option<Slot>,
+    priority: Priority,
+) -> Result {
+    let label = table.source.slot_label.as_deref().unwrap_or_default();
+    let patch = json!({"metadata": {"labels": {label: slot.map(|slot| slot.to_string())}}});
+    let api = Api::<Metadata>::new(session, &table.source.kind, Some(table.clone())).with_priority(priority);
+    api.patch(meta, Patch::Merge(patch)).await.map(drop)
+}

@@ -1,0 +1,168 @@
+//! Sends the requests of one reconcile: in turn, as the right account, and again where that is safe.
+
+use std::{sync::Arc, time::Duration};
+
+use http::{HeaderName, HeaderValue};
+use tokio::time::Instant;
+
+use super::{Grant, Priority, authority::Tracked, throttle::Admission};
+use crate::{
+    ApiError, Error, Payload, Permission, Result, Text, backoff::Backoff, cache::Table, client::Request, engine::Env,
+};
+
+const IMPERSONATE_USER: HeaderName = HeaderName::from_static("impersonate-user");
+
+/// Where stock's controllers have their ServiceAccounts, and their RBAC bindings.
+const ACCOUNT_NAMESPACE: &str = "kube-system";
+
+/// How often one write is sent, at most. Beyond that the reconcile fails, and starts over from the cache.
+const ATTEMPTS: u32 = 4;
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LONGEST_RETRY: Duration = Duration::from_secs(5);
+
+/// Who writes.
+pub(crate) struct Actor {
+    pub(super) component: &'static str,
+    account: Option<&'static str>,
+    user: Option<HeaderValue>,
+    /// The pod cache, if the actor's decisions rest on it.
+    pods: Option<Arc<Table>>,
+}
+
+impl Actor {
+    pub(crate) fn new(component: &'static str, account: Option<&'static str>, pods: Option<Arc<Table>>) -> Self {
+        // A name that no header can carry must fail, and not fall back to the worker's own rights.
+        let user = |account| {
+            HeaderValue::try_from(format!("system:serviceaccount:{ACCOUNT_NAMESPACE}:{account}"))
+                .unwrap_or(HeaderValue::from_static("system:anonymous"))
+        };
+        Self { component, account, user: account.map(user), pods }
+    }
+
+    pub(crate) fn permissions(&self, env: &Env) -> Vec<Permission> {
+        let Some(account) = self.account else { return Vec::new() };
+        vec![
+            Permission::new("impersonate", "", "serviceaccounts").in_namespace(ACCOUNT_NAMESPACE).named(account),
+            Permission::new("impersonate", "authentication.k8s.io", &format!("userextras/{}", env.epoch_key)),
+        ]
+    }
+}
+
+pub(crate) struct Session {
+    pub(crate) env: Arc<Env>,
+    pub(crate) actor: Arc<Actor>,
+    /// `None` for Events and labels, which need no shard.
+    grant: Option<Grant>,
+    pub(crate) started: Instant,
+}
+
+impl Session {
+    pub(crate) fn new(env: Arc<Env>, actor: Arc<Actor>, grant: Option<Grant>) -> Self {
+        Self { env, actor, grant, started: Instant::now() }
+    }
+
+    /// Makes a live read, under the worker's own identity.
+    pub(super) async fn read<T>(&self, namespace: &Text, read: impl Future<Output = Result<T, ApiError>>) -> Result<T> {
+        let _admission = self.admit(Priority::Normal, namespace).await?;
+        Ok(read.await?)
+    }
+
+    /// Begins a write in `namespace`. Hold the result until the reply is in the cache.
+    pub(super) async fn begin(&self, namespace: &Text) -> Result<Tracked<'_>> {
+        if let Some(pods) = self.actor.pods.as_ref().filter(|_| self.grant.is_some() && !namespace.is_empty()) {
+            self.rule_out_strays(pods, namespace).await?;
+        }
+        Ok(self.env.authority.track(self.grant.as_ref()))
+    }
+
+    /// Sends a write. Every write that we make is safe to repeat, as it carries a name, a UID or a resourceVersion.
+    pub(super) async fn send(
+        &self,
+        write: &mut Tracked<'_>,
+        request: &Request,
+        priority: Priority,
+        namespace: &Text,
+    ) -> Result<Payload> {
+        let (mut backoff, mut attempts) = (Backoff::new(FIRST_RETRY, LONGEST_RETRY), 0);
+        loop {
+            let admission = self.admit(priority, namespace).await?;
+            let epoch = self.env.authority.clearance(self.grant.as_ref()).ok_or_else(Error::revoked)?;
+
+            // Set while the request is out, in case this future is dropped.
+            let was_in_doubt = std::mem::replace(&mut write.in_doubt, true);
+            let sent = Instant::now();
+            let reply = self.env.client.exchange(&self.sign(request, epoch)).await;
+            admission.report(sent, reply.as_ref().is_err_and(|error| error.code() == Some(429)));
+            let error = match reply {
+                Ok(payload) => {
+                    write.in_doubt = false;
+                    return Ok(payload);
+                }
+                Err(error) => error,
+            };
+            write.in_doubt = was_in_doubt || error.leaves_outcome_unknown();
+
+            attempts += 1;
+            if attempts == ATTEMPTS || !(error.leaves_outcome_unknown() || error.code() == Some(429)) {
+                return Err(error.into());
+            }
+            match error.status().and_then(|status| status.retry_after) {
+                Some(wait) => self.while_granted(tokio::time::sleep(wait.min(LONGEST_RETRY))).await?,
+                None => self.while_granted(backoff.wait()).await?,
+            }
+        }
+    }
+
+    fn sign(&self, request: &Request, epoch: u64) -> Request {
+        match &self.actor.user {
+            Some(user) => (request.clone())
+                .header(IMPERSONATE_USER, user.clone())
+                .header(self.env.epoch_header.clone(), epoch.into()),
+            None => request.clone(),
+        }
+    }
+
+    async fn admit(&self, priority: Priority, namespace: &Text) -> Result<Admission> {
+        self.while_granted(self.env.throttle.admit(priority, namespace)).await?.ok_or_else(Error::revoked)
+    }
+
+    async fn while_granted<T>(&self, wait: impl Future<Output = T>) -> Result<T> {
+        match &self.grant {
+            Some(grant) => grant.ended.run_until_cancelled(wait).await.ok_or_else(Error::revoked),
+            None => Ok(wait.await),
+        }
+    }
+
+    /// A list does not show a pod that bears another worker's label, and it would be replaced as missing. So after
+    /// each list, the first write in a namespace waits for a look into the filter's blind spot.
+    async fn rule_out_strays(&self, pods: &Arc<Table>, namespace: &Text) -> Result {
+        if pods.read().share.filter(&pods.source, namespace).is_none() {
+            return Ok(());
+        }
+        let search = pods.stray_search(namespace);
+        match search.get_or_try_init(|| self.adopt_strays(pods, namespace)).await? {
+            Some(found) if *found >= self.started => Err(Error::stale("pods with a wrong slot label were found")),
+            _ => Ok(()),
+        }
+    }
+
+    async fn adopt_strays(&self, pods: &Arc<Table>, namespace: &Text) -> Result<Option<Instant>> {
+        let source = &pods.source;
+        let (share, floor) = {
+            let state = pods.read();
+            (state.share.clone(), state.progress.floor())
+        };
+        let Some(query) = share.blind_spot(source, namespace) else { return Ok(None) };
+        let mut strays = Vec::new();
+        let collect =
+            |payload| strays.extend((source.decode)(&payload).ok().filter(|pod| share.keeps(source, pod.meta())));
+        let list =
+            async { self.env.client.send(&query.list(&source.kind, source.wire, floor)).await?.items(collect).await };
+        self.read(namespace, list).await?;
+        for stray in &strays {
+            pods.adopt_stray(stray.clone());
+            self.env.labeler.inspect(pods, stray, &share.layout);
+        }
+        Ok((!strays.is_empty()).then(Instant::now))
+    }
+}

@@ -1,0 +1,227 @@
+//! Decides which request goes next, and how many are in flight.
+//!
+//! The limit adapts: it grows while the server answers quickly, and shrinks when it is slow or says 429. Requests thus
+//! queue here, where priorities and fairness apply, and not in the server.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{sync::oneshot, time::Instant};
+
+use crate::{Text, fair::FairQueue, metrics};
+
+/// The least keeps a worker useful behind slow webhooks. The most is more than one server's share for controllers.
+const LEAST_IN_FLIGHT: f64 = 8.0;
+const MOST_IN_FLIGHT: f64 = 256.0;
+
+/// A write takes an unloaded server a few milliseconds. One that takes this long has been queued.
+const SLOW: Duration = Duration::from_millis(200);
+
+/// Under overload, every so-manyth admission goes to a status or an Event, so that neither starves.
+const STATUS_TURN: u64 = 4;
+const EVENT_TURN: u64 = 7;
+
+/// How soon a request should leave, most urgent first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Priority {
+    /// Users are short of something until it is done: a missing pod, or an endpoint to withdraw.
+    Urgent,
+    /// Any other change, and live reads.
+    Normal,
+    /// A status.
+    Status,
+    /// An Event.
+    Event,
+    /// Only when nothing else waits.
+    Idle,
+}
+
+/// A fixed ceiling on the rate of a worker's requests, beside the adaptive limit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RateLimit {
+    /// Requests a second, in the long run.
+    pub qps: f64,
+    /// How many may leave at once after a quiet time.
+    pub burst: u32,
+}
+
+pub(crate) struct Throttle(Mutex<State>);
+
+struct State {
+    limit: f64,
+    in_flight: usize,
+    last_cut: Instant,
+    admissions: u64,
+    waiting: [FairQueue<oneshot::Sender<Admission>>; 5],
+    pacer: Option<Pacer>,
+}
+
+/// The right to have one request in flight.
+pub(super) struct Admission(Arc<Throttle>);
+
+impl Throttle {
+    pub(crate) fn new(rate_limit: Option<RateLimit>) -> Self {
+        Self(Mutex::new(State {
+            limit: 2.0 * LEAST_IN_FLIGHT,
+            in_flight: 0,
+            last_cut: Instant::now(),
+            admissions: 0,
+            waiting: Default::default(),
+            pacer: rate_limit.and_then(Pacer::new),
+        }))
+    }
+
+    pub(super) async fn admit(self: &Arc<Self>, priority: Priority, namespace: &Text) -> Option<Admission> {
+        let turn = {
+            let mut state = self.0.lock();
+            if state.has_room() {
+                state.in_flight += 1;
+                None
+            } else {
+                let (sender, receiver) = oneshot::channel();
+                state.waiting[priority as usize].push(namespace.clone(), sender);
+                Some(receiver)
+            }
+        };
+        let admission = match turn {
+            Some(turn) => turn.await.ok()?,
+            None => Admission(self.clone()),
+        };
+        let departure = self.0.lock().pacer.as_mut().map(|pacer| pacer.reserve(Instant::now()));
+        if let Some(departure) = departure {
+            tokio::time::sleep_until(departure).await;
+        }
+        Some(admission)
+    }
+}
+
+impl State {
+    fn has_room(&self) -> bool {
+        (self.in_flight as f64) < self.limit.floor()
+    }
+
+    fn next_waiter(&mut self) -> Option<oneshot::Sender<Admission>> {
+        self.admissions += 1;
+        let favoured = [(EVENT_TURN, Priority::Event), (STATUS_TURN, Priority::Status)]
+            .into_iter()
+            .filter(|(turn, _)| self.admissions.is_multiple_of(*turn))
+            .map(|(_, priority)| priority as usize);
+        let waiting = &mut self.waiting;
+        favoured
+            .chain(0..waiting.len())
+            .find_map(|at| std::iter::from_fn(|| waiting[at].pop()).find(|it| !it.is_closed()))
+    }
+}
+
+impl Admission {
+    /// Tells the throttle how the server coped with a request that left at `sent`.
+    pub(super) fn report(self, sent: Instant, refused_for_load: bool) {
+        let (now, mut state) = (Instant::now(), self.0.0.lock());
+        if refused_for_load || now - sent > SLOW {
+            // Requests that left before the last cut say nothing of its effect.
+            if sent >= state.last_cut {
+                state.limit *= if refused_for_load { 0.5 } else { 0.8 };
+                state.last_cut = now;
+            }
+        } else if !state.waiting.iter().all(FairQueue::is_empty) {
+            state.limit += 1.0 / state.limit;
+        }
+        state.limit = state.limit.clamp(LEAST_IN_FLIGHT, MOST_IN_FLIGHT);
+        metrics::REQUEST_LIMIT.set(state.limit as i64);
+    }
+}
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        let mut admitted = Vec::new();
+        {
+            let mut state = self.0.0.lock();
+            state.in_flight -= 1;
+            while state.has_room()
+                && let Some(waiter) = state.next_waiter()
+            {
+                state.in_flight += 1;
+                admitted.push(waiter);
+            }
+        }
+        for waiter in admitted {
+            // If the waiter has just left, this drops its admission, which passes the turn on.
+            let _ = waiter.send(Admission(self.0.clone()));
+        }
+    }
+}
+
+/// A token bucket, kept as the time at which it will be full again.
+struct Pacer {
+    interval: Duration,
+    capacity: Duration,
+    full_at: Instant,
+}
+
+impl Pacer {
+    /// As in stock, a rate that is not positive is no limit.
+    fn new(RateLimit { qps, burst }: RateLimit) -> Option<Self> {
+        let interval = Duration::try_from_secs_f64(1.0 / qps).ok()?.min(Duration::from_secs(3600));
+        Some(Self { interval, capacity: interval.saturating_mul(burst.max(1)), full_at: Instant::now() })
+    }
+
+    fn reserve(&mut self, now: Instant) -> Instant {
+        self.full_at = self.full_at.max(now) + self.interval;
+        now + (self.full_at - now).saturating_sub(self.capacity)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+
+    use super::*;
+
+    async fn saturate(throttle: &Arc<Throttle>) -> Vec<Admission> {
+        let mut admissions = Vec::new();
+        while let Some(admission) = throttle.admit(Priority::Normal, &Text::default()).now_or_never() {
+            admissions.extend(admission);
+        }
+        admissions
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn urgent_requests_go_first_but_starve_no_status() {
+        use Priority::*;
+        let (throttle, namespace) = (Arc::new(Throttle::new(None)), Text::default());
+        let mut in_flight = saturate(&throttle).await;
+        let mut waiting: FuturesUnordered<_> = [Idle, Event, Status, Urgent, Urgent, Urgent, Urgent]
+            .into_iter()
+            .map(|priority| throttle.admit(priority, &namespace).map(move |_| priority))
+            .collect();
+        assert!(waiting.next().now_or_never().is_none());
+        in_flight.pop();
+        assert_eq!(waiting.collect::<Vec<_>>().await, [Urgent, Urgent, Urgent, Status, Urgent, Event, Idle]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_round_of_429s_halves_the_limit_once_and_quick_answers_raise_it() {
+        let throttle = Arc::new(Throttle::new(None));
+        throttle.0.lock().limit = 40.0;
+        let (in_flight, sent) = (saturate(&throttle).await, Instant::now());
+        tokio::time::advance(Duration::from_millis(5)).await;
+        in_flight.into_iter().for_each(|admission| admission.report(sent, true));
+        assert_eq!(saturate(&throttle).await.len(), 20);
+
+        for _ in 0..25 {
+            saturate(&throttle).await.remove(0).report(Instant::now(), false);
+        }
+        assert_eq!(saturate(&throttle).await.len(), 21);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_fixed_rate_allows_its_burst_and_then_paces() {
+        let (throttle, start) = (Arc::new(Throttle::new(Some(RateLimit { qps: 10.0, burst: 3 }))), Instant::now());
+        let mut departures = Vec::new();
+        for _ in 0..5 {
+            throttle.admit(Priority::Normal, &Text::default()).await;
+            departures.push(start.elapsed().as_millis());
+        }
+        assert_eq!(departures, [0, 0, 0, 100, 200]);
+    }
+}
