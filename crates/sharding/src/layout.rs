@@ -118,7 +118,7 @@ impl Location {
 }
 
 /// Which namespaces are split, so that their workloads spread over all slots.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Layout {
     split: BTreeSet<String>,

@@ -3,9 +3,15 @@
 //! Everything here is pure. Time and messages are passed in, so that any run can be replayed.
 
 mod fleet;
+pub mod handoff;
 mod layout;
+mod lease;
+mod plan;
+mod planner;
 mod shard;
 
 pub use fleet::{FleetName, InvalidFleetName, is_slot_label};
 pub use layout::{Class, Identity, Layout, Location, OwnerIdentity};
+pub use lease::{InvalidTimers, LeaseObserver, LeaseRecord, Timers, Vacancy};
+pub use plan::{DecodePlanError, Epoch, Instance, MAX_COUNTER, Member, Placement, Plan};
 pub use shard::{ParseShardError, Role, Shard, ShardSet, Slot};

@@ -1,0 +1,295 @@
+//! The worker's side of the protocol: from grants and reads to what its controllers may do.
+//!
+//! A follower never goes back to an older epoch or revision, so a deposed leader cannot return a shard to it.
+
+use std::time::Instant;
+
+use super::{Baseline, Condition, Grant, Handoff, Profile, Report, Versions, permit::Permit};
+use crate::{Epoch, Instance, Layout, LeaseRecord, Plan, ShardSet, Slot};
+
+/// What the worker must do, in order and before anything else.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Start no write after this time, or none at all.
+    Permit(Option<Instant>),
+    /// Drop these shards at once, and forget any release under way.
+    Abandon(ShardSet),
+    /// Write under this epoch.
+    Enter(Epoch),
+    /// Place objects by this layout.
+    Arrange(Layout),
+    /// Finish with these shards, then call [`Follower::released`].
+    Release(Release),
+    /// List these shards and serve them. Without versions, the list must be consistent.
+    Acquire(ShardSet, Option<Versions>),
+}
+
+/// A release that is under way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Release {
+    /// The shards to release.
+    pub shards: ShardSet,
+    epoch: Epoch,
+    revision: u64,
+    /// Of a shard that it never listed, a worker cannot say what the owner before it wrote.
+    listed: ShardSet,
+}
+
+/// A round of reads. A worker has one at a time, so that each sees a state no older than the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Check {
+    started: Instant,
+    epoch: Epoch,
+}
+
+/// A worker's state in the protocol.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Follower {
+    instance: Instance,
+    /// The slot of the fleet's own namespace.
+    keystone: Slot,
+    permit: Permit,
+    sequence: u64,
+    epoch: Epoch,
+    revision: u64,
+    revoked: bool,
+    synced: bool,
+    leaving: bool,
+    layout: Layout,
+    granted: ShardSet,
+    releasing: ShardSet,
+    serving: ShardSet,
+    handoffs: Vec<Handoff>,
+}
+
+impl Follower {
+    /// A worker that has yet to join. The manager Lease is the fleet's when its holder is `identity`, and the worker
+    /// that holds `keystone` renews it when no coordinator does.
+    pub fn new(profile: &Profile, identity: String, keystone: Slot) -> Self {
+        Self {
+            instance: profile.instance,
+            keystone,
+            permit: Permit::new(profile.timers.permit(), identity),
+            sequence: 0,
+            epoch: Epoch::default(),
+            revision: 0,
+            revoked: false,
+            synced: false,
+            leaving: false,
+            layout: Layout::default(),
+            granted: ShardSet::EMPTY,
+            releasing: ShardSet::EMPTY,
+            serving: ShardSet::EMPTY,
+            handoffs: Vec::new(),
+        }
+    }
+
+    /// Takes in the state of the caches.
+    pub fn observe(&mut self, synced: bool, serving: ShardSet) {
+        (self.synced, self.serving) = (synced, serving);
+    }
+
+    /// Asks to be relieved of every shard.
+    pub fn leave(&mut self) {
+        self.leaving = true;
+    }
+
+    /// Follows a grant, unless it has followed a newer one.
+    pub fn follow(&mut self, grant: Grant) -> Vec<Action> {
+        let mut actions = Vec::new();
+        if grant.epoch > self.epoch {
+            actions = self.drop_everything();
+            actions.push(Action::Enter(grant.epoch));
+            (self.epoch, self.revoked) = (grant.epoch, false);
+        } else if grant.epoch < self.epoch || grant.revision <= self.revision || self.revoked {
+            return actions;
+        }
+        self.revision = grant.revision;
+        self.handoffs.retain(|handoff| !((handoff.clean.shards | handoff.unsettled) & grant.releasing).is_empty());
+        if grant.layout != self.layout {
+            self.layout = grant.layout.clone();
+            actions.push(Action::Arrange(grant.layout));
+        }
+        let (lost, gained) = (self.granted - grant.shards, grant.shards - self.granted);
+        if !lost.is_empty() {
+            let (epoch, revision, listed) = (self.epoch, self.revision, lost & self.serving);
+            actions.push(Action::Release(Release { shards: lost, epoch, revision, listed }));
+        }
+        if !gained.is_empty() {
+            actions.push(Action::Acquire(gained, common_versions(gained, &grant.baselines)));
+        }
+        self.granted = grant.shards;
+        self.releasing = self.releasing | lost;
+        self.serving = self.serving - lost - gained;
+        actions
+    }
+
+    /// Takes in the end of a release.
+    pub fn released(&mut self, release: Release, versions: Versions, unsettled: ShardSet) {
+        if release.epoch == self.epoch && !self.revoked {
+            self.releasing = self.releasing - release.shards;
+            let clean = Baseline { shards: release.listed - unsettled, versions };
+            self.handoffs.push(Handoff { revision: release.revision, clean, unsettled: unsettled & release.shards });
+        }
+    }
+
+    /// Call before sending the reads of a round, or a renewal.
+    pub fn begin_check(&self, now: Instant) -> Check {
+        Check { started: now, epoch: self.epoch }
+    }
+
+    /// Takes in the stored plan. One that is missing or unreadable confirms nothing, and needs no call.
+    pub fn read_plan(&mut self, check: Check, plan: &Plan) -> Vec<Action> {
+        // A read that began before the epoch was granted may be older than the epoch.
+        if check.epoch != self.epoch || self.epoch == Epoch::default() || self.revoked {
+            return Vec::new();
+        }
+        if plan.epoch_of(self.instance) != Some(self.epoch) {
+            self.revoked = true;
+            return self.drop_everything();
+        }
+        self.permit.confirm_plan(check.started);
+        vec![Action::Permit(self.permit.deadline())]
+    }
+
+    /// Takes in the manager Lease, as read or as just renewed. Also returns whether this worker should renew it.
+    pub fn read_lease(&mut self, check: Check, lease: Option<LeaseRecord>) -> (Action, bool) {
+        let neglected = self.permit.read_lease(check.started, lease);
+        (Action::Permit(self.permit.deadline()), neglected && self.granted.contains(self.keystone))
+    }
+
+    /// Whether the worker can act.
+    pub fn condition(&self, now: Instant) -> Condition {
+        if self.revoked {
+            Condition::Revoked
+        } else if !self.synced {
+            Condition::Starting
+        } else if self.permit.deadline().is_some_and(|deadline| now < deadline) {
+            Condition::Active
+        } else if self.permit.stands_by(now) {
+            Condition::Standby
+        } else {
+            Condition::Paused
+        }
+    }
+
+    /// The shards that the worker may act for.
+    pub fn holding(&self) -> ShardSet {
+        self.granted | self.releasing
+    }
+
+    /// The next report to send.
+    pub fn report(&mut self, now: Instant) -> Report {
+        self.sequence += 1;
+        Report {
+            sequence: self.sequence,
+            epoch: self.epoch,
+            revision: self.revision,
+            condition: self.condition(now),
+            leaving: self.leaving,
+            holding: self.holding(),
+            serving: self.serving & self.granted,
+            handoffs: self.handoffs.clone(),
+        }
+    }
+
+    fn drop_everything(&mut self) -> Vec<Action> {
+        let actions = vec![Action::Permit(None), Action::Abandon(self.holding())];
+        self.permit.forget_plan();
+        self.handoffs.clear();
+        [self.granted, self.releasing, self.serving] = [ShardSet::EMPTY; 3];
+        actions
+    }
+}
+
+/// The versions at which one list serves all of `shards`. Each must have a baseline, and a resource counts only if
+/// every former owner vouches for it.
+fn common_versions(shards: ShardSet, baselines: &[Baseline]) -> Option<Versions> {
+    let relevant = || baselines.iter().filter(|baseline| !(baseline.shards & shards).is_empty());
+    if !relevant().fold(shards, |rest, baseline| rest - baseline.shards).is_empty() {
+        return None;
+    }
+    relevant().map(|baseline| baseline.versions.clone()).reduce(|merged, other| {
+        let newest = |(resource, version): (String, u64)| other.get(&resource).map(|v| (resource, version.max(*v)));
+        merged.into_iter().filter_map(newest).collect()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Timers;
+
+    fn slots(slots: impl IntoIterator<Item = u8>) -> ShardSet {
+        slots.into_iter().map(Slot).collect()
+    }
+
+    fn grant(epoch: u64, revision: u64, shards: ShardSet) -> Grant {
+        Grant { epoch: Epoch(epoch), revision, shards, ..Grant::default() }
+    }
+
+    fn holder_of(shards: ShardSet) -> Follower {
+        let profile = Profile { name: "a".into(), instance: Instance(1), offers: shards, timers: Timers::default() };
+        let mut follower = Follower::new(&profile, "fleet".into(), Slot(0));
+        follower.follow(grant(1, 5, shards));
+        follower
+    }
+
+    fn versions<const N: usize>(pairs: [(&str, u64); N]) -> Versions {
+        pairs.into_iter().map(|(resource, version)| (resource.to_owned(), version)).collect()
+    }
+
+    #[test]
+    fn a_shard_is_held_until_its_release_ends_and_an_old_grant_cannot_return_it() {
+        let mut follower = holder_of(slots(0..3));
+        follower.observe(true, slots([0, 1]));
+        let [Action::Release(release)] = follower.follow(grant(1, 6, slots([0])))[..] else { panic!() };
+        assert_eq!(follower.holding(), slots(0..3));
+        follower.released(release, versions([("pods", 9)]), ShardSet::EMPTY);
+        assert_eq!(follower.follow(grant(1, 5, slots(0..3))), []);
+        let report = follower.report(Instant::now());
+        assert_eq!(report.holding, slots([0]));
+        assert_eq!(report.handoffs[0].clean.shards, slots([1]), "slot 2 was never listed");
+    }
+
+    #[test]
+    fn a_new_epoch_starts_with_no_permit_and_none_of_the_old_shards() {
+        let actions = holder_of(slots([0])).follow(grant(2, 1, slots([1])));
+        let (stop, enter) = (Action::Permit(None), Action::Enter(Epoch(2)));
+        assert_eq!(actions, [stop, Action::Abandon(slots([0])), enter, Action::Acquire(slots([1]), None)]);
+    }
+
+    #[test]
+    fn only_a_read_that_began_in_an_epoch_can_end_it() {
+        let (mut follower, now, empty) = (holder_of(slots([0])), Instant::now(), Plan::new(Layout::default()));
+        let early = follower.begin_check(now);
+        follower.follow(grant(2, 9, slots([0])));
+        assert_eq!(follower.read_plan(early, &empty), []);
+        let actions = follower.read_plan(follower.begin_check(now), &empty);
+        assert_eq!(actions, [Action::Permit(None), Action::Abandon(slots([0]))]);
+        assert_eq!(follower.follow(grant(2, 10, slots([0]))), []);
+        assert_eq!(follower.condition(now), Condition::Revoked);
+    }
+
+    #[test]
+    fn only_the_holder_of_the_fleets_namespace_renews_a_neglected_lease() {
+        for (shards, expected) in [(slots([0]), true), (slots([1]), false)] {
+            let mut follower = holder_of(shards);
+            let check = follower.begin_check(Instant::now());
+            let lease = Some(LeaseRecord { holder: "fleet".into(), ..LeaseRecord::default() });
+            assert!(!follower.read_lease(check, lease.clone()).1);
+            assert_eq!(follower.read_lease(check, lease).1, expected);
+        }
+    }
+
+    #[test]
+    fn one_list_serves_several_baselines_only_if_they_cover_every_shard() {
+        let baselines = [
+            Baseline { shards: slots([0]), versions: versions([("pods", 5), ("jobs", 7)]) },
+            Baseline { shards: slots([1]), versions: versions([("pods", 8)]) },
+        ];
+        assert_eq!(common_versions(slots([0, 1]), &baselines), Some(versions([("pods", 8)])));
+        assert_eq!(common_versions(slots([0]), &baselines), Some(versions([("pods", 5), ("jobs", 7)])));
+        assert_eq!(common_versions(slots([0, 2]), &baselines), None);
+    }
+}

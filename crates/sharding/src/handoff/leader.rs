@@ -1,0 +1,303 @@
+//! The leading coordinator's side of the protocol: from reports and time to the next plan.
+//!
+//! A leader acts only on the plan that it knows to be stored. Its caller stores each proposal by compare-and-swap and
+//! then calls [`Leader::stored`], so two leaders at once can delay each other but never disagree.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Baseline, Condition, Grant, Profile, Report,
+    roster::{NameTaken, Peer, Roster},
+};
+use crate::{
+    Epoch, Instance, Placement, Plan, Shard, ShardSet, Timers,
+    planner::{self, Candidate},
+};
+
+/// Workers that start together become fit within this of each other, and then share one round of moves.
+const GATHER_JOINERS: Duration = Duration::from_millis(150);
+
+/// How long released shards wait for slower ones, so that their new owner lists once. Half of the second that a planned
+/// move may take.
+const GATHER_RELEASES: Duration = Duration::from_millis(500);
+
+/// A wait is longer than the timer by one part in this many, for clocks that drift and writes in flight.
+const TIMER_MARGIN: u32 = 10;
+
+/// How the fleet is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Overview {
+    /// The shards that their owners report serving.
+    pub served: ShardSet,
+    /// The slots, and the roles that are placed or offered, which nobody serves.
+    pub unserved: ShardSet,
+    /// Nothing is unserved, and no move is pending.
+    pub settled: bool,
+}
+
+/// A leading coordinator's state in the protocol.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Leader {
+    plan: Plan,
+    timers: Timers,
+    roster: Roster,
+    /// When this leader learned that each shard's present placement was stored. By [`Shard::index`].
+    placed_at: Vec<Instant>,
+    gathering_until: Instant,
+    last_turn: Instant,
+}
+
+impl Leader {
+    /// Leads from a plan that was stored by `now`. Every wait in it starts afresh.
+    pub fn new(plan: Plan, timers: Timers, now: Instant) -> Self {
+        let (roster, placed_at) = (Roster::new(timers, now), vec![now; Shard::COUNT]);
+        Self { plan, timers, roster, placed_at, gathering_until: now, last_turn: now }
+    }
+
+    /// The stored plan.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// Takes in a report. Returns whether it is more than a heartbeat.
+    pub fn hear(&mut self, profile: &Profile, report: Report, now: Instant) -> Result<bool, NameTaken> {
+        let epoch = report.epoch;
+        let fit = |roster: &Roster| roster.get(profile.instance).is_some_and(|peer| peer.is_fit(epoch, now));
+        let was_fit = fit(&self.roster);
+        let news = self.roster.hear(profile, report, now)?;
+        if !was_fit && fit(&self.roster) && self.gathering_until <= now {
+            self.gathering_until = now + GATHER_JOINERS;
+        }
+        Ok(news)
+    }
+
+    /// A worker's stream has closed.
+    pub fn closed(&mut self, instance: Instance, now: Instant) {
+        self.roster.close(instance, now);
+        self.roster.prune(&self.plan);
+    }
+
+    /// Something happened, such as losing the API server, that workers need time to recover from too.
+    pub fn disturbed(&mut self, now: Instant) {
+        self.roster.disturb(now);
+    }
+
+    /// The plan to store next, if anything should change. Call it after any news, and by [`Leader::next_turn`].
+    pub fn propose(&mut self, now: Instant) -> Option<Plan> {
+        let stalled = now > std::mem::replace(&mut self.last_turn, now) + self.timers.silence() / 2;
+        // With nobody fit to take over, the first worker to recover must not depose all the others.
+        if stalled || self.fit(&self.plan, now).next().is_none() {
+            self.roster.disturb(now);
+        }
+        if self.is_behind_a_worker() {
+            return Some(self.plan.rebuilt(self.timers.permit()));
+        }
+        let mut next = self.plan.successor();
+        self.end_moves(&mut next, now);
+        self.end_epochs(&mut next, now);
+        self.admit(&mut next, now);
+        self.place(&mut next, now);
+        (!next.same_assignments(&self.plan)).then_some(next)
+    }
+
+    /// The last proposal was stored by `now`.
+    pub fn stored(&mut self, plan: Plan, now: Instant) {
+        let changed: ShardSet = Shard::all().filter(|&s| plan.placement(s) != self.plan.placement(s)).collect();
+        // A rebuilt plan restarts even the waits that it leaves as they were.
+        let restarted = if self.is_behind_a_worker() { Shard::all().collect() } else { changed };
+        restarted.iter().for_each(|shard| self.placed_at[shard.index()] = now);
+
+        let baselines: Vec<Baseline> = self.baselines().collect();
+        for peer in self.roster.peers_mut() {
+            let epoch = plan.epoch_of(peer.profile.instance);
+            let gained = changed & plan.select(|placement| Some(placement) == epoch.map(Placement::Owned));
+            peer.baselines.iter_mut().for_each(|baseline| baseline.shards = baseline.shards - changed);
+            let new = baselines.iter().filter(|baseline| !(baseline.shards & gained).is_empty());
+            peer.baselines
+                .extend(new.map(|baseline| Baseline { shards: baseline.shards & gained, ..baseline.clone() }));
+        }
+        self.roster.prune(&plan);
+        self.plan = plan;
+    }
+
+    /// When time alone may next change what [`Leader::propose`] says.
+    pub fn next_turn(&self, now: Instant) -> Instant {
+        let failures = self.roster.deadlines(&self.plan, now).into_iter().map(|(_, deadline)| deadline);
+        let longest_timer = self.longest_timer();
+        let shards = Shard::all().filter_map(|shard| self.due(shard, longest_timer));
+        let pending = failures.chain(shards).chain([self.gathering_until]).filter(|time| *time > now);
+        pending.fold(now + self.timers.heartbeat(), Instant::min)
+    }
+
+    /// What to tell a worker, if it is a member.
+    pub fn grant(&self, instance: Instance) -> Option<Grant> {
+        let epoch = self.plan.epoch_of(instance)?;
+        let shards = self.plan.select(|placement| placement == Placement::Owned(epoch));
+        Some(Grant {
+            epoch,
+            revision: self.plan.revision(),
+            shards,
+            newer_roles: self.plan.newer_roles_of(epoch),
+            releasing: self.plan.shards_of(epoch) - shards,
+            baselines: self.roster.get(instance).map(|peer| peer.baselines.clone()).unwrap_or_default(),
+            layout: self.plan.layout().clone(),
+        })
+    }
+
+    /// The latest report of a worker that is connected and not silent.
+    pub fn report(&self, instance: Instance, now: Instant) -> Option<&Report> {
+        self.roster.get(instance).filter(|peer| peer.is_present(now)).map(|peer| &peer.report)
+    }
+
+    /// How the fleet is doing.
+    pub fn overview(&self, now: Instant) -> Overview {
+        let present = || self.roster.peers().filter(|peer| peer.is_present(now));
+        let fit: Vec<_> = self.fit(&self.plan, now).collect();
+        let served = self
+            .roster
+            .members(&self.plan)
+            .filter(|(epoch, peer)| peer.is_present(now) && peer.report.epoch == *epoch)
+            .fold(ShardSet::EMPTY, |all, (epoch, peer)| all | (peer.report.serving & self.plan.shards_of(epoch)));
+        let placed = ShardSet::all_slots() | self.plan.select(|placement| placement.owner().is_some());
+        let unserved = present().fold(placed, |all, peer| all | peer.profile.offers) - served;
+        let at_rest = |(shard, target): (Shard, Epoch)| self.plan.placement(shard) == Placement::Owned(target);
+        let settled = unserved.is_empty()
+            && fit.len() == self.plan.members().len()
+            && fit.len() == present().count()
+            && self.targets(&self.plan, now).into_iter().all(at_rest);
+        Overview { served, unserved, settled }
+    }
+
+    fn fit<'a>(&'a self, plan: &'a Plan, now: Instant) -> impl Iterator<Item = (Epoch, &'a Peer)> {
+        self.roster.members(plan).filter(move |(epoch, peer)| peer.is_fit(*epoch, now))
+    }
+
+    /// Either another leader has taken over, and the next write fails, or an old copy of the plan was put back.
+    fn is_behind_a_worker(&self) -> bool {
+        let ahead = |(epoch, peer): (Epoch, &Peer)| {
+            (peer.report.epoch, peer.report.revision) > (epoch, self.plan.revision())
+                || (peer.report.epoch == epoch && peer.report.condition == Condition::Revoked)
+        };
+        self.roster.members(&self.plan).any(ahead)
+    }
+
+    /// A rebuilt plan cannot know the timers of former owners, so any worker's counts.
+    fn longest_timer(&self) -> Duration {
+        self.roster.peers().map(|peer| peer.profile.timers.permit()).max().unwrap_or_default()
+    }
+
+    /// When a shard that waits is free, or one that moves stops waiting for others.
+    fn due(&self, shard: Shard, longest_timer: Duration) -> Option<Instant> {
+        let delay = match self.plan.placement(shard) {
+            Placement::Waiting(timer) => timer.max(longest_timer) * (TIMER_MARGIN + 1) / TIMER_MARGIN,
+            Placement::Moving { .. } => GATHER_RELEASES,
+            Placement::Free | Placement::Owned(_) => return None,
+        };
+        Some(self.placed_at[shard.index()] + delay)
+    }
+
+    /// The former owner of a moving shard, once it has let go.
+    fn releaser(&self, shard: Shard) -> Option<&Peer> {
+        let Placement::Moving { from, since, .. } = self.plan.placement(shard) else { return None };
+        let peer = self.roster.get(self.plan.members().get(&from)?.instance)?;
+        let Report { epoch, revision, holding, .. } = peer.report;
+        (epoch == from && revision >= since && !holding.contains(shard)).then_some(peer)
+    }
+
+    /// What the owners of moving shards have said about these very moves.
+    fn baselines(&self) -> impl Iterator<Item = Baseline> {
+        self.roster.members(&self.plan).flat_map(move |(epoch, peer)| {
+            peer.report.handoffs.iter().map(move |handoff| {
+                let answered = self.plan.select(
+                    |at| matches!(at, Placement::Moving { from, since, .. } if from == epoch && since <= handoff.revision),
+                );
+                Baseline { shards: handoff.clean.shards & answered, versions: handoff.clean.versions.clone() }
+            })
+        })
+    }
+
+    /// Frees the shards that have been released, or have waited long enough.
+    fn end_moves(&self, next: &mut Plan, now: Instant) {
+        let longest_timer = self.longest_timer();
+        let moving = self.plan.select(|placement| matches!(placement, Placement::Moving { .. }));
+        let all_released = moving.iter().all(|shard| self.releaser(shard).is_some());
+        for shard in Shard::all() {
+            let due = self.due(shard, longest_timer).is_some_and(|due| due <= now);
+            if let Some(peer) = self.releaser(shard).filter(|_| due || all_released) {
+                let unsettled = peer.report.handoffs.iter().any(|handoff| handoff.unsettled.contains(shard));
+                let waiting = Placement::Waiting(peer.profile.timers.permit());
+                next.place(shard, if unsettled { waiting } else { Placement::Free });
+            } else if due && !moving.contains(shard) {
+                next.place(shard, Placement::Free);
+            }
+        }
+    }
+
+    /// Removes the workers that have failed, and those that are leaving and have nothing left.
+    fn end_epochs(&self, next: &mut Plan, now: Instant) {
+        for (epoch, _) in self.roster.deadlines(&self.plan, now).into_iter().filter(|(_, deadline)| *deadline <= now) {
+            next.revoke(epoch);
+        }
+        for (epoch, _) in self.roster.members(&self.plan).filter(|(_, peer)| peer.report.leaving) {
+            if next.shards_of(epoch).is_empty() {
+                next.revoke(epoch);
+            }
+        }
+    }
+
+    fn admit(&self, next: &mut Plan, now: Instant) {
+        for Peer { profile, report, .. } in self.roster.peers().filter(|peer| peer.is_present(now)) {
+            if !report.leaving && next.epoch_of(profile.instance).is_none() {
+                next.admit(&profile.name, profile.instance, profile.timers.permit(), report.epoch);
+            }
+        }
+    }
+
+    /// Where the shards belong among the fit workers. Those that cannot move yet are counted as if they could, so that
+    /// a failed worker's replacement waits for its shards instead of taking everybody else's.
+    fn targets(&self, plan: &Plan, now: Instant) -> BTreeMap<Shard, Epoch> {
+        let heading = |shard: Shard| match (self.plan.placement(shard), plan.placement(shard)) {
+            (_, Placement::Owned(owner)) => Some(owner),
+            (Placement::Moving { to, .. }, _) => to,
+            _ => None,
+        };
+        let mut has = BTreeMap::<Epoch, ShardSet>::new();
+        for (shard, epoch) in Shard::all().filter_map(|shard| Some((shard, heading(shard)?))) {
+            has.entry(epoch).or_default().insert(shard);
+        }
+        let (epochs, candidates): (Vec<Epoch>, Vec<Candidate>) = self
+            .fit(plan, now)
+            .map(|(epoch, Peer { profile, .. })| {
+                let has = has.get(&epoch).copied().unwrap_or_default();
+                (epoch, Candidate { name: &profile.name, offers: profile.offers, has })
+            })
+            .unzip();
+        let assigned = epochs.into_iter().zip(planner::assign(&candidates));
+        assigned.flat_map(|(epoch, shards)| shards.iter().map(move |shard| (shard, epoch))).collect()
+    }
+
+    /// Grants free shards, and begins the moves that leavers and balance call for.
+    fn place(&self, next: &mut Plan, now: Instant) {
+        let gathered = self.gathering_until <= now;
+        let targets = self.targets(next, now);
+        let gives = |(epoch, peer): &(Epoch, &Peer)| peer.report.leaving || (gathered && peer.is_fit(*epoch, now));
+        let givers: Vec<Epoch> = self.roster.members(&self.plan).filter(gives).map(|(epoch, _)| epoch).collect();
+        for shard in Shard::all() {
+            match (next.placement(shard), targets.get(&shard).copied()) {
+                (Placement::Free, Some(to)) if gathered || self.releaser(shard).is_some() => {
+                    next.place(shard, Placement::Owned(to));
+                }
+                (Placement::Owned(from), to) if to != Some(from) && givers.contains(&from) => {
+                    next.place(shard, Placement::Moving { from, to, since: next.revision() });
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

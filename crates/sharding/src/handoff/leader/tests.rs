@@ -1,0 +1,229 @@
+use super::*;
+use crate::{
+    Layout, Slot,
+    handoff::{Handoff, Versions},
+};
+
+const STEP: Duration = Duration::from_millis(100);
+
+/// A leader whose every proposal is stored, and workers that obey at once.
+struct Fleet {
+    leader: Leader,
+    now: Instant,
+    sequence: u64,
+    /// The workers that report, each with what it makes of an obedient report.
+    workers: BTreeMap<u64, fn(&mut Report)>,
+    granted_baselines: usize,
+}
+
+fn profile(worker: u64) -> Profile {
+    let (name, offers) = (format!("worker-{worker}"), Shard::all().collect());
+    Profile { name, instance: Instance(worker), offers, timers: Timers::default() }
+}
+
+impl Fleet {
+    fn of(count: u64) -> Self {
+        let now = Instant::now();
+        let leader = Leader::new(Plan::new(Layout::default()), Timers::default(), now);
+        let mut fleet = Self { leader, now, sequence: 0, workers: BTreeMap::new(), granted_baselines: 0 };
+        (1..=count).for_each(|worker| fleet.set(worker, |_| {}));
+        fleet.run(6.0);
+        assert!(fleet.settled());
+        fleet
+    }
+
+    fn set(&mut self, worker: u64, behaviour: fn(&mut Report)) {
+        self.workers.insert(worker, behaviour);
+    }
+
+    fn kill(&mut self, worker: u64) {
+        self.workers.remove(&worker);
+        self.leader.closed(Instance(worker), self.now);
+    }
+
+    fn run(&mut self, seconds: f64) {
+        let end = self.now + Duration::from_secs_f64(seconds);
+        while self.now < end {
+            self.now += STEP;
+            self.sequence += 1;
+            for (worker, behaviour) in &self.workers {
+                let grant = self.leader.grant(Instance(*worker)).unwrap_or_default();
+                self.granted_baselines += grant.baselines.iter().map(|baseline| baseline.shards.len()).sum::<usize>();
+                let clean = Baseline { shards: grant.releasing, versions: Versions::new() };
+                let mut report = Report {
+                    sequence: self.sequence,
+                    epoch: grant.epoch,
+                    revision: grant.revision,
+                    condition: Condition::Active,
+                    leaving: false,
+                    holding: grant.shards,
+                    serving: grant.shards,
+                    handoffs: vec![Handoff { revision: grant.revision, clean, unsettled: ShardSet::EMPTY }],
+                };
+                behaviour(&mut report);
+                self.leader.hear(&profile(*worker), report, self.now).unwrap();
+            }
+            if let Some(plan) = self.leader.propose(self.now) {
+                self.leader.stored(plan, self.now);
+            }
+        }
+    }
+
+    fn shards(&self, worker: u64) -> ShardSet {
+        self.leader.grant(Instance(worker)).unwrap_or_default().shards
+    }
+
+    fn members(&self) -> usize {
+        self.leader.plan().members().len()
+    }
+
+    fn waiting(&self) -> ShardSet {
+        self.leader.plan().select(|placement| matches!(placement, Placement::Waiting(_)))
+    }
+
+    fn settled(&self) -> bool {
+        self.leader.overview(self.now).settled
+    }
+}
+
+#[test]
+fn a_settled_fleet_writes_nothing() {
+    let mut fleet = Fleet::of(3);
+    assert_eq!(fleet.leader.plan().revision(), 2, "one write to admit, and one to grant");
+    fleet.run(20.0);
+    assert_eq!(fleet.leader.plan().revision(), 2);
+}
+
+#[test]
+fn a_joiner_gets_its_shards_in_one_grant_with_their_baselines() {
+    let mut fleet = Fleet::of(3);
+    fleet.set(4, |_| {});
+    fleet.run(1.0);
+    assert!(fleet.settled());
+    assert_eq!(fleet.leader.plan().revision(), 5, "admit, begin the moves, end them");
+    assert_eq!(fleet.granted_baselines, fleet.shards(4).len());
+}
+
+#[test]
+fn a_worker_gets_nothing_until_it_has_synced() {
+    let mut fleet = Fleet::of(1);
+    fleet.set(2, |report| report.condition = Condition::Starting);
+    fleet.run(20.0);
+    assert!(fleet.shards(2).is_empty() && !fleet.settled());
+    assert_eq!(fleet.leader.plan().newest_epoch(), Epoch(2));
+}
+
+#[test]
+fn a_shard_does_not_move_until_its_owner_answers_the_request() {
+    let mut fleet = Fleet::of(1);
+    fleet.set(1, |report| report.revision = 2);
+    fleet.set(2, |_| {});
+    fleet.run(3.0);
+    assert!(fleet.shards(2).is_empty());
+}
+
+#[test]
+fn a_write_of_unknown_outcome_delays_only_its_shard() {
+    let mut fleet = Fleet::of(1);
+    fleet.set(2, |_| {});
+    fleet.run(1.0);
+    let slot = fleet.shards(1).slots().next().unwrap();
+    fleet.set(1, |report| {
+        report.leaving = true;
+        report.handoffs[0].unsettled = report.handoffs[0].clean.shards.slots().take(1).collect();
+    });
+    fleet.run(1.0);
+    assert_eq!(fleet.waiting().slots().collect::<Vec<Slot>>(), [slot]);
+    assert_eq!((fleet.members(), fleet.shards(2).len()), (1, Shard::COUNT - 1));
+}
+
+#[test]
+fn the_last_worker_to_leave_frees_everything() {
+    let mut fleet = Fleet::of(1);
+    fleet.set(1, |report| report.leaving = true);
+    fleet.run(0.3);
+    assert_eq!(fleet.leader.plan().select(|placement| placement == Placement::Free).len(), Shard::COUNT);
+    assert_eq!(fleet.members(), 0);
+}
+
+#[test]
+fn a_crashed_workers_shards_wait_out_the_timer_and_go_to_its_replacement() {
+    let mut fleet = Fleet::of(3);
+    let before = [1, 2, 3].map(|worker| fleet.shards(worker));
+    fleet.kill(3);
+    fleet.set(4, |_| {});
+    fleet.run(10.5);
+    assert_eq!((fleet.waiting(), fleet.leader.overview(fleet.now).unserved), (before[2], before[2]));
+    fleet.run(7.0);
+    assert_eq!([1, 2, 4].map(|worker| fleet.shards(worker)), before);
+}
+
+#[test]
+fn a_silent_or_paused_worker_is_revoked_after_five_seconds() {
+    let faults: [fn(&mut Report); 2] = [|report| report.sequence = 0, |report| report.condition = Condition::Paused];
+    for fault in faults {
+        let mut fleet = Fleet::of(3);
+        let shards = fleet.shards(3);
+        fleet.set(3, fault);
+        fleet.run(4.8);
+        assert!(fleet.waiting().is_empty());
+        fleet.run(0.4);
+        assert_eq!(fleet.waiting(), shards);
+    }
+}
+
+#[test]
+fn nobody_is_revoked_while_nobody_can_take_over_nor_by_the_first_to_recover() {
+    let mut fleet = Fleet::of(3);
+    (1..=3).for_each(|worker| fleet.set(worker, |report| report.condition = Condition::Paused));
+    fleet.run(30.0);
+    fleet.set(1, |_| {});
+    fleet.run(4.0);
+    assert_eq!(fleet.leader.plan().revision(), 2);
+}
+
+#[test]
+fn when_most_workers_fail_at_once_they_get_time_to_return() {
+    let mut fleet = Fleet::of(3);
+    fleet.kill(2);
+    fleet.kill(3);
+    fleet.run(5.0);
+    assert_eq!(fleet.members(), 3);
+    fleet.run(1.0);
+    assert_eq!(fleet.members(), 1);
+}
+
+#[test]
+fn a_leader_that_is_new_or_has_stalled_waits_for_the_fleet() {
+    let interruptions: [fn(&mut Fleet); 2] = [
+        |fleet| fleet.now += Duration::from_secs(60),
+        |fleet| fleet.leader = Leader::new(fleet.leader.plan().clone(), Timers::default(), fleet.now),
+    ];
+    for interrupt in interruptions {
+        let mut fleet = Fleet::of(3);
+        interrupt(&mut fleet);
+        fleet.workers.remove(&3);
+        fleet.run(4.5);
+        assert_eq!(fleet.leader.plan().revision(), 2);
+        fleet.run(1.0);
+        assert_eq!(fleet.members(), 2);
+    }
+}
+
+#[test]
+fn a_plan_that_went_back_is_rebuilt() {
+    let mut fleet = Fleet::of(2);
+    fleet.set(1, |report| report.revision += 1);
+    fleet.run(0.1);
+    assert_eq!((fleet.members(), fleet.waiting().len()), (0, Shard::COUNT));
+}
+
+#[test]
+fn a_name_belongs_to_one_live_worker() {
+    let mut fleet = Fleet::of(1);
+    let twin = Profile { instance: Instance(9), ..profile(1) };
+    let report = Report { sequence: 1, ..Report::default() };
+    assert!(fleet.leader.hear(&twin, report.clone(), fleet.now).is_err());
+    fleet.kill(1);
+    assert!(fleet.leader.hear(&twin, report, fleet.now).is_ok());
+}

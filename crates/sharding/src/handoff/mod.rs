@@ -1,0 +1,115 @@
+//! How shards change hands: the coordinator's side ([`Leader`]) and the worker's ([`Follower`]).
+//!
+//! Each message states all that its sender knows, so any may be lost, late or repeated. At most one worker acts for a
+//! shard, because a shard gets a new owner in only two ways:
+//!
+//! - its owner reports, at a revision that asked for it, that it has let go; or
+//! - its owner's epoch has been out of the stored plan for longer than that worker's timer.
+
+mod follower;
+mod leader;
+mod permit;
+mod roster;
+#[cfg(test)]
+mod simulation;
+
+use std::collections::BTreeMap;
+
+pub use self::{
+    follower::{Action, Check, Follower, Release},
+    leader::{Leader, Overview},
+    roster::NameTaken,
+};
+use crate::{Epoch, Instance, Layout, ShardSet, Timers};
+
+/// For each resource, a resourceVersion that a list must not be older than.
+pub type Versions = BTreeMap<String, u64>;
+
+/// What never changes in a worker's process.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Profile {
+    /// The worker's name, which decides its place on the ring.
+    pub name: String,
+    /// The process.
+    pub instance: Instance,
+    /// The shards that it can run.
+    pub offers: ShardSet,
+    /// Its timers, which may differ from the coordinator's.
+    pub timers: Timers,
+}
+
+/// Whether a worker can act.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Condition {
+    /// Its cluster-wide caches have not synced.
+    #[default]
+    Starting,
+    /// It is well, but the manager Lease is not the fleet's.
+    Standby,
+    /// It may write.
+    Active,
+    /// It cannot confirm the plan or the manager Lease.
+    Paused,
+    /// It found its epoch gone from the plan, and needs another.
+    Revoked,
+}
+
+/// What a worker tells the leader.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Report {
+    /// Grows with each report of a process.
+    pub sequence: u64,
+    /// The newest epoch that it was given.
+    pub epoch: Epoch,
+    /// The newest revision that it has followed in that epoch.
+    pub revision: u64,
+    /// Whether it can act.
+    pub condition: Condition,
+    /// It wants to hand off everything and exit.
+    pub leaving: bool,
+    /// The shards that it may act for, including those that it is still releasing.
+    pub holding: ShardSet,
+    /// The shards that it has listed and is reconciling.
+    pub serving: ShardSet,
+    /// Finished releases that the plan does not show yet.
+    pub handoffs: Vec<Handoff>,
+}
+
+/// How a release ended.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Handoff {
+    /// The revision that asked for it.
+    pub revision: u64,
+    /// The shards that were left in a known state.
+    pub clean: Baseline,
+    /// The shards with a write of unknown outcome, which must wait out the timer.
+    pub unsettled: ShardSet,
+}
+
+/// A list that is not older than `versions` shows every write of the last owner of `shards`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Baseline {
+    /// The shards that this is true of.
+    pub shards: ShardSet,
+    /// The oldest versions that will do.
+    pub versions: Versions,
+}
+
+/// What the leader tells a worker: its part of a stored plan.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Grant {
+    /// The worker's epoch.
+    pub epoch: Epoch,
+    /// The plan's revision.
+    pub revision: u64,
+    /// The shards to serve. Any other is to be released.
+    pub shards: ShardSet,
+    /// More roles to serve, which the worker's release knows and the leader's does not.
+    pub newer_roles: Vec<String>,
+    /// The shards whose handoff the leader still waits for.
+    pub releasing: ShardSet,
+    /// What spares new shards a consistent list.
+    pub baselines: Vec<Baseline>,
+    /// Which namespaces are split.
+    pub layout: Layout,
+}

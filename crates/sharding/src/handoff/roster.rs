@@ -1,0 +1,140 @@
+//! What a leader has heard from its workers, and when it gives up on one.
+//!
+//! Nothing here bears on safety: a wrong verdict costs a needless move or a longer outage, never a second owner.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::{Duration, Instant},
+};
+
+use super::{Baseline, Condition, Profile, Report};
+use crate::{Epoch, Instance, Plan, Shard, Timers};
+
+/// Long enough for a live worker to open a new stream, and short beside the timer that follows.
+const CLOSED_STREAM_GRACE: Duration = Duration::from_millis(500);
+
+/// Another live worker has this name.
+#[derive(Debug, thiserror::Error)]
+#[error("a live worker is already named {0:?}: give each worker its own --name")]
+pub struct NameTaken(String);
+
+/// A worker that has talked to this leader.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Peer {
+    pub profile: Profile,
+    pub report: Report,
+    /// For shards that it was granted and has not taken up yet.
+    pub baselines: Vec<Baseline>,
+    heard: Instant,
+    closed: Option<Instant>,
+    unwell_since: Option<Instant>,
+}
+
+impl Peer {
+    pub fn is_present(&self, now: Instant) -> bool {
+        self.closed.is_none() && now < self.heard + self.profile.timers.silence()
+    }
+
+    /// Whether it can be given shards under `epoch`.
+    pub fn is_fit(&self, epoch: Epoch, now: Instant) -> bool {
+        self.is_well(now) && !self.report.leaving && self.report.epoch == epoch
+    }
+
+    fn is_well(&self, now: Instant) -> bool {
+        self.is_present(now) && self.unwell_since.is_none()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Roster {
+    peers: BTreeMap<Instance, Peer>,
+    /// How long the fleet is given to reconnect after a common fault.
+    patience: Duration,
+    /// The last time that silence may have been the leader's own fault.
+    disturbed: Instant,
+}
+
+impl Roster {
+    pub fn new(timers: Timers, now: Instant) -> Self {
+        Self { peers: BTreeMap::new(), patience: timers.silence(), disturbed: now }
+    }
+
+    pub fn get(&self, instance: Instance) -> Option<&Peer> {
+        self.peers.get(&instance)
+    }
+
+    pub fn peers(&self) -> impl Iterator<Item = &Peer> {
+        self.peers.values()
+    }
+
+    pub fn peers_mut(&mut self) -> impl Iterator<Item = &mut Peer> {
+        self.peers.values_mut()
+    }
+
+    /// The members of `plan` that have talked to this leader.
+    pub fn members<'a>(&'a self, plan: &'a Plan) -> impl Iterator<Item = (Epoch, &'a Peer)> {
+        plan.members().iter().filter_map(|(epoch, member)| Some((*epoch, self.get(member.instance)?)))
+    }
+
+    /// Returns whether the report holds news.
+    pub fn hear(&mut self, profile: &Profile, report: Report, now: Instant) -> Result<bool, NameTaken> {
+        let rival = |peer: &Peer| peer.profile.name == profile.name && peer.profile.instance != profile.instance;
+        if self.peers().any(|peer| rival(peer) && peer.is_present(now)) {
+            return Err(NameTaken(profile.name.clone()));
+        }
+        let peer = self.peers.entry(profile.instance).or_insert_with(|| Peer {
+            profile: profile.clone(),
+            report: Report::default(),
+            baselines: Vec::new(),
+            heard: now,
+            closed: Some(now),
+            unwell_since: None,
+        });
+        if report.sequence <= peer.report.sequence {
+            return Ok(false);
+        }
+        peer.report.sequence = report.sequence;
+        let news = !peer.is_present(now) || peer.report != report;
+        let well = matches!(report.condition, Condition::Active | Condition::Standby);
+        peer.unwell_since = (!well).then(|| peer.unwell_since.unwrap_or(now));
+        peer.baselines.retain(|baseline| !(baseline.shards - report.serving).is_empty());
+        (peer.report, peer.heard, peer.closed) = (report, now, None);
+        Ok(news)
+    }
+
+    pub fn close(&mut self, instance: Instance, now: Instant) {
+        if let Some(peer) = self.peers.get_mut(&instance) {
+            peer.closed.get_or_insert(now);
+        }
+    }
+
+    pub fn disturb(&mut self, now: Instant) {
+        self.disturbed = now;
+    }
+
+    /// Forgets the workers that have hung up and are not in `plan`.
+    pub fn prune(&mut self, plan: &Plan) {
+        self.peers.retain(|instance, peer| peer.closed.is_none() || plan.epoch_of(*instance).is_some());
+    }
+
+    /// When each member counts as failed, unless it is heard from again.
+    pub fn deadlines(&self, plan: &Plan, now: Instant) -> Vec<(Epoch, Instant)> {
+        let owners: BTreeSet<Epoch> = Shard::all().filter_map(|shard| plan.placement(shard).owner()).collect();
+        let sound = self.members(plan).filter(|(epoch, peer)| owners.contains(epoch) && peer.is_well(now)).count();
+        let troubled = owners.len() - sound;
+        // When most fail at once the cause is probably shared, and will pass for all of them together.
+        let extra = if troubled > sound.max(1) { self.patience } else { Duration::ZERO };
+        let deadline = |epoch: Epoch, peer: &Peer| {
+            let silence = peer.profile.timers.silence();
+            let closed = peer.closed.map(|closed| closed + CLOSED_STREAM_GRACE);
+            // A paused worker with no shards holds nothing up.
+            let paused = peer.unwell_since.filter(|_| owners.contains(&epoch)).map(|since| since + silence);
+            closed.into_iter().chain(paused).fold(peer.heard + silence, Instant::min) + extra
+        };
+        let earliest = self.disturbed + self.patience;
+        let members = plan.members().iter().map(|(epoch, member)| (*epoch, self.get(member.instance)));
+        members
+            .map(|(epoch, peer)| (epoch, peer.map_or(earliest, |peer| earliest.max(deadline(epoch, peer)))))
+            .collect()
+    }
+}

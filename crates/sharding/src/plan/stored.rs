@@ -1,0 +1,248 @@
+//! The plan as JSON.
+//!
+//! A release may add fields and roles without raising the format, since older releases keep them. It raises the format
+//! only when an older release must not touch the plan at all.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Entry, Epoch, Instance, MAX_COUNTER, Member, Placement, Plan};
+use crate::{Layout, Shard};
+
+const FORMAT: u64 = 1;
+
+/// Fields that only a newer release knows.
+pub(super) type Unknown = BTreeMap<String, serde_json::Value>;
+
+/// The text is not a plan that this release can use.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DecodePlanError {
+    /// It must be left alone.
+    #[error("it is in format {0}, and this release knows only format {FORMAT}: run the newer release that wrote it")]
+    Newer(u64),
+    /// It can be replaced.
+    #[error("it is damaged: {0}")]
+    Damaged(String),
+}
+
+#[derive(Deserialize)]
+struct Header {
+    format: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StoredPlan {
+    format: u64,
+    term: u64,
+    revision: u64,
+    newest_epoch: Epoch,
+    workers: Vec<StoredMember>,
+    split: Layout,
+    shards: BTreeMap<String, StoredEntry>,
+    #[serde(flatten)]
+    unknown: Unknown,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StoredMember {
+    epoch: Epoch,
+    name: String,
+    instance: Instance,
+    timer_ms: u32,
+    #[serde(flatten)]
+    unknown: Unknown,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StoredEntry {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    owner: Option<Epoch>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    moving_since: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    to: Option<Epoch>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    wait_ms: Option<u32>,
+    #[serde(flatten)]
+    unknown: Unknown,
+}
+
+impl Plan {
+    /// The text to store.
+    pub fn encode(&self) -> String {
+        let known = Shard::all().zip(&self.shards).filter(|(_, entry)| **entry != Entry::default());
+        let entries = known.map(|(shard, entry)| (shard.to_string(), entry.into()));
+        let newer = self.newer_roles.iter().map(|(name, entry)| (name.clone(), entry.into()));
+        let workers = self.members.iter().map(|(epoch, member)| StoredMember {
+            epoch: *epoch,
+            name: member.name.clone(),
+            instance: member.instance,
+            timer_ms: millis(member.timer),
+            unknown: member.unknown.clone(),
+        });
+        let stored = StoredPlan {
+            format: FORMAT,
+            term: self.term,
+            revision: self.revision,
+            newest_epoch: self.newest_epoch,
+            workers: workers.collect(),
+            split: self.layout.clone(),
+            shards: entries.chain(newer).collect(),
+            unknown: self.unknown.clone(),
+        };
+        serde_json::to_string(&stored).expect("every key of a plan is a string")
+    }
+
+    /// Reads stored text, and checks that it makes sense.
+    pub fn decode(text: &str) -> Result<Self, DecodePlanError> {
+        let damaged = |error: serde_json::Error| DecodePlanError::Damaged(error.to_string());
+        match serde_json::from_str::<Header>(text).map_err(damaged)?.format {
+            0 => Err(DecodePlanError::Damaged("there is no format 0".into())),
+            FORMAT => {
+                serde_json::from_str::<StoredPlan>(text).map_err(damaged)?.check().map_err(DecodePlanError::Damaged)
+            }
+            newer => Err(DecodePlanError::Newer(newer)),
+        }
+    }
+}
+
+impl StoredPlan {
+    fn check(self) -> Result<Plan, String> {
+        let Self { term, revision, newest_epoch, workers, split, shards, unknown, format: _ } = self;
+        if term.max(revision).max(newest_epoch.0) > MAX_COUNTER {
+            return Err("a counter is out of range".into());
+        }
+        let mut plan = Plan { term, revision, newest_epoch, unknown, ..Plan::new(split) };
+        for StoredMember { epoch, name, instance, timer_ms, unknown } in workers {
+            let repeated = plan.members.contains_key(&epoch) || plan.epoch_of(instance).is_some();
+            if repeated || !(Epoch(1)..=newest_epoch).contains(&epoch) {
+                return Err(format!("the worker with epoch {epoch} is repeated, or was never admitted"));
+            }
+            let timer = Duration::from_millis(timer_ms.into());
+            plan.members.insert(epoch, Member { name, instance, timer, unknown });
+        }
+        for (name, StoredEntry { owner, moving_since, to, wait_ms, unknown }) in shards {
+            let placement = match (owner, moving_since, wait_ms) {
+                (Some(owner), ..) if !plan.members.contains_key(&owner) => {
+                    return Err(format!("shard {name:?} belongs to epoch {owner}, which is no worker's"));
+                }
+                (None, None, None) => Placement::Free,
+                (Some(owner), None, None) => Placement::Owned(owner),
+                (Some(from), Some(since), None) if since <= revision => Placement::Moving { from, to, since },
+                (None, None, Some(wait)) => Placement::Waiting(Duration::from_millis(wait.into())),
+                _ => return Err(format!("shard {name:?} is in no possible state")),
+            };
+            let entry = Entry { placement, unknown };
+            match name.parse::<Shard>() {
+                Ok(shard) => plan.shards[shard.index()] = entry,
+                Err(_) => drop(plan.newer_roles.insert(name, entry)),
+            }
+        }
+        Ok(plan)
+    }
+}
+
+impl From<&Entry> for StoredEntry {
+    fn from(entry: &Entry) -> Self {
+        let base = Self { owner: entry.placement.owner(), unknown: entry.unknown.clone(), ..Self::default() };
+        match entry.placement {
+            Placement::Free | Placement::Owned(_) => base,
+            Placement::Moving { to, since, .. } => Self { moving_since: Some(since), to, ..base },
+            Placement::Waiting(wait) => Self { wait_ms: Some(millis(wait)), ..base },
+        }
+    }
+}
+
+/// Rounds up, as a timer must never be understated.
+fn millis(duration: Duration) -> u32 {
+    duration.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u32::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::{Role, Slot};
+
+    const TIMER: Duration = Duration::from_secs(10);
+    const PINNED: &str = concat!(
+        r#"{"format":1,"term":1,"revision":1,"newestEpoch":8,"workers":["#,
+        r#"{"epoch":1,"name":"a","instance":11,"timerMs":10000},{"epoch":8,"name":"b","instance":22,"timerMs":10000}],"#,
+        r#""split":["shop"],"shards":{"0":{"owner":1},"1":{"owner":1,"movingSince":1,"to":8},"2":{"waitMs":10000},"#,
+        r#""node-lifecycle":{"owner":8}}}"#
+    );
+
+    fn edited(edit: impl FnOnce(&mut Value)) -> String {
+        let mut plan = serde_json::from_str(PINNED).unwrap();
+        edit(&mut plan);
+        plan.to_string()
+    }
+
+    #[test]
+    fn the_stored_form_is_pinned() {
+        let mut plan = Plan::new(Layout::splitting(["shop"])).in_next_term();
+        plan.admit("a", Instance(11), TIMER, Epoch(0));
+        plan.admit("b", Instance(22), TIMER, Epoch(7));
+        plan.place(Slot(0).into(), Placement::Owned(Epoch(1)));
+        plan.place(Slot(1).into(), Placement::Moving { from: Epoch(1), to: Some(Epoch(8)), since: 1 });
+        plan.place(Slot(2).into(), Placement::Waiting(TIMER));
+        plan.place(Role::NodeLifecycle.into(), Placement::Owned(Epoch(8)));
+        assert_eq!(plan.encode(), PINNED);
+        assert_eq!(Plan::decode(PINNED).unwrap(), plan);
+    }
+
+    #[test]
+    fn what_a_newer_release_added_survives() {
+        let text = edited(|plan| {
+            plan["paused"] = json!(["job"]);
+            plan["workers"][0]["weight"] = json!(2);
+            plan["shards"]["0"]["load"] = json!(7);
+            plan["shards"]["time-travel"] = json!({"owner": 8});
+        });
+        let rewritten: Value = serde_json::from_str(&Plan::decode(&text).unwrap().encode()).unwrap();
+        assert_eq!(rewritten, serde_json::from_str::<Value>(&text).unwrap());
+    }
+
+    #[test]
+    fn a_newer_role_stays_with_its_worker_and_waits_when_that_is_revoked() {
+        let mut plan = Plan::decode(&edited(|plan| plan["shards"]["time-travel"] = json!({"owner": 8}))).unwrap();
+        assert_eq!(plan.newer_roles_of(Epoch(8)), ["time-travel"]);
+        plan.revoke(Epoch(8));
+        assert!(plan.encode().contains(r#""time-travel":{"waitMs":10000}"#));
+    }
+
+    #[test]
+    fn a_newer_format_is_recognised_whatever_else_it_holds() {
+        assert_eq!(Plan::decode(r#"{"format":2,"shards":7}"#), Err(DecodePlanError::Newer(2)));
+    }
+
+    #[test]
+    fn damage_is_recognised() {
+        let edits: [fn(&mut Value); 7] = [
+            |plan| plan["format"] = json!(0),
+            |plan| plan["newestEpoch"] = json!(3),
+            |plan| plan["revision"] = json!(u64::MAX),
+            |plan| plan["workers"][1]["instance"] = json!(11),
+            |plan| plan["shards"]["0"]["owner"] = json!(5),
+            |plan| plan["shards"]["0"]["waitMs"] = json!(1),
+            |plan| plan["shards"]["1"]["movingSince"] = json!(2),
+        ];
+        let broken = ["", "{}", "[]", r#"{"format":1}"#, &PINNED[..PINNED.len() - 1]].map(String::from);
+        for text in broken.into_iter().chain(edits.map(edited)) {
+            assert!(matches!(Plan::decode(&text), Err(DecodePlanError::Damaged(_))), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_rebuilt_plan_keeps_its_counters_and_makes_every_shard_wait() {
+        let plan = Plan::decode(PINNED).unwrap().rebuilt(Duration::from_secs(1));
+        assert!(plan.members().is_empty() && plan.layout().is_split("shop"));
+        assert_eq!((plan.newest_epoch(), plan.revision()), (Epoch(8), 2));
+        assert_eq!(plan.select(|placement| placement == Placement::Waiting(TIMER)).len(), Shard::COUNT);
+    }
+}
