@@ -1,1 +1,18 @@
-//! The gRPC types of a shoal fleet.
+//! How the processes of a fleet find, trust and talk to each other: the objects that they share in the API server, and
+//! the gRPC services of the leading coordinator.
+
+mod dial;
+mod directory;
+mod lease;
+mod wire;
+
+/// The types generated from `proto/`.
+#[allow(missing_docs, clippy::allow_attributes_without_reason, reason = "generated code")]
+pub mod v1 {
+    tonic::include_proto!("shoal.v1");
+}
+
+pub use dial::{Audience, Credentials, DialError, LeaderAddress, SERVER_NAME};
+pub use directory::{ClusterError, Directory, PLAN_KEY, StoredPlan, root_cause};
+pub use lease::{LeaseHandle, MANAGER_NAMESPACE, StoredLease};
+pub use wire::{Malformed, PROTOCOL};

@@ -1,0 +1,167 @@
+//! Finding the leading coordinator through its Lease, and connecting with a certificate from a Secret.
+//!
+//! Both are read afresh for each connection, so neither a new leader nor new certificates need any notice.
+
+use std::{fmt, time::Duration};
+
+use k8s_openapi::{ByteString, api::core::v1::Secret};
+use serde_json::{Value, json};
+use shoal_sharding::FleetName;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+
+use crate::{ClusterError, Directory, root_cause};
+
+/// The name in every coordinator's certificate, whatever its address. Each fleet has its own CA.
+pub const SERVER_NAME: &str = "coordinator.shoal.invalid";
+
+/// Ample for a handshake within a cluster, and leaves an admin command time to explain itself within 5 s.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A frozen leader is noticed in twice this, well before its Lease lets another lead.
+const KEEPALIVE: Duration = Duration::from_secs(3);
+
+/// Who a client certificate is for. The right to read its Secret is the right to act as that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Audience {
+    /// May join the fleet.
+    Worker,
+    /// May inspect and change the fleet.
+    Admin,
+    /// May inspect the fleet.
+    Viewer,
+}
+
+impl Audience {
+    /// All of them.
+    pub const ALL: [Self; 3] = [Self::Worker, Self::Admin, Self::Viewer];
+
+    /// The certificate's common name.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Worker => "worker",
+            Self::Admin => "admin",
+            Self::Viewer => "viewer",
+        }
+    }
+
+    /// The Secret that holds the certificate.
+    pub fn secret_name(self, fleet: &FleetName) -> String {
+        fleet.object_name(&format!("{}-tls", self.name()))
+    }
+}
+
+/// A certificate, its key and its CA, in PEM. It has no `Debug`, so that the key cannot reach a log.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Credentials {
+    /// The CA's certificate.
+    pub ca: String,
+    /// The certificate.
+    pub certificate: String,
+    /// Its private key.
+    pub key: String,
+}
+
+impl Credentials {
+    /// What a Secret holds, if it has every part.
+    pub fn from_secret(secret: &Secret) -> Option<Self> {
+        let part = |key: &str| String::from_utf8(secret.data.as_ref()?.get(key)?.0.clone()).ok();
+        Some(Self { ca: part("ca.crt")?, certificate: part("tls.crt")?, key: part("tls.key")? })
+    }
+
+    /// The content of a Secret that holds these.
+    pub fn to_secret(&self) -> Value {
+        let bytes = |text: &str| ByteString(text.into());
+        json!({"data": {"ca.crt": bytes(&self.ca), "tls.crt": bytes(&self.certificate), "tls.key": bytes(&self.key)}})
+    }
+}
+
+/// The holder of the coordinator Lease, which is written `NAME@HOST:PORT`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LeaderAddress {
+    /// The coordinator's name.
+    pub name: String,
+    /// Where it serves gRPC.
+    pub address: String,
+}
+
+impl fmt::Display for LeaderAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{}", self.name, self.address)
+    }
+}
+
+impl LeaderAddress {
+    /// Connects over mutual TLS.
+    pub async fn connect(&self, credentials: &Credentials) -> Result<Channel, DialError> {
+        let tls = ClientTlsConfig::new()
+            .domain_name(SERVER_NAME)
+            .ca_certificate(Certificate::from_pem(&credentials.ca))
+            .identity(Identity::from_pem(&credentials.certificate, &credentials.key));
+        let connect = async {
+            let endpoint = Endpoint::from_shared(format!("https://{}", self.address))?.tls_config(tls)?;
+            endpoint.http2_keep_alive_interval(KEEPALIVE).keep_alive_timeout(KEEPALIVE).connect().await
+        };
+        let cause = match tokio::time::timeout(CONNECT_TIMEOUT, connect).await {
+            Ok(Ok(channel)) => return Ok(channel),
+            Ok(Err(error)) => root_cause(&error),
+            Err(_) => format!("no answer within {CONNECT_TIMEOUT:?}"),
+        };
+        Err(DialError::Unreachable { leader: self.clone(), cause })
+    }
+}
+
+/// There is no connection to the leader.
+#[derive(Debug, thiserror::Error)]
+pub enum DialError {
+    /// The Lease or the Secret could not be read.
+    #[error(transparent)]
+    Cluster(#[from] ClusterError),
+    /// Nobody holds the Lease.
+    #[error(
+        "no coordinator leads fleet {fleet} in namespace {namespace}: start one with `shoal coordinator`, or check \
+         --fleet and --namespace"
+    )]
+    NoLeader {
+        /// The fleet's name.
+        fleet: FleetName,
+        /// Its namespace.
+        namespace: String,
+    },
+    /// The certificate is not there.
+    #[error("Secret {0} is missing or incomplete: the leading coordinator writes it within 30 s")]
+    NoCredentials(String),
+    /// The leader did not answer, or the handshake failed.
+    #[error(
+        "cannot reach coordinator {:?} at {:?} ({cause}): check that it is running, and its --advertise-address",
+        leader.name,
+        leader.address
+    )]
+    Unreachable {
+        /// Who holds the Lease.
+        leader: LeaderAddress,
+        /// What went wrong.
+        cause: String,
+    },
+}
+
+impl Directory {
+    /// Who holds the coordinator Lease.
+    pub async fn leader(&self) -> Result<LeaderAddress, DialError> {
+        let lease = self.coordinator_lease().read().await?;
+        let holder = lease.as_ref().and_then(|lease| lease.record.holder.rsplit_once('@'));
+        let nobody = || DialError::NoLeader { fleet: self.fleet().clone(), namespace: self.namespace().into() };
+        holder.map(|(name, address)| LeaderAddress { name: name.into(), address: address.into() }).ok_or_else(nobody)
+    }
+
+    /// The certificate for `audience`.
+    pub async fn credentials(&self, audience: Audience) -> Result<Credentials, DialError> {
+        let name = audience.secret_name(self.fleet());
+        let credentials = self.read::<Secret>(&name).await?.as_ref().and_then(Credentials::from_secret);
+        credentials.ok_or_else(|| DialError::NoCredentials(format!("{}/{name}", self.namespace())))
+    }
+
+    /// Connects to the leading coordinator as `audience`.
+    pub async fn dial(&self, audience: Audience) -> Result<Channel, DialError> {
+        self.leader().await?.connect(&self.credentials(audience).await?).await
+    }
+}

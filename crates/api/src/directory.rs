@@ -1,0 +1,170 @@
+//! A fleet's own objects in the API server: their names, and the reads and writes that every process shares.
+//!
+//! Every read is consistent, every write is conditional, and every call is bounded in time.
+
+use std::{error::Error, fmt::Debug, time::Duration};
+
+use k8s_openapi::{NamespaceResourceScope, api::core::v1::ConfigMap};
+use kube::{
+    Api, Resource,
+    api::{Patch, PatchParams, PostParams},
+};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+use shoal_sharding::{DecodePlanError, FleetName, Plan};
+
+use crate::{LeaseHandle, MANAGER_NAMESPACE};
+
+/// The key of the plan in its ConfigMap.
+pub const PLAN_KEY: &str = "plan.json";
+
+/// A call to the API server failed.
+#[derive(Debug, thiserror::Error)]
+pub enum ClusterError {
+    /// Somebody else wrote first. Read again.
+    #[error("{0} was changed by somebody else")]
+    Conflict(String),
+    /// The fleet's namespace is missing.
+    #[error("namespace {0:?} does not exist: create it, or name another with --namespace")]
+    NoNamespace(String),
+    /// The credentials are wrong, or lack a right.
+    #[error("the API server refused access to {0}: {1}; check --kubeconfig and its RBAC rights")]
+    Refused(String, String),
+    /// Anything else. A write may have been stored.
+    #[error("cannot reach {0} in the API server: {1}")]
+    Unavailable(String, String),
+}
+
+/// The innermost cause of an error, which is the only informative part of one from the network.
+pub fn root_cause(mut error: &dyn Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
+
+/// The plan's ConfigMap, as it was read.
+#[derive(Clone, Debug)]
+pub struct StoredPlan {
+    /// What it holds.
+    pub plan: Result<Plan, DecodePlanError>,
+    /// Its resourceVersion.
+    pub version: String,
+}
+
+/// A fleet's own objects in the API server.
+#[derive(Clone)]
+pub struct Directory {
+    client: kube::Client,
+    namespace: String,
+    fleet: FleetName,
+    timeout: Duration,
+}
+
+impl Directory {
+    /// The objects of `fleet` in `namespace`. A call that takes longer than `timeout` fails.
+    pub fn new(client: kube::Client, namespace: String, fleet: FleetName, timeout: Duration) -> Self {
+        Self { client, namespace, fleet, timeout }
+    }
+
+    /// The fleet's name.
+    pub fn fleet(&self) -> &FleetName {
+        &self.fleet
+    }
+
+    /// The fleet's own namespace.
+    pub fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
+    /// The holder of a manager Lease that is the fleet's.
+    pub fn identity(&self) -> String {
+        format!("shoal:{}/{}", self.namespace, self.fleet)
+    }
+
+    /// The Lease that the leading coordinator holds.
+    pub fn coordinator_lease(&self) -> LeaseHandle {
+        LeaseHandle::new(self.clone(), self.fleet.object_name("coordinator"))
+    }
+
+    /// A Lease that keeps the fleet and stock apart.
+    pub fn manager_lease(&self, name: &str) -> LeaseHandle {
+        LeaseHandle::new(Self { namespace: MANAGER_NAMESPACE.into(), ..self.clone() }, name.into())
+    }
+
+    /// The name of the plan's ConfigMap.
+    pub fn plan_name(&self) -> String {
+        self.fleet.object_name("plan")
+    }
+
+    /// Reads the plan, if there is one.
+    pub async fn read_plan(&self) -> Result<Option<StoredPlan>, ClusterError> {
+        Ok(self.read::<ConfigMap>(&self.plan_name()).await?.map(|stored| {
+            let text = stored.data.as_ref().and_then(|data| data.get(PLAN_KEY));
+            let missing = || DecodePlanError::Damaged(format!("it has no key {PLAN_KEY}"));
+            let plan = text.ok_or_else(missing).and_then(|text| Plan::decode(text));
+            StoredPlan { plan, version: stored.metadata.resource_version.unwrap_or_default() }
+        }))
+    }
+
+    /// Stores the plan if the stored one is still at `version`, or is still missing. Returns the new version.
+    pub async fn write_plan(&self, plan: &Plan, version: Option<&str>) -> Result<String, ClusterError> {
+        let content = json!({"data": {PLAN_KEY: plan.encode()}});
+        let stored = self.write::<ConfigMap>(&self.plan_name(), version, content).await?;
+        Ok(stored.metadata.resource_version.unwrap_or_default())
+    }
+
+    /// Reads an object of the fleet's namespace, if there is one.
+    pub async fn read<K>(&self, name: &str) -> Result<Option<K>, ClusterError>
+    where
+        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + Debug + DeserializeOwned,
+    {
+        let api = Api::<K>::namespaced(self.client.clone(), &self.namespace);
+        self.bounded(&self.describe::<K>(name), api.get_opt(name)).await
+    }
+
+    /// Merges `content` into an object that is still at `version`, or creates one that is still missing. A merge leaves
+    /// alone whatever others have added.
+    pub async fn write<K>(&self, name: &str, version: Option<&str>, mut content: Value) -> Result<K, ClusterError>
+    where
+        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + Debug + DeserializeOwned + Serialize,
+    {
+        let (api, what) = (Api::<K>::namespaced(self.client.clone(), &self.namespace), self.describe::<K>(name));
+        let write = async {
+            let written = if let Some(version) = version {
+                content["metadata"] = json!({"resourceVersion": version});
+                api.patch(name, &PatchParams::default(), &Patch::Merge(content)).await
+            } else {
+                content["metadata"] = json!({"name": name});
+                api.create(&PostParams::default(), &serde_json::from_value(content).map_err(kube::Error::SerdeError)?)
+                    .await
+            };
+            match written {
+                Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
+                other => other.map(Some),
+            }
+        };
+        self.bounded(&what, write).await?.ok_or_else(|| match version {
+            Some(_) => ClusterError::Conflict(what),
+            None => ClusterError::NoNamespace(self.namespace.clone()),
+        })
+    }
+
+    fn describe<K: Resource<DynamicType = ()>>(&self, name: &str) -> String {
+        format!("{} {}/{name}", K::kind(&()), self.namespace)
+    }
+
+    async fn bounded<T>(&self, what: &str, call: impl Future<Output = kube::Result<T>>) -> Result<T, ClusterError> {
+        let Ok(result) = tokio::time::timeout(self.timeout, call).await else {
+            return Err(ClusterError::Unavailable(what.into(), format!("no answer within {:?}", self.timeout)));
+        };
+        result.map_err(|error| match error {
+            kube::Error::Api(status) => match status.code {
+                409 => ClusterError::Conflict(what.into()),
+                401 | 403 => ClusterError::Refused(what.into(), status.message),
+                _ => ClusterError::Unavailable(what.into(), status.message),
+            },
+            other => ClusterError::Unavailable(what.into(), root_cause(&other)),
+        })
+    }
+}

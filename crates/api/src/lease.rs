@@ -1,0 +1,79 @@
+//! Reads and conditional writes of a Lease, in the form that client-go's leader election gives it.
+
+use std::time::Duration;
+
+use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
+use serde_json::json;
+use shoal_sharding::LeaseRecord;
+
+use crate::{ClusterError, Directory};
+
+/// Where stock keeps its Lease.
+pub const MANAGER_NAMESPACE: &str = "kube-system";
+
+/// One Lease.
+#[derive(Clone)]
+pub struct LeaseHandle {
+    directory: Directory,
+    name: String,
+}
+
+/// A Lease as it was read or written.
+#[derive(Clone, Debug)]
+pub struct StoredLease {
+    /// What it says.
+    pub record: LeaseRecord,
+    version: String,
+    transitions: i32,
+}
+
+impl LeaseHandle {
+    pub(crate) fn new(directory: Directory, name: String) -> Self {
+        Self { directory, name }
+    }
+
+    /// Reads the Lease, if there is one.
+    pub async fn read(&self) -> Result<Option<StoredLease>, ClusterError> {
+        Ok(self.directory.read::<Lease>(&self.name).await?.map(StoredLease::from))
+    }
+
+    /// Takes or renews the Lease for `holder`, if it is still as it was `seen`.
+    pub async fn hold(
+        &self,
+        seen: Option<&StoredLease>,
+        holder: &str,
+        duration: Duration,
+    ) -> Result<StoredLease, ClusterError> {
+        let now = MicroTime(jiff::Timestamp::now());
+        let seconds = duration.as_millis().div_ceil(1000) as u64;
+        let mut spec = json!({"holderIdentity": holder, "leaseDurationSeconds": seconds, "renewTime": now});
+        if seen.is_none_or(|seen| seen.record.holder != holder) {
+            spec["acquireTime"] = json!(now);
+            spec["leaseTransitions"] = json!(seen.map_or(0, |seen| seen.transitions.saturating_add(1)));
+        }
+        let version = seen.map(|seen| seen.version.as_str());
+        self.directory.write::<Lease>(&self.name, version, json!({"spec": spec})).await.map(StoredLease::from)
+    }
+
+    /// Gives up the Lease, if it is still as it was `seen`.
+    pub async fn release(&self, seen: &StoredLease) -> Result<(), ClusterError> {
+        let content = json!({"spec": {"holderIdentity": ""}});
+        self.directory.write::<Lease>(&self.name, Some(&seen.version), content).await.map(drop)
+    }
+}
+
+impl From<Lease> for StoredLease {
+    fn from(lease: Lease) -> Self {
+        let spec = lease.spec.unwrap_or_default();
+        let seconds = spec.lease_duration_seconds.and_then(|seconds| seconds.try_into().ok()).unwrap_or(0);
+        Self {
+            record: LeaseRecord {
+                holder: spec.holder_identity.unwrap_or_default(),
+                renewal: spec.renew_time.map_or(0, |time| time.0.as_microsecond()),
+                duration: Duration::from_secs(seconds),
+            },
+            version: lease.metadata.resource_version.unwrap_or_default(),
+            transitions: spec.lease_transitions.unwrap_or(0),
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! Between the messages on the wire and the protocol's own types. Whatever arrives is checked here.
+
+use std::time::Duration;
+
+use shoal_sharding::{
+    Epoch, Instance, Layout, MAX_COUNTER, Shard, ShardSet, Slot, Timers,
+    handoff::{Baseline, Condition, Grant, Handoff, Profile, Report},
+};
+
+use crate::v1;
+
+/// The version of the Fleet protocol. Adding a field or a message does not change it.
+pub const PROTOCOL: u32 = 1;
+
+/// As long as the name of a Pod or a host can be.
+const MAX_NAME: usize = 253;
+
+/// A message makes no sense.
+#[derive(Debug, thiserror::Error)]
+#[error("malformed message: {0}")]
+pub struct Malformed(String);
+
+impl From<Malformed> for tonic::Status {
+    fn from(error: Malformed) -> Self {
+        Self::invalid_argument(error.to_string())
+    }
+}
+
+fn counter(value: u64) -> Result<u64, Malformed> {
+    // Leaves room to count on from it.
+    if value <= MAX_COUNTER / 2 { Ok(value) } else { Err(Malformed(format!("counter {value} is out of range"))) }
+}
+
+fn encode_shards(shards: ShardSet) -> v1::Shards {
+    let roles = shards.roles().map(|role| role.name().to_owned()).collect();
+    v1::Shards { slots: shards.slots().map(|slot| slot.0.into()).collect(), roles }
+}
+
+fn decode_shards(shards: Option<v1::Shards>) -> Result<ShardSet, Malformed> {
+    let v1::Shards { slots, roles } = shards.unwrap_or_default();
+    let slot = |slot: u32| u8::try_from(slot).map(Slot).map_err(|_| Malformed(format!("there is no slot {slot}")));
+    let roles: ShardSet = roles.iter().filter_map(|role| role.parse::<Shard>().ok()).collect();
+    Ok(slots.into_iter().map(slot).collect::<Result<ShardSet, _>>()? | roles)
+}
+
+impl v1::Hello {
+    /// The greeting of a worker.
+    pub fn new(profile: &Profile, controllers: Vec<String>, manager_lease: String) -> Self {
+        let millis = |time: Duration| time.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u32::MAX);
+        Self {
+            protocol: PROTOCOL,
+            name: profile.name.clone(),
+            instance: profile.instance.0,
+            version: env!("CARGO_PKG_VERSION").into(),
+            offers: Some(encode_shards(profile.offers)),
+            controllers,
+            manager_lease,
+            lease_duration_ms: millis(profile.timers.lease()),
+            timer_ms: millis(profile.timers.permit()),
+            period_ms: millis(profile.timers.period()),
+        }
+    }
+
+    /// The worker that it describes.
+    pub fn profile(&self) -> Result<Profile, Malformed> {
+        if !(1..=MAX_NAME).contains(&self.name.len()) {
+            return Err(Malformed(format!("a worker's name has 1 to {MAX_NAME} bytes")));
+        }
+        // It becomes part of a URL.
+        let plain = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.');
+        if !self.manager_lease.starts_with(char::is_alphanumeric) || !self.manager_lease.bytes().all(plain) {
+            return Err(Malformed("the manager Lease has no valid name".into()));
+        }
+        let [lease, timer, period] =
+            [self.lease_duration_ms, self.timer_ms, self.period_ms].map(|millis| Duration::from_millis(millis.into()));
+        Ok(Profile {
+            name: self.name.clone(),
+            instance: Instance(self.instance),
+            offers: decode_shards(self.offers.clone())?,
+            timers: Timers::new(lease, timer, period).map_err(|error| Malformed(error.to_string()))?,
+        })
+    }
+}
+
+impl From<Baseline> for v1::Baseline {
+    fn from(baseline: Baseline) -> Self {
+        Self { shards: Some(encode_shards(baseline.shards)), versions: baseline.versions }
+    }
+}
+
+impl TryFrom<v1::Baseline> for Baseline {
+    type Error = Malformed;
+
+    fn try_from(baseline: v1::Baseline) -> Result<Self, Malformed> {
+        Ok(Self { shards: decode_shards(baseline.shards)?, versions: baseline.versions })
+    }
+}
+
+impl From<Report> for v1::Report {
+    fn from(report: Report) -> Self {
+        let condition = match report.condition {
+            Condition::Starting => v1::Condition::Starting,
+            Condition::Standby => v1::Condition::Standby,
+            Condition::Active => v1::Condition::Active,
+            Condition::Paused => v1::Condition::Paused,
+            Condition::Revoked => v1::Condition::Revoked,
+        };
+        let handoff = |Handoff { revision, clean, unsettled }| v1::Handoff {
+            revision,
+            clean: Some(clean.into()),
+            unsettled: Some(encode_shards(unsettled)),
+        };
+        Self {
+            sequence: report.sequence,
+            epoch: report.epoch.0,
+            revision: report.revision,
+            condition: condition.into(),
+            leaving: report.leaving,
+            holding: Some(encode_shards(report.holding)),
+            serving: Some(encode_shards(report.serving)),
+            handoffs: report.handoffs.into_iter().map(handoff).collect(),
+        }
+    }
+}
+
+impl TryFrom<v1::Report> for Report {
+    type Error = Malformed;
+
+    fn try_from(report: v1::Report) -> Result<Self, Malformed> {
+        let condition = match report.condition() {
+            v1::Condition::Starting => Condition::Starting,
+            v1::Condition::Standby => Condition::Standby,
+            v1::Condition::Active => Condition::Active,
+            v1::Condition::Paused | v1::Condition::Unspecified => Condition::Paused,
+            v1::Condition::Revoked => Condition::Revoked,
+        };
+        let handoff = |v1::Handoff { revision, clean, unsettled }| {
+            Ok(Handoff { revision, clean: clean.unwrap_or_default().try_into()?, unsettled: decode_shards(unsettled)? })
+        };
+        Ok(Self {
+            sequence: report.sequence,
+            epoch: Epoch(counter(report.epoch)?),
+            revision: report.revision,
+            condition,
+            leaving: report.leaving,
+            holding: decode_shards(report.holding)?,
+            serving: decode_shards(report.serving)?,
+            handoffs: report.handoffs.into_iter().map(handoff).collect::<Result<_, Malformed>>()?,
+        })
+    }
+}
+
+impl From<Grant> for v1::Grant {
+    fn from(grant: Grant) -> Self {
+        let mut shards = encode_shards(grant.shards);
+        shards.roles.extend(grant.newer_roles);
+        Self {
+            epoch: grant.epoch.0,
+            revision: grant.revision,
+            shards: Some(shards),
+            releasing: Some(encode_shards(grant.releasing)),
+            baselines: grant.baselines.into_iter().map(Into::into).collect(),
+            split_namespaces: grant.layout.split_namespaces().map(Into::into).collect(),
+        }
+    }
+}
+
+impl TryFrom<v1::Grant> for Grant {
+    type Error = Malformed;
+
+    fn try_from(grant: v1::Grant) -> Result<Self, Malformed> {
+        Ok(Self {
+            epoch: Epoch(grant.epoch),
+            revision: grant.revision,
+            shards: decode_shards(grant.shards)?,
+            newer_roles: Vec::new(),
+            releasing: decode_shards(grant.releasing)?,
+            baselines: grant.baselines.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
+            layout: Layout::splitting(grant.split_namespaces),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shoal_sharding::Role;
+
+    use super::*;
+
+    fn profile() -> Profile {
+        Profile { name: "a".into(), instance: Instance(7), offers: Shard::all().collect(), timers: Timers::default() }
+    }
+
+    #[test]
+    fn messages_survive_the_wire() {
+        let (some, role): (ShardSet, ShardSet) = (ShardSet::all_slots(), [Role::NodeLifecycle].into_iter().collect());
+        let clean = Baseline { shards: some, versions: [("pods".into(), 9)].into() };
+        let handoffs = vec![Handoff { revision: 2, clean: clean.clone(), unsettled: role }];
+        let (epoch, condition) = (Epoch(3), Condition::Standby);
+        let report = Report {
+            sequence: 1,
+            epoch,
+            revision: 4,
+            condition,
+            leaving: true,
+            holding: some,
+            serving: role,
+            handoffs,
+        };
+        assert_eq!(Report::try_from(v1::Report::from(report.clone())).unwrap(), report);
+
+        let (baselines, layout) = (vec![clean], Layout::splitting(["shop"]));
+        let grant =
+            Grant { epoch, revision: 4, shards: some, newer_roles: Vec::new(), releasing: role, baselines, layout };
+        assert_eq!(Grant::try_from(v1::Grant::from(grant.clone())).unwrap(), grant);
+        assert_eq!(v1::Hello::new(&profile(), Vec::new(), "lease".into()).profile().unwrap(), profile());
+    }
+
+    #[test]
+    fn a_role_reaches_a_worker_that_knows_it_through_a_coordinator_that_does_not() {
+        let sent = Grant { newer_roles: vec!["node-lifecycle".into(), "time-travel".into()], ..Grant::default() };
+        let received = Grant::try_from(v1::Grant::from(sent)).unwrap();
+        assert_eq!(received.shards.iter().collect::<Vec<_>>(), [Shard::Role(Role::NodeLifecycle)]);
+    }
+
+    #[test]
+    fn nonsense_is_refused() {
+        let edits: [fn(&mut v1::Hello); 4] = [
+            |hello| hello.name.clear(),
+            |hello| hello.manager_lease = "../secrets/x".into(),
+            |hello| hello.period_ms = 0,
+            |hello| hello.offers = Some(v1::Shards { slots: vec![256], roles: Vec::new() }),
+        ];
+        for edit in edits {
+            let mut hello = v1::Hello::new(&profile(), Vec::new(), "lease".into());
+            edit(&mut hello);
+            assert!(hello.profile().is_err(), "{hello:?}");
+        }
+        assert!(Report::try_from(v1::Report { epoch: u64::MAX, ..Default::default() }).is_err());
+    }
+}
