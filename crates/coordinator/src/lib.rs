@@ -1,1 +1,120 @@
-//! Election, membership, plan storage and the admin service.
+//! The coordinator. Any number may run; the one that holds the coordinator Lease keeps the plan, the certificates and the
+//! manager Lease, and serves gRPC.
+//!
+//! The election only avoids wasted work. Safety rests on the plan's compare-and-swap, so it survives two leaders.
+
+mod admin;
+mod election;
+mod manager;
+mod metrics;
+mod pki;
+mod server;
+mod session;
+mod store;
+mod term;
+
+use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
+
+use shoal_api::{ClusterError, Directory, LeaderAddress, MANAGER_NAMESPACE};
+use shoal_runtime::{Health, Permission};
+use shoal_sharding::{DecodePlanError, Timers};
+use tokio::{net::TcpListener, sync::watch};
+
+use crate::{election::Election, pki::Pki, store::PlanStore, term::Term};
+
+/// The name of stock's Lease, and so the usual manager Lease.
+pub const STOCK_LEASE: &str = "kube-controller-manager";
+
+/// A coordinator must stop.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Only a newer release may touch the plan.
+    #[error("ConfigMap {0} holds a plan that was left alone, because {1}")]
+    Plan(String, DecodePlanError),
+    /// The API server gave an answer that no retry will change.
+    #[error(transparent)]
+    Cluster(ClusterError),
+    /// This machine cannot make keys or certificates.
+    #[error("cannot make the fleet's certificates: {0}")]
+    Certificates(String),
+    /// The gRPC server failed.
+    #[error("cannot serve gRPC: {0}")]
+    Serve(String),
+}
+
+/// A coordinator that has yet to run.
+pub struct Coordinator {
+    /// The fleet's objects.
+    pub directory: Directory,
+    /// Its name, and the address at which others reach its listener.
+    pub identity: LeaderAddress,
+    /// The timers of its election.
+    pub timers: Timers,
+    /// How long certificates last. They are replaced after two thirds of this.
+    pub certificate_lifetime: Duration,
+    /// Where it says whether it can reach the API server.
+    pub health: Health,
+}
+
+impl Coordinator {
+    /// The rights that it needs.
+    pub fn permissions(&self) -> Vec<Permission> {
+        let own = self.directory.namespace();
+        let leases = "coordination.k8s.io";
+        [(leases, "leases", own), ("", "configmaps", own), ("", "secrets", own), (leases, "leases", MANAGER_NAMESPACE)]
+            .into_iter()
+            .flat_map(|(group, resource, namespace)| {
+                ["get", "create", "patch"].map(|verb| Permission::new(verb, group, resource).in_namespace(namespace))
+            })
+            .collect()
+    }
+
+    /// Stands for election and leads, again and again, until `shutdown`. It then releases its Lease.
+    pub async fn run(&self, listener: TcpListener, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+        metrics::clear();
+        let (current, terms) = watch::channel(None);
+        let mut election = Election::new(self);
+        let candidacy = async {
+            loop {
+                let victory = election.campaign().await?;
+                tracing::info!("leading the fleet");
+                metrics::LEADER.set(1);
+                tokio::select! {
+                    Err(error) = self.lead(victory.first_ever, &current) => return Err::<Infallible, _>(error),
+                    () = election.keep(victory) => tracing::warn!("lost the coordinator Lease"),
+                }
+                end_term(&current);
+            }
+        };
+        let result = tokio::select! {
+            Err(error) = candidacy => Err(error),
+            error = server::serve(listener, terms) => Err(error),
+            () = pin!(shutdown) => Ok(()),
+        };
+        // First, so that workers do not come straight back to this process.
+        election.resign().await;
+        end_term(&current);
+        result
+    }
+
+    async fn lead(&self, first_ever: bool, current: &watch::Sender<Option<Arc<Term>>>) -> Result<Infallible, Error> {
+        let (mut store, mut pki) = (PlanStore::new(self), Pki::new(self));
+        // The plan goes first: if it is a newer release's, so are the certificates.
+        let plan = store.take_up(first_ever).await?;
+        let term = Arc::new(Term::new(self, plan, pki.establish().await?));
+        current.send_replace(Some(term.clone()));
+        tokio::select! {
+            result = term.steer(&mut store) => result,
+            result = pki.rotate(&term) => result,
+            never = manager::keep(&self.directory, &term) => Ok(never),
+        }
+    }
+}
+
+fn end_term(current: &watch::Sender<Option<Arc<Term>>>) {
+    if let Some(term) = current.send_replace(None) {
+        term.end();
+    }
+    metrics::clear();
+}

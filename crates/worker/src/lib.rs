@@ -1,1 +1,116 @@
-//! Turns granted shards into running controllers.
+//! The worker: it joins a fleet, and runs an [`Engine`] for the shards that it is granted.
+//!
+//! It needs a coordinator only to gain or lose shards. Its right to write comes from its own reads of the API server.
+
+mod confirm;
+mod link;
+mod metrics;
+mod seat;
+
+use std::sync::Arc;
+
+use shoal_api::{Audience, Directory, MANAGER_NAMESPACE, v1};
+use shoal_runtime::{Engine, EngineError, Health, Permission};
+use shoal_sharding::{
+    Instance, MAX_COUNTER, Slot, Timers,
+    handoff::{Follower, Profile},
+};
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{confirm::Confirmer, link::Link, seat::Seat};
+
+/// A worker must stop.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The coordinator would not let it join.
+    #[error("the coordinator refuses this worker: {}", .0.escape_debug())]
+    Refused(String),
+    /// The controllers cannot go on.
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+    /// The engine's task panicked.
+    #[error("the controllers stopped: {0}")]
+    Crashed(#[from] tokio::task::JoinError),
+}
+
+/// A worker that has yet to run.
+pub struct Worker {
+    /// Its name, which no other live worker may have.
+    pub name: String,
+    /// The fleet's objects.
+    pub directory: Directory,
+    /// The name of the Lease in `kube-system` that the fleet must hold for it to act.
+    pub manager_lease: String,
+    /// Its timers.
+    pub timers: Timers,
+    /// Its controllers, not yet running.
+    pub engine: Engine,
+    /// Their names, for `shoal workers`.
+    pub controllers: Vec<String>,
+    /// Where it says what keeps it from working.
+    pub health: Health,
+}
+
+impl Worker {
+    /// The rights that it and its controllers need.
+    pub fn permissions(&self) -> Vec<Permission> {
+        let (own, fleet, leases) = (self.directory.namespace(), self.directory.fleet(), "coordination.k8s.io");
+        let needed = [
+            ("get", leases, "leases", own, fleet.object_name("coordinator")),
+            ("get", "", "configmaps", own, self.directory.plan_name()),
+            ("get", "", "secrets", own, Audience::Worker.secret_name(fleet)),
+            ("get", leases, "leases", MANAGER_NAMESPACE, self.manager_lease.clone()),
+            ("patch", leases, "leases", MANAGER_NAMESPACE, self.manager_lease.clone()),
+        ];
+        let needed = needed.map(|(verb, group, resource, namespace, name)| {
+            Permission::new(verb, group, resource).in_namespace(namespace).named(name)
+        });
+        needed.into_iter().chain(self.engine.permissions()).collect()
+    }
+
+    /// Serves until `shutdown`, then hands off its shards. If that fails, it gives up after about as long as its timer.
+    pub async fn run(&self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+        let (instance, offers) = (Instance(fastrand::u64(..MAX_COUNTER)), self.engine.offers());
+        let profile = Profile { name: self.name.clone(), instance, offers, timers: self.timers };
+        let follower = Follower::new(&profile, self.directory.identity(), Slot::home(self.directory.namespace()));
+        let seat = Arc::new(Seat::new(follower, self.engine.clone()));
+        let hello = v1::Hello::new(&profile, self.controllers.clone(), self.manager_lease.clone());
+
+        // A task of its own, so that a busy engine cannot starve the heartbeat.
+        let engine = self.engine.clone();
+        let engine = AbortOnDropHandle::new(tokio::spawn(async move { engine.run().await }));
+        let confirmer = Confirmer::new(self, &seat);
+        let link = Link::new(self, &seat, hello);
+        let membership = async {
+            // A renewal is recognised by the read before it, and joining prompts one.
+            let first = confirmer.check().await;
+            tokio::select! {
+                result = link.run() => result,
+                never = confirmer.run(first) => match never {},
+            }
+        };
+        let result = tokio::select! {
+            result = membership => result,
+            () = self.leave_after(shutdown, &seat, &link) => Ok(()),
+            error = engine => Err(error.map_or_else(Error::from, Error::from)),
+        };
+        self.engine.revoke_permit();
+        result
+    }
+
+    /// Returns when the worker should stop without the coordinator's farewell.
+    async fn leave_after(&self, shutdown: impl Future<Output = ()>, seat: &Seat, link: &Link<'_>) {
+        shutdown.await;
+        if !seat.leave() {
+            return;
+        }
+        tracing::info!("handing off");
+        // A standby takes over from a leader that resigned within one period, and the next gives time to reach it.
+        if timeout(self.timers.period() * 2, link.reached()).await.is_ok() {
+            tokio::time::sleep(self.timers.permit()).await;
+        }
+        tracing::warn!("stopping without a handoff: this worker's shards will wait out the timer");
+    }
+}

@@ -1,0 +1,88 @@
+//! The gRPC listener: mutual TLS under the current term's CA, and who may call what.
+
+use std::{io, sync::Arc, time::Duration};
+
+use futures::{StreamExt, future};
+use shoal_api::{
+    Audience, root_cause,
+    v1::{admin_server::AdminServer, fleet_server::FleetServer},
+};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::watch,
+    time::timeout,
+};
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tonic::{Request, Status, transport::Server};
+
+use crate::{Error, term::Term};
+
+/// Clients give up after as long.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Far more than a fleet that reconnects at once, and far fewer than a process may have files open.
+const CONCURRENT_HANDSHAKES: usize = 512;
+
+/// Running out of file descriptors must not become a busy loop.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// Only frees what a vanished peer held. Failures are detected by heartbeats.
+const KEEPALIVE: Duration = Duration::from_secs(20);
+
+/// A report is a few kilobytes, even with many custom resources.
+const MAX_MESSAGE: usize = 1 << 20;
+
+/// Leads a call to the current term, if the caller's certificate allows it.
+#[derive(Clone)]
+pub(crate) struct Gate(watch::Receiver<Option<Arc<Term>>>);
+
+impl Gate {
+    pub fn admit<T>(&self, request: &Request<T>, allowed: &[Audience]) -> Result<Arc<Term>, Status> {
+        let term = self.0.borrow().clone().ok_or_else(|| Status::unavailable("this coordinator no longer leads"))?;
+        let trust = term.state().trust.clone();
+        // A connection can outlive its certificate, and the CA.
+        let audience = request.peer_certs().and_then(|chain| trust.audience(chain.first()?));
+        match audience {
+            Some(audience) if allowed.contains(&audience) => Ok(term),
+            Some(audience) => {
+                Err(Status::permission_denied(format!("the {} certificate does not allow this", audience.name())))
+            }
+            None => Err(Status::unauthenticated("the certificate is no longer valid: read its Secret again")),
+        }
+    }
+
+    async fn handshake(mut self, stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
+        stream.set_nodelay(true)?;
+        // Workers can find a new leader a moment before it has its certificate.
+        let term = self.0.wait_for(Option::is_some).await.ok().and_then(|term| term.clone());
+        let config = term.ok_or(io::ErrorKind::ConnectionRefused)?.state().trust.server.clone();
+        TlsAcceptor::from(config).accept(stream).await
+    }
+}
+
+pub(crate) async fn serve(listener: TcpListener, terms: watch::Receiver<Option<Arc<Term>>>) -> Error {
+    let gate = Gate(terms);
+    let accepted = futures::stream::unfold(listener, |listener| async {
+        loop {
+            match listener.accept().await {
+                Ok(connection) => return Some((connection, listener)),
+                Err(error) => tracing::warn!(%error, "cannot accept a connection"),
+            }
+            tokio::time::sleep(ACCEPT_RETRY).await;
+        }
+    });
+    let secured = accepted
+        .map(|(stream, peer)| {
+            let handshake = timeout(HANDSHAKE_TIMEOUT, gate.clone().handshake(stream));
+            async move { handshake.await.ok()?.inspect_err(|error| tracing::debug!(%peer, %error, "no handshake")).ok() }
+        })
+        .buffer_unordered(CONCURRENT_HANDSHAKES)
+        .filter_map(|stream| future::ready(stream.map(io::Result::Ok)));
+    let served = Server::builder()
+        .http2_keepalive_interval(Some(KEEPALIVE))
+        .add_service(FleetServer::new(gate.clone()).max_decoding_message_size(MAX_MESSAGE))
+        .add_service(AdminServer::new(gate.clone()).max_decoding_message_size(MAX_MESSAGE))
+        .serve_with_incoming(secured)
+        .await;
+    Error::Serve(served.map_or_else(|error| root_cause(&error), |()| "the listener closed".into()))
+}

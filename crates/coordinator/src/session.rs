@@ -1,0 +1,151 @@
+//! The Fleet service: one stream for each worker. Whatever goes wrong on a stream ends only that stream.
+
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
+
+use shoal_api::{
+    Audience, PROTOCOL,
+    v1::{self, coordinator_message, fleet_server::Fleet, worker_message},
+};
+use shoal_sharding::{
+    Shard,
+    handoff::{Condition, Leader, Profile, Report},
+};
+use tokio::{sync::mpsc, time::timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::{server::Gate, term::Term};
+
+/// A worker that is this many messages behind is not reading. It gets the latest grant when it connects again.
+const OUTBOX: usize = 64;
+
+type Outbox = mpsc::Sender<Result<v1::CoordinatorMessage, Status>>;
+
+/// A worker's open stream.
+pub(crate) struct Session {
+    pub hello: v1::Hello,
+    pub profile: Profile,
+    pub objects: BTreeMap<Shard, u64>,
+    outbox: Outbox,
+    closed: CancellationToken,
+    /// The revision of the last grant that was sent.
+    told: Option<u64>,
+}
+
+impl Session {
+    pub fn close(&self) {
+        self.closed.cancel();
+    }
+
+    pub fn send(&self, body: coordinator_message::Body) {
+        if self.outbox.try_send(Ok(v1::CoordinatorMessage { body: Some(body) })).is_err() {
+            self.close();
+        }
+    }
+
+    /// Tells the worker what the stored plan means for it, if it has not been told.
+    pub fn update(&mut self, leader: &Leader) {
+        let instance = self.profile.instance;
+        let Some(report) = leader.report(instance, Instant::now()).filter(|_| !self.closed.is_cancelled()) else {
+            return;
+        };
+        if report.leaving && leader.plan().epoch_of(instance).is_none() {
+            self.send(coordinator_message::Body::Farewell(v1::Farewell {}));
+        } else if self.told != Some(leader.plan().revision())
+            && let Some(grant) = leader.grant(instance)
+        {
+            self.told = Some(grant.revision);
+            self.send(coordinator_message::Body::Grant(grant.into()));
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Fleet for Gate {
+    type JoinStream = ReceiverStream<Result<v1::CoordinatorMessage, Status>>;
+
+    async fn join(&self, request: Request<Streaming<v1::WorkerMessage>>) -> Result<Response<Self::JoinStream>, Status> {
+        let term = self.admit(&request, &[Audience::Worker])?;
+        let mut inbox = request.into_inner();
+        let first = timeout(term.timers.silence(), inbox.message()).await.unwrap_or(Ok(None))?;
+        let Some(worker_message::Body::Hello(hello)) = first.and_then(|message| message.body) else {
+            return Err(Status::invalid_argument("a stream must open with a Hello"));
+        };
+        if hello.protocol != PROTOCOL {
+            return Err(Status::failed_precondition(format!(
+                "the worker speaks protocol {}, and the coordinator {PROTOCOL}: run adjacent releases of shoal",
+                hello.protocol
+            )));
+        }
+        let profile = hello.profile()?;
+        let (outbox, messages) = mpsc::channel(OUTBOX);
+        let closed = term.ended.child_token();
+        let stream = Stream { term: term.clone(), profile: profile.clone(), outbox: outbox.clone() };
+        let session = Session { hello, profile, objects: BTreeMap::new(), outbox, closed: closed.clone(), told: None };
+        if let Some(replaced) = term.state().sessions.insert(session.profile.instance, session) {
+            replaced.close();
+        }
+        tokio::spawn(async move {
+            let end = closed.run_until_cancelled(stream.listen(inbox)).await;
+            stream.finish(end.and_then(Result::err));
+        });
+        Ok(Response::new(ReceiverStream::new(messages)))
+    }
+}
+
+/// The reading side of a session.
+struct Stream {
+    term: Arc<Term>,
+    profile: Profile,
+    outbox: Outbox,
+}
+
+impl Stream {
+    async fn listen(&self, mut inbox: Streaming<v1::WorkerMessage>) -> Result<(), Status> {
+        while let Some(message) = inbox.message().await? {
+            match message.body {
+                Some(worker_message::Body::Report(report)) => self.hear(report.try_into()?)?,
+                Some(worker_message::Body::Load(load)) => {
+                    if let Some(session) = self.term.state().sessions.get_mut(&self.profile.instance) {
+                        let known = |(shard, count): (String, u64)| Some((shard.parse().ok()?, count));
+                        session.objects = load.objects.into_iter().filter_map(known).collect();
+                    }
+                }
+                Some(worker_message::Body::Hello(_)) => return Err(Status::invalid_argument("a second Hello")),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn hear(&self, report: Report) -> Result<(), Status> {
+        let (state, now, condition) = (&mut *self.term.state(), Instant::now(), report.condition);
+        let before = state.leader.report(self.profile.instance, now).map(|report| report.condition);
+        let news = state.leader.hear(&self.profile, report, now);
+        if news.map_err(|taken| Status::already_exists(taken.to_string()))? {
+            self.term.news.notify_one();
+        }
+        if before != Some(condition) && matches!(condition, Condition::Paused | Condition::Standby) {
+            self.term.lease_wanted.notify_one();
+        }
+        if let Some(session) = state.sessions.get_mut(&self.profile.instance) {
+            session.update(&state.leader);
+        }
+        Ok(())
+    }
+
+    fn finish(&self, error: Option<Status>) {
+        if let Some(error) = error {
+            tracing::info!(worker = ?self.profile.name, cause = ?error.message(), "a worker's stream ended");
+            self.outbox.try_send(Err(error)).ok();
+        }
+        let (mut state, instance) = (self.term.state(), self.profile.instance);
+        // The worker may have opened another stream already.
+        if state.sessions.get(&instance).is_some_and(|session| session.outbox.same_channel(&self.outbox)) {
+            state.sessions.remove(&instance);
+            state.leader.closed(instance, Instant::now());
+            self.term.news.notify_one();
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! The leader's hold on the stored plan: every write is a compare-and-swap, and a plan that was lost is rebuilt.
+
+use shoal_api::{ClusterError, StoredPlan};
+use shoal_sharding::{DecodePlanError, Layout, Plan};
+
+use crate::{Coordinator, Error, STOCK_LEASE, metrics};
+
+pub(crate) struct PlanStore<'a> {
+    coordinator: &'a Coordinator,
+    /// The resourceVersion at which the ConfigMap was last seen, if it existed.
+    version: Option<String>,
+}
+
+/// What a look at the stored plan found.
+pub(crate) enum Finding {
+    /// It is what the leader last stored.
+    Unchanged,
+    /// It is the proposal whose write seemed to fail.
+    Proposal,
+    /// It was something else, and this has replaced it. Whatever the leader knew is void.
+    Replaced(Box<Plan>),
+    /// The API server did not say.
+    Unknown,
+}
+
+impl<'a> PlanStore<'a> {
+    pub fn new(coordinator: &'a Coordinator) -> Self {
+        Self { coordinator, version: None }
+    }
+
+    /// Stores the first plan of a term. `first_ever` says that no coordinator is known to have led before.
+    pub async fn take_up(&mut self, first_ever: bool) -> Result<Plan, Error> {
+        let directory = &self.coordinator.directory;
+        loop {
+            let attempt = async {
+                let stored = directory.read_plan().await?;
+                // Only a fleet that has never acted can skip the wait that follows a lost plan.
+                let pristine = first_ever && stored.is_none() && {
+                    let lease = directory.manager_lease(STOCK_LEASE).read().await?;
+                    lease.is_none_or(|lease| lease.record.holder != directory.identity())
+                };
+                Ok((stored, pristine))
+            };
+            if let Some((stored, pristine)) = noting_failure(attempt.await) {
+                let empty = Plan::new(Layout::default());
+                let plan = if pristine { empty.in_next_term() } else { self.successor(stored, &empty)? };
+                if self.write(&plan).await {
+                    return Ok(plan);
+                }
+            }
+            tokio::time::sleep(self.coordinator.timers.period()).await;
+        }
+    }
+
+    /// Returns whether `plan` is known to be stored. If not, it may still be.
+    pub async fn write(&mut self, plan: &Plan) -> bool {
+        let written = self.coordinator.directory.write_plan(plan, self.version.as_deref()).await;
+        let Some(version) = noting_failure(written) else { return false };
+        self.version = Some(version);
+        metrics::PLAN_WRITES.inc();
+        true
+    }
+
+    /// Compares the stored plan with the `known` one, and with a `proposal` that may have replaced that.
+    pub async fn verify(&mut self, known: &Plan, proposal: Option<&Plan>) -> Result<Finding, Error> {
+        let Some(stored) = noting_failure(self.coordinator.directory.read_plan().await) else {
+            return Ok(Finding::Unknown);
+        };
+        if let Some(StoredPlan { plan: Ok(plan), version }) = &stored
+            && (plan == known || Some(plan) == proposal)
+        {
+            self.version = Some(version.clone());
+            return Ok(if plan == known { Finding::Unchanged } else { Finding::Proposal });
+        }
+        // Until the replacement is stored, no proposal built on `known` may be.
+        let trusted = self.version.clone();
+        let plan = self.successor(stored, known)?;
+        if self.write(&plan).await {
+            return Ok(Finding::Replaced(plan.into()));
+        }
+        self.version = trusted;
+        Ok(Finding::Unknown)
+    }
+
+    /// The plan with which to take over from `stored`, given the newest one `known` to have existed.
+    fn successor(&mut self, stored: Option<StoredPlan>, known: &Plan) -> Result<Plan, Error> {
+        let directory = &self.coordinator.directory;
+        self.version = stored.as_ref().map(|stored| stored.version.clone());
+        let fault = match stored.map(|stored| stored.plan) {
+            Some(Ok(plan)) if known.revision() == 0 || plan.revision() > known.revision() => {
+                return Ok(plan.in_next_term());
+            }
+            Some(Ok(_)) => "it was edited, or an old copy was put back".into(),
+            Some(Err(damage @ DecodePlanError::Damaged(_))) => damage.to_string(),
+            Some(Err(newer @ DecodePlanError::Newer(_))) => {
+                return Err(Error::Plan(format!("{}/{}", directory.namespace(), directory.plan_name()), newer));
+            }
+            None => "it is missing".into(),
+        };
+        tracing::warn!(?fault, "rebuilding the plan: every shard waits out the timer");
+        metrics::PLAN_REBUILDS.inc();
+        Ok(known.rebuilt(self.coordinator.timers.permit()).in_next_term())
+    }
+}
+
+fn noting_failure<T>(result: Result<T, ClusterError>) -> Option<T> {
+    result.inspect_err(|error| tracing::warn!(%error, "cannot keep the plan")).ok()
+}

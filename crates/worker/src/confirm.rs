@@ -1,0 +1,80 @@
+//! The reads that keep the timer running, and the renewal of the manager Lease when no coordinator does it.
+
+use std::{convert::Infallible, sync::Arc};
+
+use shoal_api::{LeaseHandle, StoredLease};
+use shoal_sharding::DecodePlanError;
+use tokio::time::{Instant, timeout_at};
+
+use crate::{Worker, metrics, seat::Seat};
+
+pub(crate) struct Confirmer<'a> {
+    worker: &'a Worker,
+    seat: &'a Arc<Seat>,
+    lease: LeaseHandle,
+}
+
+impl<'a> Confirmer<'a> {
+    pub fn new(worker: &'a Worker, seat: &'a Arc<Seat>) -> Self {
+        Self { worker, seat, lease: worker.directory.manager_lease(&worker.manager_lease) }
+    }
+
+    /// Checks once a period, and whenever it is prompted.
+    pub async fn run(&self, mut last: Instant) -> Infallible {
+        loop {
+            timeout_at(last + self.worker.timers.period(), self.seat.recheck.notified()).await.ok();
+            last = self.check().await;
+        }
+    }
+
+    /// One round of reads. Returns when it began.
+    pub async fn check(&self) -> Instant {
+        let started = Instant::now();
+        let check = self.seat.ask(|follower| follower.begin_check(started.into_std()));
+        let (plan, lease) = tokio::join!(self.worker.directory.read_plan(), self.lease.read());
+
+        let mut trouble = plan.as_ref().err().or(lease.as_ref().err()).map(ToString::to_string);
+        let plan = match plan.ok().flatten().map(|stored| stored.plan) {
+            Some(Ok(plan)) => Some(plan),
+            Some(Err(newer @ DecodePlanError::Newer(_))) => {
+                trouble = Some(format!("cannot use the plan, because {newer}"));
+                None
+            }
+            // The coordinator is about to write one.
+            Some(Err(DecodePlanError::Damaged(_))) | None => None,
+        };
+        if let Some(cause) = &trouble {
+            tracing::warn!(?cause, "cannot confirm this worker's shards");
+        }
+        self.worker.health.set("plan", trouble.map_or(Ok(()), Err));
+
+        let mut neglected = false;
+        self.seat.step(|follower| {
+            let mut actions = plan.as_ref().map(|plan| follower.read_plan(check, plan)).unwrap_or_default();
+            if let Ok(lease) = &lease {
+                let (permit, renew) = follower.read_lease(check, lease.as_ref().map(|lease| lease.record.clone()));
+                actions.push(permit);
+                // A fleet with no plan should leave the cluster to stock.
+                neglected = renew && plan.is_some();
+            }
+            actions
+        });
+        if let Some(lease) = lease.ok().flatten().filter(|_| neglected) {
+            self.renew(&lease).await;
+        }
+        started
+    }
+
+    async fn renew(&self, seen: &StoredLease) {
+        let check = self.seat.ask(|follower| follower.begin_check(Instant::now().into_std()));
+        // Other workers may rely on a longer Lease than this one asks for.
+        let duration = seen.record.duration.max(self.worker.timers.lease());
+        match self.lease.hold(Some(seen), &seen.record.holder, duration).await {
+            Ok(renewed) => {
+                metrics::RENEWALS.inc();
+                self.seat.step(|follower| vec![follower.read_lease(check, Some(renewed.record)).0]);
+            }
+            Err(error) => tracing::debug!(%error, "could not renew the manager Lease"),
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! The worker's one stream to the leading coordinator, opened again whenever it ends.
+
+use std::{sync::Arc, time::Duration};
+
+use shoal_api::{
+    Audience, DialError, Malformed,
+    v1::{self, coordinator_message, fleet_client::FleetClient, worker_message::Body},
+};
+use shoal_sharding::handoff::{Grant, Report};
+use tokio::{
+    sync::{mpsc, watch},
+    time::{Instant, sleep, sleep_until},
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status};
+
+use crate::{Error, Worker, seat::Seat};
+
+/// Several tries fit in the half second for which a coordinator forgives a closed stream.
+const FIRST_RETRY: Duration = Duration::from_millis(25);
+
+/// A coordinator that is this many messages behind is not reading.
+const OUTBOX: usize = 64;
+
+/// Load is only shown to people, and counting has a cost.
+const HEARTBEATS_PER_LOAD: u32 = 5;
+
+#[derive(Debug, thiserror::Error)]
+enum Break {
+    #[error(transparent)]
+    Dial(#[from] DialError),
+    #[error("{}", .0.message())]
+    Status(#[from] Status),
+    #[error(transparent)]
+    Malformed(#[from] Malformed),
+    #[error("the coordinator closed the stream")]
+    Closed,
+    #[error("the coordinator is not reading")]
+    Stuck,
+}
+
+pub(crate) struct Link<'a> {
+    worker: &'a Worker,
+    seat: &'a Arc<Seat>,
+    hello: v1::Hello,
+    /// Whether a coordinator has answered on the present stream.
+    answered: watch::Sender<bool>,
+}
+
+impl<'a> Link<'a> {
+    pub fn new(worker: &'a Worker, seat: &'a Arc<Seat>, hello: v1::Hello) -> Self {
+        Self { worker, seat, hello, answered: watch::Sender::new(false) }
+    }
+
+    /// Returns once a coordinator is listening.
+    pub async fn reached(&self) {
+        self.answered.subscribe().wait_for(|answered| *answered).await.ok();
+    }
+
+    /// Returns when the coordinator bids farewell, or keeps refusing a worker that it never admitted.
+    pub async fn run(&self) -> Result<(), Error> {
+        let timers = self.worker.timers;
+        let (mut pause, mut logged) = (FIRST_RETRY, String::new());
+        let (mut ever_admitted, mut refused_since) = (false, None);
+        loop {
+            let Err(cause) = self.converse().await else { return Ok(()) };
+            if self.answered.send_replace(false) {
+                (ever_admitted, pause, logged) = (true, FIRST_RETRY, String::new());
+            }
+            let message = cause.to_string();
+            let refusal = [Code::AlreadyExists, Code::FailedPrecondition, Code::InvalidArgument];
+            if matches!(&cause, Break::Status(status) if refusal.contains(&status.code())) {
+                self.worker.health.set("membership", Err(message.clone()));
+                // By then a dead namesake has been found out.
+                if !ever_admitted && refused_since.get_or_insert_with(Instant::now).elapsed() > timers.permit() {
+                    return Err(Error::Refused(message));
+                }
+            }
+            if message != logged {
+                tracing::info!(cause = ?message, "waiting for a coordinator");
+                logged = message;
+            }
+            sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            pause = (pause * 2).min(timers.heartbeat());
+        }
+    }
+
+    async fn converse(&self) -> Result<(), Break> {
+        let channel = self.worker.directory.dial(Audience::Worker).await?;
+        let (outbox, messages) = mpsc::channel(OUTBOX);
+        let send = |body| outbox.try_send(v1::WorkerMessage { body: Some(body) }).map_err(|_| Break::Stuck);
+        send(Body::Hello(self.hello.clone()))?;
+        let mut inbox = FleetClient::new(channel).join(ReceiverStream::new(messages)).await?.into_inner();
+
+        let mut status = self.worker.engine.status();
+        let heartbeat = self.worker.timers.heartbeat();
+        let (mut sent, mut report_due, mut load_due) = (Report::default(), Instant::now(), Instant::now());
+        loop {
+            let (report, now) = (self.seat.report(), Instant::now());
+            sent.sequence = report.sequence;
+            if report != sent || report_due <= now {
+                // A closed outbox is explained by the inbox, which has the coordinator's reason.
+                if !outbox.is_closed() {
+                    if report.serving != sent.serving || load_due <= now {
+                        send(Body::Load(self.load()))?;
+                        load_due = now + heartbeat * HEARTBEATS_PER_LOAD;
+                    }
+                    send(Body::Report(report.clone().into()))?;
+                }
+                (sent, report_due) = (report, now + heartbeat);
+            }
+            tokio::select! {
+                message = inbox.message() => match message?.ok_or(Break::Closed)?.body {
+                    Some(coordinator_message::Body::Grant(grant)) => self.follow(grant.try_into()?),
+                    Some(coordinator_message::Body::Recheck(_)) => self.seat.recheck.notify_one(),
+                    Some(coordinator_message::Body::Farewell(_)) => return Ok(()),
+                    None => {}
+                },
+                Ok(()) = status.changed() => {}
+                () = self.seat.changed.notified() => {}
+                () = sleep_until(report_due) => {}
+            }
+        }
+    }
+
+    fn follow(&self, grant: Grant) {
+        if !self.answered.send_replace(true) {
+            self.worker.health.set("membership", Ok(()));
+        }
+        self.seat.step(|follower| follower.follow(grant));
+    }
+
+    fn load(&self) -> v1::Load {
+        let objects = self.worker.engine.objects_by_shard().into_iter().filter(|(_, count)| *count > 0);
+        v1::Load { objects: objects.map(|(shard, count)| (shard.to_string(), count)).collect() }
+    }
+}

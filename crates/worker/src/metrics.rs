@@ -1,0 +1,30 @@
+//! The metrics of a worker's place in the fleet. Those of its controllers belong to the runtime.
+
+use std::sync::LazyLock;
+
+use prometheus::{IntCounter, IntGauge, register_int_counter, register_int_gauge};
+use shoal_sharding::{Epoch, ShardSet, handoff::Condition};
+
+const ONCE: &str = "each metric is registered once";
+
+static EPOCH: LazyLock<IntGauge> = LazyLock::new(|| {
+    register_int_gauge!("shoal_worker_epoch", "The worker's epoch, or 0 before it joins.").expect(ONCE)
+});
+
+static ACTIVE: LazyLock<IntGauge> =
+    LazyLock::new(|| register_int_gauge!("shoal_worker_active", "1 while the worker may write.").expect(ONCE));
+
+static SHARDS: LazyLock<IntGauge> =
+    LazyLock::new(|| register_int_gauge!("shoal_worker_shards", "Shards that the worker holds.").expect(ONCE));
+
+pub(crate) static RENEWALS: LazyLock<IntCounter> = LazyLock::new(|| {
+    let help = "Renewals of the manager Lease by this worker, in place of a coordinator.";
+    register_int_counter!("shoal_worker_lease_renewals_total", help).expect(ONCE)
+});
+
+pub(crate) fn publish(epoch: Epoch, condition: Condition, holding: ShardSet) {
+    EPOCH.set(epoch.0 as i64);
+    ACTIVE.set((condition == Condition::Active).into());
+    SHARDS.set(holding.len() as i64);
+    LazyLock::force(&RENEWALS);
+}

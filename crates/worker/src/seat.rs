@@ -1,0 +1,125 @@
+//! Joins the protocol's state machine to the engine. Each step and its actions happen under one lock, in order.
+
+use std::{sync::Arc, time::Instant};
+
+use parking_lot::Mutex;
+use shoal_runtime::Engine;
+use shoal_sharding::{
+    Epoch,
+    handoff::{Action, Condition, Follower, Release, Report},
+};
+use tokio::{sync::Notify, task::JoinSet};
+
+use crate::metrics;
+
+pub(crate) struct Seat {
+    engine: Engine,
+    state: Mutex<State>,
+    /// The next report may differ from the last.
+    pub changed: Notify,
+    /// The plan and the manager Lease should be read now.
+    pub recheck: Notify,
+}
+
+struct State {
+    follower: Follower,
+    releases: JoinSet<()>,
+    epoch: Epoch,
+    logged: Condition,
+}
+
+impl Seat {
+    pub fn new(follower: Follower, engine: Engine) -> Self {
+        let state = State { follower, releases: JoinSet::new(), epoch: Epoch::default(), logged: Condition::Starting };
+        Self { engine, state: Mutex::new(state), changed: Notify::new(), recheck: Notify::new() }
+    }
+
+    /// Asks the follower something that calls for no action.
+    pub fn ask<T>(&self, question: impl FnOnce(&Follower) -> T) -> T {
+        question(&self.state.lock().follower)
+    }
+
+    /// Takes one step of the protocol, and does what it calls for.
+    pub fn step(self: &Arc<Self>, step: impl FnOnce(&mut Follower) -> Vec<Action>) {
+        let mut state = self.state.lock();
+        self.observe(&mut state);
+        for action in step(&mut state.follower) {
+            self.act(&mut state, action);
+        }
+        state.publish();
+        self.changed.notify_one();
+    }
+
+    pub fn report(&self) -> Report {
+        let mut state = self.state.lock();
+        self.observe(&mut state);
+        state.publish();
+        state.follower.report(Instant::now())
+    }
+
+    /// Asks to be relieved. Returns whether the worker was ever admitted.
+    pub fn leave(&self) -> bool {
+        let mut state = self.state.lock();
+        state.follower.leave();
+        self.changed.notify_one();
+        state.epoch != Epoch::default()
+    }
+
+    fn observe(&self, state: &mut State) {
+        let status = self.engine.status();
+        let status = status.borrow();
+        state.follower.observe(status.synced, status.serving);
+    }
+
+    fn act(self: &Arc<Self>, state: &mut State, action: Action) {
+        match action {
+            Action::Permit(Some(deadline)) => self.engine.permit_until(deadline.into()),
+            Action::Permit(None) => self.engine.revoke_permit(),
+            Action::Abandon(shards) => {
+                state.releases.abort_all();
+                if !shards.is_empty() {
+                    tracing::warn!(shards = shards.len(), "this worker's epoch has ended: dropping its shards");
+                    self.engine.abandon(shards);
+                }
+            }
+            Action::Enter(epoch) => {
+                tracing::info!(%epoch, "joined the fleet");
+                state.epoch = epoch;
+                self.engine.set_epoch(epoch.0);
+                self.recheck.notify_one();
+            }
+            Action::Arrange(layout) => self.engine.set_layout(layout),
+            Action::Release(release) => {
+                tracing::info!(shards = release.shards.len(), "releasing shards");
+                while state.releases.try_join_next().is_some() {}
+                state.releases.spawn(self.clone().release(release));
+            }
+            Action::Acquire(shards, versions) => {
+                tracing::info!(shards = shards.len(), handed_over = versions.is_some(), "acquiring shards");
+                self.engine.acquire(shards, versions);
+            }
+        }
+    }
+
+    async fn release(self: Arc<Self>, release: Release) {
+        let handoff = self.engine.release(release.shards).await;
+        self.state.lock().follower.released(release, handoff.versions, handoff.unsettled);
+        self.changed.notify_one();
+    }
+}
+
+impl State {
+    fn publish(&mut self) {
+        let condition = self.follower.condition(Instant::now());
+        metrics::publish(self.epoch, condition, self.follower.holding());
+        match (std::mem::replace(&mut self.logged, condition), condition) {
+            (before, now) if before == now => {}
+            (_, Condition::Active) => tracing::info!("active"),
+            (_, Condition::Standby) => tracing::info!("standing by: the fleet does not hold the manager Lease"),
+            (Condition::Active, Condition::Paused) => {
+                tracing::warn!("paused: cannot confirm the plan and the manager Lease")
+            }
+            _ => {}
+        }
+    }
+}
