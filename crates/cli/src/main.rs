@@ -1,3 +1,127 @@
-//! A sharded kube-controller-manager.
+//! The `shoal` command.
 
-fn main() {}
+mod admin;
+mod demo;
+mod flags;
+mod serve;
+
+use std::{io::IsTerminal, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+use tracing_subscriber::{EnvFilter, filter::LevelFilter};
+
+use crate::{
+    admin::{Format, Target},
+    flags::{CoordinatorFlags, FleetFlags, ProcessFlags, WorkerFlags},
+};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// A sharded kube-controller-manager: a fleet in which every replica works.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten, next_help_heading = "Fleet")]
+    fleet: FleetFlags,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a coordinator, which divides the shards among the workers
+    Coordinator {
+        #[command(flatten)]
+        process: ProcessFlags,
+        #[command(flatten)]
+        coordinator: CoordinatorFlags,
+    },
+    /// Run a worker, which runs the controllers for its shards
+    Worker {
+        #[command(flatten)]
+        process: ProcessFlags,
+        #[command(flatten)]
+        worker: WorkerFlags,
+    },
+    /// Run a coordinator and a worker in one process; several of these form a fleet
+    Standalone {
+        #[command(flatten)]
+        process: ProcessFlags,
+        #[command(flatten)]
+        coordinator: CoordinatorFlags,
+        #[command(flatten)]
+        worker: WorkerFlags,
+    },
+    /// Take a tour of a fleet on a local cluster, which then stays up for kubectl
+    Demo {
+        /// Stop after the tour
+        #[arg(long)]
+        exit: bool,
+    },
+    /// Show the state of the fleet
+    Status(Format),
+    /// List the workers
+    Workers(Format),
+    /// List the shards, and who serves each
+    Shards(Format),
+    /// Say which worker serves an object
+    Locate {
+        /// The object, such as namespace/shop or deployment/web
+        #[arg(value_name = "KIND/NAME")]
+        target: Target,
+        /// The object's namespace
+        #[arg(long = "in", value_name = "NAMESPACE", default_value = "default", value_parser = flags::namespace)]
+        within: String,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    // One thread: a fleet grows by adding workers, and a thread that is never handed work costs the least.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let result = runtime.map_err(Into::into).and_then(|runtime| {
+        let result = runtime.block_on(run(arguments));
+        // A name lookup that hangs must not hold up the exit.
+        runtime.shutdown_background();
+        result
+    });
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let lines: Vec<_> = error.to_string().lines().map(admin::printable).collect();
+            eprintln!("error: {}", lines.join("\n    "));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(Arguments { command, fleet }: Arguments) -> anyhow::Result<()> {
+    let serve = async |process, coordinator, worker| {
+        start_logging();
+        serve::run(&fleet, process, coordinator, worker).await
+    };
+    match command {
+        Command::Coordinator { process, coordinator } => serve(process, Some(coordinator), None).await,
+        Command::Worker { process, worker } => serve(process, None, Some(worker)).await,
+        Command::Standalone { process, coordinator, worker } => serve(process, Some(coordinator), Some(worker)).await,
+        Command::Demo { exit } => demo::run(exit).await,
+        Command::Status(format) => admin::status(&fleet, format).await,
+        Command::Workers(format) => admin::workers(&fleet, format).await,
+        Command::Shards(format) => admin::shards(&fleet, format).await,
+        Command::Locate { target, within, format } => admin::locate(&fleet, &target, &within, format).await,
+    }
+}
+
+fn start_logging() {
+    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).with_env_var("SHOAL_LOG");
+    let logs = tracing_subscriber::fmt().with_env_filter(filter.from_env_lossy());
+    logs.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).init();
+}
+
+#[test]
+fn the_command_line_is_consistent() {
+    <Arguments as clap::CommandFactory>::command().debug_assert();
+}

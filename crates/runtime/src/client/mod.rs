@@ -34,6 +34,7 @@ pub struct Client {
     pool: Arc<Pool>,
     kube: kube::Client,
     root_ca: Option<Arc<str>>,
+    server: http::Uri,
 }
 
 /// Which objects of a kind to list or watch.
@@ -98,12 +99,23 @@ impl Client {
                 .service(transport),
         );
         let kube = kube::Client::new(service.clone(), &config.default_namespace);
-        Ok(Self { service, pool, kube, root_ca: config::root_ca_pem(&config).map(Arc::from) })
+        Ok(Self {
+            service,
+            pool,
+            kube,
+            root_ca: config::root_ca_pem(&config).map(Arc::from),
+            server: config.cluster_url,
+        })
     }
 
     /// A client for kube's typed calls, on the same connections. It has no timeouts and no retries.
     pub fn kube(&self) -> kube::Client {
         self.kube.clone()
+    }
+
+    /// The API server's address.
+    pub fn server(&self) -> &http::Uri {
+        &self.server
     }
 
     /// The certificates by which the kubeconfig trusts the server.

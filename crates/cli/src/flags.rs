@@ -1,0 +1,212 @@
+//! The flags that several commands share, and the checks on their values. Those that stock has keep its spelling.
+
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+use anyhow::anyhow;
+use clap::{ArgAction, Args};
+use shoal_api::Directory;
+use shoal_coordinator::STOCK_LEASE;
+use shoal_runtime::{Client, ClientOptions, ConnectError};
+use shoal_sharding::{FleetName, Timers};
+
+/// Which fleet, in which cluster.
+#[derive(Args)]
+pub struct FleetFlags {
+    /// The kubeconfig [default: $KUBECONFIG, then in-cluster, then ~/.kube/config]
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context
+    #[arg(long, global = true, value_name = "NAME")]
+    context: Option<String>,
+    /// The fleet's own namespace
+    #[arg(long, short, global = true, default_value = "kube-system", value_parser = namespace)]
+    namespace: String,
+    /// The fleet's name
+    #[arg(long, global = true, value_name = "NAME", default_value_t)]
+    pub fleet: FleetName,
+}
+
+impl FleetFlags {
+    pub async fn client(&self) -> Result<Client, ConnectError> {
+        let user_agent = concat!("shoal/", env!("CARGO_PKG_VERSION")).into();
+        Client::connect(&ClientOptions {
+            kubeconfig: self.kubeconfig.clone(),
+            context: self.context.clone(),
+            user_agent,
+        })
+        .await
+    }
+
+    pub fn directory(&self, client: &Client, timeout: Duration) -> Directory {
+        Directory::new(client.kube(), self.namespace.clone(), self.fleet.clone(), timeout)
+    }
+}
+
+/// What every long-running process takes.
+#[derive(Args)]
+pub struct ProcessFlags {
+    /// This process's name in the fleet [default: the host's name and the process id]
+    #[arg(long, value_parser = object_name)]
+    name: Option<String>,
+    /// Serve /metrics, /healthz and /readyz here, over plain HTTP
+    #[arg(long, value_name = "ADDR", value_parser = listen_address)]
+    pub metrics_listen: Option<SocketAddr>,
+    /// How long a Lease must go unrenewed before another may take it
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = duration)]
+    leader_elect_lease_duration: Duration,
+    /// How long a process goes on acting after it last confirmed its right to
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration)]
+    leader_elect_renew_deadline: Duration,
+    /// How often Leases are read and renewed
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = duration)]
+    leader_elect_retry_period: Duration,
+}
+
+impl ProcessFlags {
+    pub fn name(&self) -> String {
+        self.name.clone().unwrap_or_else(|| {
+            let host = std::fs::read_to_string("/proc/sys/kernel/hostname").ok();
+            let host = host.and_then(|host| object_name(&host.trim().to_lowercase()).ok());
+            format!("{}-{}", host.as_deref().unwrap_or("shoal"), std::process::id())
+        })
+    }
+
+    pub fn timers(&self) -> anyhow::Result<Timers> {
+        Timers::new(self.leader_elect_lease_duration, self.leader_elect_renew_deadline, self.leader_elect_retry_period)
+            .map_err(|error| anyhow!("{error}; correct the --leader-elect-* flags"))
+    }
+}
+
+#[derive(Args)]
+pub struct CoordinatorFlags {
+    /// Serve gRPC here; the default suits only a fleet on one machine
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:0", value_parser = listen_address)]
+    pub listen: SocketAddr,
+    /// The HOST or HOST:PORT at which others reach --listen [default: its address, or else the one that leads to the
+    /// API server]
+    #[arg(long, value_name = "ADDR", value_parser = advertised)]
+    pub advertise_address: Option<Advertised>,
+    /// How long the fleet's certificates last
+    #[arg(long, hide = true, default_value = "2160h", value_parser = certificate_lifetime)]
+    pub certificate_lifetime: Duration,
+}
+
+#[derive(Args)]
+pub struct WorkerFlags {
+    /// The controllers to run: * for those that are on by default, NAME to add one, -NAME to leave one out
+    #[arg(long, value_name = "LIST", default_value = "*", value_delimiter = ',', allow_hyphen_values = true)]
+    pub controllers: Vec<String>,
+    /// The CA bundle to publish in every namespace [default: the kubeconfig's]
+    #[arg(long, value_name = "FILE")]
+    pub root_ca_file: Option<PathBuf>,
+    /// Label objects with their slot, so that each worker is sent only its own
+    #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set)]
+    #[arg(num_args = 0..=1, default_missing_value = "true")]
+    pub label_objects: bool,
+    /// Limit this worker to so many writes a second [default: adapt to the API server]
+    #[arg(long, value_name = "RATE", value_parser = rate)]
+    pub kube_api_qps: Option<f64>,
+    /// How many writes may exceed --kube-api-qps in a burst
+    #[arg(long, value_name = "COUNT", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    pub kube_api_burst: u32,
+    /// The Lease in kube-system that the fleet must hold to act
+    #[arg(long, value_name = "NAME", default_value = STOCK_LEASE, value_parser = object_name)]
+    pub leader_elect_resource_name: String,
+    /// How long a watch may be silent before it is opened again
+    #[arg(long, hide = true, value_parser = duration)]
+    pub watch_silence: Option<Duration>,
+}
+
+/// A host, with a port unless it is the listener's.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Advertised {
+    pub host: String,
+    pub port: Option<u16>,
+}
+
+fn dns_name(text: &str, longest: usize, separators: &[char]) -> bool {
+    let inner = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || separators.contains(&c);
+    (1..=longest).contains(&text.len()) && text.chars().all(inner) && text.trim_matches(separators) == text
+}
+
+pub fn namespace(text: &str) -> Result<String, &'static str> {
+    dns_name(text, 63, &['-']).then(|| text.into()).ok_or("use up to 63 lower-case letters, digits and inner hyphens")
+}
+
+fn object_name(text: &str) -> Result<String, &'static str> {
+    let valid = dns_name(text, 253, &['-', '.']);
+    valid.then(|| text.into()).ok_or("use up to 253 lower-case letters, digits, and inner hyphens and dots")
+}
+
+/// Accepts Go's `:8080` too.
+fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let any = if text.starts_with(':') { "0.0.0.0" } else { "" };
+    let text = format!("{any}{}", text.replace("localhost:", "127.0.0.1:"));
+    text.parse().map_err(|_| "use an IP address and a port, such as 127.0.0.1:8080, [::]:8080 or :8080")
+}
+
+fn advertised(text: &str) -> Result<Advertised, &'static str> {
+    const USAGE: &str = "use a host name or an IP address that others can reach, with or without a port";
+    if let Ok(ip) = text.parse::<std::net::Ipv6Addr>() {
+        return advertised(&format!("[{ip}]"));
+    }
+    let (host, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
+        Some((host, port)) => (host, Some(port.parse::<std::num::NonZeroU16>().map_err(|_| USAGE)?.get())),
+        None => (text, None),
+    };
+    let valid = match format!("{host}:0").parse::<SocketAddr>() {
+        Ok(address) => !address.ip().is_unspecified(),
+        Err(_) => object_name(&host.to_lowercase()).is_ok(),
+    };
+    valid.then(|| Advertised { host: host.into(), port }).ok_or(USAGE)
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let parsed = text.parse::<kube::core::Duration>().ok().filter(|parsed| !parsed.is_negative());
+    parsed.map(Duration::from).filter(|parsed| !parsed.is_zero()).ok_or("use a positive duration, such as 15s or 500ms")
+}
+
+fn certificate_lifetime(text: &str) -> Result<Duration, &'static str> {
+    let allowed = Duration::from_secs(3)..=Duration::from_secs(87_600 * 60 * 60);
+    duration(text).ok().filter(|lifetime| allowed.contains(lifetime)).ok_or("use a duration from 3s to 87600h")
+}
+
+fn rate(text: &str) -> Result<f64, &'static str> {
+    let rate = text.parse().ok().filter(|rate| (0.001..=1e9).contains(rate));
+    rate.ok_or("use a positive number, or leave the flag out for no fixed limit")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_to_advertise_may_leave_out_the_port() {
+        let cases = [
+            ("10.0.0.1", "10.0.0.1", None),
+            ("node-1.example:7443", "node-1.example", Some(7443)),
+            ("fd00::1", "[fd00::1]", None),
+            ("[fd00::1]:7443", "[fd00::1]", Some(7443)),
+        ];
+        for (text, host, port) in cases {
+            assert_eq!(advertised(text), Ok(Advertised { host: host.into(), port }));
+        }
+        for text in ["", ":7443", "0.0.0.0:7443", "::", "a:0", "a:b", "a/b", "a@b"] {
+            assert!(advertised(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn listen_addresses_take_gos_forms() {
+        assert_eq!(listen_address(":80").unwrap().to_string(), "0.0.0.0:80");
+        assert_eq!(listen_address("localhost:80").unwrap().to_string(), "127.0.0.1:80");
+        assert!(listen_address("80").is_err());
+    }
+
+    #[test]
+    fn numbers_out_of_range_are_refused() {
+        assert_eq!(duration("1m30s"), Ok(Duration::from_secs(90)));
+        assert!(["", "5", "-1s", "0s"].into_iter().all(|text| duration(text).is_err()));
+        assert!(["0", "-1", "NaN", "inf"].into_iter().all(|text| rate(text).is_err()));
+    }
+}

@@ -1,0 +1,173 @@
+//! The long-running commands: a coordinator, a worker, or both.
+//!
+//! Whatever can be wrong with the command line is found before the first request to the API server.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use shoal_api::{Directory, LeaderAddress};
+use shoal_controllers::Settings;
+use shoal_coordinator::Coordinator;
+use shoal_runtime::{Client, Engine, EngineOptions, Health, RateLimit, ops};
+use shoal_sharding::Timers;
+use shoal_worker::Worker;
+use tokio::{
+    net::{TcpListener, UdpSocket},
+    signal::unix::{SignalKind, signal},
+};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use crate::flags::{Advertised, CoordinatorFlags, FleetFlags, ProcessFlags, WorkerFlags};
+
+/// What a coordinator and a worker in one process share.
+struct Process {
+    name: String,
+    timers: Timers,
+    client: Client,
+    directory: Directory,
+    health: Health,
+}
+
+pub async fn run(
+    fleet: &FleetFlags,
+    flags: ProcessFlags,
+    coordinator: Option<CoordinatorFlags>,
+    worker: Option<WorkerFlags>,
+) -> Result<()> {
+    let stop = stop_on_signal()?;
+    let (timers, client) = (flags.timers()?, fleet.client().await?);
+    // A call that hangs must leave time for another before the timer runs out.
+    let directory = fleet.directory(&client, timers.permit() / 2);
+    let process = Process { name: flags.name(), timers, client, directory, health: Health::default() };
+
+    let worker = worker.map(|flags| process.worker(flags)).transpose()?;
+    let coordinator = match coordinator {
+        Some(flags) => Some(process.coordinator(flags).await?),
+        None => None,
+    };
+    let _probes = match flags.metrics_listen {
+        Some(address) => {
+            let serve = ops::Listener::bind(address).await?.serve(process.health.clone());
+            Some(AbortOnDropHandle::new(tokio::spawn(serve)))
+        }
+        None => None,
+    };
+
+    tracing::info!(name = process.name, version = env!("CARGO_PKG_VERSION"), "starting");
+    let mut needed: Vec<_> = worker.iter().flat_map(Worker::permissions).collect();
+    needed.extend(coordinator.iter().flat_map(|(coordinator, _)| coordinator.permissions()));
+    let Some(checked) = stop.run_until_cancelled(process.client.preflight(&needed, &process.health)).await else {
+        return Ok(());
+    };
+    checked?;
+
+    // The coordinator outlives the worker, whose handoff may need it. If either fails, the other stops in good order.
+    let worker_done = CancellationToken::new();
+    let work = async {
+        let _done = worker_done.drop_guard_ref();
+        let Some(worker) = &worker else {
+            stop.cancelled().await;
+            return Ok(());
+        };
+        worker.run(stop.cancelled()).await
+    };
+    let coordinate = async {
+        let Some((coordinator, listener)) = coordinator else { return Ok(()) };
+        let _stop = stop.drop_guard_ref();
+        coordinator.run(listener, worker_done.cancelled()).await
+    };
+    let (worked, coordinated) = tokio::join!(work, coordinate);
+    coordinated?;
+    Ok(worked?)
+}
+
+/// Cancelled by SIGTERM or SIGINT. A second signal ends the process at once.
+pub fn stop_on_signal() -> Result<CancellationToken> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let stop = CancellationToken::new();
+    let stopping = stop.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            if stopping.is_cancelled() {
+                std::process::exit(1);
+            }
+            stopping.cancel();
+        }
+    });
+    Ok(stop)
+}
+
+impl Process {
+    fn worker(&self, mut flags: WorkerFlags) -> Result<Worker> {
+        let root_ca = match &flags.root_ca_file {
+            Some(path) => {
+                let pem = std::fs::read_to_string(path)
+                    .map_err(|error| anyhow!("cannot read {path:?}: {error}; correct --root-ca-file"))?;
+                // It is published to everyone in the cluster.
+                let only_certificates =
+                    pem.contains("-----BEGIN CERTIFICATE-----") && !pem.contains("PRIVATE KEY-----");
+                ensure!(only_certificates, "{path:?} must hold PEM certificates and no key; correct --root-ca-file");
+                Some(pem)
+            }
+            None => self.client.root_ca_pem(),
+        };
+        // As in stock, `--controllers=` is an empty list.
+        flags.controllers.retain(|choice| !choice.is_empty());
+        let controllers = shoal_controllers::select(&flags.controllers, &Settings { root_ca })?;
+        let names = controllers.iter().map(|controller| controller.name().to_owned()).collect();
+        let options = EngineOptions {
+            fleet: self.directory.fleet().clone(),
+            label_objects: flags.label_objects,
+            rate_limit: flags.kube_api_qps.map(|qps| RateLimit { qps, burst: flags.kube_api_burst }),
+            watch_silence: flags.watch_silence.unwrap_or(EngineOptions::default().watch_silence),
+        };
+        Ok(Worker {
+            name: self.name.clone(),
+            directory: self.directory.clone(),
+            manager_lease: flags.leader_elect_resource_name,
+            timers: self.timers,
+            engine: Engine::start(self.client.clone(), options, controllers, self.health.clone()),
+            controllers: names,
+            health: self.health.clone(),
+        })
+    }
+
+    async fn coordinator(&self, flags: CoordinatorFlags) -> Result<(Coordinator, TcpListener)> {
+        let listener = TcpListener::bind(flags.listen).await.map_err(|error| {
+            anyhow!("cannot listen on {}: {error}; free that address, or choose another with --listen", flags.listen)
+        })?;
+        let bound = listener.local_addr()?;
+        let address = match flags.advertise_address {
+            Some(Advertised { host, port }) => format!("{host}:{}", port.unwrap_or(bound.port())),
+            None if bound.ip().is_unspecified() => {
+                let outward = outward_address(&self.client, bound).await;
+                outward.context("cannot tell this machine's address; give it with --advertise-address")?.to_string()
+            }
+            None => bound.to_string(),
+        };
+        let coordinator = Coordinator {
+            directory: self.directory.clone(),
+            identity: LeaderAddress { name: self.name.clone(), address },
+            timers: self.timers,
+            certificate_lifetime: flags.certificate_lifetime,
+            health: self.health.clone(),
+        };
+        Ok((coordinator, listener))
+    }
+}
+
+/// A wildcard address, narrowed to the one from which this machine reaches the API server.
+async fn outward_address(client: &Client, bound: SocketAddr) -> Option<SocketAddr> {
+    let host = client.server().host()?.trim_matches(['[', ']']);
+    let server = tokio::net::lookup_host((host, 443)).await.ok()?.find(|server| server.is_ipv4() || bound.is_ipv6())?;
+    let any: SocketAddr =
+        if server.is_ipv4() { (Ipv4Addr::UNSPECIFIED, 0).into() } else { (Ipv6Addr::UNSPECIFIED, 0).into() };
+    // Connecting a UDP socket only picks a route. Nothing is sent.
+    let socket = UdpSocket::bind(any).await.ok()?;
+    socket.connect(server).await.ok()?;
+    Some(SocketAddr::new(socket.local_addr().ok()?.ip(), bound.port()))
+}
