@@ -80,7 +80,12 @@ impl Member {
             .arg(format!("--metrics-listen={metrics_address}"))
             .args(fleet.identifying_flags())
             .args(&spec.args);
-        Ok(Self { process: Arc::new(cluster.spawn(&spec.name, &mut command)?), spec, metrics_address })
+        // Fleets that share a cluster must not share logs.
+        let log = match fleet.identifying_flags().is_empty() {
+            true => spec.name.clone(),
+            false => format!("{}.{}.{}", fleet.namespace, fleet.name, spec.name),
+        };
+        Ok(Self { process: Arc::new(cluster.spawn(&log, &mut command)?), spec, metrics_address })
     }
 
     /// Its `--name`.
