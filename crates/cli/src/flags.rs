@@ -103,10 +103,10 @@ pub struct WorkerFlags {
     #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set)]
     #[arg(num_args = 0..=1, default_missing_value = "true")]
     pub label_objects: bool,
-    /// Limit this worker to so many writes a second [default: adapt to the API server]
+    /// Limit this worker's controllers to so many requests a second [default: adapt to the API server]
     #[arg(long, value_name = "RATE", value_parser = rate)]
     pub kube_api_qps: Option<f64>,
-    /// How many writes may exceed --kube-api-qps in a burst
+    /// How many requests may exceed --kube-api-qps in a burst
     #[arg(long, value_name = "COUNT", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
     pub kube_api_burst: u32,
     /// The Lease in kube-system that the fleet must hold to act

@@ -144,7 +144,7 @@ impl Process {
         let address = match flags.advertise_address {
             Some(Advertised { host, port }) => format!("{host}:{}", port.unwrap_or(bound.port())),
             None if bound.ip().is_unspecified() => {
-                let outward = outward_address(&self.client, bound).await;
+                let outward = outward_address(self.client.server().host().unwrap_or_default(), bound).await;
                 outward.context("cannot tell this machine's address; give it with --advertise-address")?.to_string()
             }
             None => bound.to_string(),
@@ -161,8 +161,8 @@ impl Process {
 }
 
 /// A wildcard address, narrowed to the one from which this machine reaches the API server.
-async fn outward_address(client: &Client, bound: SocketAddr) -> Option<SocketAddr> {
-    let host = client.server().host()?.trim_matches(['[', ']']);
+async fn outward_address(api_server: &str, bound: SocketAddr) -> Option<SocketAddr> {
+    let host = api_server.trim_matches(['[', ']']);
     let server = tokio::net::lookup_host((host, 443)).await.ok()?.find(|server| server.is_ipv4() || bound.is_ipv6())?;
     let any: SocketAddr =
         if server.is_ipv4() { (Ipv4Addr::UNSPECIFIED, 0).into() } else { (Ipv6Addr::UNSPECIFIED, 0).into() };
@@ -170,4 +170,10 @@ async fn outward_address(client: &Client, bound: SocketAddr) -> Option<SocketAdd
     let socket = UdpSocket::bind(any).await.ok()?;
     socket.connect(server).await.ok()?;
     Some(SocketAddr::new(socket.local_addr().ok()?.ip(), bound.port()))
+}
+
+#[tokio::test]
+async fn a_wildcard_becomes_the_address_that_leads_to_the_api_server() {
+    let outward = outward_address("127.0.0.1", (Ipv4Addr::UNSPECIFIED, 7443).into()).await;
+    assert_eq!(outward, Some((Ipv4Addr::LOCALHOST, 7443).into()));
 }

@@ -13,7 +13,7 @@ use shoal_sharding::{
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Code, Request, Response, Status, Streaming};
 
 use crate::{server::Gate, term::Term};
 
@@ -136,8 +136,9 @@ impl Stream {
     }
 
     fn finish(&self, error: Option<Status>) {
-        if let Some(error) = error {
-            tracing::info!(worker = ?self.profile.name, cause = ?error.message(), "a worker's stream ended");
+        // A connection that drops has no code, and shows in what becomes of the worker.
+        if let Some(error) = error.filter(|error| error.code() != Code::Unknown) {
+            tracing::info!(worker = ?self.profile.name, cause = ?error.message(), "ending a worker's stream");
             self.outbox.try_send(Err(error)).ok();
         }
         let (mut state, instance) = (self.term.state(), self.profile.instance);

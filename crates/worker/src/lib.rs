@@ -25,7 +25,7 @@ use crate::{confirm::Confirmer, link::Link, seat::Seat};
 #[non_exhaustive]
 pub enum Error {
     /// The coordinator would not let it join.
-    #[error("the coordinator refuses this worker: {}", .0.escape_debug())]
+    #[error("the coordinator refuses this worker: {0}")]
     Refused(String),
     /// The controllers cannot go on.
     #[error(transparent)]
