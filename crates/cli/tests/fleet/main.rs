@@ -1,0 +1,26 @@
+//! Fleets of real processes, on one real cluster.
+//!
+//! Each test has a fleet of its own, kept in the test's namespace. Those whose fleets run controllers act on the whole
+//! cluster, and so run alone.
+
+mod admin;
+mod bad_input;
+mod coordinators;
+mod membership;
+mod plan;
+mod rig;
+mod security;
+
+use shoal_testbed::harness::{self, Setup};
+
+fn main() -> std::process::ExitCode {
+    let modules = [
+        admin::tests(),
+        bad_input::tests(),
+        coordinators::tests(),
+        membership::tests(),
+        plan::tests(),
+        security::tests(),
+    ];
+    harness::run(Setup::NoManager, modules)
+}

@@ -1,0 +1,100 @@
+//! The stored plan is damaged, deleted, put back, or written by a newer release.
+
+use std::time::Instant;
+
+use shoal_api::PLAN_KEY;
+use shoal_sharding::{Epoch, Layout, Member, Plan};
+use shoal_testbed::{MemberSpec, harness::prelude::*};
+
+use crate::rig::{Rig, TIMER, expect_failure, idle_options, wait_metric};
+
+pub fn tests() -> Vec<Test> {
+    tests![
+        a_lost_plan_is_rebuilt_with_new_epochs_and_waits_out_the_timer,
+        a_new_leader_rebuilds_a_plan_that_it_never_saw,
+        a_plan_in_a_newer_format_is_left_alone,
+        what_a_newer_release_added_to_the_plan_survives,
+    ]
+}
+
+const PLAN: &str = "shoal-plan";
+
+async fn overwrite(t: &Context, text: &str) -> Result<()> {
+    t.patch("configmap", PLAN, json!({"data": {PLAN_KEY: text}})).await.map(drop)
+}
+
+async fn stored_text(t: &Context) -> Result<String> {
+    Ok(t.get("configmap", PLAN).await?["data"][PLAN_KEY].as_str().context("no plan")?.into())
+}
+
+async fn expect_rebuild(rig: &Rig, lost: &Plan, since: Instant, rebuilds: f64) -> Result<()> {
+    wait_metric(&rig.member("coordinator-0")?, "shoal_plan_rebuilds_total", rebuilds).await?;
+    let renewed = |(epoch, member): (&Epoch, &Member)| Some(*epoch) > lost.epoch_of(member.instance);
+    eventually("every worker has a higher epoch", || async {
+        let plan = rig.plan().await?;
+        ensure!(plan.members().len() == 2 && plan.members().iter().all(renewed), "{:?}", plan.members());
+        Ok(())
+    })
+    .await?;
+    rig.wait_all_serving().await?;
+    ensure!(since.elapsed() > TIMER, "shards were granted while a former owner could still write");
+    Ok(())
+}
+
+async fn a_lost_plan_is_rebuilt_with_new_epochs_and_waits_out_the_timer(t: Context) -> Result<()> {
+    let rig = Rig::start(&t, idle_options(&t, 1, 2)).await?;
+    let old_copy = stored_text(&t).await?;
+    for (round, replacement) in [Some("{\"format\":1,"), None, Some(&old_copy)].into_iter().enumerate() {
+        let (lost, since) = (rig.plan().await?, Instant::now());
+        match replacement {
+            Some(text) => overwrite(&t, text).await?,
+            None => t.delete("configmap", PLAN).await?,
+        }
+        expect_rebuild(&rig, &lost, since, round as f64 + 1.0).await?;
+    }
+    rig.finish()
+}
+
+async fn a_new_leader_rebuilds_a_plan_that_it_never_saw(t: Context) -> Result<()> {
+    let rig = Rig::start(&t, idle_options(&t, 1, 2)).await?;
+    let lost = rig.plan().await?;
+    rig.terminate("coordinator-0").await?;
+    t.delete("configmap", PLAN).await?;
+    let since = Instant::now();
+    rig.restart("coordinator-0").await?;
+    expect_rebuild(&rig, &lost, since, 1.0).await?;
+    rig.finish()
+}
+
+async fn a_plan_in_a_newer_format_is_left_alone(t: Context) -> Result<()> {
+    const NEWER: &str = r#"{"format":2,"anything":[]}"#;
+    let rig = Rig::start(&t, idle_options(&t, 1, 1)).await?;
+    let (worker, message) = (rig.member("worker-0")?, ["shoal-plan", "format 2", "newer release"]);
+    let good = stored_text(&t).await?;
+    overwrite(&t, NEWER).await?;
+    expect_failure(&rig.member("coordinator-0")?.process(), &message).await?;
+    expect_failure(&rig.restart("coordinator-0").await?.process(), &message).await?;
+    wait_metric(&worker, "shoal_worker_active", 0.0).await?;
+    let (code, text) = worker.get("/readyz").await?;
+    ensure!(code == 503 && text.contains("format 2"), "{text}");
+    ensure!(stored_text(&t).await? == NEWER);
+
+    overwrite(&t, &good).await?;
+    rig.restart("coordinator-0").await?;
+    rig.wait_all_serving().await?;
+    rig.finish()
+}
+
+async fn what_a_newer_release_added_to_the_plan_survives(t: Context) -> Result<()> {
+    let seed: Value = serde_json::from_str(&Plan::new(Layout::splitting(["shop"])).encode())?;
+    let seed = seed.with(json!({"paused": ["job"], "shards": {"time-travel": {"waitMs": 1}}}));
+    t.create(fixtures::config_map(PLAN).with(json!({"data": {PLAN_KEY: seed.to_string()}}))).await?;
+    let rig = Rig::start(&t, idle_options(&t, 1, 1)).await?;
+    rig.add(MemberSpec::worker("joiner"))?;
+    rig.wait_all_serving().await?;
+    let stored: Value = serde_json::from_str(&stored_text(&t).await?)?;
+    for path in ["/paused", "/shards/time-travel", "/split"] {
+        ensure!(stored.pointer(path) == seed.pointer(path), "{path} changed: {stored}");
+    }
+    rig.finish()
+}
