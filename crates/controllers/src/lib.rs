@@ -2,6 +2,9 @@
 //!
 //! There is a folder for each area and a module for each controller. `registry` lists them.
 
+mod identity;
+mod kinds;
+mod nodes;
 mod registry;
 
 pub use registry::{Settings, UnknownController, select};

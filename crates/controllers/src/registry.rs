@@ -27,8 +27,11 @@ const CONTROLLERS: &[Entry] = &[
     // Lifecycle
 
     // Nodes
+    Entry { name: "node-lifecycle", alias: "nodelifecycle", register: crate::nodes::node_lifecycle::register },
 
     // Identity
+    Entry { name: "serviceaccount", alias: "serviceaccount", register: crate::identity::service_account::register },
+    Entry { name: "root-ca-certificate-publisher", alias: "root-ca-cert-publisher", register: crate::identity::root_ca_publisher::register },
 ];
 
 /// `--controllers` names something that is no controller.
@@ -53,4 +56,41 @@ pub fn select(choices: &[String], settings: &Settings) -> Result<Vec<Registratio
     // As in stock, the first mention of a controller decides.
     let is_on = |entry: &&Entry| explicit.iter().find(|(name, _)| *name == entry.name).map_or(rest, |&(_, on)| on);
     Ok(CONTROLLERS.iter().filter(is_on).map(|entry| (entry.register)(settings)).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn selected(choices: &str) -> Result<Vec<&'static str>, UnknownController> {
+        let choices: Vec<_> = choices.split_terminator(',').map(str::to_owned).collect();
+        Ok(select(&choices, &Settings::default())?.iter().map(Registration::name).collect())
+    }
+
+    #[test]
+    fn a_star_is_every_controller_under_its_listed_name() {
+        assert_eq!(selected("*").unwrap().join(", "), names());
+        assert!(selected("").unwrap().is_empty());
+    }
+
+    #[test]
+    fn each_of_stock_s_spellings_works() {
+        for spelling in ["node-lifecycle", "node-lifecycle-controller", "nodelifecycle"] {
+            assert_eq!(selected(spelling).unwrap(), ["node-lifecycle"]);
+            let rest = selected(&format!("*,-{spelling}")).unwrap();
+            assert!(rest.len() == CONTROLLERS.len() - 1 && !rest.contains(&"node-lifecycle"));
+        }
+    }
+
+    #[test]
+    fn the_first_mention_decides() {
+        assert_eq!(selected("serviceaccount,-serviceaccount").unwrap(), ["serviceaccount"]);
+        assert!(selected("-serviceaccount,serviceaccount").unwrap().is_empty());
+    }
+
+    #[test]
+    fn an_unknown_name_is_refused_with_the_choices() {
+        let error = selected("*,-nodelifecycles").unwrap_err().to_string();
+        assert!(error.contains(r#""nodelifecycles""#) && error.contains("serviceaccount"), "{error}");
+    }
 }

@@ -2,7 +2,9 @@
 //!
 //! A test counts only once it passes against stock. To add an area, add a module and list its tests below.
 
+mod identity;
 mod kubectl;
+mod node_lifecycle;
 
 use std::process::ExitCode;
 
@@ -11,7 +13,9 @@ use shoal_testbed::harness::{self, Setup};
 fn main() -> ExitCode {
     #[rustfmt::skip]
     let areas = [
+        identity::tests(),
         kubectl::tests(),
+        node_lifecycle::tests(),
     ];
     harness::run(Setup::FromEnvironment, areas)
 }

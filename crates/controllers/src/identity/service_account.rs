@@ -1,0 +1,44 @@
+//! Keeps a ServiceAccount called `default` in every namespace. Admission refuses most pods until it exists.
+
+use serde::Deserialize;
+use serde_json::json;
+use shoal_runtime::{Context, Controller, Kind, Meta, Object, ObjectKey, Registration, Resource, Result, Scope};
+
+use super::furnish::Furnishing;
+use crate::Settings;
+
+pub(crate) fn register(_: &Settings) -> Registration {
+    Registration::new(|setup| ServiceAccounts(Furnishing::watch(setup, "default")))
+}
+
+struct ServiceAccounts(Furnishing<DefaultAccount>);
+
+impl Controller for ServiceAccounts {
+    const NAME: &'static str = "serviceaccount";
+    const ACCOUNT: Option<&'static str> = Some("service-account-controller");
+    const SCOPE: Scope = Scope::Home;
+    type Key = ObjectKey;
+
+    async fn reconcile(&self, namespace: &ObjectKey, cx: &Context) -> Result {
+        match self.0.get(namespace) {
+            Some(_) => Ok(()),
+            None => self.0.create(namespace, Meta::default(), &json!({}), cx).await,
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct DefaultAccount {
+    metadata: Meta,
+}
+
+impl Object for DefaultAccount {
+    fn meta(&self) -> &Meta {
+        &self.metadata
+    }
+}
+
+impl Resource for DefaultAccount {
+    const KIND: &'static Kind = &Kind::namespaced("", "v1", "ServiceAccount", "serviceaccounts");
+    const FIELD_SELECTOR: Option<&'static str> = Some("metadata.name=default");
+}

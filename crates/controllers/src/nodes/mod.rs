@@ -1,0 +1,3 @@
+//! Controllers that look after Nodes.
+
+pub(crate) mod node_lifecycle;

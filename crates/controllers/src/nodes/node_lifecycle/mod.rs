@@ -1,0 +1,49 @@
+//! Keeps each Node's `NoSchedule` taints and deprecated labels in step with what its kubelet reports.
+
+mod labels;
+mod taints;
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use shoal_runtime::{Cache, Change, Context, Controller, ObjectKey, Patch, Registration, Result, Scope, kinds::Node};
+use shoal_sharding::Role;
+
+use crate::Settings;
+
+pub(crate) fn register(_: &Settings) -> Registration {
+    Registration::new(|setup| NodeLifecycle {
+        nodes: setup.watch(|change: Change<&Node>, keys| keys.add_all(change.after().map(|node| node.meta.key()))),
+    })
+}
+
+struct NodeLifecycle {
+    nodes: Cache<Node>,
+}
+
+impl Controller for NodeLifecycle {
+    const NAME: &'static str = "node-lifecycle";
+    const ACCOUNT: Option<&'static str> = Some("node-controller");
+    const SCOPE: Scope = Scope::Role(Role::NodeLifecycle);
+    type Key = ObjectKey;
+
+    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+        if let Some(node) = self.nodes.get(key)
+            && let Some(patch) = correction(&node, Timestamp::now())
+        {
+            cx.api::<Node>().patch(&node.meta, Patch::Merge(patch)).await?;
+        }
+        Ok(())
+    }
+}
+
+/// The one patch that puts a Node right, if it needs any.
+fn correction(node: &Node, now: Timestamp) -> Option<Value> {
+    let mut patch = Value::Null;
+    if let Some(taints) = taints::corrected(node, now) {
+        patch["spec"]["taints"] = json!(taints);
+    }
+    for (key, value) in labels::outdated(&node.meta.labels) {
+        patch["metadata"]["labels"][key] = value.into();
+    }
+    (!patch.is_null()).then_some(patch)
+}
