@@ -5,6 +5,8 @@
 mod identity;
 mod kinds;
 mod nodes;
+#[allow(dead_code, reason = "not every part has a caller yet")]
+mod quantity;
 mod registry;
 
 pub use registry::{Settings, UnknownController, select};
