@@ -19,6 +19,10 @@ pub struct Pod {
     pub meta: Meta,
     /// Empty until the pod is scheduled.
     pub node_name: Text,
+    /// The one node that its required affinity asks for by name, as a daemon pod's does. Empty if there is none.
+    pub requested_node: Text,
+    /// The volumes that name a PersistentVolumeClaim.
+    pub claim_volumes: Vec<ClaimVolume>,
     /// `spec.hostname`.
     pub hostname: Text,
     /// `spec.subdomain`.
@@ -35,6 +39,15 @@ pub struct Pod {
     pub conditions: Vec<Condition>,
     /// The addresses, the primary one first.
     pub ips: Vec<Text>,
+}
+
+/// A volume that names a PersistentVolumeClaim.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ClaimVolume {
+    /// The volume's name within the pod.
+    pub name: Text,
+    /// The claim's name.
+    pub claim: Text,
 }
 
 /// A container's spec, joined with its status.
@@ -165,6 +178,8 @@ impl Decode for Pod {
         Ok(Self {
             meta: super::meta(pod.metadata),
             node_name: spec.node_name.into(),
+            requested_node: spec.affinity.and_then(requested_node).unwrap_or_default(),
+            claim_volumes: claim_volumes(&spec.volumes),
             hostname: spec.hostname.into(),
             subdomain: spec.subdomain.into(),
             restart_policy: match spec.restart_policy.as_str() {
@@ -185,6 +200,24 @@ impl Decode for Pod {
             ips: status.pod_ips.iter().map(|address| Text::from(&address.ip)).collect(),
         })
     }
+}
+
+fn requested_node(affinity: pb::Affinity) -> Option<Text> {
+    let mut fields = affinity.node_affinity?.required?.terms.into_iter().flat_map(|term| term.match_fields);
+    match fields.find(|field| field.key == "metadata.name" && field.operator == "In")?.values.as_slice() {
+        [name] => Some(super::text(name)),
+        _ => None,
+    }
+}
+
+fn claim_volumes(volumes: &[pb::Volume]) -> Vec<ClaimVolume> {
+    let claim_volume = |volume: &pb::Volume| {
+        let source = volume.source.as_ref()?.persistent_volume_claim.as_ref()?;
+        Some(ClaimVolume { name: super::text(&volume.name), claim: super::text(&source.claim_name) })
+    };
+    let mut volumes: Vec<_> = volumes.iter().filter_map(claim_volume).collect();
+    volumes.shrink_to_fit();
+    volumes
 }
 
 fn containers(specs: &[pb::Container], statuses: &[pb::ContainerStatus]) -> Vec<Container> {
