@@ -1,5 +1,15 @@
 //! The kinds that come as JSON, each with only the fields that controllers read. One type is one watch.
 
 mod namespace;
+#[allow(dead_code, reason = "not every part has a caller yet")]
+mod pod_template;
+#[allow(dead_code, reason = "not every part has a caller yet")]
+mod replica_set;
+#[allow(dead_code, reason = "not every part has a caller yet")]
+mod workload_condition;
 
 pub(crate) use namespace::Namespace;
+pub(crate) use pod_template::PodTemplate;
+#[allow(unused_imports, reason = "not every part has a caller yet")]
+pub(crate) use replica_set::{ReplicaSet, ReplicaSetStatus, ReplicationController};
+pub(crate) use workload_condition::WorkloadCondition;

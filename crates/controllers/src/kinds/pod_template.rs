@@ -1,0 +1,19 @@
+//! The pod template of any workload.
+
+use serde::Deserialize;
+use shoal_runtime::{Meta, Opaque};
+
+/// A pod template, kept whole. `Spec` is the part of the pod's spec that a controller reads.
+pub(crate) type PodTemplate<Spec = Unread> = Opaque<TemplateView<Spec>>;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub(crate) struct TemplateView<Spec> {
+    #[serde(default, rename = "metadata")]
+    pub(crate) meta: Meta,
+    #[serde(default)]
+    pub(crate) spec: Spec,
+}
+
+/// A pod's spec, for a controller that only copies it.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+pub(crate) struct Unread {}

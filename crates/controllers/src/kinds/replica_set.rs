@@ -1,0 +1,77 @@
+//! ReplicaSets, and the ReplicationControllers that came before them.
+
+use serde::{Deserialize, Deserializer, Serialize};
+use shoal_runtime::{Kind, Meta, Object, Resource, Selector, TextMap};
+
+use super::{PodTemplate, WorkloadCondition};
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct ReplicaSet {
+    #[serde(rename = "metadata")]
+    pub(crate) meta: Meta,
+    pub(crate) spec: ReplicaSetSpec,
+    pub(crate) status: ReplicaSetStatus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ReplicaSetSpec<S = Selector> {
+    pub(crate) replicas: u32,
+    pub(crate) min_ready_seconds: u32,
+    pub(crate) selector: S,
+    pub(crate) template: PodTemplate,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ReplicaSetStatus {
+    pub(crate) observed_generation: i64,
+    pub(crate) replicas: u32,
+    pub(crate) fully_labeled_replicas: u32,
+    pub(crate) ready_replicas: u32,
+    pub(crate) available_replicas: u32,
+    pub(crate) conditions: Vec<WorkloadCondition>,
+}
+
+impl Object for ReplicaSet {
+    fn meta(&self) -> &Meta {
+        &self.meta
+    }
+}
+
+impl Resource for ReplicaSet {
+    const KIND: &'static Kind = &Kind::namespaced("apps", "v1", "ReplicaSet", "replicasets");
+    const STAMPED: bool = true;
+}
+
+/// It differs from a ReplicaSet only in the spelling of its selector, so it is read as one.
+#[derive(Debug)]
+pub(crate) struct ReplicationController(pub(crate) ReplicaSet);
+
+impl<'de> Deserialize<'de> for ReplicationController {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Stored {
+            metadata: Meta,
+            spec: ReplicaSetSpec<TextMap>,
+            status: ReplicaSetStatus,
+        }
+        let Stored { metadata, spec, status } = Stored::deserialize(deserializer)?;
+        let ReplicaSetSpec { replicas, min_ready_seconds, selector, template } = spec;
+        let spec = ReplicaSetSpec { replicas, min_ready_seconds, selector: selector.into(), template };
+        Ok(Self(ReplicaSet { meta: metadata, spec, status }))
+    }
+}
+
+impl Object for ReplicationController {
+    fn meta(&self) -> &Meta {
+        &self.0.meta
+    }
+}
+
+impl Resource for ReplicationController {
+    const KIND: &'static Kind = &Kind::namespaced("", "v1", "ReplicationController", "replicationcontrollers");
+    const STAMPED: bool = true;
+}

@@ -1,0 +1,12 @@
+//! The controllers that keep pods running, and what they share.
+
+mod claim;
+mod new_pod;
+mod pod_control;
+
+use shoal_runtime::{Resource, Selector};
+
+/// An object that controls the children that its selector matches.
+trait Workload: Resource {
+    fn selector(&self) -> &Selector;
+}

@@ -1,0 +1,186 @@
+//! Creates and deletes a workload's pods in batches, with one Event for each batch.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use futures::{StreamExt, future::join_all, stream};
+use parking_lot::Mutex;
+use shoal_runtime::{Context, Deletion, Error, EventType, Meta, Result, Text, Uid, kinds::Pod};
+use tokio::time::Instant;
+
+use super::{Workload, new_pod::NewPod};
+
+/// Enough to fill the runtime's own limit on requests, which adapts to the server.
+const CONCURRENT_DELETIONS: usize = 64;
+
+/// An Event's message should stay under a kilobyte.
+const NAMES_IN_AN_EVENT: usize = 10;
+
+/// How long a workload makes no pod after admission has spoilt one. Someone must fix a rule first, so it starts long.
+/// It doubles up to stock's longest back-off.
+const FIRST_HOLD: Duration = Duration::from_secs(10);
+const LONGEST_HOLD: Duration = Duration::from_secs(1000);
+
+/// Creates pods for the workloads of one controller.
+///
+/// An admission rule can rewrite a new pod so that its owner no longer selects it. Stock releases such a pod and makes
+/// another, without end. Here it is deleted, and the owner is put on hold. Only the pace depends on this memory.
+#[derive(Default)]
+pub(super) struct PodControl {
+    holds: Mutex<HashMap<Uid, Hold>>,
+}
+
+struct Hold {
+    /// An edit of the workload ends the hold.
+    generation: i64,
+    length: Duration,
+    until: Instant,
+}
+
+/// What became of a batch of creations.
+pub(super) struct Creation {
+    pub(super) created: Vec<Arc<Pod>>,
+    /// Why the rest were not created. A namespace that is being deleted is no error.
+    pub(super) result: Result,
+}
+
+impl PodControl {
+    /// Creates `pods` in rounds of 1, 2, 4 and so on, and stops after a round in which one fails. So a quota that
+    /// refuses them all costs one request.
+    pub(super) async fn create<W: Workload>(&self, cx: &Context, owner: &W, pods: Vec<NewPod>) -> Creation {
+        if let Some(wait) = self.remaining_hold(owner.meta()).filter(|_| !pods.is_empty()) {
+            cx.wake_after(wait);
+            return Creation { created: Vec::new(), result: Err(rewritten()) };
+        }
+        let (mut pods, mut round, mut created, mut errors) = (pods.into_iter(), 1, Vec::new(), Vec::new());
+        while pods.len() > 0 && errors.is_empty() {
+            let writes: Vec<_> = pods.by_ref().take(round).map(|pod| self.create_one(cx, owner, pod)).collect();
+            for result in join_all(writes).await {
+                match result {
+                    Ok(pod) => created.push(pod),
+                    Err(error) => errors.push(error),
+                }
+            }
+            round *= 2;
+        }
+        errors.retain(|error| !error.is_namespace_terminating());
+        let names: Vec<_> = created.iter().map(|pod| pod.meta.name.clone()).collect();
+        Creation { result: CREATION.report(cx, owner, &names, errors), created }
+    }
+
+    /// Creates one pod, with the guard against rewriting, and with no Event.
+    pub(super) async fn create_one(&self, cx: &Context, owner: &impl Workload, pod: NewPod) -> Result<Arc<Pod>> {
+        if let Some(wait) = self.remaining_hold(owner.meta()) {
+            cx.wake_after(wait);
+            return Err(rewritten());
+        }
+        let pod = pod.create(cx).await?;
+        // One that has merely lost its owner reference will be adopted.
+        let taken = pod.meta.controller().is_some_and(|controller| controller.uid != owner.meta().uid);
+        if owner.selector().matches(&pod.meta.labels) && !taken {
+            return Ok(pod);
+        }
+        cx.wake_after(self.hold(owner.meta()));
+        cx.api::<Pod>().delete(&pod.meta, Deletion::default()).await?;
+        Err(rewritten())
+    }
+
+    fn remaining_hold(&self, owner: &Meta) -> Option<Duration> {
+        let holds = self.holds.lock();
+        let hold = holds.get(&owner.uid).filter(|hold| hold.generation == owner.generation)?;
+        hold.until.checked_duration_since(Instant::now())
+    }
+
+    fn hold(&self, owner: &Meta) -> Duration {
+        let (mut holds, now) = (self.holds.lock(), Instant::now());
+        holds.retain(|_, hold| now < hold.until + LONGEST_HOLD);
+        let previous = holds.get(&owner.uid).filter(|hold| hold.generation == owner.generation);
+        let length = previous.map_or(FIRST_HOLD, |hold| (hold.length * 2).min(LONGEST_HOLD));
+        holds.insert(owner.uid.clone(), Hold { generation: owner.generation, length, until: now + length });
+        length
+    }
+}
+
+fn rewritten() -> Error {
+    Error::failed(
+        "an admission rule rewrote the new pod's labels or owner, so that it no longer belonged to its controller, \
+         and it was deleted; correct the rule or the selector",
+    )
+}
+
+/// Deletes all of `pods`, also when some fail.
+pub(super) async fn delete_pods<W: Workload>(cx: &Context, owner: &W, pods: &[Arc<Pod>]) -> Result {
+    let api = &cx.api::<Pod>();
+    let mut writes = Vec::with_capacity(pods.len());
+    for pod in pods {
+        writes.push(async move { api.delete(&pod.meta, Deletion::default()).await.map(|()| pod.meta.name.clone()) });
+    }
+    let (mut writes, mut names, mut errors) =
+        (stream::iter(writes).buffer_unordered(CONCURRENT_DELETIONS), Vec::new(), Vec::new());
+    while let Some(result) = writes.next().await {
+        match result {
+            Ok(name) => names.push(name),
+            Err(error) => errors.push(error),
+        }
+    }
+    DELETION.report(cx, owner, &names, errors)
+}
+
+/// Stock's Events, each as a reason and the start of a message.
+struct Wording {
+    success: (&'static str, &'static str),
+    failure: (&'static str, &'static str),
+}
+
+const CREATION: Wording =
+    Wording { success: ("SuccessfulCreate", "Created pod"), failure: ("FailedCreate", "Error creating") };
+const DELETION: Wording =
+    Wording { success: ("SuccessfulDelete", "Deleted pod"), failure: ("FailedDelete", "Error deleting") };
+
+impl Wording {
+    /// Records a batch's Events, and returns the gravest of its errors.
+    fn report<W: Workload>(&self, cx: &Context, owner: &W, names: &[Text], errors: Vec<Error>) -> Result {
+        if !names.is_empty() {
+            let (reason, lead) = self.success;
+            cx.event(W::KIND, owner.meta(), EventType::Normal, reason, format!("{lead}: {}", abridge(names)));
+        }
+        let Some(error) = errors.into_iter().max_by_key(Error::is_failure) else { return Ok(()) };
+        if error.is_failure() {
+            let (reason, lead) = self.failure;
+            cx.event(W::KIND, owner.meta(), EventType::Warning, reason, format!("{lead}: {error}"));
+        }
+        Err(error)
+    }
+}
+
+fn abridge(names: &[Text]) -> String {
+    match names.split_at(names.len().min(NAMES_IN_AN_EVENT)) {
+        (all, []) => all.join(", "),
+        (first, rest) => format!("{} and {} more", first.join(", "), rest.len()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_names_the_first_pods_of_a_batch() {
+        let names: Vec<Text> = ('a'..='m').map(|name| name.to_string().into()).collect();
+        assert_eq!(abridge(&names[..1]), "a");
+        assert_eq!(abridge(&names), "a, b, c, d, e, f, g, h, i, j and 3 more");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_hold_doubles_until_the_workload_is_edited() {
+        let (control, mut owner) = (PodControl::default(), Meta::default());
+        assert_eq!(control.hold(&owner), FIRST_HOLD);
+        assert_eq!(control.remaining_hold(&owner), Some(FIRST_HOLD));
+        tokio::time::advance(FIRST_HOLD * 2).await;
+        assert_eq!(control.remaining_hold(&owner), None);
+        assert_eq!(control.hold(&owner), FIRST_HOLD * 2);
+
+        owner.generation += 1;
+        assert_eq!(control.remaining_hold(&owner), None);
+        assert_eq!(control.hold(&owner), FIRST_HOLD);
+    }
+}
