@@ -72,6 +72,8 @@ roles! {
     GarbageCollector = "garbage-collector",
     /// Watches over the health of Nodes.
     NodeLifecycle = "node-lifecycle",
+    /// Keeps the cluster's finished pods below a threshold.
+    PodGarbageCollector = "pod-garbage-collector",
 }
 
 /// The unit of ownership: at most one worker acts for a shard.

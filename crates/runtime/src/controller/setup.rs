@@ -37,6 +37,16 @@ impl Registration {
         Self { name: C::NAME, install: Box::new(install) }
     }
 
+    /// Adds a part that runs in another scope. The two are turned on and off together, under this one's name.
+    #[must_use]
+    pub fn and(self, part: Self) -> Self {
+        let install = |assembly: &mut Assembly| {
+            (self.install)(assembly);
+            (part.install)(assembly);
+        };
+        Self { name: self.name, install: Box::new(install) }
+    }
+
     /// The controller's name.
     pub fn name(&self) -> &'static str {
         self.name

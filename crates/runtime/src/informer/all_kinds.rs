@@ -139,6 +139,8 @@ impl AllKinds {
             .collect();
         // A group whose discovery fails may well still have its kinds.
         informers.retain(|kind, _| wanted.contains(&kind) || catalog.failed.contains(&kind.api_version()));
+        // Held from before the first new informer starts, so that a key which it triggers finds its cache.
+        let mut tables = self.0.tables.write();
         for kind in wanted {
             if informers.keys().all(|watched| !watched.is(&kind.group, &kind.resource)) {
                 let table = Arc::new(Table::new(Source::metadata(kind.clone())));
@@ -147,7 +149,7 @@ impl AllKinds {
                 informers.insert(kind.clone(), (table, AbortOnDropHandle::new(tokio::spawn(informer))));
             }
         }
-        *self.0.tables.write() = typed.iter().chain(informers.values().map(|(table, _)| table)).cloned().collect();
+        *tables = typed.iter().chain(informers.values().map(|(table, _)| table)).cloned().collect();
     }
 
     fn attach(&self, table: &Table) {

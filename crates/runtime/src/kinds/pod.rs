@@ -35,6 +35,8 @@ pub struct Pod {
     pub init_containers: Vec<Container>,
     /// `status.phase`.
     pub phase: Phase,
+    /// Whether `status.reason` says that the kubelet evicted the pod.
+    pub evicted: bool,
     /// The conditions.
     pub conditions: Vec<Condition>,
     /// The addresses, the primary one first.
@@ -196,6 +198,7 @@ impl Decode for Pod {
                 "Failed" => Phase::Failed,
                 _ => Phase::Unknown,
             },
+            evicted: status.reason == "Evicted",
             conditions: status.conditions.iter().map(condition).collect(),
             ips: status.pod_ips.iter().map(|address| Text::from(&address.ip)).collect(),
         })
