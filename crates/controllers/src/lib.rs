@@ -4,6 +4,7 @@
 
 mod identity;
 mod kinds;
+mod lifecycle;
 mod nodes;
 #[allow(dead_code, reason = "not every part has a caller yet")]
 mod quantity;

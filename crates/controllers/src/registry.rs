@@ -25,6 +25,8 @@ const CONTROLLERS: &[Entry] = &[
     // Network
 
     // Lifecycle
+    Entry { name: "garbage-collector", alias: "garbagecollector", register: crate::lifecycle::garbage_collector::register },
+    Entry { name: "namespace", alias: "namespace", register: crate::lifecycle::namespace::register },
 
     // Nodes
     Entry { name: "node-lifecycle", alias: "nodelifecycle", register: crate::nodes::node_lifecycle::register },

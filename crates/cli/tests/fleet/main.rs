@@ -6,6 +6,7 @@
 mod admin;
 mod bad_input;
 mod coordinators;
+mod garbage;
 mod membership;
 mod plan;
 mod rig;
@@ -18,6 +19,7 @@ fn main() -> std::process::ExitCode {
         admin::tests(),
         bad_input::tests(),
         coordinators::tests(),
+        garbage::tests(),
         membership::tests(),
         plan::tests(),
         security::tests(),

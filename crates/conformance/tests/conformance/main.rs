@@ -2,8 +2,11 @@
 //!
 //! A test counts only once it passes against stock. To add an area, add a module and list its tests below.
 
+mod extensions;
+mod garbage_collector;
 mod identity;
 mod kubectl;
+mod namespace;
 mod node_lifecycle;
 
 use std::process::ExitCode;
@@ -13,8 +16,10 @@ use shoal_testbed::harness::{self, Setup};
 fn main() -> ExitCode {
     #[rustfmt::skip]
     let areas = [
+        garbage_collector::tests(),
         identity::tests(),
         kubectl::tests(),
+        namespace::tests(),
         node_lifecycle::tests(),
     ];
     harness::run(Setup::FromEnvironment, areas)

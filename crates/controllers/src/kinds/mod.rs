@@ -8,7 +8,7 @@ mod replica_set;
 #[allow(dead_code, reason = "not every part has a caller yet")]
 mod workload_condition;
 
-pub(crate) use namespace::Namespace;
+pub(crate) use namespace::{Namespace, NamespaceCondition};
 pub(crate) use pod_template::PodTemplate;
 #[allow(unused_imports, reason = "not every part has a caller yet")]
 pub(crate) use replica_set::{ReplicaSet, ReplicaSetStatus, ReplicationController};

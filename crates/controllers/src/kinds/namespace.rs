@@ -1,13 +1,40 @@
 //! The Namespace, which every worker keeps for the whole cluster.
 
-use serde::Deserialize;
-use shoal_runtime::{Kind, Meta, Object, Resource};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use shoal_runtime::{Kind, Meta, Object, Resource, Text};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct Namespace {
     #[serde(rename = "metadata")]
     pub meta: Meta,
+    pub spec: NamespaceSpec,
+    pub status: NamespaceStatus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct NamespaceSpec {
+    pub finalizers: Vec<Text>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct NamespaceStatus {
+    pub conditions: Vec<NamespaceCondition>,
+}
+
+/// It can be written back without loss.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct NamespaceCondition {
+    #[serde(rename = "type")]
+    pub name: Text,
+    pub status: Text,
+    pub reason: Text,
+    pub message: String,
+    pub last_transition_time: Option<Timestamp>,
 }
 
 impl Object for Namespace {

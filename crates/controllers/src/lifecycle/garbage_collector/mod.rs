@@ -1,0 +1,123 @@
+//! Deletes objects whose owners are gone, and carries out orphaning and foreground deletions.
+//!
+//! There is no graph: the caches' owner index stands in for it. A cache may keep an object alive, but never condemns
+//! one. That takes the watch's word that the owner was deleted, or a live read, and the deletion then names the very
+//! version of the dependent that was judged.
+
+mod census;
+mod dependent;
+mod finalizers;
+mod inquest;
+mod task;
+mod trigger;
+
+use std::sync::Arc;
+
+use shoal_runtime::{
+    AllKinds, AnyObject, Catalog, Context, Controller, Discovery, Kind, Meta, ObjectKey, OwnerReference, Registration,
+    Result, Scope,
+};
+use shoal_sharding::Role;
+
+use self::{
+    census::Census,
+    inquest::Inquest,
+    task::{Duty, Task},
+};
+use crate::Settings;
+
+const ORPHAN: &str = "orphan";
+const FOREGROUND: &str = "foregroundDeletion";
+
+pub(crate) fn register(_: &Settings) -> Registration {
+    Registration::new(|setup| {
+        let view = View { objects: setup.all_kinds(), discovery: setup.discovery() };
+        let (inquest, census) = (Arc::new(Inquest::default()), Census::default());
+        setup.watch_all_kinds({
+            let (view, inquest) = (view.clone(), inquest.clone());
+            move |change, keys| trigger::on_change(&view, &inquest, change, keys)
+        });
+        GarbageCollector { view, inquest, census }
+    })
+}
+
+struct GarbageCollector {
+    view: View,
+    inquest: Arc<Inquest>,
+    census: Census,
+}
+
+impl Controller for GarbageCollector {
+    const NAME: &'static str = "garbage-collector";
+    const ACCOUNT: Option<&'static str> = Some("generic-garbage-collector");
+    const COMPONENT: &'static str = "garbage-collector-controller";
+    const SCOPE: Scope = Scope::Keyed(Some(Role::GarbageCollector));
+    /// Most reconciles are one deletion, and they come in thousands.
+    const CONCURRENCY: usize = 32;
+    type Key = Task;
+
+    async fn reconcile(&self, task: &Task, cx: &Context) -> Result {
+        let Some(object) = self.view.objects.get(&task.kind, &task.object) else { return Ok(()) };
+        match task.duty {
+            Duty::Judge => self.judge(&object.kind, object.meta(), cx).await,
+            Duty::Finalize => self.finalize(&object.kind, object.meta(), cx).await,
+        }
+    }
+}
+
+/// What this worker knows without asking.
+#[derive(Clone)]
+struct View {
+    objects: AllKinds,
+    discovery: Discovery,
+}
+
+impl View {
+    /// The cached object that `reference`, made from `namespace`, names.
+    fn owner(&self, namespace: &str, reference: &OwnerReference) -> Option<AnyObject> {
+        let catalog = self.discovery.current();
+        let kind = owner_kind(&catalog, reference)?;
+        let key = ObjectKey::new(if kind.namespaced { namespace } else { "" }, reference.name.clone());
+        self.objects.get(kind, &key).filter(|owner| owner.meta().uid == reference.uid)
+    }
+
+    /// The cached dependents of `owner`.
+    fn dependents(&self, owner: &Meta) -> Vec<AnyObject> {
+        let mut dependents = self.objects.dependents(&owner.uid);
+        dependents.retain(|dependent| can_own(&owner.namespace, dependent.meta()));
+        dependents
+    }
+
+    /// Whether every kind's cache is filled.
+    fn is_synced(&self) -> bool {
+        let kinds = self.objects.kinds();
+        !kinds.is_empty() && kinds.iter().all(|kind| self.objects.is_synced(kind))
+    }
+}
+
+/// The kind that `reference` names, in its preferred version. Stock accepts a kind in lower case too.
+fn owner_kind<'a>(catalog: &'a Catalog, reference: &OwnerReference) -> Option<&'a Kind> {
+    let group = reference.group();
+    let mut kinds = catalog.resources.iter().map(|resource| &resource.kind).filter(|kind| kind.group == group);
+    let exact = kinds.clone().find(|kind| kind.name == reference.kind);
+    exact.or_else(|| kinds.find(|kind| kind.name.to_ascii_lowercase() == reference.kind))
+}
+
+/// Ownership does not reach out of a namespace.
+fn can_own(owner_namespace: &str, dependent: &Meta) -> bool {
+    owner_namespace.is_empty() || dependent.namespace == owner_namespace
+}
+
+/// Whether an object is being deleted, and its dependents are to go first.
+fn awaits_dependents(meta: &Meta) -> bool {
+    meta.is_terminating() && meta.has_finalizer(FOREGROUND)
+}
+
+/// Whether an object is being deleted, and its dependents are to stay.
+fn orphans_dependents(meta: &Meta) -> bool {
+    meta.is_terminating() && meta.has_finalizer(ORPHAN)
+}
+
+fn blocks(reference: &OwnerReference) -> bool {
+    reference.block_owner_deletion == Some(true)
+}

@@ -1,0 +1,150 @@
+//! Empties a namespace that is being deleted, and then lets it go.
+//!
+//! Pods go first, so that none outlives the NetworkPolicies and Secrets that it runs under. Every finding comes from a
+//! live list. Nothing can be created in such a namespace, so a kind that was seen empty is not listed again.
+
+mod conditions;
+mod sweep;
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde_json::json;
+use shoal_runtime::{
+    ApiResource, Cache, Change, Context, Controller, Discovery, Kind, ObjectKey, Registration, Result, Scope, Uid,
+};
+
+use self::{conditions::Report, sweep::sweep};
+use super::gather;
+use crate::{Settings, kinds::Namespace};
+
+/// The finalizer in a Namespace's spec that stands for its content.
+const FINALIZER: &str = "kubernetes";
+
+/// Stock's allowance for every API server to learn of the deletion, and stop admitting new objects.
+const SEALING: Duration = Duration::from_secs(5);
+
+/// What remains is listed again after a quarter of the time that it has lasted, within these bounds. The longest is
+/// stock's period for content that waits on finalizers.
+const SHORTEST_POLL: Duration = Duration::from_millis(500);
+const LONGEST_POLL: Duration = Duration::from_secs(8);
+
+pub(crate) fn register(_: &Settings) -> Registration {
+    Registration::new(|setup| {
+        let progress = Arc::<Mutex<HashMap<_, _>>>::default();
+        let namespaces = setup.watch({
+            let progress = progress.clone();
+            move |change: Change<&Namespace>, keys| match change {
+                Change::Deleted(it) | Change::Vanished(it) => drop(progress.lock().remove(&it.meta.uid)),
+                Change::Updated { old, .. } if old.meta.is_terminating() => {}
+                _ if change.latest().meta.is_terminating() => keys.add(change.latest().meta.key()),
+                _ => {}
+            }
+        });
+        Namespaces { namespaces, discovery: setup.discovery(), progress }
+    })
+}
+
+struct Namespaces {
+    namespaces: Cache<Namespace>,
+    discovery: Discovery,
+    /// Only saves time and requests: a worker that takes over starts afresh.
+    progress: Arc<Mutex<HashMap<Uid, Progress>>>,
+}
+
+#[derive(Clone)]
+struct Progress {
+    noticed: Instant,
+    /// The kinds that were seen empty once the namespace was sealed.
+    cleared: HashSet<Kind>,
+}
+
+impl Controller for Namespaces {
+    const NAME: &'static str = "namespace";
+    const ACCOUNT: Option<&'static str> = Some("namespace-controller");
+    const SCOPE: Scope = Scope::Home;
+    /// Stock's figure. Each reconcile makes many requests at once.
+    const CONCURRENCY: usize = 10;
+    type Key = ObjectKey;
+
+    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+        let is_due = |it: &Namespace| it.meta.is_terminating() && !it.spec.finalizers.is_empty();
+        if !self.namespaces.get(key).is_some_and(|cached| is_due(&cached)) {
+            return Ok(());
+        }
+        // The cache may be showing an earlier namespace of the same name, and this one is in use.
+        let Some(namespace) = cx.api::<Namespace>().get(key).await?.filter(is_due) else { return Ok(()) };
+
+        let fresh = || Progress { noticed: Instant::now(), cleared: HashSet::new() };
+        let mut progress = self.progress.lock().entry(namespace.meta.uid.clone()).or_insert_with(fresh).clone();
+        let Some(sealed_for) = progress.noticed.elapsed().checked_sub(SEALING) else {
+            // Pods can use the wait to shut down.
+            cx.wake_after(SEALING.saturating_sub(progress.noticed.elapsed()));
+            return sweep(&sweep::pods(), &key.name, cx).await.map(drop);
+        };
+
+        let report = self.empty(&key.name, &mut progress.cleared, cx).await?;
+        self.progress.lock().entry(namespace.meta.uid.clone()).and_modify(|kept| *kept = progress);
+        if !report.is_clean() {
+            cx.wake_after((sealed_for / 4).clamp(SHORTEST_POLL, LONGEST_POLL));
+        }
+        conclude(&namespace, &report, cx).await
+    }
+}
+
+impl Namespaces {
+    /// Deletes what it can. One kind's failure stops no other's deletion, except that everything waits for the pods.
+    async fn empty(&self, namespace: &str, cleared: &mut HashSet<Kind>, cx: &Context) -> Result<Report> {
+        let catalog = self.discovery.refresh().await?;
+        let mut report = Report { undiscovered: catalog.failed.clone(), ..Report::default() };
+        let (pods, others): (Vec<_>, _) = (catalog.resources.iter())
+            .filter(|resource| is_content(resource) && !cleared.contains(&resource.kind))
+            .partition(|resource| resource.kind.is("", "pods"));
+        for stage in [pods, others] {
+            let sweeps = stage.into_iter().map(|it| async move { (&it.kind, sweep(it, namespace, cx).await) });
+            for (kind, outcome) in gather(sweeps.collect()).await {
+                match outcome {
+                    Ok(remaining) if remaining.is_empty() => drop(cleared.insert(kind.clone())),
+                    Ok(remaining) => report.add_remaining(kind, &remaining),
+                    Err(error) if error.is_failure() => report.failures.push(error.to_string()),
+                    Err(error) => return Err(error),
+                }
+            }
+            if report.has_content() {
+                break;
+            }
+        }
+        Ok(report)
+    }
+}
+
+/// The two kinds of Event are views of the same objects.
+fn is_content(resource: &ApiResource) -> bool {
+    resource.kind.namespaced && resource.allows(&["delete"]) && !resource.kind.is("events.k8s.io", "events")
+}
+
+/// Writes the report into the status, and removes our finalizer if nothing is left.
+async fn conclude(namespace: &Namespace, report: &Report, cx: &Context) -> Result {
+    let api = cx.api::<Namespace>();
+    let others: Vec<_> = namespace.spec.finalizers.iter().filter(|finalizer| *finalizer != FINALIZER).collect();
+    // Nobody would get to read the status of a namespace that the next write removes.
+    let will_stay = !report.is_clean() || !others.is_empty() || !namespace.meta.finalizers.is_empty();
+
+    let mut meta = namespace.meta.clone();
+    if will_stay && let Some(conditions) = report.applied_to(&namespace.status.conditions, Timestamp::now()) {
+        if !report.failures.is_empty() {
+            tracing::warn!(failures = ?report.failures, "cannot delete all of the namespace's content; retrying");
+        }
+        let status = json!({"phase": "Terminating", "conditions": conditions});
+        meta = api.update_status(&meta, &status).await?.meta.clone();
+    }
+    if report.is_clean() && others.len() < namespace.spec.finalizers.len() {
+        api.update_subresource(&meta, "finalize", &json!({"spec": {"finalizers": others}})).await?;
+    }
+    Ok(())
+}
