@@ -99,6 +99,9 @@ pub struct WorkerFlags {
     /// The CA bundle to publish in every namespace [default: the kubeconfig's]
     #[arg(long, value_name = "FILE")]
     pub root_ca_file: Option<PathBuf>,
+    /// How many finished pods the cluster may have before the oldest are deleted; 0 or less is no limit
+    #[arg(long, value_name = "COUNT", default_value_t = 12500, allow_negative_numbers = true)]
+    pub terminated_pod_gc_threshold: i32,
     /// Label objects with their slot, so that each worker is sent only its own
     #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set)]
     #[arg(num_args = 0..=1, default_missing_value = "true")]

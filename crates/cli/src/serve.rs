@@ -3,6 +3,7 @@
 //! Whatever can be wrong with the command line is found before the first request to the API server.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use shoal_api::{Directory, LeaderAddress};
@@ -117,7 +118,10 @@ impl Process {
         };
         // As in stock, `--controllers=` is an empty list.
         flags.controllers.retain(|choice| !choice.is_empty());
-        let controllers = shoal_controllers::select(&flags.controllers, &Settings { root_ca })?;
+        let terminated_pod_threshold =
+            usize::try_from(flags.terminated_pod_gc_threshold).ok().and_then(NonZeroUsize::new);
+        let controllers =
+            shoal_controllers::select(&flags.controllers, &Settings { root_ca, terminated_pod_threshold })?;
         let names = controllers.iter().map(|controller| controller.name().to_owned()).collect();
         let options = EngineOptions {
             fleet: self.directory.fleet().clone(),

@@ -1,5 +1,7 @@
 //! Which controllers there are, and which of them `--controllers` turns on.
 
+use std::num::NonZeroUsize;
+
 use shoal_runtime::Registration;
 
 /// What controllers take from the command line.
@@ -7,6 +9,8 @@ use shoal_runtime::Registration;
 pub struct Settings {
     /// The certificates to publish in every namespace, as PEM.
     pub root_ca: Option<String>,
+    /// How many finished pods the cluster may have before the oldest are deleted. `None` is no limit.
+    pub terminated_pod_threshold: Option<NonZeroUsize>,
 }
 
 struct Entry {
@@ -27,6 +31,7 @@ const CONTROLLERS: &[Entry] = &[
     // Lifecycle
     Entry { name: "garbage-collector", alias: "garbagecollector", register: crate::lifecycle::garbage_collector::register },
     Entry { name: "namespace", alias: "namespace", register: crate::lifecycle::namespace::register },
+    Entry { name: "pod-garbage-collector", alias: "podgc", register: crate::lifecycle::pod_garbage_collector::register },
 
     // Nodes
     Entry { name: "node-lifecycle", alias: "nodelifecycle", register: crate::nodes::node_lifecycle::register },

@@ -8,6 +8,7 @@ mod identity;
 mod kubectl;
 mod namespace;
 mod node_lifecycle;
+mod pod_garbage_collector;
 
 use std::process::ExitCode;
 
@@ -21,6 +22,7 @@ fn main() -> ExitCode {
         kubectl::tests(),
         namespace::tests(),
         node_lifecycle::tests(),
+        pod_garbage_collector::tests(),
     ];
     harness::run(Setup::FromEnvironment, areas)
 }

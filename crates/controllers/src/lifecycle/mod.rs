@@ -2,6 +2,7 @@
 
 pub(crate) mod garbage_collector;
 pub(crate) mod namespace;
+pub(crate) mod pod_garbage_collector;
 
 use futures::{StreamExt, stream};
 use shoal_runtime::Result;

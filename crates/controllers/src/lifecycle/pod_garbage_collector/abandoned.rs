@@ -1,0 +1,222 @@
+//! Fails and deletes the pods that no kubelet answers for. Each slot sees to its own.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use shoal_runtime::{
+    Cache, Change, Context, Controller, Key, Keys, ObjectKey, Patch, Registration, Resource, Result, Scope, Text,
+    Truth,
+    kinds::{Node, Pod},
+};
+use shoal_sharding::{Shard, Slot};
+
+use super::{ACCOUNT, AT_ONCE, awaits_only_finalizers};
+
+/// Stock's wait for a missing Node to appear, as it does when its kubelet registers late or anew.
+const QUARANTINE: Duration = Duration::from_secs(40);
+
+/// By then a missing node's pods are gone. If one is not, it waits out another quarantine.
+const FORGET_AFTER: Duration = Duration::from_secs(600);
+
+const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
+
+pub(super) fn register() -> Registration {
+    Registration::new(|setup| {
+        let this = AbandonedPods { pods: setup.cache(), nodes: setup.cache(), missing_since: Arc::default() };
+        let (for_pods, for_nodes) = (this.clone(), this.clone());
+        setup.watch(move |change: Change<&Pod>, keys| {
+            change.after().into_iter().for_each(|pod| for_pods.inspect(pod, keys))
+        });
+        setup.watch(move |change: Change<&Node>, keys| for_nodes.on_node_change(change, keys));
+        this
+    })
+}
+
+#[derive(Clone)]
+struct AbandonedPods {
+    pods: Cache<Pod>,
+    nodes: Cache<Node>,
+    /// After a handoff the quarantine starts again, which errs on the side of the pod.
+    missing_since: Arc<Mutex<HashMap<Text, Instant>>>,
+}
+
+/// Why no kubelet will end a pod.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Plight {
+    /// It is terminating, and was never scheduled.
+    Unscheduled,
+    /// It is terminating, on a node that an administrator has declared dead.
+    OutOfService,
+    /// Its node does not exist.
+    NoNode,
+}
+
+fn plight(pod: &Pod, node: Option<&Node>) -> Option<Plight> {
+    match node {
+        _ if pod.is_finished() && awaits_only_finalizers(&pod.meta) => None,
+        _ if pod.node_name.is_empty() => pod.meta.is_terminating().then_some(Plight::Unscheduled),
+        Some(node) => (pod.meta.is_terminating() && is_out_of_service(node)).then_some(Plight::OutOfService),
+        None => Some(Plight::NoNode),
+    }
+}
+
+fn is_out_of_service(node: &Node) -> bool {
+    !node.is_ready() && node.taints.iter().any(|taint| taint.key == OUT_OF_SERVICE)
+}
+
+/// The patch that fails a pod, so that its Job can count it.
+fn failure(pod: &Pod, plight: Plight, now: Timestamp) -> Value {
+    let mut status = json!({"phase": "Failed", "observedGeneration": pod.meta.generation});
+    if plight == Plight::NoNode {
+        let disrupted = pod.condition("DisruptionTarget").filter(|condition| condition.status == Truth::True);
+        status["conditions"] = json!([{
+            "type": "DisruptionTarget",
+            "status": "True",
+            "reason": "DeletionByPodGC",
+            "message": "PodGC: node no longer exists",
+            "observedGeneration": pod.meta.generation,
+            "lastTransitionTime": disrupted.and_then(|condition| condition.since).unwrap_or(now),
+        }]);
+    }
+    json!({"status": status})
+}
+
+impl AbandonedPods {
+    fn plight(&self, pod: &Pod) -> Option<Plight> {
+        plight(pod, self.nodes.get(&ObjectKey::cluster_scoped(pod.node_name.clone())).as_deref())
+    }
+
+    fn inspect(&self, pod: &Pod, keys: &Keys<PodKey>) {
+        if self.plight(pod).is_some() {
+            keys.add(PodKey { pod: pod.meta.key(), slot: pod.meta.locate(Pod::KIND, keys.layout()).slot });
+        }
+    }
+
+    fn on_node_change(&self, change: Change<&Node>, keys: &Keys<PodKey>) {
+        let name = &change.latest().meta.name;
+        if change.before().is_none() {
+            self.missing_since.lock().remove(name);
+        }
+        if change.after().is_none_or(is_out_of_service) {
+            self.pods.indexed(Pod::on_node(name)).iter().for_each(|pod| self.inspect(pod, keys));
+        }
+    }
+
+    /// Whether a node has been missing for the whole quarantine, and the server agrees.
+    async fn is_lost(&self, node: &Text, cx: &Context) -> Result<bool> {
+        let missing_for = {
+            let mut missing = self.missing_since.lock();
+            if !missing.contains_key(node) {
+                missing.retain(|_, since| since.elapsed() < FORGET_AFTER);
+            }
+            missing.entry(node.clone()).or_insert_with(Instant::now).elapsed()
+        };
+        let is_lost = missing_for >= QUARANTINE
+            && cx.api::<Node>().get(&ObjectKey::cluster_scoped(node.clone())).await?.is_none();
+        if !is_lost {
+            cx.wake_after(QUARANTINE.checked_sub(missing_for).unwrap_or(QUARANTINE));
+        }
+        Ok(is_lost)
+    }
+}
+
+impl Controller for AbandonedPods {
+    const NAME: &'static str = "pod-garbage-collector";
+    const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
+    const SCOPE: Scope = Scope::Keyed(None);
+    type Key = PodKey;
+
+    async fn reconcile(&self, key: &PodKey, cx: &Context) -> Result {
+        let Some(mut pod) = self.pods.get(&key.pod) else { return Ok(()) };
+        let Some(plight) = self.plight(&pod) else { return Ok(()) };
+        let is_due = match plight {
+            // The server removes most of these itself, an instant after it marks them.
+            Plight::Unscheduled => !cx.defer(),
+            Plight::OutOfService => true,
+            Plight::NoNode => self.is_lost(&pod.node_name, cx).await?,
+        };
+        if !is_due {
+            return Ok(());
+        }
+        let api = cx.api::<Pod>();
+        if !pod.is_finished() {
+            pod = api.patch_status(&pod.meta, Patch::Strategic(failure(&pod, plight, Timestamp::now()))).await?;
+        }
+        if awaits_only_finalizers(&pod.meta) { Ok(()) } else { api.delete(&pod.meta, AT_ONCE).await }
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct PodKey {
+    pod: ObjectKey,
+    slot: Slot,
+}
+
+impl Key for PodKey {
+    fn object(&self) -> &ObjectKey {
+        &self.pod
+    }
+
+    fn shard(&self) -> Option<Shard> {
+        Some(self.slot.into())
+    }
+}
+
+impl fmt::Display for PodKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.pod.fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shoal_runtime::{
+        Condition,
+        kinds::{Phase, Taint},
+    };
+
+    use super::*;
+
+    fn pod(node: &str, terminating: bool) -> Pod {
+        let mut pod = Pod { node_name: node.into(), ..Pod::default() };
+        pod.meta.deletion_timestamp = terminating.then_some(Timestamp::UNIX_EPOCH);
+        pod
+    }
+
+    fn tainted_node(ready: bool) -> Node {
+        Node {
+            conditions: vec![Condition { name: "Ready".into(), status: ready.into(), ..Condition::default() }],
+            taints: vec![Taint { key: OUT_OF_SERVICE.into(), ..Taint::default() }],
+            ..Node::default()
+        }
+    }
+
+    #[test]
+    fn a_pod_that_is_not_terminating_is_abandoned_only_with_no_node() {
+        assert_eq!(plight(&pod("", false), None), None);
+        assert_eq!(plight(&pod("a", false), Some(&tainted_node(false))), None);
+        assert_eq!(plight(&pod("a", false), None), Some(Plight::NoNode));
+    }
+
+    #[test]
+    fn a_node_is_out_of_service_only_if_tainted_and_not_ready() {
+        assert_eq!(plight(&pod("a", true), Some(&tainted_node(false))), Some(Plight::OutOfService));
+        assert_eq!(plight(&pod("a", true), Some(&tainted_node(true))), None);
+        assert_eq!(plight(&pod("a", true), Some(&Node::default())), None);
+    }
+
+    #[test]
+    fn a_failed_pod_that_only_finalizers_keep_is_left_alone() {
+        let mut pod = pod("", true);
+        (pod.meta.deletion_grace_period_seconds, pod.meta.finalizers) = (Some(0), vec!["example.com/hold".into()]);
+        assert_eq!(plight(&pod, None), Some(Plight::Unscheduled));
+        assert_eq!(plight(&Pod { phase: Phase::Failed, ..pod }, None), None);
+    }
+}
