@@ -82,6 +82,11 @@ impl<K: Object> Cache<K> {
     pub fn indexed(&self, term: Term) -> Vec<Arc<K>> {
         collect(self.table.read().store.indexed(term))
     }
+
+    /// Whether any object gave `term`. It costs the same however many did.
+    pub fn has_indexed(&self, term: Term) -> bool {
+        self.table.read().store.indexed(term).next().is_some()
+    }
 }
 
 /// The term with the fewest objects. The lists are walked in step, so a label that every pod bears costs nothing.
