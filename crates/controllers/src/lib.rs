@@ -5,6 +5,7 @@
 mod identity;
 mod kinds;
 mod lifecycle;
+mod network;
 mod nodes;
 #[allow(dead_code, reason = "not every part has a caller yet")]
 mod quantity;

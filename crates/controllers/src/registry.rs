@@ -27,6 +27,9 @@ const CONTROLLERS: &[Entry] = &[
     // Workloads
 
     // Network
+    Entry { name: "endpoints", alias: "endpoint", register: crate::network::endpoints::register },
+    Entry { name: "endpointslice", alias: "endpointslice", register: crate::network::endpointslice::register },
+    Entry { name: "endpointslice-mirroring", alias: "endpointslicemirroring", register: crate::network::mirroring::register },
 
     // Lifecycle
     Entry { name: "garbage-collector", alias: "garbagecollector", register: crate::lifecycle::garbage_collector::register },

@@ -1,10 +1,13 @@
 //! The kinds that come as JSON, each with only the fields that controllers read. One type is one watch.
 
+pub(crate) mod endpoint_slice;
+pub(crate) mod endpoints;
 mod namespace;
 #[allow(dead_code, reason = "not every part has a caller yet")]
 mod pod_template;
 #[allow(dead_code, reason = "not every part has a caller yet")]
 mod replica_set;
+pub(crate) mod service;
 #[allow(dead_code, reason = "not every part has a caller yet")]
 mod workload_condition;
 

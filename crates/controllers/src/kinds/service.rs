@@ -1,0 +1,136 @@
+//! The slim Service, indexed so that a pod finds the Services that select it.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use shoal_runtime::{Cache, Kind, Meta, Object, Resource, Selector, Term, Text, TextMap};
+
+use super::endpoint_slice::AddressType;
+
+/// The annotations that ask for topology-aware hints. The deprecated one comes first, as it decides if both are there.
+const TOPOLOGY_ANNOTATIONS: [&str; 2] =
+    ["service.kubernetes.io/topology-aware-hints", "service.kubernetes.io/topology-mode"];
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct Service {
+    #[serde(rename = "metadata")]
+    pub meta: Meta,
+    #[serde(default)]
+    pub spec: ServiceSpec,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ServiceSpec {
+    #[serde(rename = "type")]
+    pub service_type: Text,
+    #[serde(deserialize_with = "plain_selector")]
+    pub selector: Option<Selector>,
+    #[serde(rename = "clusterIP")]
+    pub cluster_ip: Text,
+    /// The primary family first.
+    pub ip_families: Vec<AddressType>,
+    pub ports: Vec<ServicePort>,
+    pub publish_not_ready_addresses: bool,
+    pub traffic_distribution: Text,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct ServicePort {
+    #[serde(default)]
+    pub name: Text,
+    pub protocol: Text,
+    pub app_protocol: Option<Text>,
+    pub target_port: TargetPort,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(untagged)]
+pub(crate) enum TargetPort {
+    Number(i32),
+    Name(Text),
+}
+
+fn plain_selector<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<Selector>, D::Error> {
+    TextMap::deserialize(deserializer).map(|labels| (!labels.is_empty()).then(|| labels.into()))
+}
+
+impl Service {
+    /// The selector, if the Service's endpoints are to come from pods.
+    pub fn pod_selector(&self) -> Option<&Selector> {
+        self.spec.selector.as_ref().filter(|_| self.spec.service_type != "ExternalName")
+    }
+
+    pub fn is_headless(&self) -> bool {
+        matches!(self.spec.cluster_ip.as_str(), "None" | "")
+    }
+
+    pub fn wants_topology_hints(&self) -> bool {
+        matches!(TOPOLOGY_ANNOTATIONS.iter().find_map(|key| self.meta.annotations.get(key)), Some("Auto" | "auto"))
+    }
+
+    /// The term that finds the Services that want topology-aware hints.
+    pub fn topology_aware() -> Term {
+        Term::new("topology-aware", &[])
+    }
+
+    /// The Services that select a pod.
+    ///
+    /// The index is a trie of selectors. Only the branches that the pod's labels spell are walked, so the cost does not
+    /// grow with the number of Services, even if all their selectors share some labels.
+    pub fn selecting(services: &Cache<Self>, pod: &Meta) -> Vec<Arc<Self>> {
+        let labels: Vec<_> = pod.labels.iter().map(|(key, value)| [key.as_str(), value.as_str()]).collect();
+        let mut found = Vec::new();
+        walk(services, &mut vec![pod.namespace.as_str()], &labels, &mut found);
+        found
+    }
+}
+
+fn walk<'a>(
+    services: &Cache<Service>,
+    path: &mut Vec<&'a str>,
+    labels: &[[&'a str; 2]],
+    found: &mut Vec<Arc<Service>>,
+) {
+    if labels.is_empty() || !services.has_indexed(branch(path)) {
+        return;
+    }
+    for (at, label) in labels.iter().enumerate() {
+        path.extend(label);
+        found.extend(services.indexed(leaf(path)));
+        walk(services, path, &labels[at + 1..], found);
+        path.truncate(path.len() - label.len());
+    }
+}
+
+/// A path is a namespace, then a selector's keys and values in order. This finds the selectors that go on after it.
+fn branch(path: &[&str]) -> Term {
+    Term::new("selector-branch", path)
+}
+
+/// Finds the selectors that are exactly `path`.
+fn leaf(path: &[&str]) -> Term {
+    Term::new("selector", path)
+}
+
+impl Object for Service {
+    fn meta(&self) -> &Meta {
+        &self.meta
+    }
+
+    fn index(&self, terms: &mut Vec<Term>) {
+        let Some(selector) = self.pod_selector() else { return };
+        let mut path = vec![self.meta.namespace.as_str()];
+        for (key, value) in selector.required_labels().iter() {
+            terms.push(branch(&path));
+            path.extend([key.as_str(), value.as_str()]);
+        }
+        terms.push(leaf(&path));
+        terms.extend(self.wants_topology_hints().then(Self::topology_aware));
+    }
+}
+
+impl Resource for Service {
+    const KIND: &'static Kind = &Kind::namespaced("", "v1", "Service", "services");
+}

@@ -1,0 +1,215 @@
+//! The pods behind a Service, as the endpoints and endpointslice controllers both see them.
+
+use std::{collections::HashMap, sync::Arc};
+
+use jiff::Timestamp;
+use shoal_runtime::{Cache, Change, Keys, Meta, ObjectKey, Setup, Text, TextMap, kinds::Pod};
+use smol_str::ToSmolStr;
+
+use super::{TRIGGER_TIME_ANNOTATION, ip};
+use crate::kinds::{
+    endpoint_slice::AddressType,
+    endpoints::{Address, Port, Target},
+    service::{Service, ServicePort, TargetPort},
+};
+
+const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
+
+/// The cache of pods. A change that could show in a Service's addresses queues that Service.
+pub(super) fn watch_pods(setup: &mut Setup<ObjectKey>) -> Cache<Pod> {
+    let services = setup.cache::<Service>();
+    setup.watch(move |change: Change<&Pod>, keys| match change {
+        // The Services are replayed too.
+        Change::Existing(_) => {}
+        Change::Added(pod) if !is_addressable(pod) => {}
+        Change::Updated { old, new } if !shows_differently(old, new) => {}
+        Change::Updated { old, new } if old.meta.labels == new.meta.labels => queue_services(&services, new, keys),
+        _ => change.versions().for_each(|pod| queue_services(&services, pod, keys)),
+    })
+}
+
+pub(super) fn queue_services(services: &Cache<Service>, pod: &Pod, keys: &Keys<ObjectKey>) {
+    keys.add_all(Service::selecting(services, &pod.meta).iter().map(|service| service.meta.key()));
+}
+
+/// Whether a change to a Service can alter what is published for it. Its status cannot.
+pub(super) fn service_matters(change: Change<&Service>) -> bool {
+    !matches!(change, Change::Updated { old, new } if old.spec == new.spec && old.meta.labels == new.meta.labels)
+}
+
+/// Whether a pod has an address that is still its own.
+pub(super) fn is_addressable(pod: &Pod) -> bool {
+    !pod.ips.is_empty() && !pod.is_finished()
+}
+
+/// The rest of what is published of a pod cannot change once it has an address.
+fn shows_differently(old: &Pod, new: &Pod) -> bool {
+    let state = |pod: &Pod| (is_addressable(pod), pod.is_ready(), pod.meta.is_terminating());
+    (is_addressable(old) || is_addressable(new))
+        && (state(old) != state(new)
+            || old.ips != new.ips
+            || old.node_name != new.node_name
+            || old.meta.labels != new.meta.labels)
+}
+
+/// A Service, and the pods that it selects.
+pub(super) struct Backends {
+    pub service: Arc<Service>,
+    pub pods: Vec<Arc<Pod>>,
+}
+
+impl Backends {
+    /// `None` if the Service's endpoints are for its user to manage.
+    pub fn of(service: Arc<Service>, pods: &Cache<Pod>) -> Option<Self> {
+        let selector = service.pod_selector()?;
+        // Such a selector named only a slot label. Ignoring that must not expose the whole namespace.
+        let pods = if selector.is_empty() { Vec::new() } else { pods.matching(&service.meta.namespace, selector) };
+        Some(Self { service, pods })
+    }
+
+    pub fn addressable(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.iter().map(Arc::as_ref).filter(|pod| is_addressable(pod))
+    }
+
+    /// Whether new connections should go to a pod.
+    pub fn is_ready(&self, pod: &Pod) -> bool {
+        self.service.spec.publish_not_ready_addresses || (pod.is_ready() && !pod.meta.is_terminating())
+    }
+
+    /// Whether more addresses are likely to become ready: some pod is starting, or a new Service has yet to get any.
+    pub fn are_starting(&self, is_new: bool) -> bool {
+        let is_starting = |pod: &Arc<Pod>| pod.is_active() && !(is_addressable(pod) && self.is_ready(pod));
+        (is_new && self.pods.is_empty()) || self.pods.iter().any(is_starting)
+    }
+
+    /// A pod's address in one family, if it has one.
+    pub fn address(&self, pod: &Pod, family: AddressType) -> Option<Address> {
+        let (_, ip) = pod.ips.iter().filter_map(ip::canonical).find(|(candidate, _)| *candidate == family)?;
+        let present = |text: &Text| (!text.is_empty()).then(|| text.clone());
+        let Meta { namespace, name, uid, .. } = &pod.meta;
+        Some(Address {
+            ip,
+            hostname: present(&pod.hostname).filter(|_| pod.subdomain == self.service.meta.name),
+            node_name: present(&pod.node_name),
+            target_ref: Some(Target {
+                kind: Text::new_static("Pod"),
+                namespace: namespace.clone(),
+                name: name.clone(),
+                uid: uid.0.clone(),
+                ..Target::default()
+            }),
+        })
+    }
+
+    /// Groups `pods` by the ports on which they take the Service's traffic. The ports are sorted.
+    pub fn by_ports<'a>(&self, pods: impl Iterator<Item = &'a Pod>) -> Vec<(Vec<Port>, Vec<&'a Pod>)> {
+        let wanted = &self.service.spec.ports;
+        let mut groups: HashMap<Vec<Option<i32>>, Vec<&Pod>> = HashMap::new();
+        let mut numbers = Vec::new();
+        for pod in pods {
+            numbers.clear();
+            numbers.extend(wanted.iter().map(|port| port_number(port, pod)));
+            match groups.get_mut(&numbers) {
+                Some(group) => group.push(pod),
+                None => drop(groups.insert(numbers.clone(), vec![pod])),
+            }
+        }
+        let ports = |numbers: Vec<Option<i32>>| {
+            let port = |(ServicePort { name, protocol, app_protocol, .. }, number): (&ServicePort, Option<i32>)| {
+                Some(Port {
+                    name: name.clone(),
+                    port: number?,
+                    protocol: protocol.clone(),
+                    app_protocol: app_protocol.clone(),
+                })
+            };
+            let mut ports: Vec<_> = wanted.iter().zip(numbers).filter_map(port).collect();
+            ports.sort();
+            ports
+        };
+        groups.into_iter().map(|(numbers, pods)| (ports(numbers), pods)).collect()
+    }
+
+    /// The labels that the Service hands down.
+    pub fn labels(&self) -> TextMap {
+        let mut labels = self.service.meta.labels.clone();
+        labels.remove(HEADLESS_LABEL);
+        if self.service.is_headless() {
+            labels.insert(HEADLESS_LABEL, "");
+        }
+        labels
+    }
+
+    /// The earliest change that is still to be published: the Service's creation if nothing is published yet, or else
+    /// a pod's change of readiness. `published` maps the UIDs of the pods that are out to their readiness there.
+    pub fn trigger_time<'a>(
+        &self,
+        pods: impl Iterator<Item = &'a Pod>,
+        published: Option<HashMap<&str, bool>>,
+        shown_ready: impl Fn(&Pod) -> bool,
+    ) -> Option<Timestamp> {
+        let Some(published) = published else { return self.service.meta.creation_timestamp };
+        pods.filter(|pod| published.get(pod.meta.uid.as_str()) != Some(&shown_ready(pod)))
+            .filter_map(|pod| pod.condition("Ready")?.since)
+            .min()
+    }
+}
+
+/// Records when the change happened that is being written, or that there is no telling.
+pub(super) fn set_trigger_time(annotations: &mut TextMap, time: Option<Timestamp>) {
+    match time {
+        Some(time) => drop(annotations.insert(TRIGGER_TIME_ANNOTATION, time.to_smolstr())),
+        None => drop(annotations.remove(TRIGGER_TIME_ANNOTATION)),
+    }
+}
+
+fn port_number(wanted: &ServicePort, pod: &Pod) -> Option<i32> {
+    match &wanted.target_port {
+        TargetPort::Number(number) => Some(*number),
+        TargetPort::Name(name) => {
+            let mut ports = pod.containers.iter().chain(pod.sidecars()).flat_map(|container| &container.named_ports);
+            ports.find(|port| port.name == *name && port.protocol == wanted.protocol).map(|port| port.port)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use shoal_runtime::kinds::Phase;
+
+    use super::{super::testing::*, *};
+
+    #[test]
+    fn only_what_is_published_counts_as_a_change() {
+        let ready = pod(1, true);
+        let mut annotated = ready.clone();
+        annotated.meta.annotations.insert("note", "x");
+        assert!(!shows_differently(&ready, &annotated));
+        assert!(!shows_differently(&Pod::default(), &Pod { node_name: "a".into(), ..Pod::default() }));
+        for changed in [pod(1, false), terminating(ready.clone()), Pod { phase: Phase::Failed, ..ready.clone() }] {
+            assert!(shows_differently(&ready, &changed));
+        }
+    }
+
+    #[test]
+    fn the_set_is_complete_once_every_pod_that_stays_is_ready() {
+        assert!(backends(json!({}), [pod(1, true), pod(2, false)]).are_starting(false));
+        assert!(backends(json!({}), [pod(1, true), Pod::default()]).are_starting(false));
+        assert!(!backends(json!({}), [pod(1, true), terminating(pod(2, false))]).are_starting(false));
+        assert!(!backends(json!({"publishNotReadyAddresses": true}), [pod(1, false)]).are_starting(false));
+        assert_eq!([true, false].map(|is_new| backends(json!({}), []).are_starting(is_new)), [true, false]);
+    }
+
+    #[test]
+    fn the_trigger_time_is_that_of_the_earliest_unpublished_change() {
+        let backends = backends(json!({}), [pod(1, true), pod(2, true), pod(3, true)]);
+        let second = |published: Option<&[(&'static str, bool)]>| {
+            let published = published.map(|published| published.iter().copied().collect());
+            backends.trigger_time(backends.addressable(), published, Pod::is_ready).map(Timestamp::as_second)
+        };
+        assert_eq!(second(None), Some(0));
+        assert_eq!(second(Some(&[("1", true), ("2", false)])), Some(2));
+        assert_eq!(second(Some(&[("1", true), ("2", true), ("3", true)])), None);
+    }
+}

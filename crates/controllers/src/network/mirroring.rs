@@ -1,0 +1,175 @@
+//! Copies the Endpoints that users write, for Services with no selector, into EndpointSlices.
+
+use std::sync::Arc;
+
+use shoal_runtime::{
+    Cache, Change, Context, Controller, EventType, ObjectKey, OwnerReference, Priority, Registration, Resource, Result,
+    Scope,
+};
+
+use super::{
+    TRIGGER_TIME_ANNOTATION, ip,
+    slices::{Groups, Packing, Slices, Writes},
+    subsets,
+};
+use crate::{
+    Settings,
+    kinds::{
+        endpoint_slice::{Conditions, Endpoint, EndpointSlice, Manager},
+        endpoints::{Address, Endpoints},
+        service::Service,
+    },
+};
+
+/// Stock's default for `--mirroring-max-endpoints-per-subset`, and the most that a slice can hold.
+const SUBSET_CAPACITY: usize = 1000;
+
+const SKIP_LABEL: &str = "endpointslice.kubernetes.io/skip-mirror";
+const UNMIRRORED_ANNOTATIONS: [&str; 2] = [TRIGGER_TIME_ANNOTATION, "kubectl.kubernetes.io/last-applied-configuration"];
+
+struct Mirroring {
+    services: Cache<Service>,
+    endpoints: Cache<Endpoints>,
+    slices: Slices,
+}
+
+pub(crate) fn register(_: &Settings) -> Registration {
+    Registration::new(|setup| {
+        let services = setup.watch(|change: Change<&Service>, keys| {
+            if change.before().is_some_and(is_manual) != change.after().is_some_and(is_manual) {
+                keys.add(change.latest().meta.key());
+            }
+        });
+        let known = services.clone();
+        let endpoints = setup.watch(move |change: Change<&Endpoints>, keys| {
+            let key = change.latest().meta.key();
+            if known.get(&key).is_some_and(|service| is_manual(&service)) {
+                keys.add(key);
+            }
+        });
+        Mirroring { services, endpoints, slices: Slices::watch(setup, Manager::Mirroring) }
+    })
+}
+
+fn is_manual(service: &Service) -> bool {
+    service.spec.selector.is_none()
+}
+
+impl Mirroring {
+    /// The Endpoints to mirror for a Service, if any.
+    fn source(&self, key: &ObjectKey) -> Option<Arc<Endpoints>> {
+        self.services.get(key).filter(|service| is_manual(service))?;
+        self.endpoints.get(key).filter(|it| it.meta.labels.get(SKIP_LABEL) != Some("true") && !it.is_election_lock())
+    }
+}
+
+impl Controller for Mirroring {
+    const NAME: &'static str = "endpointslice-mirroring";
+    const ACCOUNT: Option<&'static str> = Some("endpointslicemirroring-controller");
+    const COMPONENT: &'static str = "endpoint-slice-mirroring-controller";
+    const SCOPE: Scope = Scope::Home;
+    type Key = ObjectKey;
+
+    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+        let (source, existing) = (self.source(key), self.slices.of(key));
+        let (writes, skipped) = match &source {
+            Some(source) => mirror(source, existing.clone()),
+            None => (Writes::deleting(existing.clone()), Skipped::default()),
+        };
+        if writes.is_empty() {
+            return Ok(());
+        }
+        if let Some(source) = source {
+            for (reason, message) in skipped.warnings() {
+                cx.event(Endpoints::KIND, &source.meta, EventType::Warning, reason, message);
+            }
+        }
+        let priority = if writes.withdraw() { Priority::Urgent } else { Priority::Normal };
+        self.slices.write(key, &existing, &writes, priority, cx).await
+    }
+}
+
+/// How many addresses are left out.
+#[derive(Debug, Default, PartialEq)]
+struct Skipped {
+    invalid: usize,
+    excess: usize,
+}
+
+impl Skipped {
+    fn warnings(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let invalid = format!("Skipped {} invalid IP addresses when mirroring to EndpointSlices", self.invalid);
+        let excess = format!(
+            "A max of {SUBSET_CAPACITY} addresses can be mirrored to EndpointSlices per Endpoints subset. \
+             {} addresses were skipped",
+            self.excess + self.invalid
+        );
+        let invalid = (self.invalid > 0).then_some(("InvalidIPAddress", invalid));
+        invalid.into_iter().chain((self.excess > 0).then_some(("TooManyAddressesToMirror", excess)))
+    }
+}
+
+fn mirror(source: &Endpoints, existing: Vec<Arc<EndpointSlice>>) -> (Writes, Skipped) {
+    let (groups, skipped) = wanted_endpoints(source);
+    let labels = Manager::Mirroring.claim(source.meta.labels.clone(), &source.meta.name);
+    let mut annotations = source.meta.annotations.clone();
+    annotations.extract(|key| UNMIRRORED_ANNOTATIONS.contains(&key));
+
+    let writes = Writes::new(Packing::new(groups, existing, SUBSET_CAPACITY), &source.meta, |meta| {
+        meta.labels.clone_from(&labels);
+        meta.annotations.clone_from(&annotations);
+        // Endpoints that were made anew take over the slices of the old ones. Those on their way out adopt nothing.
+        if !meta.is_controlled_by(&source.meta.uid) && !source.meta.is_terminating() {
+            meta.owner_references = vec![OwnerReference::controlling(Endpoints::KIND, &source.meta)];
+        }
+    });
+    (writes, skipped)
+}
+
+fn wanted_endpoints(source: &Endpoints) -> (Groups, Skipped) {
+    let (mut groups, mut skipped) = (Groups::new(), Skipped::default());
+    for subset in subsets::repack(&source.subsets) {
+        let mut room = SUBSET_CAPACITY;
+        for (address, ready) in subset.members() {
+            match ip::canonical(&address.ip) {
+                _ if room == 0 => skipped.excess += 1,
+                None => skipped.invalid += 1,
+                Some((family, ip)) => {
+                    room -= 1;
+                    let Address { hostname, node_name, target_ref, .. } = address.clone();
+                    let conditions = Conditions { ready: Some(ready), ..Conditions::default() };
+                    let endpoint = Endpoint {
+                        addresses: vec![ip],
+                        conditions,
+                        hostname,
+                        node_name,
+                        target_ref,
+                        ..Endpoint::default()
+                    };
+                    groups.entry((family, subset.ports.clone())).or_default().push(endpoint);
+                }
+            }
+        }
+    }
+    (groups, skipped)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn ready_addresses_come_first_and_the_rest_are_counted() {
+        let addresses = |net: u8| (0..600).map(|host| json!({"ip": format!("fd0{net}::{host}")})).collect::<Vec<_>>();
+        let subsets = [
+            json!({"addresses": addresses(2), "notReadyAddresses": addresses(1)}),
+            json!({"addresses": [{"ip": "nonsense"}]}),
+        ];
+        let source = serde_json::from_value(json!({"metadata": {}, "subsets": subsets})).unwrap();
+        let (groups, skipped) = wanted_endpoints(&source);
+        assert_eq!(skipped, Skipped { invalid: 1, excess: 200 });
+        assert_eq!(groups.values().flatten().filter(|endpoint| endpoint.is_ready()).count(), 600);
+    }
+}

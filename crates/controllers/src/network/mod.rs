@@ -1,0 +1,46 @@
+//! The controllers that say where a Service's traffic goes.
+
+mod backends;
+pub(crate) mod endpoints;
+pub(crate) mod endpointslice;
+mod ip;
+pub(crate) mod mirroring;
+mod slices;
+mod subsets;
+#[cfg(test)]
+mod testing;
+
+use shoal_runtime::{Context, Priority};
+
+/// When the change happened that a write publishes. kube-proxy measures its lag from this.
+const TRIGGER_TIME_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-time";
+
+/// How soon a change to a Service's addresses must be written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Urgency {
+    /// Traffic is going to an address that should get none.
+    Withdrawal,
+    /// No further change is in sight.
+    Final,
+    /// More pods are starting, and will outdate it.
+    Interim,
+}
+
+impl Urgency {
+    fn of(withdraws: bool, more_to_come: bool) -> Self {
+        match (withdraws, more_to_come) {
+            (true, _) => Self::Withdrawal,
+            (false, false) => Self::Final,
+            (false, true) => Self::Interim,
+        }
+    }
+
+    /// The priority to write with, or `None` if the write is put off.
+    fn admit(self, cx: &Context) -> Option<Priority> {
+        match self {
+            Self::Withdrawal => Some(Priority::Urgent),
+            Self::Interim if cx.defer() => None,
+            Self::Final | Self::Interim => Some(Priority::Normal),
+        }
+    }
+}

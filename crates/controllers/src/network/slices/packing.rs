@@ -1,0 +1,248 @@
+//! Spreads endpoints over slices so that few slices change. Every change to one is sent to every node.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use serde::Serialize;
+
+use crate::kinds::{
+    endpoint_slice::{AddressType, Endpoint, EndpointSlice},
+    endpoints::Port,
+};
+
+/// The endpoints that are wanted, by what those in one slice must share. The ports are sorted.
+pub(in crate::network) type Groups = BTreeMap<(AddressType, Vec<Port>), Vec<Endpoint>>;
+
+/// A slice as it should be.
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(in crate::network) struct Draft {
+    /// The slice that it is to replace, if any.
+    #[serde(skip)]
+    pub base: Option<Arc<EndpointSlice>>,
+    pub address_type: AddressType,
+    pub ports: Vec<Port>,
+    pub endpoints: Vec<Endpoint>,
+}
+
+impl Draft {
+    /// Whether the slice's content is right already.
+    pub fn is_unchanged(&self) -> bool {
+        self.base.as_ref().is_some_and(|base| base.endpoints == self.endpoints && self.has_ports_of(base))
+    }
+
+    /// Whether traffic that the slice now directs somewhere must stop.
+    pub fn withdraws(&self) -> bool {
+        let Some(base) = &self.base else { return false };
+        let offers_the_ports = base.ports.iter().all(|port| self.ports.contains(port));
+        let kept: HashMap<_, _> = self.endpoints.iter().map(|endpoint| (endpoint.identity(), endpoint)).collect();
+        base.endpoints
+            .iter()
+            .any(|old| loses_traffic(old, kept.get(&old.identity()).copied().filter(|_| offers_the_ports)))
+    }
+
+    fn has_ports_of(&self, slice: &EndpointSlice) -> bool {
+        slice.ports.len() == self.ports.len() && self.ports.iter().all(|port| slice.ports.contains(port))
+    }
+}
+
+/// An endpoint that is serving but not ready still gets traffic when no other is ready.
+pub(super) fn loses_traffic(old: &Endpoint, new: Option<&Endpoint>) -> bool {
+    (old.is_ready() && !new.is_some_and(Endpoint::is_ready))
+        || (old.is_serving() && !new.is_some_and(Endpoint::is_serving))
+}
+
+/// All the slices that a Service should have, and those that it should not.
+#[derive(Debug, Default)]
+pub(in crate::network) struct Packing {
+    pub drafts: Vec<Draft>,
+    pub surplus: Vec<Arc<EndpointSlice>>,
+}
+
+impl Packing {
+    /// An endpoint stays in the slice that it is in, and keeps its hints unless it changes.
+    pub fn new(groups: Groups, existing: Vec<Arc<EndpointSlice>>, capacity: usize) -> Self {
+        let mut packing = Self { drafts: Vec::new(), surplus: existing };
+        for ((address_type, ports), wanted) in groups {
+            let blank = || Draft { base: None, address_type, ports: ports.clone(), endpoints: Vec::new() };
+            let pattern = blank();
+            let fits =
+                |slice: &mut Arc<EndpointSlice>| slice.address_type == address_type && pattern.has_ports_of(slice);
+            let slices: Vec<_> = packing.surplus.extract_if(.., fits).collect();
+
+            let (kept, homeless) = keep_in_place(&slices, wanted);
+            let draft = |(slice, endpoints)| Draft { base: Some(slice), endpoints, ..blank() };
+            let mut drafts: Vec<_> = slices.into_iter().zip(kept).map(draft).collect();
+            packing.surplus.extend(drafts.extract_if(.., |it| it.endpoints.is_empty()).filter_map(|it| it.base));
+            house(homeless, &mut drafts, capacity, blank);
+            packing.drafts.append(&mut drafts);
+        }
+        packing.recycle();
+        packing
+    }
+
+    /// Gives a family that has no endpoints one empty slice, which tells readers that the Service was looked at.
+    pub fn hold_place(&mut self, address_type: AddressType) {
+        if !self.drafts.iter().any(|draft| draft.address_type == address_type) {
+            self.drafts.push(Draft { base: None, address_type, ports: Vec::new(), endpoints: Vec::new() });
+            self.recycle();
+        }
+    }
+
+    /// Turns a creation and a deletion into one update. A slice's family cannot change.
+    fn recycle(&mut self) {
+        for draft in self.drafts.iter_mut().filter(|draft| draft.base.is_none()) {
+            let spare = self.surplus.iter().position(|slice| slice.address_type == draft.address_type);
+            draft.base = spare.map(|at| self.surplus.remove(at));
+        }
+    }
+}
+
+/// The wanted endpoints that each of `slices` holds, in its own order, and those that none holds.
+fn keep_in_place(slices: &[Arc<EndpointSlice>], wanted: Vec<Endpoint>) -> (Vec<Vec<Endpoint>>, Vec<Endpoint>) {
+    let mut places = HashMap::with_capacity(wanted.len());
+    // Of two slices that hold one endpoint, the first keeps it.
+    for (row, slice) in slices.iter().enumerate().rev() {
+        places.extend(slice.endpoints.iter().enumerate().map(|(seat, endpoint)| (endpoint.identity(), (row, seat))));
+    }
+    let mut rows: Vec<Vec<Option<Endpoint>>> = slices.iter().map(|slice| vec![None; slice.endpoints.len()]).collect();
+    let mut homeless = Vec::new();
+    for mut endpoint in wanted {
+        let Some(&(row, seat)) = places.get(&endpoint.identity()) else {
+            homeless.push(endpoint);
+            continue;
+        };
+        let old = &slices[row].endpoints[seat];
+        if old.conditions == endpoint.conditions && old.zone == endpoint.zone {
+            endpoint.hints.clone_from(&old.hints);
+        }
+        rows[row][seat] = Some(endpoint);
+    }
+    homeless.sort_unstable_by(|a, b| a.identity().cmp(&b.identity()));
+    homeless.dedup_by(|a, b| a.identity() == b.identity());
+    (rows.into_iter().map(|row| row.into_iter().flatten().collect()).collect(), homeless)
+}
+
+/// Fills the slices that must be written anyway. The rest go into one more slice rather than several: the fullest that
+/// can take them all, or a new one.
+fn house(homeless: Vec<Endpoint>, drafts: &mut Vec<Draft>, capacity: usize, blank: impl Fn() -> Draft) {
+    if homeless.is_empty() {
+        return;
+    }
+    let room = |draft: &Draft| capacity.saturating_sub(draft.endpoints.len());
+    let mut homeless = homeless.into_iter();
+    drafts.sort_by_key(|draft| Reverse(draft.endpoints.len()));
+    for draft in drafts.iter_mut().filter(|draft| !draft.is_unchanged()) {
+        draft.endpoints.extend(homeless.by_ref().take(room(draft)));
+    }
+    while homeless.len() > 0 {
+        match drafts.iter_mut().find(|draft| room(draft) >= homeless.len()) {
+            Some(draft) => draft.endpoints.extend(homeless.by_ref()),
+            None => drafts.push(Draft { endpoints: homeless.by_ref().take(capacity).collect(), ..blank() }),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{collections::BTreeSet, ops::Range};
+
+    use super::*;
+    use crate::network::testing::{endpoint, port, slice};
+
+    const CAPACITY: usize = 100;
+
+    fn slices(ranges: impl IntoIterator<Item = Range<usize>>) -> Vec<Arc<EndpointSlice>> {
+        ranges.into_iter().map(|range| slice(range.start, vec![port(80)], range.map(endpoint).collect())).collect()
+    }
+
+    fn pack(wanted: impl IntoIterator<Item = usize>, existing: Vec<Arc<EndpointSlice>>) -> Packing {
+        let group = ((AddressType::IPv4, vec![port(80)]), wanted.into_iter().map(endpoint).collect());
+        Packing::new([group].into(), existing, CAPACITY)
+    }
+
+    /// The sizes of the slices to create and to update, and how many to delete.
+    fn writes(packing: &Packing) -> (Vec<usize>, Vec<usize>, usize) {
+        let sizes = |new: bool| {
+            let drafts = packing.drafts.iter().filter(|draft| !draft.is_unchanged() && draft.base.is_none() == new);
+            drafts.map(|draft| draft.endpoints.len()).collect()
+        };
+        (sizes(true), sizes(false), packing.surplus.len())
+    }
+
+    #[test]
+    fn new_slices_are_filled() {
+        assert_eq!(writes(&pack(0..250, vec![])), (vec![100, 100, 50], vec![], 0));
+    }
+
+    #[test]
+    fn one_change_among_thousands_writes_one_slice() {
+        let existing = slices((0..50).map(|at| at * 100..(at + 1) * 100));
+        assert_eq!(writes(&pack((0..5001).filter(|&number| number != 1234), existing)), (vec![], vec![100], 0));
+    }
+
+    #[test]
+    fn additions_go_to_the_fullest_slice_that_takes_them_all_or_to_a_new_one() {
+        let existing = slices([0..95, 95..185, 185..195]);
+        assert_eq!(writes(&pack(0..203, existing.clone())), (vec![], vec![98], 0));
+        assert_eq!(writes(&pack(0..290, existing)), (vec![95], vec![], 0));
+    }
+
+    #[test]
+    fn a_slice_of_no_more_use_is_recycled_or_deleted() {
+        assert_eq!(writes(&pack(0..2, vec![slice(0, vec![port(81)], vec![endpoint(0)])])), (vec![], vec![2], 0));
+        assert_eq!(writes(&pack(0..5, slices([0..5, 5..9, 1..3]))), (vec![], vec![], 2));
+    }
+
+    #[test]
+    fn a_placeholder_is_made_once() {
+        let placeholder = |existing| {
+            let mut packing = Packing::new(Groups::new(), existing, CAPACITY);
+            packing.hold_place(AddressType::IPv4);
+            writes(&packing)
+        };
+        assert_eq!(placeholder(vec![]), (vec![0], vec![], 0));
+        assert_eq!(placeholder(slices([0..1, 1..2])), (vec![], vec![0], 1));
+        assert_eq!(placeholder(vec![slice(0, vec![], vec![])]), (vec![], vec![], 0));
+    }
+
+    #[test]
+    fn an_endpoint_that_stops_being_ready_or_serving_is_withdrawn() {
+        let withdraws = |old: (bool, bool), new: Option<(bool, bool)>| {
+            let with = |(ready, serving)| {
+                let mut endpoint = endpoint(0);
+                (endpoint.conditions.ready, endpoint.conditions.serving) = (Some(ready), Some(serving));
+                endpoint
+            };
+            let (base, endpoints) = (Some(slice(0, vec![], vec![with(old)])), new.map(with).into_iter().collect());
+            Draft { base, address_type: AddressType::IPv4, ports: vec![], endpoints }.withdraws()
+        };
+        assert!(withdraws((true, true), Some((false, true))));
+        assert!(withdraws((false, true), None));
+        assert!(!withdraws((false, false), None));
+        assert!(!withdraws((false, false), Some((true, true))));
+    }
+
+    #[test]
+    fn any_history_packs_each_endpoint_once_and_then_rests() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut existing, mut wanted) = (Vec::new(), BTreeSet::new());
+        for _ in 0..100 {
+            let doomed = random.u8(..);
+            wanted.retain(|_| random.u8(..) >= doomed);
+            wanted.extend((0..random.usize(..300)).map(|_| random.usize(..1000)));
+
+            let drafts = pack(wanted.clone(), existing).drafts;
+            assert!(drafts.iter().all(|draft| (1..=CAPACITY).contains(&draft.endpoints.len())));
+            let mut packed: Vec<_> = drafts.iter().flat_map(|draft| draft.endpoints.clone()).collect();
+            packed.sort_by(|a, b| a.addresses.cmp(&b.addresses));
+            assert_eq!(packed, wanted.iter().copied().map(endpoint).collect::<Vec<_>>());
+
+            existing = drafts.into_iter().enumerate().map(|(name, it)| slice(name, it.ports, it.endpoints)).collect();
+            assert_eq!(writes(&pack(wanted.clone(), existing.clone())), (vec![], vec![], 0));
+        }
+    }
+}
