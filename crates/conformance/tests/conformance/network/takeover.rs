@@ -1,0 +1,69 @@
+//! A fleet that starts on what stock has made.
+
+use shoal_testbed::{
+    Audit, Cluster, ClusterOptions, Fleet, FleetOptions, Nodes, NodesOptions, Stock, StockOptions, shoal_binary,
+};
+
+use super::*;
+
+pub fn tests() -> Vec<Test> {
+    tests![
+        #[alone]
+        #[shoal_only]
+        the_fleet_keeps_what_stock_made_and_deletes_leftovers,
+    ]
+}
+
+/// It needs a cluster of its own, on which the managers can be swapped.
+async fn the_fleet_keeps_what_stock_made_and_deletes_leftovers(_: Context) -> Result<()> {
+    let cluster = Cluster::start(ClusterOptions { audit: Audit::Writes, ..ClusterOptions::default() }).await?;
+    let nodes = Nodes::start(&cluster, NodesOptions::default()).await?;
+    let controllers = "--controllers=endpoint,endpointslice,endpointslicemirroring,serviceaccount";
+    let args =
+        ["--leader-elect=false", "--use-service-account-credentials=false", controllers].map(String::from).into();
+    let kubeconfig = Some(cluster.kubeconfig().to_owned());
+    let stock = Stock::spawn(&cluster, StockOptions { args, kubeconfig, ..StockOptions::default() })?;
+
+    let t = &cluster.objects("default");
+    t.wait_for("serviceaccount", "default", |_| true).await?;
+    for name in ["a", "b", "c"] {
+        run_pod(t, name, json!({"spec": {"nodeName": "node-0", "hostname": name, "subdomain": "web"}})).await?;
+    }
+    run_pod(t, "d", behaving("never-ready")).await?;
+    let ports = [("z", 1), ("m", 2), ("a", 3)].map(|(name, port)| json!({"name": name, "port": port}));
+    let hinted = json!({"metadata": {"annotations": {"service.kubernetes.io/topology-mode": "Auto"}}});
+    let manual = json!({"subsets": [{"addresses": [{"ip": "192.0.2.1"}], "ports": ports}]});
+    let endpoints = |name: &str| json!({"apiVersion": "v1", "kind": "Endpoints", "metadata": {"name": name}});
+    t.create(fixtures::service("empty")).await?;
+    t.create(fixtures::service("manual").with(json!({"spec": {"selector": null}}))).await?;
+    t.create(endpoints("manual").with(manual)).await?;
+    t.create(service(json!({"ports": ports, "ipFamilyPolicy": "RequireDualStack"})).with(hinted)).await?;
+
+    let slices = ["IPv4", "IPv6"].map(|family| format!("{family} [a:3,m:2,z:1] a b c d(unready,idle)"));
+    wait_subsets(t, &["[a:3,m:2,z:1] a b c d(unready)"]).await?;
+    let made = wait_slices(t, &[&slices[0], &slices[1]]).await?;
+    assert!(items(&made[0]["endpoints"]).any(|endpoint| endpoint["hints"].is_object()));
+    t.wait_count("endpointslices", "kubernetes.io/service-name in (empty,manual)", 2).await?;
+    t.wait_for("endpoints", "empty", |_| true).await?;
+    stock.process().kill().await?;
+
+    let lock = json!({"metadata": {"annotations": {"control-plane.alpha.kubernetes.io/leader": "{}"}}});
+    t.create(endpoints("lock").with(lock)).await?;
+    t.create(endpoints("leftover")).await?;
+    let mark = cluster.audit()?.mark()?;
+    let worker_args = vec![controllers.into(), "--label-objects=false".into()];
+    let options = FleetOptions { workers: 1, worker_args, ..FleetOptions::new(shoal_binary().await?) };
+    let _fleet = Fleet::start(&cluster, options).await?;
+    t.wait_gone("endpoints", "leftover").await?;
+    consistently(QUIET, "the fleet writes nothing else", || async {
+        let writes = cluster.audit()?.events_since(mark, |event| event.is_from_manager() && event.is_write())?;
+        let mut writes = writes.iter().filter(|write| write.namespace == "default" && write.name != "leftover");
+        writes.next().map_or(Ok(()), |write| bail!("it sent {} {}", write.verb, write.uri))
+    })
+    .await?;
+
+    nodes.set_ready("default", "d", true).await?;
+    let kept = wait_slices(t, &["IPv4 [a:3,m:2,z:1] a b c d", "IPv6 [a:3,m:2,z:1] a b c d"]).await?;
+    assert!(kept.iter().map(Json::uid).eq(made.iter().map(Json::uid)));
+    Ok(())
+}
