@@ -6,11 +6,8 @@ mod extensions;
 mod garbage_collector;
 mod identity;
 mod kubectl;
-<<<<<<< HEAD
 mod namespace;
-=======
 mod network;
->>>>>>> 691458a (Test Endpoints, EndpointSlices and mirroring against both managers)
 mod node_lifecycle;
 mod pod_garbage_collector;
 
@@ -24,11 +21,8 @@ fn main() -> ExitCode {
         garbage_collector::tests(),
         identity::tests(),
         kubectl::tests(),
-<<<<<<< HEAD
         namespace::tests(),
-=======
         network::tests(),
->>>>>>> 691458a (Test Endpoints, EndpointSlices and mirroring against both managers)
         node_lifecycle::tests(),
         pod_garbage_collector::tests(),
     ];
