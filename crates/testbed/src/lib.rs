@@ -30,6 +30,7 @@ mod objects;
 mod ports;
 mod process;
 mod proxy;
+mod rewriter;
 mod sandbox;
 mod wait;
 
@@ -47,4 +48,5 @@ pub use objects::{Cascade, Objects, status_code};
 pub use ports::free_address;
 pub use process::{Process, Signal, Usage};
 pub use proxy::{Fault, Injection, Proxy, Requests, SeenRequest};
+pub use rewriter::Rewriter;
 pub use wait::{consistently, eventually, eventually_within};
