@@ -25,6 +25,8 @@ struct Entry {
 #[rustfmt::skip]
 const CONTROLLERS: &[Entry] = &[
     // Workloads
+    Entry { name: "statefulset", alias: "statefulset", register: crate::workloads::statefulset::register },
+    Entry { name: "daemonset", alias: "daemonset", register: crate::workloads::daemonset::register },
 
     // Network
     Entry { name: "endpoints", alias: "endpoint", register: crate::network::endpoints::register },

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use shoal_runtime::{Cache, Change, Context, Error, Keys, Meta, Object, ObjectKey, OwnerReference, Resource, Result};
+use shoal_runtime::{
+    Cache, Change, Context, Error, Keys, Meta, Object, ObjectKey, OwnerReference, Resource, Result, kinds::Pod,
+};
 
-use super::Workload;
+use super::{Workload, new_pod::node_of};
 
 /// The children that `owner` controls, and the orphans that it might adopt.
 pub(super) fn candidates<C: Object>(children: &Cache<C>, owner: &Meta) -> Vec<Arc<C>> {
@@ -66,6 +68,17 @@ pub(super) fn wake_owners<W: Workload, C: Object>(change: Change<&C>, keys: &Key
     }
 }
 
+/// Like [`wake_owners`], but not for a change that leaves a pod's standing as it was, such as a new address.
+pub(super) fn wake_for_pod<W: Workload>(change: Change<&Pod>, keys: &Keys<ObjectKey>, owners: &Cache<W>) {
+    fn standing(pod: &Pod) -> impl PartialEq {
+        let Meta { labels, owner_references, .. } = &pod.meta;
+        (labels, owner_references, pod.meta.is_terminating(), pod.phase, pod.ready_condition(), node_of(pod))
+    }
+    if !matches!(change, Change::Updated { old, new } if standing(old) == standing(new)) {
+        wake_owners(change, keys, owners);
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Verdict {
     Keep,
@@ -122,7 +135,7 @@ async fn transfer_all<W: Workload, C: Resource>(
 
 /// Stock's `RecheckDeletionTimestamp`. The cache may show the children of an owner that is deleted with `orphan` as
 /// free before it shows the deletion. Adopted again, they would be collected as garbage.
-async fn confirm_alive<W: Workload>(cx: &Context, owner: &Meta) -> Result {
+pub(super) async fn confirm_alive<W: Workload>(cx: &Context, owner: &Meta) -> Result {
     match cx.api::<W>().get(&owner.key()).await? {
         Some(live) if live.meta().uid == owner.uid && !live.meta().is_terminating() => Ok(()),
         _ => Err(Error::stale("the would-be owner has been deleted")),

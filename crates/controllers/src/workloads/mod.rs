@@ -1,8 +1,13 @@
 //! The controllers that keep pods running, and what they share.
 
 mod claim;
+pub(crate) mod daemonset;
+mod history;
 mod new_pod;
 mod pod_control;
+pub(crate) mod statefulset;
+#[cfg(test)]
+mod testing;
 
 use shoal_runtime::{Resource, Selector};
 

@@ -4,16 +4,42 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use shoal_runtime::{Context, Meta, OwnerReference, Resource, Result, kinds::Pod};
+use shoal_runtime::{Context, Meta, OwnerReference, Resource, Result, Text, kinds::Pod};
 use smol_str::format_smolstr;
 
 use crate::kinds::PodTemplate;
+
+/// Ties a pod to its revision: by the revision's name in a StatefulSet, and by its hash in a DaemonSet.
+pub(super) const REVISION_LABEL: &str = "controller-revision-hash";
 
 /// Clones share the spec, which stays the text that the server sent.
 #[derive(Clone, Debug)]
 pub(super) struct NewPod {
     pub(super) meta: Meta,
+    /// The node that its spec asks for, if its controller depends on that.
+    pub(super) node: Option<Text>,
     body: Body,
+}
+
+/// What a controller tells a pod's place by, beside its selector. A pod that lost any of it would be made again.
+pub(super) struct Identity {
+    name: Option<Text>,
+    revision: Option<Text>,
+    node: Option<Text>,
+}
+
+impl Identity {
+    pub(super) fn is_kept_by(&self, pod: &Pod) -> bool {
+        let kept = |sent: &Option<Text>, stored: Option<&str>| sent.is_none() || sent.as_deref() == stored;
+        kept(&self.name, Some(&pod.meta.name))
+            && kept(&self.revision, pod.meta.labels.get(REVISION_LABEL))
+            && kept(&self.node, Some(node_of(pod)))
+    }
+}
+
+/// The node that a pod is on, or has asked to be bound to.
+pub(super) fn node_of(pod: &Pod) -> &Text {
+    if pod.node_name.is_empty() { &pod.requested_node } else { &pod.node_name }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,15 +60,23 @@ impl NewPod {
             owner_references: vec![OwnerReference::controlling(W::KIND, owner)],
             ..Meta::default()
         };
-        Ok(Self { meta, body: serde_json::from_str(template.raw().get())? })
+        Ok(Self { meta, node: None, body: serde_json::from_str(template.raw().get())? })
     }
 
     /// Changes this pod's spec, as a JSON object.
     pub(super) fn edit_spec(&mut self, edit: impl FnOnce(&mut serde_json::Value)) -> Result {
-        let mut spec = serde_json::from_str(self.body.spec.get())?;
+        let mut spec = serde_json::Value::Object(serde_json::from_str(self.body.spec.get())?);
         edit(&mut spec);
         self.body.spec = serde_json::value::to_raw_value(&spec)?.into();
         Ok(())
+    }
+
+    pub(super) fn identity(&self) -> Identity {
+        Identity {
+            name: Some(self.meta.name.clone()).filter(|name| !name.is_empty()),
+            revision: self.meta.labels.get(REVISION_LABEL).map(Text::from),
+            node: self.node.clone(),
+        }
     }
 
     /// Creates the pod, with no Event and no guard: see [`PodControl`](super::pod_control::PodControl).
@@ -56,7 +90,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::kinds::ReplicaSet;
+    use crate::{kinds::ReplicaSet, workloads::testing::pod_in_state};
 
     #[test]
     fn a_pod_takes_its_template_whole_but_not_its_identity() {
@@ -79,5 +113,14 @@ mod tests {
             "finalizers": ["x/y"], "ownerReferences": [owner],
         });
         assert_eq!(json!(pod.meta), expected);
+    }
+
+    #[test]
+    fn an_identity_is_lost_with_its_name_revision_or_node() {
+        let identity = Identity { name: Some("web-0".into()), revision: Some("new".into()), node: Some("a".into()) };
+        let pod = |name, revision, node: &str| Pod { requested_node: node.into(), ..pod_in_state(name, revision) };
+        let pods =
+            [pod("web-0", "new", "a"), pod("other", "new", "a"), pod("web-0", "old", "a"), pod("web-0", "new", "")];
+        assert_eq!(pods.each_ref().map(|pod| identity.is_kept_by(pod)), [true, false, false, false]);
     }
 }

@@ -44,24 +44,14 @@ pub(super) struct Creation {
 }
 
 impl PodControl {
-    /// Creates `pods` in rounds of 1, 2, 4 and so on, and stops after a round in which one fails. So a quota that
-    /// refuses them all costs one request.
+    /// Creates `pods` with a [`slow_start`].
     pub(super) async fn create<W: Workload>(&self, cx: &Context, owner: &W, pods: Vec<NewPod>) -> Creation {
         if let Some(wait) = self.remaining_hold(owner.meta()).filter(|_| !pods.is_empty()) {
             cx.wake_after(wait);
             return Creation { created: Vec::new(), result: Err(rewritten()) };
         }
-        let (mut pods, mut round, mut created, mut errors) = (pods.into_iter(), 1, Vec::new(), Vec::new());
-        while pods.len() > 0 && errors.is_empty() {
-            let writes: Vec<_> = pods.by_ref().take(round).map(|pod| self.create_one(cx, owner, pod)).collect();
-            for result in join_all(writes).await {
-                match result {
-                    Ok(pod) => created.push(pod),
-                    Err(error) => errors.push(error),
-                }
-            }
-            round *= 2;
-        }
+        let writes = pods.into_iter().map(|pod| self.create_one(cx, owner, pod)).collect();
+        let (created, mut errors) = partition(slow_start(writes, Result::is_err).await);
         errors.retain(|error| !error.is_namespace_terminating());
         let names: Vec<_> = created.iter().map(|pod| pod.meta.name.clone()).collect();
         Creation { result: CREATION.report(cx, owner, &names, errors), created }
@@ -73,10 +63,11 @@ impl PodControl {
             cx.wake_after(wait);
             return Err(rewritten());
         }
+        let identity = pod.identity();
         let pod = pod.create(cx).await?;
         // One that has merely lost its owner reference will be adopted.
         let taken = pod.meta.controller().is_some_and(|controller| controller.uid != owner.meta().uid);
-        if owner.selector().matches(&pod.meta.labels) && !taken {
+        if owner.selector().matches(&pod.meta.labels) && !taken && identity.is_kept_by(&pod) {
             return Ok(pod);
         }
         cx.wake_after(self.hold(owner.meta()));
@@ -102,27 +93,43 @@ impl PodControl {
 
 fn rewritten() -> Error {
     Error::failed(
-        "an admission rule rewrote the new pod's labels or owner, so that it no longer belonged to its controller, \
-         and it was deleted; correct the rule or the selector",
+        "an admission rule rewrote the new pod's labels, name, node or owner, so that it was no longer the pod that its \
+         controller needs, and it was deleted; correct the rule or the selector",
     )
+}
+
+/// Runs `writes` in rounds of 1, 2, 4 and so on, and stops after a round in which one fails. So a quota that refuses
+/// them all costs one request.
+pub(super) async fn slow_start<F: Future>(writes: Vec<F>, has_failed: fn(&F::Output) -> bool) -> Vec<F::Output> {
+    let (mut writes, mut outcomes) = (writes.into_iter(), Vec::new());
+    while writes.len() > 0 && !outcomes.iter().any(has_failed) {
+        let round = outcomes.len() + 1;
+        outcomes.extend(join_all(writes.by_ref().take(round)).await);
+    }
+    outcomes
 }
 
 /// Deletes all of `pods`, also when some fail.
 pub(super) async fn delete_pods<W: Workload>(cx: &Context, owner: &W, pods: &[Arc<Pod>]) -> Result {
+    let outcomes = delete_each(cx, pods).await;
+    let (names, errors) = partition(outcomes.into_iter().map(|(name, result)| result.map(|()| name)));
+    DELETION.report(cx, owner, &names, errors)
+}
+
+/// Like [`delete_pods`], with no Event. Returns each pod's name, and what became of it.
+pub(super) async fn delete_each(cx: &Context, pods: &[Arc<Pod>]) -> Vec<(Text, Result)> {
     let api = &cx.api::<Pod>();
     let mut writes = Vec::with_capacity(pods.len());
     for pod in pods {
-        writes.push(async move { api.delete(&pod.meta, Deletion::default()).await.map(|()| pod.meta.name.clone()) });
+        writes.push(async move { (pod.meta.name.clone(), api.delete(&pod.meta, Deletion::default()).await) });
     }
-    let (mut writes, mut names, mut errors) =
-        (stream::iter(writes).buffer_unordered(CONCURRENT_DELETIONS), Vec::new(), Vec::new());
-    while let Some(result) = writes.next().await {
-        match result {
-            Ok(name) => names.push(name),
-            Err(error) => errors.push(error),
-        }
-    }
-    DELETION.report(cx, owner, &names, errors)
+    stream::iter(writes).buffer_unordered(CONCURRENT_DELETIONS).collect().await
+}
+
+fn partition<T>(results: impl IntoIterator<Item = Result<T>>) -> (Vec<T>, Vec<Error>) {
+    let mut errors = Vec::new();
+    let successes = results.into_iter().filter_map(|result| result.map_err(|error| errors.push(error)).ok()).collect();
+    (successes, errors)
 }
 
 /// Stock's Events, each as a reason and the start of a message.
@@ -152,7 +159,7 @@ impl Wording {
     }
 }
 
-fn abridge(names: &[Text]) -> String {
+pub(super) fn abridge(names: &[Text]) -> String {
     match names.split_at(names.len().min(NAMES_IN_AN_EVENT)) {
         (all, []) => all.join(", "),
         (first, rest) => format!("{} and {} more", first.join(", "), rest.len()),

@@ -1,0 +1,58 @@
+//! An amount that is either a number or a share of some total, such as `maxUnavailable`.
+
+use serde::Deserialize;
+use shoal_runtime::Text;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "Spelling")]
+pub(crate) enum IntOrPercent {
+    Int(u32),
+    Percent(u64),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Spelling {
+    Number(u32),
+    Text(Text),
+}
+
+impl IntOrPercent {
+    /// The amount out of `total`, rounded up.
+    pub fn ceil(self, total: usize) -> usize {
+        let amount = match self {
+            Self::Int(amount) => amount.into(),
+            Self::Percent(percent) => percent.saturating_mul(total as u64).div_ceil(100),
+        };
+        amount.try_into().unwrap_or(usize::MAX)
+    }
+}
+
+impl Default for IntOrPercent {
+    fn default() -> Self {
+        Self::Int(0)
+    }
+}
+
+impl TryFrom<Spelling> for IntOrPercent {
+    type Error = String;
+
+    fn try_from(spelling: Spelling) -> Result<Self, String> {
+        match spelling {
+            Spelling::Number(amount) => Ok(Self::Int(amount)),
+            Spelling::Text(text) => (text.strip_suffix('%').and_then(|digits| digits.parse().ok()).map(Self::Percent))
+                .ok_or_else(|| format!("{text:?} is neither a number nor a percentage such as \"25%\"")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_share_is_rounded_up() {
+        let amount = |json| serde_json::from_str::<IntOrPercent>(json).ok().map(|amount| amount.ceil(10));
+        assert_eq!(["3", r#""21%""#, r#""0%""#, r#""3""#].map(amount), [Some(3), Some(3), Some(0), None]);
+    }
+}

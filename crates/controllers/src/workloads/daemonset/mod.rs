@@ -1,0 +1,214 @@
+//! Runs one pod of each DaemonSet on every node that it selects.
+
+mod backoff;
+mod placement;
+mod plan;
+mod revisions;
+mod survey;
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use shoal_runtime::{
+    Cache, Change, Context, Controller, EventType, Keys, Meta, ObjectKey, Registration, Resource, Result, Scope,
+    Selector, Text,
+    kinds::{Node, Phase, Pod},
+};
+use shoal_sharding::Class;
+use tokio::time::Instant;
+
+use self::{
+    backoff::FailureBackoff,
+    placement::Placement,
+    plan::Plan,
+    survey::{GENERATION_LABEL, Survey, template_generation},
+};
+use super::{
+    Workload,
+    claim::{candidates, claim, wake_for_pod, wake_owners},
+    history::{History, Revised, forget},
+    new_pod::{NewPod, REVISION_LABEL, node_of},
+    pod_control::{PodControl, delete_pods},
+};
+use crate::{
+    Settings,
+    kinds::{ControllerRevision, DaemonSet, RevisionData, daemon_set::Status},
+};
+
+/// The most creations, and deletions, of one reconcile, so that the status keeps up. It is stock's figure.
+const BURST: usize = 250;
+
+pub(crate) fn register(_: &Settings) -> Registration {
+    Registration::new(|setup| {
+        let sets: Cache<DaemonSet> = setup.watch_primary();
+        let [for_pods, for_revisions, for_nodes] = [(); 3].map(|()| sets.clone());
+        DaemonSets {
+            sets,
+            pods: setup.watch(move |change, keys| wake_for_pod(change, keys, &for_pods)),
+            revisions: setup.watch(move |change, keys| wake_owners(change, keys, &for_revisions)),
+            nodes: setup.watch(move |change, keys| wake_for_node(change, keys, &for_nodes)),
+            control: PodControl::default(),
+            backoff: FailureBackoff::default(),
+        }
+    })
+}
+
+/// A reconcile looks at every node, so it is asked for only when a node's meaning to a set changes.
+fn wake_for_node(change: Change<&Node>, keys: &Keys<ObjectKey>, sets: &Cache<DaemonSet>) {
+    if may_matter(change) {
+        keys.add_all(sets.all().iter().filter(|set| is_affected(set, change)).map(|set| set.meta.key()));
+    }
+}
+
+/// A heartbeat does not.
+fn may_matter(change: Change<&Node>) -> bool {
+    match change {
+        Change::Existing(_) => false,
+        Change::Updated { old, new } => old.meta.labels != new.meta.labels || old.taints != new.taints,
+        Change::Added(_) | Change::Deleted(_) | Change::Vanished(_) => true,
+    }
+}
+
+/// A node that comes or goes matters even to a set that does not want it, whose pods may name it.
+fn is_affected(set: &DaemonSet, change: Change<&Node>) -> bool {
+    let Change::Updated { old, new } = change else { return true };
+    let placement = Placement::of(set);
+    placement.fit(old) != placement.fit(new)
+}
+
+struct DaemonSets {
+    sets: Cache<DaemonSet>,
+    pods: Cache<Pod>,
+    revisions: Cache<ControllerRevision>,
+    nodes: Cache<Node>,
+    control: PodControl,
+    backoff: FailureBackoff,
+}
+
+impl Controller for DaemonSets {
+    const NAME: &'static str = "daemonset";
+    const ACCOUNT: Option<&'static str> = Some("daemon-set-controller");
+    const COMPONENT: &'static str = "daemonset-controller";
+    const SCOPE: Scope = Scope::Slot(Class::Workload);
+    type Key = ObjectKey;
+
+    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+        // A terminating set is losing its revisions, without which not even its status can be told.
+        let Some(set) = self.sets.get(key).filter(|set| !set.meta.is_terminating()) else { return Ok(()) };
+        let set = &*set;
+        if set.spec.selector.is_empty() {
+            let message = "This daemon set is selecting all pods. A non-empty selector is required.";
+            cx.event(DaemonSet::KIND, &set.meta, EventType::Warning, "SelectingAll", message);
+            return Ok(());
+        }
+        let mut history = History::record(cx, set, &self.revisions).await?;
+        let mut pods = claim(cx, set, candidates(&self.pods, &set.meta)).await?;
+        revisions::repair(&mut history, &mut pods, cx).await?;
+
+        let (hash, nodes) = (revisions::hash_of(&history.latest), self.nodes.all());
+        let survey = Survey::new(set, hash, &nodes, &pods, Timestamp::now());
+        if let Some(time) = survey.next_availability() {
+            cx.wake_at(time);
+        }
+        let may_retry =
+            |node: &Text| self.backoff.retry(&set.meta, node, Instant::now()).map_err(|wait| cx.wake_after(wait));
+        let plan = plan::plan(&survey, |node| may_retry(node).is_ok());
+
+        let acted = self.carry_out(set, hash, &plan, cx).await;
+        let reported = report(set, survey.status(history.collision_count), cx).await;
+        let pruned = forget(revisions::surplus(set, &history, &pods), cx).await;
+        acted.and(reported).and(pruned)
+    }
+}
+
+impl DaemonSets {
+    async fn carry_out(&self, set: &DaemonSet, hash: &str, plan: &Plan<'_>, cx: &Context) -> Result {
+        if plan.is_empty() {
+            return Ok(());
+        }
+        plan.finished.iter().for_each(|pod| announce_finished(set, pod, cx));
+        let doomed: Vec<_> = plan.delete.iter().take(BURST).map(|pod| Arc::clone(pod)).collect();
+        let pods = new_pods(set, hash, plan.create.iter().copied().take(BURST))?;
+        let (creation, deletion) = tokio::join!(self.control.create(cx, set, pods), delete_pods(cx, set, &doomed));
+        creation.result.and(deletion)
+    }
+}
+
+fn new_pods<'a>(set: &DaemonSet, hash: &str, nodes: impl Iterator<Item = &'a Text>) -> Result<Vec<NewPod>> {
+    let mut pattern = NewPod::from_template(set, &set.spec.template)?;
+    pattern.meta.labels.insert(REVISION_LABEL, hash);
+    if let Some(generation) = template_generation(set) {
+        pattern.meta.labels.insert(GENERATION_LABEL, generation);
+    }
+    let placement = Placement::of(set);
+    let on_node = |node: &Text| {
+        let mut pod = pattern.clone();
+        pod.node = Some(node.clone());
+        pod.edit_spec(|spec| placement.pin(spec, node)).map(|()| pod)
+    };
+    nodes.map(on_node).collect()
+}
+
+fn announce_finished(set: &DaemonSet, pod: &Pod, cx: &Context) {
+    let (event_type, reason, state, remedy) = match pod.phase {
+        Phase::Failed => (EventType::Warning, "FailedDaemonPod", "failed", "kill"),
+        _ => (EventType::Normal, "SucceededDaemonPod", "succeeded", "delete"),
+    };
+    let (key, node) = (pod.meta.key(), node_of(pod));
+    let message = format!("Found {state} daemon pod {key} on node {node}, will try to {remedy} it");
+    cx.event(DaemonSet::KIND, &set.meta, event_type, reason, message);
+}
+
+async fn report(set: &DaemonSet, status: Status, cx: &Context) -> Result {
+    let is_complete = status.number_unavailable == 0 && status.updated_number_scheduled == status.number_available;
+    // Only the reconcile that met a collision knows of it.
+    let can_wait = !is_complete && status.collision_count == set.status.collision_count;
+    if status == set.status || (can_wait && cx.defer()) {
+        return Ok(());
+    }
+    cx.api::<DaemonSet>().update_status(&set.meta, &status).await.map(drop)
+}
+
+impl Workload for DaemonSet {
+    fn selector(&self) -> &Selector {
+        &self.spec.selector
+    }
+}
+
+impl Revised for DaemonSet {
+    const HASH_LABEL: &'static str = REVISION_LABEL;
+
+    fn revision_data(&self) -> Result<RevisionData> {
+        Ok(RevisionData::of(self.spec.template.to_value()?)?)
+    }
+
+    fn template_meta(&self) -> &Meta {
+        &self.spec.template.meta
+    }
+
+    fn collision_count(&self) -> i32 {
+        self.status.collision_count.unwrap_or(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shoal_runtime::{Condition, Version};
+
+    use super::*;
+
+    #[test]
+    fn only_a_change_of_fit_wakes_a_set() {
+        let set = r#"{"spec":{"template":{"spec":{"nodeSelector":{"gpu":"yes"}}}}}"#;
+        let (set, old) = (serde_json::from_str(set).unwrap(), &Node::default());
+        let mut new = Node { conditions: vec![Condition::default()], ..old.clone() };
+        new.meta.resource_version = Version(2);
+        assert!(!may_matter(Change::Updated { old, new: &new }));
+
+        for (label, expected) in [("rack", false), ("gpu", true)] {
+            new.meta.labels.insert(label, "yes");
+            let change = Change::Updated { old, new: &new };
+            assert_eq!((may_matter(change), is_affected(&set, change)), (true, expected));
+        }
+    }
+}

@@ -1,0 +1,294 @@
+//! Decides which of a DaemonSet's pods to create and delete next.
+//!
+//! Upkeep comes first: one pod on each node that should have one, and none elsewhere. A rolling update takes a step
+//! only when upkeep has nothing to do.
+
+use std::sync::Arc;
+
+use shoal_runtime::{
+    Text,
+    kinds::{Phase, Pod},
+};
+
+use super::{
+    placement::Fit,
+    survey::{Site, Survey},
+};
+use crate::kinds::daemon_set::{Limits, Strategy};
+
+#[derive(Debug, Default)]
+pub(super) struct Plan<'a> {
+    /// The nodes that get a new pod.
+    pub create: Vec<&'a Text>,
+    pub delete: Vec<&'a Arc<Pod>>,
+    /// Those of `delete` that go because they have ended, which users are told.
+    pub finished: Vec<&'a Arc<Pod>>,
+}
+
+impl Plan<'_> {
+    pub fn is_empty(&self) -> bool {
+        self.create.is_empty() && self.delete.is_empty()
+    }
+}
+
+/// `may_retry` says whether a failed pod on a node may be replaced yet.
+pub(super) fn plan<'a>(survey: &Survey<'a>, mut may_retry: impl FnMut(&Text) -> bool) -> Plan<'a> {
+    let limits = match &survey.set.spec.update_strategy {
+        Strategy::RollingUpdate { rolling_update } => Some(rolling_update),
+        Strategy::OnDelete => None,
+    };
+    let surges = limits.is_some_and(|limits| limits.max_surge.ceil(1) > 0);
+    let mut planner = Planner { survey, plan: Plan::default() };
+    for site in &survey.sites {
+        planner.keep_up(site, surges, &mut may_retry);
+    }
+    if let Some(limits) = limits.filter(|_| planner.plan.is_empty()) {
+        planner.roll(limits);
+    }
+    planner.plan
+}
+
+struct Planner<'s, 'a> {
+    survey: &'s Survey<'a>,
+    plan: Plan<'a>,
+}
+
+/// How far the update of one node has come.
+enum Stage<'a> {
+    Empty,
+    Old(&'a Arc<Pod>),
+    Both {
+        old: &'a Arc<Pod>,
+        new: &'a Arc<Pod>,
+    },
+    New(&'a Arc<Pod>),
+    /// It has two of a sort, which upkeep will see to.
+    Crowded,
+}
+
+impl<'a> Planner<'_, 'a> {
+    fn keep_up(&mut self, site: &Site<'a>, surges: bool, may_retry: &mut impl FnMut(&Text) -> bool) {
+        match site.fit {
+            Fit::Barred => return self.plan.delete.extend(site.staying()),
+            // The pod garbage collector deletes only the bound ones.
+            Fit::Gone => return self.plan.delete.extend(site.staying().filter(|pod| pod.node_name.is_empty())),
+            Fit::Wanted | Fit::Closed => {}
+        }
+        // Only a set that surges can bear to have a new pod beside one that is still shutting down.
+        if site.fit == Fit::Wanted && (site.pods.is_empty() || (surges && site.staying().next().is_none())) {
+            return self.plan.create.push(site.node);
+        }
+        for pod in site.staying().filter(|pod| pod.is_finished()) {
+            if pod.phase == Phase::Succeeded || may_retry(site.node) {
+                self.plan.delete.push(pod);
+                self.plan.finished.push(pod);
+            }
+        }
+
+        let active = site.staying().filter(|pod| !pod.is_finished());
+        if !surges {
+            self.plan.delete.extend(active.skip(1));
+        } else if site.pods.len() > 1 {
+            let (new, old): (Vec<_>, Vec<_>) = active.partition(|pod| self.survey.is_updated(pod));
+            if let ([new, ..], [old, ..]) = (&new[..], &old[..])
+                && (!old.is_ready() || self.survey.is_available(new))
+            {
+                self.plan.delete.push(old);
+            }
+            self.plan.delete.extend(new.iter().skip(1).chain(old.iter().skip(1)));
+        }
+    }
+
+    fn roll(&mut self, limits: &Limits) {
+        let wanted = self.survey.wanted();
+        match limits.max_surge.ceil(wanted) {
+            // With both limits at zero, nothing could ever be updated.
+            0 => self.replace(limits.max_unavailable.ceil(wanted).max(usize::from(wanted > 0))),
+            max_surge => self.surge(max_surge, wanted),
+        }
+    }
+
+    /// Deletes old pods, for upkeep to replace. One that is unavailable anyway goes whatever the limit.
+    fn replace(&mut self, max_unavailable: usize) {
+        let (mut unavailable, mut candidates) = (0, Vec::new());
+        for site in &self.survey.sites {
+            match self.stage(site) {
+                Stage::New(pod) if self.survey.is_available(pod) => {}
+                Stage::Old(pod) if self.survey.is_available(pod) => candidates.push(pod),
+                Stage::Old(pod) => {
+                    self.plan.delete.push(pod);
+                    unavailable += 1;
+                }
+                _ => unavailable += 1,
+            }
+        }
+        self.plan.delete.extend(candidates.into_iter().take(max_unavailable.saturating_sub(unavailable)));
+    }
+
+    /// Creates new pods beside old ones. A node whose old pod is unavailable gets one whatever the limit.
+    fn surge(&mut self, max_surge: usize, wanted: usize) {
+        let (mut surging, mut available, mut candidates, mut stranded) = (0, 0, Vec::new(), Vec::new());
+        for site in &self.survey.sites {
+            let stage = self.stage(site);
+            let is_served = matches!(stage,
+                Stage::Old(pod) | Stage::Both { old: pod, .. } | Stage::New(pod) if self.survey.is_available(pod));
+            available += usize::from(is_served);
+            match stage {
+                Stage::Empty | Stage::New(_) => {}
+                Stage::Old(old) => match (site.fit == Fit::Wanted, is_served) {
+                    (true, true) => candidates.push(site.node),
+                    (true, false) => self.plan.create.push(site.node),
+                    (false, true) => stranded.push(old),
+                    (false, false) => self.plan.delete.push(old),
+                },
+                Stage::Both { old, new } if self.survey.is_available(new) => self.plan.delete.push(old),
+                Stage::Both { .. } | Stage::Crowded => surging += 1,
+            }
+        }
+        self.plan.create.extend(candidates.into_iter().take(max_surge.saturating_sub(surging)));
+        // A pod that cannot be replaced in place goes only when the set can spare it.
+        self.plan.delete.extend(stranded.into_iter().take(available.saturating_sub(wanted)));
+    }
+
+    fn stage(&self, site: &Site<'a>) -> Stage<'a> {
+        site.staying().fold(Stage::Empty, |stage, pod| match (stage, self.survey.is_updated(pod)) {
+            (Stage::Empty, false) => Stage::Old(pod),
+            (Stage::Empty, true) => Stage::New(pod),
+            (Stage::Old(old), true) => Stage::Both { old, new: pod },
+            (Stage::New(new), false) => Stage::Both { old: pod, new },
+            _ => Stage::Crowded,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::Timestamp;
+    use proptest::{
+        prelude::*,
+        test_runner::{Config, RngSeed},
+    };
+    use serde_json::{Value, json};
+    use shoal_runtime::{
+        Meta,
+        kinds::{Node, Taint},
+    };
+
+    use super::*;
+    use crate::workloads::testing::pod_in_state;
+
+    /// Nodes `a`, `b` and so on, separated by commas. Each has the states of its pods, oldest first, after the effect
+    /// of a taint or `gone`, if any. A step is `+` and a node, or `-` and a pod.
+    fn steps(strategy: &Value, cluster: &str, may_retry: bool) -> String {
+        let (mut nodes, mut pods) = (Vec::new(), Vec::new());
+        for (name, words) in ["a", "b", "c", "d"].into_iter().zip(cluster.split(',')) {
+            let (states, traits): (Vec<_>, Vec<_>) =
+                words.split_whitespace().partition(|word| word.starts_with("old") || word.starts_with("new"));
+            for (index, state) in states.iter().enumerate() {
+                pods.push(Arc::new(Pod { node_name: name.into(), ..pod_in_state(&format!("{name}{index}"), state) }));
+            }
+            let taints = traits.iter().map(|&effect| Taint { effect: effect.into(), ..Taint::default() }).collect();
+            let node = Node { meta: Meta { name: name.into(), ..Meta::default() }, taints, ..Node::default() };
+            nodes.extend((traits != ["gone"]).then(|| Arc::new(node)));
+        }
+        let set = serde_json::from_str(&json!({"spec": {"updateStrategy": strategy}}).to_string()).unwrap();
+        let plan = plan(&Survey::new(&set, "new", &nodes, &pods, Timestamp::UNIX_EPOCH), |_| may_retry);
+        let deleted = plan.delete.iter().map(|pod| format!("-{}", pod.meta.name));
+        plan.create.iter().map(|node| format!("+{node}")).chain(deleted).collect::<Vec<_>>().join(" ")
+    }
+
+    fn check(strategy: Value, cases: &[(&str, &str)]) {
+        for (cluster, expected) in cases {
+            assert_eq!(steps(&strategy, cluster, true), *expected, "{cluster}");
+        }
+    }
+
+    fn rolling(max_unavailable: Value, max_surge: Value) -> Value {
+        json!({"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": max_unavailable, "maxSurge": max_surge}})
+    }
+
+    #[test]
+    fn upkeep_leaves_one_pod_on_each_node_that_may_have_one() {
+        check(
+            json!({"type": "OnDelete"}),
+            &[
+                (", old, NoSchedule, PreferNoSchedule", "+a +d"),
+                ("NoSchedule old, NoExecute new new~, gone new", "-b0"),
+                ("old new new, new! new", "-a1 -a2 -b0"),
+                ("new~, new!~", "+b"),
+            ],
+        );
+    }
+
+    #[test]
+    fn an_update_keeps_within_max_unavailable() {
+        check(
+            rolling(json!("50%"), json!(0)),
+            &[
+                ("old, old, old", "-a0 -b0"),
+                ("old, old, ", "+c"),
+                ("new?, old~, old", ""),
+                ("new, new?, old, old", "-c0"),
+                ("old, old?, old?, old?", "-b0 -c0 -d0"),
+            ],
+        );
+        check(rolling(json!(0), json!(0)), &[("old, old", "-a0")]);
+    }
+
+    #[test]
+    fn an_update_keeps_within_max_surge() {
+        check(
+            rolling(json!(0), json!(1)),
+            &[
+                ("old, old", "+a"),
+                ("old new?, old", ""),
+                ("old new?, old?", "+b"),
+                ("old new, old? new?", "-a0 -b0"),
+                ("old old new? new?", "-a3 -a1"),
+                ("old~, new", "+a"),
+                ("NoSchedule old, new?", ""),
+                ("NoSchedule old, new", "-a0"),
+                ("NoSchedule old?, gone old?, new?", "-a0 -b0"),
+            ],
+        );
+    }
+
+    #[test]
+    fn a_failed_pod_holds_its_node_until_it_may_be_retried() {
+        for strategy in [rolling(json!(1), json!(0)), rolling(json!(0), json!(1))] {
+            assert_eq!([false, true].map(|may_retry| steps(&strategy, "new!", may_retry)), ["", "-a0"]);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn an_update_ends_and_never_exceeds_its_limit(
+            limit in 1..4_usize,
+            surges: bool,
+            progress in prop::collection::vec(0..4_usize, 0..30),
+        ) {
+            let limits = if surges { [0, limit] } else { [limit, 0] };
+            let strategy = rolling(json!(limits[0]), json!(limits[1]));
+            let mut nodes = vec![vec!["old"]; 4];
+            for lucky in progress.into_iter().chain((0..4).cycle().take(60)) {
+                let cluster = nodes.iter().map(|pods| pods.join(" ")).collect::<Vec<_>>().join(",");
+                for step in steps(&strategy, &cluster, true).split_whitespace() {
+                    match *step.as_bytes() {
+                        [b'-', node, pod] => nodes[usize::from(node - b'a')][usize::from(pod - b'0')] = "old~",
+                        [_, node, ..] => nodes[usize::from(node - b'a')].push("new?"),
+                        _ => unreachable!("{step}"),
+                    }
+                }
+                let unserved = nodes.iter().filter(|pods| !pods.contains(&"old") && !pods.contains(&"new")).count();
+                let doubled = nodes.iter().filter(|pods| pods.contains(&"old") && pods.contains(&"new?")).count();
+                prop_assert!(unserved <= limits[0] && doubled <= limits[1], "{nodes:?}");
+
+                nodes[lucky].retain(|pod| *pod != "old~");
+                nodes[lucky].iter_mut().for_each(|pod| *pod = pod.trim_end_matches('?'));
+            }
+            prop_assert_eq!(nodes, [["new"]; 4]);
+        }
+    }
+}

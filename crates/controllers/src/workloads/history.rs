@@ -1,0 +1,219 @@
+//! The ControllerRevisions in which a StatefulSet or a DaemonSet keeps each template that it has had.
+//!
+//! A revision is found by what it holds, never by its hash, so those that stock made serve as they are.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde_json::json;
+use shoal_runtime::{Cache, Context, Deletion, Error, EventType, Meta, OwnerReference, Patch, Query, Result, Text};
+
+use super::{
+    Workload,
+    claim::{candidates, claim},
+};
+use crate::kinds::{ControllerRevision, RevisionData};
+
+/// Leaves room for the hash in a name of 253 characters. It is stock's figure.
+const LONGEST_PREFIX: usize = 223;
+
+/// Put on a revision whose data admission has rewritten: the fingerprint of the data that was sent. Without it the
+/// revision would look like a collision, and others would be made without end.
+const SENT_ANNOTATION: &str = "shoal.dev/template-fingerprint";
+
+/// How many names to try for a revision. So many are taken only if admission has rewritten both the data and the
+/// [`SENT_ANNOTATION`] of each one that was made.
+const MOST_NAMES: usize = 8;
+
+/// A workload that keeps a history.
+pub(super) trait Revised: Workload {
+    /// The label under which a revision bears its hash.
+    const HASH_LABEL: &'static str;
+
+    /// The data of a revision of its present template.
+    fn revision_data(&self) -> Result<RevisionData>;
+
+    fn template_meta(&self) -> &Meta;
+
+    fn collision_count(&self) -> i32;
+}
+
+/// A set's revisions, with one for its present template in front.
+pub(super) struct History {
+    /// Holds the set's template.
+    pub latest: Arc<ControllerRevision>,
+    /// The rest, oldest first.
+    pub earlier: Vec<Arc<ControllerRevision>>,
+    /// For the set's status.
+    pub collision_count: i32,
+}
+
+impl History {
+    /// Makes sure that the set's template has a revision, and that no other has as high a number.
+    pub async fn record(cx: &Context, set: &impl Revised, cache: &Cache<ControllerRevision>) -> Result<Self> {
+        let data = set.revision_data()?;
+        let mut earlier = claim(cx, set, candidates(cache, set.meta())).await?;
+        earlier.sort_by(|a, b| age(a).cmp(&age(b)));
+        let (mut latest, collision_count) = match best_match(&earlier, &data) {
+            Some(at) => (earlier.remove(at), set.collision_count()),
+            None => Box::pin(create(set, &data, &earlier, cache, cx)).await?,
+        };
+        let number = next_number(earlier.iter().filter(|revision| !holds(revision, &data)));
+        if latest.revision < number && latest.meta.is_controlled_by(&set.meta().uid) {
+            latest = cx.api().patch(&latest.meta, Patch::Merge(json!({"revision": number}))).await?;
+        }
+        Ok(Self { latest, earlier, collision_count })
+    }
+
+    /// The revision of this name.
+    pub fn named(&self, name: &str) -> Option<&Arc<ControllerRevision>> {
+        self.earlier.iter().chain([&self.latest]).find(|revision| revision.meta.name == name)
+    }
+}
+
+/// Deletes revisions, in the order given.
+pub(super) async fn forget(revisions: Vec<&Arc<ControllerRevision>>, cx: &Context) -> Result {
+    for revision in revisions.into_iter().filter(|revision| !revision.meta.is_terminating()) {
+        cx.api::<ControllerRevision>().delete(&revision.meta, Deletion::default()).await?;
+    }
+    Ok(())
+}
+
+fn age(revision: &ControllerRevision) -> impl Ord {
+    (revision.revision, revision.meta.creation_timestamp, &revision.meta.name)
+}
+
+fn holds(revision: &ControllerRevision, data: &RevisionData) -> bool {
+    revision.data.as_ref().is_some_and(|held| held.fingerprint() == data.fingerprint())
+        || revision.meta.annotations.get(SENT_ANNOTATION).is_some_and(|sent| sent == data.fingerprint().to_string())
+}
+
+/// The newest revision that holds `data`. One with the same spelling comes first, since stock would choose it too.
+fn best_match(oldest_first: &[Arc<ControllerRevision>], data: &RevisionData) -> Option<usize> {
+    let is_verbatim = |revision: &ControllerRevision| revision.data.as_ref().is_some_and(|it| it.json() == data.json());
+    let matches = oldest_first.iter().enumerate().filter(|(_, revision)| holds(revision, data));
+    matches.max_by_key(|(_, revision)| is_verbatim(revision)).map(|(at, _)| at)
+}
+
+fn next_number<'a>(revisions: impl IntoIterator<Item = &'a Arc<ControllerRevision>>) -> i64 {
+    revisions.into_iter().map(|revision| revision.revision).max().unwrap_or(0).saturating_add(1)
+}
+
+/// Creates the revision for `data` under the first name that is free, and returns it with the collision count.
+async fn create<W: Revised>(
+    set: &W,
+    data: &RevisionData,
+    known: &[Arc<ControllerRevision>],
+    cache: &Cache<ControllerRevision>,
+    cx: &Context,
+) -> Result<(Arc<ControllerRevision>, i32)> {
+    confirm_complete(set, known, cx).await?;
+    for collision_count in (set.collision_count()..=i32::MAX).take(MOST_NAMES) {
+        let meta = metadata(set, &hash(data, collision_count));
+        let holder = match cache.get(&meta.key()) {
+            Some(holder) => holder,
+            None => create_or_get(meta, data, next_number(known), cx).await?,
+        };
+        // It may be a namesake's that is about to be collected. Ours follows then, and has the same name.
+        if holds(&holder, data) {
+            return Ok((holder, collision_count));
+        }
+    }
+    let message = "all the names for a revision of this template are taken by revisions that hold another; see that no \
+                   admission rule rewrites ControllerRevisions, and delete those that one has";
+    cx.event(W::KIND, set.meta(), EventType::Warning, "FailedCreate", message);
+    Err(Error::failed(message))
+}
+
+/// A match that the cache does not show yet may have another name, and a second one would restart every pod.
+async fn confirm_complete(set: &impl Revised, known: &[Arc<ControllerRevision>], cx: &Context) -> Result {
+    let query = Query::in_namespace(set.meta().namespace.clone()).matching(set.selector());
+    let is_ours = |meta: &Meta| meta.controller().map_or(!meta.is_terminating(), |owner| owner.uid == set.meta().uid);
+    let is_known = |meta: &Meta| known.iter().any(|revision| revision.meta.uid == meta.uid);
+    let live = cx.api::<ControllerRevision>().list(&query).await?;
+    match live.iter().any(|revision| is_ours(&revision.meta) && !is_known(&revision.meta)) {
+        true => Err(Error::stale("the cache lacks one of the set's revisions")),
+        false => Ok(()),
+    }
+}
+
+async fn create_or_get(
+    meta: Meta,
+    data: &RevisionData,
+    revision: i64,
+    cx: &Context,
+) -> Result<Arc<ControllerRevision>> {
+    #[derive(Serialize)]
+    struct Fields<'a> {
+        data: &'a RevisionData,
+        revision: i64,
+    }
+
+    let (api, key) = (cx.api::<ControllerRevision>(), meta.key());
+    match api.create(meta, &Fields { data, revision }).await {
+        Ok(created) if holds(&created, data) => Ok(created),
+        Ok(rewritten) => {
+            let patch = json!({"metadata": {"annotations": {SENT_ANNOTATION: data.fingerprint().to_string()}}});
+            api.patch(&rewritten.meta, Patch::Merge(patch)).await
+        }
+        Err(error) if error.is_already_exists() => api.get(&key).await?.map(Arc::new).ok_or(error),
+        Err(error) => Err(error),
+    }
+}
+
+fn metadata<W: Revised>(set: &W, hash: &str) -> Meta {
+    let prefix = set.meta().name.get(..LONGEST_PREFIX).unwrap_or(&set.meta().name);
+    let mut labels = set.template_meta().labels.clone();
+    labels.insert(W::HASH_LABEL, hash);
+    Meta {
+        name: smol_str::format_smolstr!("{prefix}-{hash}"),
+        namespace: set.meta().namespace.clone(),
+        labels,
+        annotations: set.meta().annotations.clone(),
+        owner_references: vec![OwnerReference::controlling(W::KIND, set.meta())],
+        ..Meta::default()
+    }
+}
+
+/// Stock's hash for a StatefulSet: FNV-1 of the data and the count. Its hash for a DaemonSet comes from Go's memory
+/// layout, so there ours has only the same form.
+fn hash(data: &RevisionData, collision_count: i32) -> Text {
+    const OFFSET_BASIS: u32 = 2_166_136_261;
+    const PRIME: u32 = 16_777_619;
+    const DIGITS: &[u8; 10] = b"456789bcdf";
+    let count = collision_count.to_string();
+    let bytes = data.json().bytes().chain(count.bytes());
+    let hash = bytes.fold(OFFSET_BASIS, |hash, byte| hash.wrapping_mul(PRIME) ^ u32::from(byte));
+    hash.to_string().bytes().map(|digit| char::from(DIGITS[usize::from(digit - b'0')])).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn revision(number: i64, metadata: &str, image: &str) -> Arc<ControllerRevision> {
+        let template = format!(r#"{{"$patch":"replace","metadata":{metadata},"spec":{{"image":"{image}"}}}}"#);
+        let json = format!(r#"{{"metadata":{{}},"revision":{number},"data":{{"spec":{{"template":{template}}}}}}}"#);
+        Arc::new(serde_json::from_str(&json).unwrap())
+    }
+
+    #[test]
+    fn the_newest_match_wins_unless_another_is_verbatim() {
+        const OLD_SPELLING: &str = r#"{"creationTimestamp":null}"#;
+        let wanted = revision(0, "{}", "a").data.clone().unwrap();
+        let mut history = vec![revision(1, OLD_SPELLING, "a"), revision(2, OLD_SPELLING, "a"), revision(3, "{}", "b")];
+        assert_eq!(best_match(&history, &wanted), Some(1));
+        history[0] = revision(1, "{}", "a");
+        assert_eq!(best_match(&history, &wanted), Some(0));
+        assert_eq!(best_match(&history[2..], &wanted), None);
+    }
+
+    #[test]
+    fn a_rewritten_revision_stands_for_what_was_sent() {
+        let sent = revision(1, "{}", "a").data.clone().unwrap();
+        let mut rewritten = Arc::unwrap_or_clone(revision(1, "{}", "mirror/a"));
+        assert!(!holds(&rewritten, &sent));
+        rewritten.meta.annotations.insert(SENT_ANNOTATION, sent.fingerprint().to_string());
+        assert!(holds(&rewritten, &sent));
+    }
+}

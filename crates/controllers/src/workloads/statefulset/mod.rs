@@ -1,0 +1,154 @@
+//! Runs the numbered pods of each StatefulSet, and makes their claims.
+
+mod members;
+mod plan;
+mod retention;
+mod steward;
+
+use std::{collections::HashSet, sync::Arc};
+
+use jiff::Timestamp;
+use shoal_runtime::{
+    Cache, Change, Context, Controller, Keys, Meta, ObjectKey, Registration, Result, Scope, Selector, kinds::Pod,
+};
+use shoal_sharding::Class;
+
+use self::{
+    members::{Members, Revisions, ordinal_in, revision_of, split_ordinal},
+    steward::Steward,
+};
+use super::{
+    Workload,
+    claim::{candidates, claim_if, wake_for_pod, wake_owners},
+    history::{History, Revised, forget},
+    pod_control::PodControl,
+};
+use crate::{
+    Settings,
+    kinds::{ControllerRevision, PersistentVolumeClaim, RevisionData, StatefulSet},
+};
+
+pub(crate) fn register(_: &Settings) -> Registration {
+    Registration::new(|setup| {
+        let sets: Cache<StatefulSet> = setup.watch_primary();
+        let [for_pods, for_revisions, for_claims] = [(); 3].map(|()| sets.clone());
+        StatefulSets {
+            sets,
+            pods: setup.watch(move |change, keys| {
+                wake_for_pod(change, keys, &for_pods);
+                wake_for_free_name(change, keys, &for_pods);
+            }),
+            revisions: setup.watch(move |change, keys| wake_owners(change, keys, &for_revisions)),
+            claims: setup.watch(move |change, keys| wake_for_claim(change, keys, &for_claims)),
+            control: PodControl::default(),
+        }
+    })
+}
+
+/// A set may be waiting for the name of a pod that is not its own.
+fn wake_for_free_name(change: Change<&Pod>, keys: &Keys<ObjectKey>, sets: &Cache<StatefulSet>) {
+    if let Change::Deleted(pod) | Change::Vanished(pod) = change
+        && let Some((stem, _)) = split_ordinal(&pod.meta.name)
+    {
+        keys.add_all(sets.get(&ObjectKey::new(pod.meta.namespace.clone(), stem)).map(|set| set.meta.key()));
+    }
+}
+
+/// A set cares only whether its claims exist, and who owns them.
+fn wake_for_claim(change: Change<&PersistentVolumeClaim>, keys: &Keys<ObjectKey>, sets: &Cache<StatefulSet>) {
+    let claim = match change {
+        Change::Existing(_) => return,
+        Change::Updated { old, new } if old.meta.owner_references == new.meta.owner_references => return,
+        _ => &change.latest().meta,
+    };
+    if let Some((stem, _)) = split_ordinal(&claim.name) {
+        let sets = sets.indexed(StatefulSet::with_claim_stem(&claim.namespace, stem));
+        keys.add_all(sets.iter().map(|set| set.meta.key()));
+    }
+}
+
+struct StatefulSets {
+    sets: Cache<StatefulSet>,
+    pods: Cache<Pod>,
+    revisions: Cache<ControllerRevision>,
+    claims: Cache<PersistentVolumeClaim>,
+    control: PodControl,
+}
+
+impl Controller for StatefulSets {
+    const NAME: &'static str = "statefulset";
+    const ACCOUNT: Option<&'static str> = Some("statefulset-controller");
+    const SCOPE: Scope = Scope::Slot(Class::Workload);
+    type Key = ObjectKey;
+
+    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+        let Some(set) = self.sets.get(key) else { return Ok(()) };
+        let set = &*set;
+        let is_member = |pod: &Pod| ordinal_in(set, &pod.meta.name).is_some();
+        let pods = claim_if(cx, set, candidates(&self.pods, &set.meta), is_member).await?;
+        if set.meta.is_terminating() {
+            let revisions = Revisions { current: &set.status.current_revision, update: &set.status.update_revision };
+            return report(&Members::new(set, pods, revisions, Timestamp::now()), set.status.collision_count, cx).await;
+        }
+
+        let history = History::record(cx, set, &self.revisions).await?;
+        let update = &history.latest;
+        let current = history.named(&set.status.current_revision).unwrap_or(update);
+        let revisions = Revisions { current: &current.meta.name, update: &update.meta.name };
+        let members = Members::new(set, pods, revisions, Timestamp::now());
+
+        let acted = Steward { controller: self, set, current, update, cx }.carry_out(plan::plan(&members)).await;
+        let reported = report(&members, history.collision_count, cx).await;
+        let pruned = forget(surplus(&members, &history), cx).await;
+        acted.and(reported).and(pruned)
+    }
+}
+
+async fn report(members: &Members<'_>, collision_count: i32, cx: &Context) -> Result {
+    if let Some(time) = members.next_availability() {
+        cx.wake_at(time);
+    }
+    let (set, status) = (members.set, members.status(collision_count));
+    // The status is the only record of these two, and the next template may come at any moment.
+    let is_recorded =
+        status.current_revision == set.status.current_revision && collision_count == set.status.collision_count;
+    if status == set.status || (is_recorded && !members.is_rolled_out(&status) && cx.defer()) {
+        return Ok(());
+    }
+    cx.api::<StatefulSet>().update_status(&set.meta, &status).await.map(drop)
+}
+
+/// The oldest revisions beyond the set's limit. Those in use do not count.
+fn surplus<'a>(members: &Members, history: &'a History) -> Vec<&'a Arc<ControllerRevision>> {
+    let limit = usize::try_from(members.set.spec.revision_history_limit).unwrap_or(usize::MAX);
+    if history.earlier.len() <= limit {
+        return Vec::new();
+    }
+    let used: HashSet<_> =
+        members.pods.values().map(|pod| revision_of(pod)).chain([members.revisions.current]).collect();
+    let mut unused: Vec<_> = history.earlier.iter().filter(|it| !used.contains(it.meta.name.as_str())).collect();
+    unused.truncate(unused.len().saturating_sub(limit));
+    unused
+}
+
+impl Workload for StatefulSet {
+    fn selector(&self) -> &Selector {
+        &self.spec.selector
+    }
+}
+
+impl Revised for StatefulSet {
+    const HASH_LABEL: &'static str = "controller.kubernetes.io/hash";
+
+    fn revision_data(&self) -> Result<RevisionData> {
+        Ok(RevisionData::through_floats(self.spec.template.to_value()?)?)
+    }
+
+    fn template_meta(&self) -> &Meta {
+        &self.spec.template.meta
+    }
+
+    fn collision_count(&self) -> i32 {
+        self.status.collision_count
+    }
+}
