@@ -11,6 +11,7 @@ mod membership;
 mod plan;
 mod rig;
 mod security;
+mod sets;
 
 use shoal_testbed::harness::{self, Setup};
 
@@ -23,6 +24,7 @@ fn main() -> std::process::ExitCode {
         membership::tests(),
         plan::tests(),
         security::tests(),
+        sets::tests(),
     ];
     harness::run(Setup::NoManager, modules)
 }

@@ -10,6 +10,7 @@ mod namespace;
 mod network;
 mod node_lifecycle;
 mod pod_garbage_collector;
+mod sets;
 
 use std::process::ExitCode;
 
@@ -25,6 +26,7 @@ fn main() -> ExitCode {
         network::tests(),
         node_lifecycle::tests(),
         pod_garbage_collector::tests(),
+        sets::tests(),
     ];
     harness::run(Setup::FromEnvironment, areas)
 }
