@@ -10,7 +10,6 @@ mod nodes;
 #[allow(dead_code, reason = "not every part has a caller yet")]
 mod quantity;
 mod registry;
-#[allow(dead_code, reason = "not every part has a caller yet")]
 mod workloads;
 
 pub use registry::{Settings, UnknownController, select};

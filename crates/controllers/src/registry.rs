@@ -25,6 +25,9 @@ struct Entry {
 #[rustfmt::skip]
 const CONTROLLERS: &[Entry] = &[
     // Workloads
+    Entry { name: "replicaset", alias: "replicaset", register: crate::workloads::replicaset::register },
+    Entry { name: "replicationcontroller", alias: "replicationcontroller", register: crate::workloads::replicaset::register_replication_controllers },
+    Entry { name: "deployment", alias: "deployment", register: crate::workloads::deployment::register },
     Entry { name: "statefulset", alias: "statefulset", register: crate::workloads::statefulset::register },
     Entry { name: "daemonset", alias: "daemonset", register: crate::workloads::daemonset::register },
 

@@ -10,6 +10,7 @@ mod namespace;
 mod network;
 mod node_lifecycle;
 mod pod_garbage_collector;
+mod replicas;
 mod sets;
 
 use std::process::ExitCode;
@@ -26,6 +27,7 @@ fn main() -> ExitCode {
         network::tests(),
         node_lifecycle::tests(),
         pod_garbage_collector::tests(),
+        replicas::tests(),
         sets::tests(),
     ];
     harness::run(Setup::FromEnvironment, areas)

@@ -20,9 +20,18 @@ enum Spelling {
 impl IntOrPercent {
     /// The amount out of `total`, rounded up.
     pub fn ceil(self, total: usize) -> usize {
+        self.of(total, u64::div_ceil)
+    }
+
+    /// The amount out of `total`, rounded down.
+    pub fn floor(self, total: usize) -> usize {
+        self.of(total, u64::div_euclid)
+    }
+
+    fn of(self, total: usize, divide: fn(u64, u64) -> u64) -> usize {
         let amount = match self {
             Self::Int(amount) => amount.into(),
-            Self::Percent(percent) => percent.saturating_mul(total as u64).div_ceil(100),
+            Self::Percent(percent) => divide(percent.saturating_mul(total as u64), 100),
         };
         amount.try_into().unwrap_or(usize::MAX)
     }

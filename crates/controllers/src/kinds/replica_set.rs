@@ -5,6 +5,9 @@ use shoal_runtime::{Kind, Meta, Object, Resource, Selector, TextMap};
 
 use super::{PodTemplate, WorkloadCondition};
 
+/// The condition of a set that cannot create or delete its pods.
+pub(crate) const REPLICA_FAILURE: &str = "ReplicaFailure";
+
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct ReplicaSet {

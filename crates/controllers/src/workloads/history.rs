@@ -6,23 +6,20 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::json;
-use shoal_runtime::{Cache, Context, Deletion, Error, EventType, Meta, OwnerReference, Patch, Query, Result, Text};
+use shoal_runtime::{Cache, Context, Deletion, Error, EventType, Meta, OwnerReference, Patch, Result};
 
 use super::{
     Workload,
     claim::{candidates, claim},
+    templates::{SENT_TEMPLATE, confirm_all_known, template_hash},
 };
 use crate::kinds::{ControllerRevision, RevisionData};
 
 /// Leaves room for the hash in a name of 253 characters. It is stock's figure.
 const LONGEST_PREFIX: usize = 223;
 
-/// Put on a revision whose data admission has rewritten: the fingerprint of the data that was sent. Without it the
-/// revision would look like a collision, and others would be made without end.
-const SENT_ANNOTATION: &str = "shoal.dev/template-fingerprint";
-
 /// How many names to try for a revision. So many are taken only if admission has rewritten both the data and the
-/// [`SENT_ANNOTATION`] of each one that was made.
+/// [`SENT_TEMPLATE`] of each one that was made.
 const MOST_NAMES: usize = 8;
 
 /// A workload that keeps a history.
@@ -85,7 +82,7 @@ fn age(revision: &ControllerRevision) -> impl Ord {
 
 fn holds(revision: &ControllerRevision, data: &RevisionData) -> bool {
     revision.data.as_ref().is_some_and(|held| held.fingerprint() == data.fingerprint())
-        || revision.meta.annotations.get(SENT_ANNOTATION).is_some_and(|sent| sent == data.fingerprint().to_string())
+        || revision.meta.annotations.get(SENT_TEMPLATE).is_some_and(|sent| sent == data.fingerprint().to_string())
 }
 
 /// The newest revision that holds `data`. One with the same spelling comes first, since stock would choose it too.
@@ -107,9 +104,9 @@ async fn create<W: Revised>(
     cache: &Cache<ControllerRevision>,
     cx: &Context,
 ) -> Result<(Arc<ControllerRevision>, i32)> {
-    confirm_complete(set, known, cx).await?;
+    confirm_all_known(cx, set, known).await?;
     for collision_count in (set.collision_count()..=i32::MAX).take(MOST_NAMES) {
-        let meta = metadata(set, &hash(data, collision_count));
+        let meta = metadata(set, &template_hash(data.json(), collision_count));
         let holder = match cache.get(&meta.key()) {
             Some(holder) => holder,
             None => create_or_get(meta, data, next_number(known), cx).await?,
@@ -123,18 +120,6 @@ async fn create<W: Revised>(
                    admission rule rewrites ControllerRevisions, and delete those that one has";
     cx.event(W::KIND, set.meta(), EventType::Warning, "FailedCreate", message);
     Err(Error::failed(message))
-}
-
-/// A match that the cache does not show yet may have another name, and a second one would restart every pod.
-async fn confirm_complete(set: &impl Revised, known: &[Arc<ControllerRevision>], cx: &Context) -> Result {
-    let query = Query::in_namespace(set.meta().namespace.clone()).matching(set.selector());
-    let is_ours = |meta: &Meta| meta.controller().map_or(!meta.is_terminating(), |owner| owner.uid == set.meta().uid);
-    let is_known = |meta: &Meta| known.iter().any(|revision| revision.meta.uid == meta.uid);
-    let live = cx.api::<ControllerRevision>().list(&query).await?;
-    match live.iter().any(|revision| is_ours(&revision.meta) && !is_known(&revision.meta)) {
-        true => Err(Error::stale("the cache lacks one of the set's revisions")),
-        false => Ok(()),
-    }
 }
 
 async fn create_or_get(
@@ -153,7 +138,7 @@ async fn create_or_get(
     match api.create(meta, &Fields { data, revision }).await {
         Ok(created) if holds(&created, data) => Ok(created),
         Ok(rewritten) => {
-            let patch = json!({"metadata": {"annotations": {SENT_ANNOTATION: data.fingerprint().to_string()}}});
+            let patch = json!({"metadata": {"annotations": {SENT_TEMPLATE: data.fingerprint().to_string()}}});
             api.patch(&rewritten.meta, Patch::Merge(patch)).await
         }
         Err(error) if error.is_already_exists() => api.get(&key).await?.map(Arc::new).ok_or(error),
@@ -173,18 +158,6 @@ fn metadata<W: Revised>(set: &W, hash: &str) -> Meta {
         owner_references: vec![OwnerReference::controlling(W::KIND, set.meta())],
         ..Meta::default()
     }
-}
-
-/// Stock's hash for a StatefulSet: FNV-1 of the data and the count. Its hash for a DaemonSet comes from Go's memory
-/// layout, so there ours has only the same form.
-fn hash(data: &RevisionData, collision_count: i32) -> Text {
-    const OFFSET_BASIS: u32 = 2_166_136_261;
-    const PRIME: u32 = 16_777_619;
-    const DIGITS: &[u8; 10] = b"456789bcdf";
-    let count = collision_count.to_string();
-    let bytes = data.json().bytes().chain(count.bytes());
-    let hash = bytes.fold(OFFSET_BASIS, |hash, byte| hash.wrapping_mul(PRIME) ^ u32::from(byte));
-    hash.to_string().bytes().map(|digit| char::from(DIGITS[usize::from(digit - b'0')])).collect()
 }
 
 #[cfg(test)]
@@ -213,7 +186,7 @@ mod tests {
         let sent = revision(1, "{}", "a").data.clone().unwrap();
         let mut rewritten = Arc::unwrap_or_clone(revision(1, "{}", "mirror/a"));
         assert!(!holds(&rewritten, &sent));
-        rewritten.meta.annotations.insert(SENT_ANNOTATION, sent.fingerprint().to_string());
+        rewritten.meta.annotations.insert(SENT_TEMPLATE, sent.fingerprint().to_string());
         assert!(holds(&rewritten, &sent));
     }
 }

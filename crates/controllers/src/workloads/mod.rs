@@ -2,10 +2,14 @@
 
 mod claim;
 pub(crate) mod daemonset;
+pub(crate) mod deployment;
 mod history;
+mod holds;
 mod new_pod;
 mod pod_control;
+pub(crate) mod replicaset;
 pub(crate) mod statefulset;
+mod templates;
 #[cfg(test)]
 mod testing;
 

@@ -1,13 +1,11 @@
 //! Creates and deletes a workload's pods in batches, with one Event for each batch.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use futures::{StreamExt, future::join_all, stream};
-use parking_lot::Mutex;
-use shoal_runtime::{Context, Deletion, Error, EventType, Meta, Result, Text, Uid, kinds::Pod};
-use tokio::time::Instant;
+use shoal_runtime::{Context, Deletion, Error, EventType, Result, Text, kinds::Pod};
 
-use super::{Workload, new_pod::NewPod};
+use super::{Workload, holds::Holds, new_pod::NewPod};
 
 /// Enough to fill the runtime's own limit on requests, which adapts to the server.
 const CONCURRENT_DELETIONS: usize = 64;
@@ -15,51 +13,32 @@ const CONCURRENT_DELETIONS: usize = 64;
 /// An Event's message should stay under a kilobyte.
 const NAMES_IN_AN_EVENT: usize = 10;
 
-/// How long a workload makes no pod after admission has spoilt one. Someone must fix a rule first, so it starts long.
-/// It doubles up to stock's longest back-off.
-const FIRST_HOLD: Duration = Duration::from_secs(10);
-const LONGEST_HOLD: Duration = Duration::from_secs(1000);
-
 /// Creates pods for the workloads of one controller.
 ///
 /// An admission rule can rewrite a new pod so that its owner no longer selects it. Stock releases such a pod and makes
-/// another, without end. Here it is deleted, and the owner is put on hold. Only the pace depends on this memory.
+/// another, without end. Here it is deleted, and the owner is put on hold.
 #[derive(Default)]
 pub(super) struct PodControl {
-    holds: Mutex<HashMap<Uid, Hold>>,
-}
-
-struct Hold {
-    /// An edit of the workload ends the hold.
-    generation: i64,
-    length: Duration,
-    until: Instant,
-}
-
-/// What became of a batch of creations.
-pub(super) struct Creation {
-    pub(super) created: Vec<Arc<Pod>>,
-    /// Why the rest were not created. A namespace that is being deleted is no error.
-    pub(super) result: Result,
+    holds: Holds,
 }
 
 impl PodControl {
-    /// Creates `pods` with a [`slow_start`].
-    pub(super) async fn create<W: Workload>(&self, cx: &Context, owner: &W, pods: Vec<NewPod>) -> Creation {
-        if let Some(wait) = self.remaining_hold(owner.meta()).filter(|_| !pods.is_empty()) {
+    /// Creates `pods` with a [`slow_start`]. A namespace that is being deleted is no error.
+    pub(super) async fn create<W: Workload>(&self, cx: &Context, owner: &W, pods: Vec<NewPod>) -> Result {
+        if let Some(wait) = self.holds.remaining(owner.meta()).filter(|_| !pods.is_empty()) {
             cx.wake_after(wait);
-            return Creation { created: Vec::new(), result: Err(rewritten()) };
+            return Err(rewritten());
         }
         let writes = pods.into_iter().map(|pod| self.create_one(cx, owner, pod)).collect();
         let (created, mut errors) = partition(slow_start(writes, Result::is_err).await);
         errors.retain(|error| !error.is_namespace_terminating());
         let names: Vec<_> = created.iter().map(|pod| pod.meta.name.clone()).collect();
-        Creation { result: CREATION.report(cx, owner, &names, errors), created }
+        CREATION.report(cx, owner, &names, errors)
     }
 
     /// Creates one pod, with the guard against rewriting, and with no Event.
     pub(super) async fn create_one(&self, cx: &Context, owner: &impl Workload, pod: NewPod) -> Result<Arc<Pod>> {
-        if let Some(wait) = self.remaining_hold(owner.meta()) {
+        if let Some(wait) = self.holds.remaining(owner.meta()) {
             cx.wake_after(wait);
             return Err(rewritten());
         }
@@ -70,24 +49,9 @@ impl PodControl {
         if owner.selector().matches(&pod.meta.labels) && !taken && identity.is_kept_by(&pod) {
             return Ok(pod);
         }
-        cx.wake_after(self.hold(owner.meta()));
+        cx.wake_after(self.holds.begin(owner.meta()));
         cx.api::<Pod>().delete(&pod.meta, Deletion::default()).await?;
         Err(rewritten())
-    }
-
-    fn remaining_hold(&self, owner: &Meta) -> Option<Duration> {
-        let holds = self.holds.lock();
-        let hold = holds.get(&owner.uid).filter(|hold| hold.generation == owner.generation)?;
-        hold.until.checked_duration_since(Instant::now())
-    }
-
-    fn hold(&self, owner: &Meta) -> Duration {
-        let (mut holds, now) = (self.holds.lock(), Instant::now());
-        holds.retain(|_, hold| now < hold.until + LONGEST_HOLD);
-        let previous = holds.get(&owner.uid).filter(|hold| hold.generation == owner.generation);
-        let length = previous.map_or(FIRST_HOLD, |hold| (hold.length * 2).min(LONGEST_HOLD));
-        holds.insert(owner.uid.clone(), Hold { generation: owner.generation, length, until: now + length });
-        length
     }
 }
 
@@ -175,19 +139,5 @@ mod tests {
         let names: Vec<Text> = ('a'..='m').map(|name| name.to_string().into()).collect();
         assert_eq!(abridge(&names[..1]), "a");
         assert_eq!(abridge(&names), "a, b, c, d, e, f, g, h, i, j and 3 more");
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn a_hold_doubles_until_the_workload_is_edited() {
-        let (control, mut owner) = (PodControl::default(), Meta::default());
-        assert_eq!(control.hold(&owner), FIRST_HOLD);
-        assert_eq!(control.remaining_hold(&owner), Some(FIRST_HOLD));
-        tokio::time::advance(FIRST_HOLD * 2).await;
-        assert_eq!(control.remaining_hold(&owner), None);
-        assert_eq!(control.hold(&owner), FIRST_HOLD * 2);
-
-        owner.generation += 1;
-        assert_eq!(control.remaining_hold(&owner), None);
-        assert_eq!(control.hold(&owner), FIRST_HOLD);
     }
 }

@@ -130,7 +130,7 @@ impl DaemonSets {
         let doomed: Vec<_> = plan.delete.iter().take(BURST).map(|pod| Arc::clone(pod)).collect();
         let pods = new_pods(set, hash, plan.create.iter().copied().take(BURST))?;
         let (creation, deletion) = tokio::join!(self.control.create(cx, set, pods), delete_pods(cx, set, &doomed));
-        creation.result.and(deletion)
+        creation.and(deletion)
     }
 }
 

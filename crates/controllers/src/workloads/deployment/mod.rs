@@ -1,0 +1,206 @@
+//! Rolls each Deployment from its old ReplicaSets to the one that has its template.
+//!
+//! A reconcile takes one step. The step's own write wakes the key for the next.
+
+mod annotations;
+mod family;
+mod new_set;
+mod progress;
+mod proportion;
+mod rollback;
+mod rollout;
+mod template;
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use serde_json::json;
+use shoal_runtime::{
+    Cache, Change, Context, Controller, Deletion, EventType, Keys, ObjectKey, Patch, Query, Registration, Resource,
+    Result, Scope, Selector, kinds::Pod,
+};
+use shoal_sharding::Class;
+
+use self::{
+    family::{Family, Resize},
+    progress::Stage,
+};
+use super::{
+    Workload,
+    claim::{candidates, claim, wake_owners},
+    holds::Holds,
+};
+use crate::{
+    Settings,
+    kinds::{Deployment, ReplicaSet},
+};
+
+/// How often a Recreate looks again at old pods in another slot, whose changes this worker is not sent.
+const REMOTE_POLL: Duration = Duration::from_secs(1);
+
+pub(crate) fn register(_: &Settings) -> Registration {
+    Registration::new(|setup| {
+        let deployments: Cache<Deployment> = setup.watch_primary();
+        let owners = deployments.clone();
+        let sets = setup.watch(move |change, keys| wake_owners(change, keys, &owners));
+        let (owners, parents) = (deployments.clone(), sets.clone());
+        let pods = setup.watch(move |change, keys| wake_for_recreate(change, keys, &parents, &owners));
+        Deployments { deployments, sets, pods, holds: Holds::default() }
+    })
+}
+
+/// A Recreate waits for terminating pods too, which no ReplicaSet's status counts.
+fn wake_for_recreate(
+    change: Change<&Pod>,
+    keys: &Keys<ObjectKey>,
+    sets: &Cache<ReplicaSet>,
+    deployments: &Cache<Deployment>,
+) {
+    let runs = |pod: &&Pod| !pod.is_finished();
+    if let Some(pod) = change.before().filter(runs)
+        && change.after().filter(runs).is_none_or(|after| after.meta.controller() != pod.meta.controller())
+        && let Some(set) = pod.meta.controller_key(ReplicaSet::KIND).and_then(|key| sets.get(&key))
+        && let Some(key) = set.meta.controller_key(Deployment::KIND)
+        && deployments.get(&key).is_some_and(|deployment| deployment.spec.recreates())
+    {
+        keys.add(key);
+    }
+}
+
+struct Deployments {
+    deployments: Cache<Deployment>,
+    sets: Cache<ReplicaSet>,
+    pods: Cache<Pod>,
+    holds: Holds,
+}
+
+impl Controller for Deployments {
+    const NAME: &'static str = "deployment";
+    const ACCOUNT: Option<&'static str> = Some("deployment-controller");
+    const SCOPE: Scope = Scope::Slot(Class::Workload);
+    type Key = ObjectKey;
+
+    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+        let Some(deployment) = self.deployments.get(key) else { return Ok(()) };
+        let deployment = &*deployment;
+        let sets = claim(cx, deployment, candidates(&self.sets, &deployment.meta)).await?;
+        let mut family = Family::new(deployment, sets);
+        if deployment.meta.is_terminating() {
+            return report(&family, Stage::Deleting, cx).await;
+        }
+
+        new_set::align(&mut family, cx).await?;
+        if let Some(revision) = rollback::requested(deployment).filter(|_| !deployment.spec.paused) {
+            self.ensure_new_set(&mut family, cx).await?;
+            return Box::pin(rollback::carry_out(&family, revision, cx)).await;
+        }
+
+        let rescaled = proportion::rescale(&family);
+        let (stage, resizes) = if deployment.spec.paused || !rescaled.is_empty() {
+            (Stage::Scaling, rescaled)
+        } else {
+            (Stage::Rolling, self.roll(&mut family, cx).await?)
+        };
+        for step in resizes {
+            family.replace(resize(deployment, &step, cx).await?);
+        }
+        report(&family, stage, cx).await?;
+
+        if deployment.spec.paused || family.is_complete() {
+            for set in family.surplus() {
+                cx.api::<ReplicaSet>().delete(&set.meta, Deletion::default()).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Deployments {
+    /// Creates the new ReplicaSet when its time has come, and returns the rollout's next step.
+    async fn roll(&self, family: &mut Family<'_>, cx: &Context) -> Result<Vec<Resize>> {
+        if family.deployment.spec.recreates() {
+            let stops = rollout::stop_old(family);
+            if !stops.is_empty() || self.old_pods_run(family, cx).await? {
+                return Ok(stops);
+            }
+        }
+        self.ensure_new_set(family, cx).await?;
+        Ok(rollout::advance(family))
+    }
+
+    async fn ensure_new_set(&self, family: &mut Family<'_>, cx: &Context) -> Result {
+        match family.new {
+            Some(_) => Ok(()),
+            // Boxed, so that this rare path does not add to the size of every reconcile.
+            None => Box::pin(new_set::create(family, &self.sets, &self.holds, cx)).await,
+        }
+    }
+
+    /// Whether a pod of an old ReplicaSet may still run, or be about to.
+    async fn old_pods_run(&self, family: &Family<'_>, cx: &Context) -> Result<bool> {
+        let spec = &family.deployment.spec;
+        if family.new.as_ref().is_some_and(|new| new.spec.replicas == spec.replicas) {
+            // Nothing waits for the answer.
+            return Ok(false);
+        }
+        for set in &family.old {
+            if !family::is_drained(set) || self.pods.controlled_by(&set.meta).iter().any(|pod| !pod.is_finished()) {
+                return Ok(true);
+            }
+        }
+        let layout = cx.layout();
+        for set in family.old.iter().filter(|set| cx.shard() != set.meta.locate(ReplicaSet::KIND, &layout).slot.into())
+        {
+            let query = Query::in_namespace(set.meta.namespace.clone()).matching(&set.spec.selector);
+            let pods = cx.api::<Pod>().list(&query).await?;
+            if pods.iter().any(|pod| pod.meta.is_controlled_by(&set.meta.uid) && !pod.is_finished()) {
+                cx.wake_after(REMOTE_POLL);
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
+async fn resize(deployment: &Deployment, Resize { set, replicas }: &Resize, cx: &Context) -> Result<Arc<ReplicaSet>> {
+    let patch = json!({"metadata": {"annotations": annotations::sizes(deployment)}, "spec": {"replicas": replicas}});
+    let resized = cx.api::<ReplicaSet>().patch(&set.meta, Patch::Merge(patch)).await?;
+    record_scaling(deployment, &set.meta.name, set.spec.replicas, *replicas, cx);
+    Ok(resized)
+}
+
+fn record_scaling(deployment: &Deployment, set: &str, from: u32, to: u32, cx: &Context) {
+    if from != to {
+        let message = format!("Scaled {} replica set {set} from {from} to {to}", if to > from { "up" } else { "down" });
+        cx.event(Deployment::KIND, &deployment.meta, EventType::Normal, "ScalingReplicaSet", message);
+    }
+}
+
+/// Writes the status, and with it the annotation that names the present revision.
+async fn report(family: &Family<'_>, stage: Stage, cx: &Context) -> Result {
+    let deployment = family.deployment;
+    let status = progress::status(family, stage, Timestamp::now());
+    if let Some(time) = progress::deadline(deployment, &status).filter(|_| stage == Stage::Rolling) {
+        cx.wake_at(time);
+    }
+    let revision = family.unrecorded_revision();
+    if status == deployment.status && revision.is_none() {
+        return Ok(());
+    }
+    // A pause and a collision leave no trace but in the status, so a later reconcile could not tell of them.
+    let is_derivable = !deployment.spec.paused && status.collision_count == deployment.status.collision_count;
+    if is_derivable && !family.is_complete() && cx.defer() {
+        return Ok(());
+    }
+    let mut meta = deployment.meta.clone();
+    if let Some(revision) = revision {
+        meta.annotations.insert(annotations::REVISION, revision);
+    }
+    cx.api::<Deployment>().update_status(&meta, &status).await.map(drop)
+}
+
+impl Workload for Deployment {
+    fn selector(&self) -> &Selector {
+        &self.spec.selector
+    }
+}

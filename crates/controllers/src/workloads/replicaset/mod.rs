@@ -1,0 +1,150 @@
+//! Keeps the right number of pods for each ReplicaSet, and for each ReplicationController.
+
+mod status;
+mod victims;
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use shoal_runtime::{Cache, Context, Controller, Meta, ObjectKey, Registration, Result, Scope, Selector, kinds::Pod};
+use shoal_sharding::Class;
+
+use self::status::Scaling;
+use super::{
+    Workload,
+    claim::{candidates, claim, wake_for_pod},
+    new_pod::NewPod,
+    pod_control::{PodControl, delete_pods},
+};
+use crate::{
+    Settings,
+    kinds::{ReplicaSet, ReplicationController},
+};
+
+/// The most pods that one reconcile creates or deletes, so that an edit of a huge set is noticed. It is stock's figure.
+const BURST: usize = 500;
+
+pub(crate) fn register(_: &Settings) -> Registration {
+    Replicator::<ReplicaSet>::registration()
+}
+
+pub(crate) fn register_replication_controllers(_: &Settings) -> Registration {
+    Replicator::<ReplicationController>::registration()
+}
+
+/// A kind that can be read as a ReplicaSet.
+trait Replicated: Workload {
+    const CONTROLLER: &'static str;
+    const ACCOUNT: &'static str;
+    const CLASS: Class;
+
+    fn as_set(&self) -> &ReplicaSet;
+}
+
+struct Replicator<W> {
+    sets: Cache<W>,
+    pods: Cache<Pod>,
+    control: PodControl,
+}
+
+impl<W: Replicated> Controller for Replicator<W> {
+    const NAME: &'static str = W::CONTROLLER;
+    const ACCOUNT: Option<&'static str> = Some(W::ACCOUNT);
+    const SCOPE: Scope = Scope::Slot(W::CLASS);
+    type Key = ObjectKey;
+
+    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+        let Some(owner) = self.sets.get(key) else { return Ok(()) };
+        let set = owner.as_set();
+        let mut pods = claim(cx, &*owner, active(candidates(&self.pods, &set.meta))).await?;
+
+        let (scaling, scaled) = self.scale(&owner, &pods, cx).await;
+        if scaling != Scaling::None {
+            pods = active(self.pods.controlled_by(&set.meta));
+        }
+
+        let now = Timestamp::now();
+        let (status, next_availability) = status::of(set, &pods, scaling, &scaled, now);
+        if let Some(time) = next_availability {
+            cx.wake_at(time);
+        }
+        if status != set.status && !(status::may_wait(set, &status) && cx.defer()) {
+            return scaled.and(cx.api::<W>().update_status(&set.meta, &status).await.map(drop));
+        }
+        scaled
+    }
+}
+
+impl<W: Replicated> Replicator<W> {
+    fn registration() -> Registration {
+        Registration::new(|setup| {
+            let sets: Cache<W> = setup.watch_primary();
+            let owners = sets.clone();
+            let pods = setup.watch(move |change, keys| wake_for_pod(change, keys, &owners));
+            Self { sets, pods, control: PodControl::default() }
+        })
+    }
+
+    async fn scale(&self, owner: &W, pods: &[Arc<Pod>], cx: &Context) -> (Scaling, Result) {
+        let set = owner.as_set();
+        let wanted = set.spec.replicas as usize;
+        let difference = wanted.abs_diff(pods.len()).min(BURST);
+        if difference == 0 || set.meta.is_terminating() {
+            (Scaling::None, Ok(()))
+        } else if pods.len() < wanted {
+            let created = match NewPod::from_template(owner, &set.spec.template) {
+                Ok(pod) => self.control.create(cx, owner, vec![pod; difference]).await,
+                Err(error) => Err(error),
+            };
+            (Scaling::Up, created)
+        } else {
+            let victims = victims::choose(pods, &self.relatives(&set.meta), difference, Timestamp::now());
+            (Scaling::Down, delete_pods(cx, owner, &victims).await)
+        }
+    }
+
+    /// The active pods of all the sets that have the same controller, such as a Deployment.
+    fn relatives(&self, set: &Meta) -> Vec<Arc<Pod>> {
+        let Some(controller) = set.controller() else { return Vec::new() };
+        let controller = Meta { uid: controller.uid.clone(), namespace: set.namespace.clone(), ..Meta::default() };
+        let siblings = self.sets.controlled_by(&controller);
+        active(siblings.iter().flat_map(|sibling| self.pods.controlled_by(sibling.meta())).collect())
+    }
+}
+
+fn active(mut pods: Vec<Arc<Pod>>) -> Vec<Arc<Pod>> {
+    pods.retain(|pod| pod.is_active());
+    pods
+}
+
+impl Workload for ReplicaSet {
+    fn selector(&self) -> &Selector {
+        &self.spec.selector
+    }
+}
+
+impl Replicated for ReplicaSet {
+    const CONTROLLER: &'static str = "replicaset";
+    const ACCOUNT: &'static str = "replicaset-controller";
+    const CLASS: Class = Class::ReplicaSet;
+
+    fn as_set(&self) -> &ReplicaSet {
+        self
+    }
+}
+
+impl Workload for ReplicationController {
+    fn selector(&self) -> &Selector {
+        &self.0.spec.selector
+    }
+}
+
+impl Replicated for ReplicationController {
+    const CONTROLLER: &'static str = "replicationcontroller";
+    const ACCOUNT: &'static str = "replication-controller";
+    const CLASS: Class = Class::Workload;
+
+    fn as_set(&self) -> &ReplicaSet {
+        &self.0
+    }
+}
