@@ -36,8 +36,8 @@ pub struct Options {
     /// One more flag for shoal's workers; may be repeated
     #[arg(long, value_name = "FLAG", allow_hyphen_values = true)]
     worker_arg: Vec<String>,
-    /// How long a manager must go without writing before its costs are read
-    #[arg(long, value_name = "SECONDS", default_value = "5")]
+    /// How long a manager must go without writing before its costs are read; shoal labels objects after 5 s
+    #[arg(long, value_name = "SECONDS", default_value = "7")]
     quiet_period: u32,
     /// How long a phase may take, and how long a manager may go on writing after it
     #[arg(long, value_name = "SECONDS", default_value = "1800")]

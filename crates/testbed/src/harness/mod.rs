@@ -48,7 +48,7 @@ pub mod prelude {
 }
 
 /// Tests mostly wait, so this many fit on even two cores. `--test-threads` overrides it.
-const CONCURRENT_TESTS: usize = 12;
+const CONCURRENT_TESTS: usize = 24;
 /// Ends a test that hangs outside any wait of its own. Several failed waits in a row would still fit.
 const TEST_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -106,6 +106,10 @@ pub fn run(setup: Setup, modules: impl IntoIterator<Item = Vec<Test>>) -> ExitCo
 fn try_run(setup: Setup, mut tests: Vec<Test>) -> Result<ExitCode> {
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(CONCURRENT_TESTS);
+    // Several areas in one run share a cluster.
+    if let Some(filters) = arguments.filter.take_if(|filter| filter.contains(',')) {
+        tests.retain(|test| filters.split(',').any(|filter| test.name.contains(filter)));
+    }
     let manager = setup.chosen_manager()?;
     let runtime = tokio::runtime::Runtime::new()?;
     let suite = Arc::new(Suite { setup, manager, stage: OnceCell::new(), floor: RwLock::new(()) });
