@@ -5,6 +5,7 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 use anyhow::anyhow;
 use clap::{ArgAction, Args};
 use shoal_api::Directory;
+use shoal_controllers::Settings;
 use shoal_coordinator::STOCK_LEASE;
 use shoal_runtime::{Client, ClientOptions, ConnectError};
 use shoal_sharding::{FleetName, Timers};
@@ -96,12 +97,6 @@ pub struct WorkerFlags {
     /// The controllers to run: * for those that are on by default, NAME to add one, -NAME to leave one out
     #[arg(long, value_name = "LIST", default_value = "*", value_delimiter = ',', allow_hyphen_values = true)]
     pub controllers: Vec<String>,
-    /// The CA bundle to publish in every namespace [default: the kubeconfig's]
-    #[arg(long, value_name = "FILE")]
-    pub root_ca_file: Option<PathBuf>,
-    /// How many finished pods the cluster may have before the oldest are deleted; 0 or less is no limit
-    #[arg(long, value_name = "COUNT", default_value_t = 12500, allow_negative_numbers = true)]
-    pub terminated_pod_gc_threshold: i32,
     /// Label objects with their slot, so that each worker is sent only its own
     #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set)]
     #[arg(num_args = 0..=1, default_missing_value = "true")]
@@ -118,6 +113,8 @@ pub struct WorkerFlags {
     /// How long a watch may be silent before it is opened again
     #[arg(long, hide = true, value_parser = duration)]
     pub watch_silence: Option<Duration>,
+    #[command(flatten)]
+    pub settings: Box<Settings>,
 }
 
 /// A host, with a port unless it is the listener's.

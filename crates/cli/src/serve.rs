@@ -3,11 +3,9 @@
 //! Whatever can be wrong with the command line is found before the first request to the API server.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::num::NonZeroUsize;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use shoal_api::{Directory, LeaderAddress};
-use shoal_controllers::Settings;
 use shoal_coordinator::Coordinator;
 use shoal_runtime::{Client, Engine, EngineOptions, Health, RateLimit, ops};
 use shoal_sharding::Timers;
@@ -104,24 +102,8 @@ pub fn stop_on_signal() -> Result<CancellationToken> {
 
 impl Process {
     fn worker(&self, mut flags: WorkerFlags) -> Result<Worker> {
-        let root_ca = match &flags.root_ca_file {
-            Some(path) => {
-                let pem = std::fs::read_to_string(path)
-                    .map_err(|error| anyhow!("cannot read {path:?}: {error}; correct --root-ca-file"))?;
-                // It is published to everyone in the cluster.
-                let only_certificates =
-                    pem.contains("-----BEGIN CERTIFICATE-----") && !pem.contains("PRIVATE KEY-----");
-                ensure!(only_certificates, "{path:?} must hold PEM certificates and no key; correct --root-ca-file");
-                Some(pem)
-            }
-            None => self.client.root_ca_pem(),
-        };
-        // As in stock, `--controllers=` is an empty list.
-        flags.controllers.retain(|choice| !choice.is_empty());
-        let terminated_pod_threshold =
-            usize::try_from(flags.terminated_pod_gc_threshold).ok().and_then(NonZeroUsize::new);
-        let controllers =
-            shoal_controllers::select(&flags.controllers, &Settings { root_ca, terminated_pod_threshold })?;
+        flags.settings.identity.kubeconfig_ca = self.client.root_ca_pem();
+        let controllers = shoal_controllers::select(&flags.controllers, &flags.settings)?;
         let names = controllers.iter().map(|controller| controller.name().to_owned()).collect();
         let options = EngineOptions {
             fleet: self.directory.fleet().clone(),

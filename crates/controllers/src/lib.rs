@@ -2,6 +2,7 @@
 //!
 //! There is a folder for each area and a module for each controller. `registry` lists them.
 
+mod catalog;
 mod identity;
 mod kinds;
 mod lifecycle;
@@ -10,6 +11,10 @@ mod nodes;
 #[allow(dead_code, reason = "not every part has a caller yet")]
 mod quantity;
 mod registry;
+pub mod settings;
+#[allow(dead_code, reason = "not every part has a caller yet")]
 mod workloads;
 
-pub use registry::{Settings, UnknownController, select};
+pub use catalog::{CATALOG, Listing};
+pub use registry::{is_built, select};
+pub use settings::Settings;

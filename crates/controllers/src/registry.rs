@@ -1,29 +1,54 @@
 //! Which controllers there are, and which of them `--controllers` turns on.
 
-use std::num::NonZeroUsize;
-
 use shoal_runtime::Registration;
 
-/// What controllers take from the command line.
-#[derive(Clone, Debug, Default)]
-pub struct Settings {
-    /// The certificates to publish in every namespace, as PEM.
-    pub root_ca: Option<String>,
-    /// How many finished pods the cluster may have before the oldest are deleted. `None` is no limit.
-    pub terminated_pod_threshold: Option<NonZeroUsize>,
+use crate::{
+    catalog::{CATALOG, CLOUD, Listing},
+    settings::{FlagError, Settings},
+};
+
+/// A controller that is ready to run, or none if the flags leave it nothing to do.
+type Registered = Result<Option<Registration>, FlagError>;
+
+/// What a controller's `register` function may return.
+trait Outcome {
+    fn registered(self) -> Registered;
+}
+
+impl Outcome for Registration {
+    fn registered(self) -> Registered {
+        Ok(Some(self))
+    }
+}
+
+impl Outcome for Option<Registration> {
+    fn registered(self) -> Registered {
+        Ok(self)
+    }
+}
+
+impl<T: Outcome> Outcome for Result<T, FlagError> {
+    fn registered(self) -> Registered {
+        self?.registered()
+    }
 }
 
 struct Entry {
-    /// Stock's name, less its `-controller` suffix.
+    /// Its name in the [`CATALOG`].
     name: &'static str,
-    /// The older name that stock still accepts.
-    alias: &'static str,
-    register: fn(&Settings) -> Registration,
+    register: fn(&Settings) -> Registered,
+}
+
+/// Lets each `register` function have its own [`Outcome`].
+macro_rules! entries {
+    ($(Entry { name: $name:literal, $(alias: $alias:literal,)? register: $register:path },)*) => {
+        &[$(Entry { name: $name, register: |settings| $register(settings).registered() },)*]
+    };
 }
 
 /// One line for each controller, under its area's comment.
 #[rustfmt::skip]
-const CONTROLLERS: &[Entry] = &[
+const CONTROLLERS: &[Entry] = entries![
     // Workloads
     Entry { name: "replicaset", alias: "replicaset", register: crate::workloads::replicaset::register },
     Entry { name: "replicationcontroller", alias: "replicationcontroller", register: crate::workloads::replicaset::register_replication_controllers },
@@ -49,63 +74,113 @@ const CONTROLLERS: &[Entry] = &[
     Entry { name: "root-ca-certificate-publisher", alias: "root-ca-cert-publisher", register: crate::identity::root_ca_publisher::register },
 ];
 
-/// `--controllers` names something that is no controller.
-#[derive(Debug, thiserror::Error)]
-#[error("--controllers names {0:?}, which is not a controller that shoal has; choose from: {names}", names = names())]
-pub struct UnknownController(String);
-
-fn names() -> String {
-    CONTROLLERS.iter().map(|entry| entry.name).collect::<Vec<_>>().join(", ")
+/// Whether shoal has this one of stock's controllers.
+pub fn is_built(listing: &Listing) -> bool {
+    CONTROLLERS.iter().any(|entry| entry.name == listing.name)
 }
 
-/// The controllers that `choices` turns on, in stock's syntax: `name` is on, `-name` is off, and `*` is all the rest.
-pub fn select(choices: &[String], settings: &Settings) -> Result<Vec<Registration>, UnknownController> {
+/// The controllers that `choices` turns on, in stock's syntax: `name` is on, `-name` is off, and `*` is all the rest
+/// that are on by default.
+pub fn select(choices: &[String], settings: &Settings) -> Result<Vec<Registration>, FlagError> {
+    let mut selected = Vec::new();
+    for (listing, is_named) in chosen(choices)? {
+        let name = listing.name;
+        let closed = listing.gates.iter().find(|gate| !settings.feature_gates.enabled(**gate));
+        match (closed, CONTROLLERS.iter().find(|entry| entry.name == name)) {
+            (Some(gate), _) if is_named => tracing::warn!("{name} stays off, as the feature gate {gate:?} is off"),
+            (Some(_), _) => {}
+            (None, Some(entry)) => {
+                let registration = (entry.register)(settings)?;
+                selected.extend(registration.map(|it| it.with_concurrency(settings.concurrency(name))));
+            }
+            (None, None) if CLOUD.contains(&name) => tracing::warn!("{name} stays off, as it does in stock"),
+            (None, None) if is_named => return Err(FlagError::new("controllers", format!("shoal lacks {name}"))),
+            (None, None) => tracing::warn!("shoal lacks the controller {name}, which stock would run"),
+        }
+    }
+    Ok(selected)
+}
+
+/// Each controller that is asked for, and whether by name.
+fn chosen(choices: &[String]) -> Result<Vec<(&'static Listing, bool)>, FlagError> {
     let mut explicit = Vec::new();
-    for choice in choices.iter().filter(|choice| *choice != "*") {
+    // As in stock, `--controllers=` is an empty list.
+    for choice in choices.iter().filter(|choice| !matches!(choice.as_str(), "*" | "")) {
         let name = choice.strip_prefix('-').unwrap_or(choice);
-        let short = name.strip_suffix("-controller").unwrap_or(name);
-        let entry = CONTROLLERS.iter().find(|entry| entry.name == short || entry.alias == name);
-        explicit.push((entry.ok_or_else(|| UnknownController(name.to_owned()))?.name, name == choice));
+        let Some(listing) = CATALOG.iter().find(|listing| listing.answers_to(name)) else {
+            let names = CONTROLLERS.iter().map(|entry| entry.name).collect::<Vec<_>>().join(", ");
+            return Err(FlagError::new("controllers", format!("{name:?} is no controller (choose from: {names})")));
+        };
+        explicit.push((listing.name, name == choice));
     }
     let rest = choices.iter().any(|choice| choice == "*");
     // As in stock, the first mention of a controller decides.
-    let is_on = |entry: &&Entry| explicit.iter().find(|(name, _)| *name == entry.name).map_or(rest, |&(_, on)| on);
-    Ok(CONTROLLERS.iter().filter(is_on).map(|entry| (entry.register)(settings)).collect())
+    let decide = |listing: &'static Listing| match explicit.iter().find(|(name, _)| *name == listing.name) {
+        Some(&(_, on)) => on.then_some((listing, true)),
+        None => (rest && listing.by_default).then_some((listing, false)),
+    };
+    Ok(CATALOG.iter().filter_map(decide).collect())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn selected(choices: &str) -> Result<Vec<&'static str>, UnknownController> {
-        let choices: Vec<_> = choices.split_terminator(',').map(str::to_owned).collect();
-        Ok(select(&choices, &Settings::default())?.iter().map(Registration::name).collect())
+    fn words(choices: &str) -> Vec<String> {
+        choices.split(',').map(str::to_owned).collect()
+    }
+
+    fn selected(choices: &str, flags: &[&str]) -> Result<Vec<&'static str>, FlagError> {
+        let settings = Settings::parse(flags.iter().copied());
+        Ok(select(&words(choices), &settings)?.iter().map(Registration::name).collect())
+    }
+
+    fn asked(choices: &str) -> Vec<&'static str> {
+        chosen(&words(choices)).unwrap().iter().map(|(listing, _)| listing.name).collect()
     }
 
     #[test]
-    fn a_star_is_every_controller_under_its_listed_name() {
-        assert_eq!(selected("*").unwrap().join(", "), names());
-        assert!(selected("").unwrap().is_empty());
+    fn every_controller_registers_once_under_its_name_in_the_catalog() {
+        let settings = Settings::default();
+        for Entry { name, register } in CONTROLLERS {
+            assert!(CATALOG.iter().any(|listing| listing.name == *name), "{name}");
+            assert_eq!(CONTROLLERS.iter().filter(|entry| entry.name == *name).count(), 1, "{name}");
+            assert!(register(&settings).unwrap().is_none_or(|registration| registration.name() == *name), "{name}");
+        }
+    }
+
+    #[test]
+    fn a_star_leaves_out_what_is_off_by_default_or_behind_a_closed_gate() {
+        assert!(!asked("*").contains(&"token-cleaner") && asked("*,tokencleaner").contains(&"token-cleaner"));
+        assert!(asked("").is_empty());
+        assert!(selected("device-taint-eviction", &[]).unwrap().is_empty());
     }
 
     #[test]
     fn each_of_stock_s_spellings_works() {
         for spelling in ["node-lifecycle", "node-lifecycle-controller", "nodelifecycle"] {
-            assert_eq!(selected(spelling).unwrap(), ["node-lifecycle"]);
-            let rest = selected(&format!("*,-{spelling}")).unwrap();
-            assert!(rest.len() == CONTROLLERS.len() - 1 && !rest.contains(&"node-lifecycle"));
+            assert_eq!(selected(spelling, &[]).unwrap(), ["node-lifecycle"]);
+            let rest = asked(&format!("*,-{spelling}"));
+            assert!(rest.len() == asked("*").len() - 1 && !rest.contains(&"node-lifecycle"));
         }
     }
 
     #[test]
     fn the_first_mention_decides() {
-        assert_eq!(selected("serviceaccount,-serviceaccount").unwrap(), ["serviceaccount"]);
-        assert!(selected("-serviceaccount,serviceaccount").unwrap().is_empty());
+        assert_eq!(asked("serviceaccount,-serviceaccount"), ["serviceaccount"]);
+        assert!(asked("-serviceaccount,serviceaccount").is_empty());
     }
 
     #[test]
     fn an_unknown_name_is_refused_with_the_choices() {
-        let error = selected("*,-nodelifecycles").unwrap_err().to_string();
-        assert!(error.contains(r#""nodelifecycles""#) && error.contains("serviceaccount"), "{error}");
+        let error = selected("*,-nodelifecycles", &[]).unwrap_err().to_string();
+        assert!([r#""nodelifecycles""#, "serviceaccount", "--controllers"].iter().all(|it| error.contains(it)));
+    }
+
+    #[test]
+    fn a_controller_s_own_flags_can_turn_it_off_or_stop_start_up() {
+        assert!(selected("garbage-collector", &["--enable-garbage-collector=false"]).unwrap().is_empty());
+        let error = selected("*", &["--root-ca-file=/no/such/file"]).unwrap_err().to_string();
+        assert!(error.ends_with("correct --root-ca-file"), "{error}");
     }
 }

@@ -10,6 +10,7 @@ mod namespace;
 mod network;
 mod node_lifecycle;
 mod pod_garbage_collector;
+mod profiles;
 mod replicas;
 mod sets;
 
@@ -30,5 +31,5 @@ fn main() -> ExitCode {
         replicas::tests(),
         sets::tests(),
     ];
-    harness::run(Setup::FromEnvironment, areas)
+    harness::run(Setup::FromEnvironment, areas.map(|tests| profiles::SHARED.of(tests)))
 }

@@ -6,19 +6,19 @@ use shoal_runtime::{
 };
 
 use super::furnish::Furnishing;
-use crate::Settings;
+use crate::settings::{FlagError, Settings};
 
 const DESCRIPTION_KEY: &str = "kubernetes.io/description";
 const DESCRIPTION: &str = "Contains a CA bundle that can be used to verify the kube-apiserver when using internal \
     endpoints such as the internal service IP or kubernetes.default.svc. No other usage is guaranteed across \
     distributions of Kubernetes clusters.";
 
-pub(crate) fn register(settings: &Settings) -> Registration {
-    if settings.root_ca.is_none() {
+pub(crate) fn register(settings: &Settings) -> Result<Registration, FlagError> {
+    let bundle = settings.identity.root_ca()?;
+    if bundle.is_none() {
         tracing::warn!("the kubeconfig has no CA, so new namespaces get an empty kube-root-ca.crt; set --root-ca-file");
     }
-    let bundle = settings.root_ca.clone();
-    Registration::new(|setup| RootCaPublisher { bundle, published: Furnishing::watch(setup, "kube-root-ca.crt") })
+    Ok(Registration::new(|setup| RootCaPublisher { bundle, published: Furnishing::watch(setup, "kube-root-ca.crt") }))
 }
 
 struct RootCaPublisher {

@@ -56,17 +56,17 @@ struct Report<K> {
 
 impl<C: Controller> Runner<C> {
     /// Runs for ever. Reconciles are polled by this one task, so dropping it stops them all.
-    pub(super) async fn run(self) {
+    pub(super) async fn run(self, concurrency: usize) {
         let (mut running, mut held) = (FuturesUnordered::new(), FuturesUnordered::new());
         loop {
             let timer = {
                 let mut queue = self.inbox.queue.lock();
-                while running.len() < C::CONCURRENCY
+                while running.len() < concurrency
                     && let Some((key, deferring_since)) = queue.start(Instant::now())
                 {
                     running.push(self.reconcile(key, deferring_since));
                 }
-                queue.next_timer().filter(|_| running.len() < C::CONCURRENCY)
+                queue.next_timer().filter(|_| running.len() < concurrency)
             };
             tokio::select! {
                 Some(mut report) = running.next() => match report.caught_up.take() {

@@ -1,6 +1,6 @@
 //! How a controller says what it watches, and how the engine gathers that from all of them.
 
-use std::{any::Any, collections::BTreeSet, sync::Arc};
+use std::{any::Any, collections::BTreeSet, num::NonZeroUsize, sync::Arc};
 
 use futures::{FutureExt, future::BoxFuture};
 use shoal_sharding::{Class, Layout, ShardSet};
@@ -19,32 +19,44 @@ use crate::{
 /// A controller that is ready to be given to an engine.
 pub struct Registration {
     name: &'static str,
-    install: Box<dyn FnOnce(&mut Assembly) + Send>,
+    concurrency: Option<NonZeroUsize>,
+    install: Install,
 }
+
+type Install = Box<dyn FnOnce(&mut Assembly, Option<NonZeroUsize>) + Send>;
 
 impl Registration {
     /// `build` makes the controller, and declares its caches and triggers.
     pub fn new<C: Controller>(build: impl FnOnce(&mut Setup<C::Key>) -> C + Send + 'static) -> Self {
-        let install = |assembly: &mut Assembly| {
+        let install = |assembly: &mut Assembly, concurrency: Option<NonZeroUsize>| {
             let inbox = Arc::new(Inbox::new(C::NAME, C::SCOPE));
             let mut setup = Setup { assembly, inbox: inbox.clone(), pods: None };
             let controller = build(&mut setup);
             let actor = Arc::new(Actor::new(C::COMPONENT, C::ACCOUNT, setup.pods));
             assembly.permissions.extend(actor.permissions(&assembly.env));
             assembly.roles.extend(C::SCOPE.role());
-            assembly.tasks.push(Runner { controller, env: assembly.env.clone(), actor, inbox }.run().boxed());
+            let concurrency = concurrency.map_or(C::CONCURRENCY, NonZeroUsize::get);
+            assembly
+                .tasks
+                .push(Runner { controller, env: assembly.env.clone(), actor, inbox }.run(concurrency).boxed());
         };
-        Self { name: C::NAME, install: Box::new(install) }
+        Self { name: C::NAME, concurrency: None, install: Box::new(install) }
     }
 
     /// Adds a part that runs in another scope. The two are turned on and off together, under this one's name.
     #[must_use]
     pub fn and(self, part: Self) -> Self {
-        let install = |assembly: &mut Assembly| {
-            (self.install)(assembly);
-            (part.install)(assembly);
+        let install = |assembly: &mut Assembly, concurrency| {
+            (self.install)(assembly, concurrency);
+            (part.install)(assembly, concurrency);
         };
-        Self { name: self.name, install: Box::new(install) }
+        Self { name: self.name, concurrency: self.concurrency, install: Box::new(install) }
+    }
+
+    /// Replaces [`Controller::CONCURRENCY`] in each of its parts, unless `concurrency` is `None`.
+    #[must_use]
+    pub fn with_concurrency(self, concurrency: Option<NonZeroUsize>) -> Self {
+        Self { concurrency, ..self }
     }
 
     /// The controller's name.
@@ -73,7 +85,7 @@ impl Assembly {
             roles: Vec::new(),
             uses_all_kinds: false,
         };
-        controllers.into_iter().for_each(|controller| (controller.install)(&mut assembly));
+        controllers.into_iter().for_each(|controller| (controller.install)(&mut assembly, controller.concurrency));
         assembly
     }
 

@@ -17,6 +17,7 @@
 //! ```
 
 mod context;
+mod profile;
 mod stage;
 
 use std::panic::AssertUnwindSafe;
@@ -28,9 +29,10 @@ use anyhow::{Context as _, Result, anyhow};
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use libtest_mimic::{Arguments, Trial};
-use tokio::sync::{OnceCell, RwLock};
+use tokio::sync::{OnceCell, RwLock, watch};
 
 pub use self::context::Context;
+pub use self::profile::Profile;
 pub use self::stage::Setup;
 use self::stage::Stage;
 use crate::ManagerKind;
@@ -42,7 +44,7 @@ pub mod prelude {
     pub use anyhow::{Context as _, Result, bail, ensure};
     pub use serde_json::{Value, json};
 
-    pub use super::{Context, Setup, Test};
+    pub use super::{Context, Profile, Setup, Test};
     pub use crate::fixtures::{self, Json};
     pub use crate::{BEHAVIOR_ANNOTATION, Cascade, consistently, eventually, eventually_within, status_code, tests};
 }
@@ -69,6 +71,7 @@ pub struct Test {
     name: String,
     alone: bool,
     shoal_only: bool,
+    profile: Option<&'static Profile>,
     body: Body,
 }
 
@@ -79,7 +82,13 @@ impl Test {
         F: Future<Output = Result<()>> + 'static,
     {
         let name = path.split_once("::").map_or(path, |(_, name)| name).to_owned();
-        Self { name, alone: false, shoal_only: false, body: Box::new(|context| body(context).boxed_local()) }
+        Self {
+            name,
+            alone: false,
+            shoal_only: false,
+            profile: None,
+            body: Box::new(|context| body(context).boxed_local()),
+        }
     }
 
     /// Runs it while no other test runs. It must leave the cluster and the manager working.
@@ -93,9 +102,13 @@ impl Test {
     pub fn shoal_only(self) -> Self {
         Self { shoal_only: true, ..self }
     }
+
+    fn profile(&self) -> &'static Profile {
+        self.profile.unwrap_or(&Profile::PLAIN)
+    }
 }
 
-/// Runs the tests that the command line selects. The cluster starts with the first of them.
+/// Runs the tests that the command line selects. Each cluster starts with the first of its tests.
 pub fn run(setup: Setup, modules: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
     try_run(setup, modules.into_iter().flatten().collect()).unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
@@ -112,29 +125,55 @@ fn try_run(setup: Setup, mut tests: Vec<Test>) -> Result<ExitCode> {
     }
     let manager = setup.chosen_manager()?;
     let runtime = tokio::runtime::Runtime::new()?;
-    let suite = Arc::new(Suite { setup, manager, stage: OnceCell::new(), floor: RwLock::new(()) });
 
+    let mut suites: Vec<Arc<Suite>> = Vec::new();
+    for profile in tests.iter().map(Test::profile) {
+        if suites.iter().all(|suite| suite.profile.name != profile.name) {
+            suites.push(Arc::new(Suite {
+                setup: setup.clone(),
+                manager,
+                profile,
+                earlier: suites.iter().map(|suite| suite.alive.subscribe()).collect(),
+                stage: OnceCell::new(),
+                floor: RwLock::new(()),
+                alive: watch::Sender::new(()),
+            }));
+        }
+    }
+
+    // Only its trials hold a suite, so it ends with the last of them. They start in order, so none waits for a later one.
     tests.sort_by_key(|test| test.alone);
-    let to_trial = |(index, test): (usize, Test)| {
-        let (suite, runtime) = (suite.clone(), runtime.handle().clone());
-        let is_ignored = test.shoal_only && manager != Some(ManagerKind::Shoal);
-        Trial::test(test.name.clone(), move || Ok(runtime.block_on(suite.run(index, test))?))
-            .with_ignored_flag(is_ignored)
-    };
-    Ok(libtest_mimic::run(&arguments, tests.into_iter().enumerate().map(to_trial).collect()).exit_code())
+    let mut trials = Vec::new();
+    for suite in suites {
+        for test in tests.extract_if(.., |test| test.profile().name == suite.profile.name) {
+            let (index, suite, runtime) = (trials.len(), suite.clone(), runtime.handle().clone());
+            let (name, is_ignored) = (test.name.clone(), test.shoal_only && manager != Some(ManagerKind::Shoal));
+            let trial = Trial::test(name, move || Ok(runtime.block_on(suite.run(index, test))?));
+            trials.push(trial.with_ignored_flag(is_ignored));
+        }
+    }
+    Ok(libtest_mimic::run(&arguments, trials).exit_code())
 }
 
+/// The tests of one profile.
 struct Suite {
     setup: Setup,
     manager: Option<ManagerKind>,
+    profile: &'static Profile,
+    earlier: Vec<watch::Receiver<()>>,
     stage: OnceCell<Result<Arc<Stage>>>,
     /// Shared by ordinary tests, and held outright by one that runs alone.
     floor: RwLock<()>,
+    /// Never sends. It is dropped after the stage, which lets later suites start.
+    alive: watch::Sender<()>,
 }
 
 impl Suite {
     async fn run(&self, index: usize, test: Test) -> Result<(), String> {
-        let stage = self.stage.get_or_init(|| Stage::start(&self.setup, self.manager)).await;
+        for mut earlier in self.earlier.clone() {
+            while earlier.changed().await.is_ok() {}
+        }
+        let stage = self.stage.get_or_init(|| Stage::start(&self.setup, self.manager, self.profile)).await;
         let stage = stage.as_ref().map_err(|error| format!("the shared cluster did not start: {error:#}"))?;
         let _floor = match test.alone {
             true => (None, Some(self.floor.write().await)),

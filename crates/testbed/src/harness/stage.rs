@@ -1,10 +1,11 @@
-//! What the tests of one binary share: a cluster, its nodes and a manager.
+//! What the tests of one profile share: a cluster, its nodes and a manager.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
+use super::Profile;
 use crate::{
     Audit, Cluster, ClusterOptions, Fleet, FleetOptions, Manager, ManagerKind, Nodes, NodesOptions, Stock,
     StockOptions, shoal_binary,
@@ -41,19 +42,25 @@ pub(super) struct Stage {
 }
 
 impl Stage {
-    pub async fn start(setup: &Setup, manager: Option<ManagerKind>) -> Result<Arc<Self>> {
+    pub async fn start(setup: &Setup, manager: Option<ManagerKind>, profile: &Profile) -> Result<Arc<Self>> {
         // Built before the cluster starts, which would only compete with the compiler.
         let binary = match (setup, manager) {
             (Setup::Shoal(binary), _) => Some(binary.clone()),
             (_, Some(ManagerKind::Shoal)) => Some(shoal_binary().await?),
             _ => None,
         };
-        let cluster = Cluster::start(ClusterOptions { audit: Audit::Writes, ..ClusterOptions::default() }).await?;
+        let api_server_args = profile.api_server_flags();
+        let options = ClusterOptions { audit: Audit::Writes, api_server_args, ..ClusterOptions::default() };
+        let cluster = Cluster::start(options).await?;
+        let args = profile.manager_flags(&cluster)?;
         let nodes = Nodes::start(&cluster, NodesOptions::default()).await?;
         let manager = match (binary, manager) {
-            (Some(binary), _) => Some(Manager::Shoal(Fleet::start(&cluster, FleetOptions::new(binary)).await?)),
+            (Some(binary), _) => {
+                let options = FleetOptions { worker_args: args, ..FleetOptions::new(binary) };
+                Some(Manager::Shoal(Fleet::start(&cluster, options).await?))
+            }
             (None, Some(_)) => {
-                let options = StockOptions { lift_rate_limit: true, ..StockOptions::default() };
+                let options = StockOptions { lift_rate_limit: true, args, ..StockOptions::default() };
                 Some(Manager::Stock(Stock::start(&cluster, options).await?))
             }
             (None, None) => None,

@@ -70,9 +70,11 @@ impl Member {
             MemberRole::Coordinator => {
                 command.arg("coordinator").arg(format!("--listen={}", free_address()?)).args(&fleet.coordinator_args)
             }
-            MemberRole::Worker => {
-                command.arg("worker").arg(path_flag("root-ca-file", cluster.ca_file())).args(&fleet.worker_args)
-            }
+            MemberRole::Worker => command
+                .arg("worker")
+                .arg(path_flag("root-ca-file", cluster.ca_file()))
+                .arg(path_flag("service-account-private-key-file", cluster.service_account_key_file()))
+                .args(&fleet.worker_args),
         };
         command
             .arg(path_flag("kubeconfig", &kubeconfig))

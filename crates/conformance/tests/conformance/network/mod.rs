@@ -1,6 +1,7 @@
 //! Endpoints and EndpointSlices. The pods are bare, so that each test steers them one by one.
 
 mod endpoints;
+mod flags;
 mod hints;
 mod mirroring;
 mod slices;
@@ -14,7 +15,7 @@ const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 const QUIET: Duration = Duration::from_secs(2);
 
 pub fn tests() -> Vec<Test> {
-    [endpoints::tests(), hints::tests(), mirroring::tests(), slices::tests(), takeover::tests()]
+    [endpoints::tests(), flags::tests(), hints::tests(), mirroring::tests(), slices::tests(), takeover::tests()]
         .into_iter()
         .flatten()
         .collect()

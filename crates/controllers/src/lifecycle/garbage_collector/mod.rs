@@ -29,8 +29,8 @@ use crate::Settings;
 const ORPHAN: &str = "orphan";
 const FOREGROUND: &str = "foregroundDeletion";
 
-pub(crate) fn register(_: &Settings) -> Registration {
-    Registration::new(|setup| {
+pub(crate) fn register(settings: &Settings) -> Option<Registration> {
+    let registration = Registration::new(|setup| {
         let view = View { objects: setup.all_kinds(), discovery: setup.discovery() };
         let (inquest, census) = (Arc::new(Inquest::default()), Census::default());
         setup.watch_all_kinds({
@@ -38,7 +38,8 @@ pub(crate) fn register(_: &Settings) -> Registration {
             move |change, keys| trigger::on_change(&view, &inquest, change, keys)
         });
         GarbageCollector { view, inquest, census }
-    })
+    });
+    settings.lifecycle.enable_garbage_collector.then_some(registration)
 }
 
 struct GarbageCollector {

@@ -13,9 +13,9 @@ const ACCOUNT: &str = "pod-garbage-collector";
 const AT_ONCE: Deletion = Deletion { propagation: None, grace_seconds: Some(0), only_if_unchanged: false };
 
 pub(crate) fn register(settings: &Settings) -> Registration {
-    match settings.terminated_pod_threshold {
-        Some(limit) => abandoned::register().and(threshold::register(limit.get())),
-        None => abandoned::register(),
+    match usize::try_from(settings.lifecycle.terminated_pod_gc_threshold) {
+        Ok(limit @ 1..) => abandoned::register().and(threshold::register(limit)),
+        _ => abandoned::register(),
     }
 }
 

@@ -30,20 +30,19 @@ use crate::{
     },
 };
 
-/// Stock's default for `--max-endpoints-per-slice`.
-const SLICE_CAPACITY: usize = 100;
-
 struct EndpointSliceController {
     services: Cache<Service>,
     pods: Cache<Pod>,
     nodes: Cache<Node>,
     slices: Slices,
+    slice_size: usize,
     /// The Services that have just asked for topology-aware hints, or stopped asking. Only Events depend on it.
     toggled: Arc<Mutex<HashSet<ObjectKey>>>,
 }
 
-pub(crate) fn register(_: &Settings) -> Registration {
-    Registration::new(|setup| {
+pub(crate) fn register(settings: &Settings) -> Registration {
+    let slice_size = settings.network.max_endpoints_per_slice;
+    Registration::new(move |setup| {
         let toggled: Arc<Mutex<HashSet<ObjectKey>>> = Arc::default();
         let noted = toggled.clone();
         let services = setup.watch(move |change: Change<&Service>, keys| {
@@ -62,7 +61,8 @@ pub(crate) fn register(_: &Settings) -> Registration {
             let (services, pods) = (services.clone(), pods.clone());
             move |change, keys| on_node_change(change, &services, &pods, keys)
         });
-        EndpointSliceController { services, pods, nodes, slices: Slices::watch(setup, Manager::Selector), toggled }
+        let slices = Slices::watch(setup, Manager::Selector);
+        EndpointSliceController { services, pods, nodes, slices, slice_size, toggled }
     })
 }
 
@@ -96,7 +96,8 @@ impl Controller for EndpointSliceController {
         let existing = self.slices.of(key);
         let capacity = service.wants_topology_hints().then(|| Capacity::of(&self.nodes.all()));
         let node = |name: &Text| self.nodes.get(&ObjectKey::cluster_scoped(name.clone()));
-        let Plan { mut writes, notices, stranded } = Plan::new(&backends, &existing, node, capacity.as_ref(), toggled);
+        let Plan { mut writes, notices, stranded } =
+            Plan::new(&backends, &existing, self.slice_size, node, capacity.as_ref(), toggled);
 
         let warn = |cause: &dyn std::fmt::Display| {
             let message = format!("Error updating Endpoint Slices for Service {key}: {cause}");
@@ -139,6 +140,7 @@ impl<'a> Plan<'a> {
     fn new(
         backends: &'a Backends,
         existing: &[Arc<EndpointSlice>],
+        slice_size: usize,
         node: impl Fn(&Text) -> Option<Arc<Node>>,
         capacity: Option<&Capacity>,
         toggled: bool,
@@ -150,7 +152,7 @@ impl<'a> Plan<'a> {
             .cloned()
             .partition(|slice| slice.meta.owner_references.iter().any(|owner| owner.uid == service.meta.uid));
 
-        let mut packing = Packing::new(groups, owned, SLICE_CAPACITY);
+        let mut packing = Packing::new(groups, owned, slice_size);
         let mut notices = Vec::new();
         for &family in &service.spec.ip_families {
             packing.hold_place(family);

@@ -1,0 +1,27 @@
+//! The flags of the clusters that the tests share. Each goes to stock and to shoal's workers alike.
+
+use shoal_testbed::harness::prelude::*;
+
+/// Every test runs here unless it asks for another, so it has only flags that harm no test.
+#[rustfmt::skip]
+pub static SHARED: Profile = Profile {
+    name: "shared",
+    manager_args: |_cluster| Ok(vec![
+    ]),
+    ..Profile::PLAIN
+};
+
+/// For what the defaults hide: short timers, small limits, and features behind gates.
+#[rustfmt::skip]
+pub static TUNED: Profile = Profile {
+    name: "tuned",
+    feature_gates: &[
+    ],
+    runtime_config: &[
+    ],
+    api_server_args: &[
+    ],
+    manager_args: |_cluster| Ok(vec![
+        "--max-endpoints-per-slice=2".into(),
+    ]),
+};
