@@ -2,7 +2,7 @@
 
 use shoal_testbed::{MemberSpec, Signal, harness::prelude::*};
 
-use crate::rig::{Rig, TIMER, idle_options, metric, wait_metric};
+use crate::rig::{Rig, TIMER, expect_repair, idle_options, metric, options, wait_metric};
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -12,6 +12,8 @@ pub fn tests() -> Vec<Test> {
         a_worker_stops_even_with_nobody_to_hand_off_to,
         #[alone]
         the_fleet_waits_for_the_api_server,
+        #[alone]
+        controllers_work_with_every_coordinator_dead,
     ]
 }
 
@@ -70,6 +72,17 @@ async fn workers_serve_on_with_every_coordinator_dead(t: Context) -> Result<()> 
     rig.restart("coordinator-0").await?;
     rig.wait_all_serving().await?;
     ensure!(rig.plan().await?.newest_epoch() == before.newest_epoch(), "a paused worker lost its epoch");
+    rig.finish()
+}
+
+async fn controllers_work_with_every_coordinator_dead(t: Context) -> Result<()> {
+    let rig = Rig::start(&t, options(&t, 1, 2)).await?;
+    rig.kill("coordinator-0").await?;
+    // Past any permit that the coordinator's renewals gave.
+    tokio::time::sleep(TIMER * 3 / 2).await;
+    for index in 0..6 {
+        expect_repair(&t.add_namespace(&index.to_string()).await?).await?;
+    }
     rig.finish()
 }
 

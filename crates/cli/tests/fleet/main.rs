@@ -6,12 +6,18 @@
 mod admin;
 mod bad_input;
 mod coordinators;
+mod demo;
 mod garbage;
+mod labels;
 mod membership;
 mod plan;
 mod rig;
 mod security;
 mod sets;
+mod split;
+mod stock;
+mod watches;
+mod workloads;
 
 use shoal_testbed::harness::{self, Setup};
 
@@ -20,11 +26,17 @@ fn main() -> std::process::ExitCode {
         admin::tests(),
         bad_input::tests(),
         coordinators::tests(),
+        demo::tests(),
         garbage::tests(),
+        labels::tests(),
         membership::tests(),
         plan::tests(),
         security::tests(),
         sets::tests(),
+        split::tests(),
+        stock::tests(),
+        watches::tests(),
+        workloads::tests(),
     ];
     harness::run(Setup::NoManager, modules)
 }

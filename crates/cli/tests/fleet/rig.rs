@@ -9,7 +9,7 @@ use std::{
 
 use shoal_api::Directory;
 use shoal_sharding::{FleetName, Plan};
-use shoal_testbed::{Fleet, FleetOptions, Member, Process, harness::prelude::*};
+use shoal_testbed::{Fleet, FleetOptions, Identity, Member, MemberSpec, Objects, Process, Proxy, harness::prelude::*};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 pub const SHOAL: &str = env!("CARGO_BIN_EXE_shoal");
@@ -87,6 +87,13 @@ pub async fn expect_failure(process: &Process, phrases: &[&str]) -> Result<()> {
     Ok(())
 }
 
+/// Deletes a namespace's default ServiceAccount, and waits for a manager to make another.
+pub async fn expect_repair(namespace: &Objects) -> Result<()> {
+    let old = namespace.wait_for("serviceaccount", "default", |_| true).await?;
+    namespace.delete("serviceaccount", "default").await?;
+    namespace.wait_for("serviceaccount", "default", |new| new.uid() != old.uid()).await.map(drop)
+}
+
 pub async fn metric(member: &Member, name: &str) -> Result<f64> {
     member.metrics().await?.sum(name, &[]).with_context(|| format!("{} has no metric {name}", member.name()))
 }
@@ -112,6 +119,16 @@ impl Rig {
         let rig = Self::spawn(t, options).await?;
         rig.wait_all_serving().await?;
         Ok(rig)
+    }
+
+    /// Starts a coordinator, and one worker with these further `flags` whose requests pass through a fault proxy.
+    pub async fn behind_proxy(t: &Context, flags: &[&str]) -> Result<(Self, Proxy)> {
+        let proxy = Proxy::start(t.cluster(), &Identity::member("proxied")).await?;
+        let rig = Self::spawn(t, options(t, 1, 0)).await?;
+        let args = flags.iter().map(ToString::to_string).collect();
+        rig.add(MemberSpec { kubeconfig: Some(proxy.kubeconfig().into()), args, ..MemberSpec::worker("proxied") })?;
+        rig.wait_all_serving().await?;
+        Ok((rig, proxy))
     }
 
     /// Ends a test that has passed, unless a process has exited by itself.

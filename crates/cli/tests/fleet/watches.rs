@@ -1,0 +1,164 @@
+//! A worker's watches and writes meet faults.
+
+use shoal_testbed::{Fault, Requests, harness::prelude::*};
+
+use crate::rig::{Rig, options, wait_metric};
+
+pub fn tests() -> Vec<Test> {
+    tests![
+        #[alone]
+        a_worker_recovers_from_dropped_silent_and_expired_watches,
+        #[alone]
+        a_lagging_cache_makes_no_pod_too_many,
+        #[alone]
+        lost_replies_and_refusals_make_no_pod_too_many,
+        #[alone]
+        a_worker_that_is_cut_off_pauses_and_resumes,
+        #[alone]
+        an_object_that_cannot_be_decoded_blocks_no_other,
+    ]
+}
+
+fn pod_watches() -> Requests {
+    Requests::to("watch", "pods")
+}
+
+/// Deletes the one pod of `web`, and waits until it is gone.
+async fn lose_the_pod(t: &Context) -> Result<()> {
+    let pod = t.wait_count("pods", "app=web", 1).await?.remove(0);
+    t.delete("pod", pod.name()).await?;
+    t.wait_gone("pod", pod.name()).await
+}
+
+async fn a_worker_recovers_from_dropped_silent_and_expired_watches(t: Context) -> Result<()> {
+    let (rig, proxy) = Rig::behind_proxy(&t, &["--watch-silence=3s"]).await?;
+    let worker = rig.workers().remove(0);
+    let restarts = async |cause| {
+        let labels = [("resource", "pods"), ("cause", cause)];
+        anyhow::Ok(worker.metrics().await?.sum("shoal_watch_restarts_total", &labels).unwrap_or_default())
+    };
+    let lists = || proxy.seen(Requests::to("list", "pods").namespace("")).len();
+    t.create(fixtures::replica_set("web", 1)).await?;
+    t.wait_count("pods", "app=web", 1).await?;
+    let lists_at_start = lists();
+
+    eventually("a watch is dropped", || async {
+        ensure!(proxy.drop_watches(pod_watches()) > 0);
+        Ok(())
+    })
+    .await?;
+    lose_the_pod(&t).await?;
+    t.wait_count("pods", "app=web", 1).await?;
+    ensure!(restarts("broken").await? >= 1.0);
+
+    let stall = eventually("a watch is stalled", || async {
+        Some(proxy.stall_watches(pod_watches())).filter(|stall| stall.hits() > 0).context("none is open")
+    })
+    .await?;
+    lose_the_pod(&t).await?;
+    t.wait_count("pods", "app=web", 1).await?;
+    ensure!(restarts("silent").await? >= 1.0);
+    ensure!(lists() == lists_at_start, "a watch that can go on from where it was needs no list");
+    stall.lift();
+
+    // Only a list can tell the worker of this deletion.
+    let expired = proxy.inject(pod_watches(), Fault::Status(410));
+    proxy.drop_watches(pod_watches());
+    expired.wait_hits(1).await?;
+    lose_the_pod(&t).await?;
+    t.wait_count("pods", "app=web", 1).await?;
+    ensure!(restarts("expired").await? >= 1.0 && lists() > lists_at_start);
+
+    ensure!(t.count_writes("create", "pods")? == 4);
+    let at_a_version = |watch: &shoal_testbed::SeenRequest| watch.uri.contains("resourceVersion=");
+    ensure!(proxy.seen(Requests::all().verb("watch")).iter().all(at_a_version));
+    rig.finish()
+}
+
+async fn a_lagging_cache_makes_no_pod_too_many(t: Context) -> Result<()> {
+    let (rig, proxy) = Rig::behind_proxy(&t, &[]).await?;
+    let lag = (proxy.inject(pod_watches(), Fault::Stall), proxy.stall_watches(pod_watches()));
+    t.create(fixtures::replica_set("web", 3)).await?;
+    for replicas in [5, 2, 4] {
+        t.patch("replicaset", "web", json!({"spec": {"replicas": replicas}})).await?;
+        t.wait_for("replicaset", "web", |set| set["status"]["replicas"] == replicas).await?;
+        t.wait_count("pods", "app=web", replicas).await?;
+    }
+    ensure!(t.get("replicaset", "web").await?["status"]["readyReplicas"].is_null(), "the watch was not held back");
+
+    drop(lag);
+    t.wait_for("replicaset", "web", |set| set["status"]["readyReplicas"] == 4).await?;
+    ensure!((t.count_writes("create", "pods")?, t.count_writes("delete", "pods")?) == (7, 3));
+    rig.finish()
+}
+
+async fn lost_replies_and_refusals_make_no_pod_too_many(t: Context) -> Result<()> {
+    let (rig, proxy) = Rig::behind_proxy(&t, &[]).await?;
+    let creates = || Requests::to("create", "pods").namespace(t.namespace());
+    // With no watch to show a new pod, only its name can keep it from being made twice.
+    let lag = (proxy.inject(pod_watches(), Fault::Stall), proxy.stall_watches(pod_watches()));
+    t.create(fixtures::replica_set("web", 0)).await?;
+
+    // Six faults in a row outlast the retries of one reconcile.
+    let faults = [(1, Fault::LoseReply), (6, Fault::LoseReply), (2, Fault::Status(429)), (6, Fault::Status(500))];
+    for (replicas, (count, fault)) in (1..).zip(faults) {
+        let injection = proxy.inject_first(count, creates(), fault);
+        t.patch("replicaset", "web", json!({"spec": {"replicas": replicas}})).await?;
+        t.wait_for("replicaset", "web", |set| set["status"]["replicas"] == replicas).await?;
+        ensure!(
+            injection.hits() == count && t.count_writes("create", "pods")? == replicas,
+            "after {count} x {fault:?}"
+        );
+    }
+    drop(lag);
+    t.wait_for("replicaset", "web", |set| set["status"]["readyReplicas"] == faults.len()).await?;
+    ensure!(t.count_writes("delete", "pods")? == 0);
+
+    let stock_account = Some("system:serviceaccount:kube-system:replicaset-controller");
+    ensure!(proxy.seen(creates()).iter().all(|create| create.impersonated_user.as_deref() == stock_account));
+    rig.finish()
+}
+
+async fn a_worker_that_is_cut_off_pauses_and_resumes(t: Context) -> Result<()> {
+    let (rig, proxy) = Rig::behind_proxy(&t, &[]).await?;
+    let worker = rig.workers().remove(0);
+    t.create(fixtures::replica_set("web", 1)).await?;
+    t.wait_count("pods", "app=web", 1).await?;
+
+    let cut = proxy.cut();
+    wait_metric(&worker, "shoal_worker_active", 0.0).await?;
+    let (code, report) = worker.get("/readyz").await?;
+    ensure!(code == 503 && report.contains("[-]api-server failed"), "{report}");
+    ensure!(worker.get("/healthz").await?.0 == 200);
+    lose_the_pod(&t).await?;
+
+    cut.lift();
+    t.wait_count("pods", "app=web", 1).await?;
+    eventually("it is ready again", || async {
+        ensure!(worker.get("/readyz").await?.0 == 200);
+        Ok(())
+    })
+    .await?;
+    ensure!(t.count_writes("create", "pods")? == 2);
+    rig.finish()
+}
+
+async fn an_object_that_cannot_be_decoded_blocks_no_other(t: Context) -> Result<()> {
+    // The server takes this time, which is a day past the last that the workers can represent.
+    let condition =
+        |time| json!({"status": {"conditions": [{"type": "Odd", "status": "True", "lastTransitionTime": time}]}});
+    t.create(fixtures::replica_set("odd", 1)).await?;
+    t.patch_status("replicaset", "odd", condition("9999-12-31T23:59:59Z")).await?;
+    t.create(fixtures::replica_set("web", 1)).await?;
+
+    let rig = Rig::start(&t, options(&t, 1, 1)).await?;
+    let worker = rig.workers().remove(0);
+    t.wait_count("pods", "app=web", 1).await?;
+    let undecodable =
+        worker.metrics().await?.sum("shoal_undecodable_objects_total", &[("resource", "replicasets.apps")]);
+    ensure!(undecodable >= Some(1.0) && worker.process().log().contains("/odd"), "it is not reported");
+
+    t.patch_status("replicaset", "odd", condition("2000-01-01T00:00:00Z")).await?;
+    t.wait_count("pods", "app=odd", 1).await?;
+    rig.finish()
+}
