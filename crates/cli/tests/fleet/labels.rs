@@ -1,7 +1,7 @@
 //! Slot labels are only an index: whatever is done to them changes no outcome.
 
 use shoal_sharding::{Shard, Slot};
-use shoal_testbed::{Fault, MemberSpec, Requests, harness::prelude::*};
+use shoal_testbed::{Fault, MemberSpec, Requests, Rewriter, harness::prelude::*};
 
 use crate::rig::{Rig, options};
 
@@ -13,6 +13,8 @@ pub fn tests() -> Vec<Test> {
         a_stray_that_no_other_worker_removes_is_not_replaced,
         #[alone]
         labels_can_be_turned_off,
+        #[alone]
+        an_object_whose_spec_admission_would_rewrite_is_not_stamped,
     ]
 }
 
@@ -107,6 +109,10 @@ async fn a_stray_that_no_other_worker_removes_is_not_replaced(t: Context) -> Res
     .await?;
     expired.lift();
     grow_to(4).await?;
+
+    // Nor does any watch of its owner show the pod's end.
+    t.nodes().fail_pod(t.namespace(), pods[0].name(), 1).await?;
+    t.wait_count("pods", "app=web", 5).await?;
     rig.finish()
 }
 
@@ -124,5 +130,24 @@ async fn labels_can_be_turned_off(t: Context) -> Result<()> {
         Ok(())
     })
     .await?;
+    rig.finish()
+}
+
+async fn an_object_whose_spec_admission_would_rewrite_is_not_stamped(t: Context) -> Result<()> {
+    t.create(fixtures::deployment("web", 1)).await?;
+    t.create(fixtures::replica_set("later", 0)).await?;
+    let mirror = json!([{"op": "add", "path": "/spec/template/spec/containers/0/image", "value": "mirror"}]);
+    let rule = Rewriter::install(t.cluster(), t.namespace(), "deployments", mirror).await?;
+    let rig = Rig::start(&t, options(&t, 1, 1)).await?;
+
+    t.wait_for("replicaset", "later", |set| slot_label(set).is_some()).await?;
+    eventually("the stamp has been tried", || async {
+        ensure!(t.count_writes("patch", "deployments")? > 0);
+        Ok(())
+    })
+    .await?;
+    let deployment = t.wait_rolled_out("web").await?;
+    ensure!(deployment["metadata"]["generation"] == 1 && slot_label(&deployment).is_none(), "{deployment}");
+    rule.remove().await?;
     rig.finish()
 }

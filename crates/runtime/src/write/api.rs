@@ -55,6 +55,7 @@ pub struct Api<'a, K> {
     pub(super) kind: &'a Kind,
     pub(super) table: Option<Arc<Table>>,
     priority: Option<Priority>,
+    dry_run: bool,
     object: PhantomData<fn() -> K>,
 }
 
@@ -71,12 +72,17 @@ pub(super) struct Body<'a, F> {
 
 impl<'a, K: Decode> Api<'a, K> {
     pub(crate) fn new(session: &'a Session, kind: &'a Kind, table: Option<Arc<Table>>) -> Self {
-        Self { session, kind, table, priority: None, object: PhantomData }
+        Self { session, kind, table, priority: None, dry_run: false, object: PhantomData }
     }
 
     /// Overrides the priority of writes. By default a pod's creation is urgent, and a status waits for other writes.
     pub fn with_priority(self, priority: Priority) -> Self {
         Self { priority: Some(priority), ..self }
+    }
+
+    /// Has updates and patches go through admission, and reach neither storage nor the cache.
+    pub(super) fn dry_run(self) -> Self {
+        Self { dry_run: true, table: None, ..self }
     }
 
     /// Reads an object as it is now, past the cache.
@@ -268,5 +274,6 @@ impl<'a, K: Decode> Api<'a, K> {
 
     fn request(&self, method: Method, meta: &Meta, subresource: &str) -> Request {
         Request::new(method, self.kind.path(&meta.namespace, &meta.name, subresource), self.wire().accept())
+            .query_if("dryRun", self.dry_run.then_some("All"))
     }
 }

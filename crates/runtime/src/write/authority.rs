@@ -15,6 +15,9 @@ use crate::Text;
 /// The server works on no request for longer than this, so a write that got no answer cannot land later.
 const DOUBT: Duration = Duration::from_secs(60);
 
+/// How long the name of a create in doubt is kept for the next. By then a watch has shown the object, if it exists.
+const NAME_LIFETIME: Duration = Duration::from_secs(600);
+
 #[derive(Default)]
 pub(crate) struct Authority(Mutex<State>);
 
@@ -33,8 +36,15 @@ struct Ledger {
     ended: CancellationToken,
     under_way: usize,
     in_doubt_until: Option<Instant>,
-    /// Names whose creation may or may not have happened, by the collection and the prefix that they came from.
-    doubtful_names: Vec<(String, Text)>,
+    doubtful_names: Vec<DoubtfulName>,
+}
+
+/// A name whose creation may or may not have happened.
+struct DoubtfulName {
+    /// The collection and the prefix that it came from.
+    origin: String,
+    name: Text,
+    expires: Instant,
 }
 
 /// The right to write for a shard. Once ended it stays so, even if the shard comes back.
@@ -130,13 +140,15 @@ pub(super) struct Tracked<'a> {
 impl Tracked<'_> {
     /// Keeps a name for the next create from the same `origin`, which then cannot make a second object.
     pub(super) fn leave_name(&self, origin: String, name: Text) {
-        self.with_ledger(|ledger| ledger.doubtful_names.push((origin, name)));
+        let expires = Instant::now() + NAME_LIFETIME;
+        self.with_ledger(|ledger| ledger.doubtful_names.push(DoubtfulName { origin, name, expires }));
     }
 
     pub(super) fn take_name(&self, origin: &str) -> Option<Text> {
         self.with_ledger(|ledger| {
-            let at = ledger.doubtful_names.iter().position(|(candidate, _)| candidate == origin)?;
-            Some(ledger.doubtful_names.swap_remove(at).1)
+            ledger.doubtful_names.retain(|doubtful| doubtful.expires > Instant::now());
+            let at = ledger.doubtful_names.iter().position(|doubtful| doubtful.origin == origin)?;
+            Some(ledger.doubtful_names.swap_remove(at).name)
         })?
     }
 

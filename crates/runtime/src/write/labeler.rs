@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde_json::json;
 use shoal_sharding::{Layout, ShardSet, Slot};
@@ -18,7 +19,7 @@ use tokio::{
 
 use super::{Actor, Api, EventType, Patch, Priority, Session};
 use crate::{
-    Meta, Object, ObjectKey, Result, Uid, Version,
+    Error, Meta, Object, ObjectKey, Result, Uid, Version,
     cache::{Source, Stored, Table},
     engine::Env,
     kinds::Metadata,
@@ -30,6 +31,9 @@ const SETTLING: Duration = Duration::from_secs(5);
 
 /// Fifty a second costs the server about a tenth of a core, and labels 100,000 pods on four workers in ten minutes.
 const INTERVAL: Duration = Duration::from_millis(20);
+
+/// An object that is younger than this, and than the worker, has been through the admission rules that are in force.
+const FRESH: Duration = Duration::from_secs(600);
 
 /// How long a stray waits after its label could not be removed.
 const RETRY: Duration = Duration::from_secs(1);
@@ -110,13 +114,14 @@ impl Labeler {
 
     pub(crate) async fn run(env: Arc<Env>) {
         let session = Session::new(env.clone(), Arc::new(Actor::new("shoal", None, None)), None);
-        let labeler = &env.labeler;
+        let (labeler, started) = (&env.labeler, Timestamp::now());
         loop {
             let next_write = Instant::now() + INTERVAL;
             let stray = labeler.strays.lock().pop_due();
             if let Some(Chore { table, uid, object, .. }) = stray {
                 if let Err(error) = unlabel(&session, &table, object.meta()).await {
-                    tracing::debug!(%error, object = %object.meta().key(), "a wrong slot label was not removed");
+                    let refreshed = refresh(&session, &table, object.meta()).await;
+                    tracing::debug!(%error, ?refreshed, object = %object.meta().key(), "a wrong slot label stays");
                     labeler.strays.lock().push(&table, &uid, object, RETRY);
                 }
                 sleep_until(next_write).await;
@@ -124,7 +129,7 @@ impl Labeler {
             }
             let unstamped = labeler.unstamped.lock().pop_due();
             match unstamped {
-                Some(chore) if stamp(&session, &chore).await => sleep_until(next_write).await,
+                Some(chore) if stamp(&session, &chore, started).await => sleep_until(next_write).await,
                 Some(_) => tokio::task::coop::consume_budget().await,
                 None => labeler.until_due().await,
             }
@@ -148,14 +153,24 @@ fn wanted_stamp(source: &Source, object: &dyn Object, layout: &Layout, shards: S
 }
 
 /// Says whether a request was sent. After a failure, the object's next change brings it back here.
-async fn stamp(session: &Session, Chore { table, object: key, .. }: &Chore<ObjectKey>) -> bool {
+async fn stamp(session: &Session, Chore { table, object: key, .. }: &Chore<ObjectKey>, started: Timestamp) -> bool {
     let authority = &session.env.authority;
     let Some(object) = table.read().store.get(key).cloned() else { return false };
     let Some(slot) = wanted_stamp(&table.source, &*object, &authority.layout(), authority.serving()) else {
         return false;
     };
-    match set_label(session, table, object.meta(), Some(slot), Priority::Idle).await {
-        Ok(()) => metrics::LABEL_WRITES.with_label_values(&["stamp"]).inc(),
+    let (meta, api) = (object.meta(), || api(session, table, Priority::Idle));
+    let stamped = async {
+        // A stamp is an update like any other. A newer admission rule could rewrite the spec, and so restart pods.
+        if meta.creation_timestamp < Some(started.max(Timestamp::now() - FRESH))
+            && api().dry_run().patch(meta, labelling(table, Some(slot))).await?.meta.generation != meta.generation
+        {
+            return Err(Error::failed("admission would change its spec"));
+        }
+        api().patch(meta, labelling(table, Some(slot))).await
+    };
+    match stamped.await {
+        Ok(_) => metrics::LABEL_WRITES.with_label_values(&["stamp"]).inc(),
         Err(error) => tracing::debug!(%error, object = %key, "an object was not stamped"),
     }
     true
@@ -164,9 +179,12 @@ async fn stamp(session: &Session, Chore { table, object: key, .. }: &Chore<Objec
 async fn unlabel(session: &Session, table: &Arc<Table>, meta: &Meta) -> Result {
     // No watch of ours may show this object's newer versions, and removing the label is right for any of them.
     let any_version = Meta { resource_version: Version::NONE, ..meta.clone() };
-    match set_label(session, table, &any_version, None, Priority::Normal).await {
+    let unlabelled = match api(session, table, Priority::Normal).patch(&any_version, labelling(table, None)).await {
         Err(error) if error.is_not_found() => return Ok(()),
         result => result?,
+    };
+    if table.source.is_stray(&unlabelled.meta, &session.env.authority.layout()) {
+        return Err(Error::failed("admission has put it back"));
     }
     metrics::LABEL_WRITES.with_label_values(&["remove"]).inc();
     let message = "Removed a slot label that hid this object from the worker that serves it".to_owned();
@@ -181,15 +199,26 @@ async fn unlabel(session: &Session, table: &Arc<Table>, meta: &Meta) -> Result {
     Ok(())
 }
 
-async fn set_label(
-    session: &Session,
-    table: &Arc<Table>,
-    meta: &Meta,
-    slot: Option<Slot>,
-    priority: Priority,
-) -> Result {
+/// Reads a stray that must stay one, since no watch of its owner shows what becomes of it.
+async fn refresh(session: &Session, table: &Table, meta: &Meta) -> Result {
+    let (source, key) = (&table.source, meta.key());
+    if table.read().store.get(&key).is_none() {
+        return Ok(());
+    }
+    let payload = session.read(&key.namespace, session.env.client.fetch(&source.kind, source.wire, &key)).await?;
+    match payload.as_ref().map(source.decode).transpose()?.filter(|current| current.meta().uid == meta.uid) {
+        Some(current) if source.is_stray(current.meta(), &session.env.authority.layout()) => table.adopt_stray(current),
+        Some(_) => {}
+        None => table.record_removal(meta),
+    }
+    Ok(())
+}
+
+fn api<'a>(session: &'a Session, table: &'a Arc<Table>, priority: Priority) -> Api<'a, Metadata> {
+    Api::new(session, &table.source.kind, Some(table.clone())).with_priority(priority)
+}
+
+fn labelling(table: &Table, slot: Option<Slot>) -> Patch {
     let label = table.source.slot_label.as_deref().unwrap_or_default();
-    let patch = json!({"metadata": {"labels": {label: slot.map(|slot| slot.to_string())}}});
-    let api = Api::<Metadata>::new(session, &table.source.kind, Some(table.clone())).with_priority(priority);
-    api.patch(meta, Patch::Merge(patch)).await.map(drop)
+    Patch::Merge(json!({"metadata": {"labels": {label: slot.map(|slot| slot.to_string())}}}))
 }

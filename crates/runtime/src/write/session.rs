@@ -63,8 +63,7 @@ impl Session {
 
     /// Makes a live read, under the worker's own identity.
     pub(super) async fn read<T>(&self, namespace: &Text, read: impl Future<Output = Result<T, ApiError>>) -> Result<T> {
-        let _admission = self.admit(Priority::Normal, namespace).await?;
-        Ok(read.await?)
+        Ok(self.admit(Priority::Normal, namespace).await?.read(read).await?)
     }
 
     /// Begins a write in `namespace`. Hold the result until the reply is in the cache.
@@ -90,9 +89,9 @@ impl Session {
 
             // Set while the request is out, in case this future is dropped.
             let was_in_doubt = std::mem::replace(&mut write.in_doubt, true);
-            let sent = Instant::now();
-            let reply = self.env.client.exchange(&self.sign(request, epoch)).await;
-            admission.report(sent, reply.as_ref().is_err_and(|error| error.code() == Some(429)));
+            let signed = self.sign(request, epoch);
+            let is_refused = |reply: &Result<_, ApiError>| reply.as_ref().is_err_and(|error| error.code() == Some(429));
+            let reply = admission.write(self.env.client.exchange(&signed), is_refused).await;
             let error = match reply {
                 Ok(payload) => {
                     write.in_doubt = false;
@@ -158,7 +157,8 @@ impl Session {
             |payload| strays.extend((source.decode)(&payload).ok().filter(|pod| share.keeps(source, pod.meta())));
         let list =
             async { self.env.client.send(&query.list(&source.kind, source.wire, floor)).await?.items(collect).await };
-        self.read(namespace, list).await?;
+        // Urgent writes may be waiting for this.
+        self.admit(Priority::Urgent, namespace).await?.read(list).await?;
         for stray in &strays {
             pods.adopt_stray(stray.clone());
             self.env.labeler.inspect(pods, stray, &share.layout);

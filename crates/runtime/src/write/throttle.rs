@@ -3,10 +3,13 @@
 //! The limit adapts: it grows while the server answers quickly, and shrinks when it is slow or says 429. Requests thus
 //! queue here, where priorities and fairness apply, and not in the server.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::{sync::oneshot, time::Instant};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout},
+};
 
 use crate::{Text, fair::FairQueue, metrics};
 
@@ -17,7 +20,12 @@ const MOST_IN_FLIGHT: f64 = 256.0;
 /// A write takes an unloaded server a few milliseconds. One that takes this long has been queued.
 const SLOW: Duration = Duration::from_millis(200);
 
-/// Under overload, every so-manyth admission goes to a status or an Event, so that neither starves.
+/// A request that takes this long gives up its place. It may be waiting for one namespace's webhook, and must not
+/// keep the others waiting too.
+const STALLED: Duration = Duration::from_millis(500);
+
+/// Under overload, every so-manyth admission goes to each of these priorities, so that none starves.
+const NORMAL_TURN: u64 = 3;
 const STATUS_TURN: u64 = 4;
 const EVENT_TURN: u64 = 7;
 
@@ -102,10 +110,11 @@ impl State {
 
     fn next_waiter(&mut self) -> Option<oneshot::Sender<Admission>> {
         self.admissions += 1;
-        let favoured = [(EVENT_TURN, Priority::Event), (STATUS_TURN, Priority::Status)]
-            .into_iter()
-            .filter(|(turn, _)| self.admissions.is_multiple_of(*turn))
-            .map(|(_, priority)| priority as usize);
+        let favoured =
+            [(EVENT_TURN, Priority::Event), (STATUS_TURN, Priority::Status), (NORMAL_TURN, Priority::Normal)]
+                .into_iter()
+                .filter(|(turn, _)| self.admissions.is_multiple_of(*turn))
+                .map(|(_, priority)| priority as usize);
         let waiting = &mut self.waiting;
         favoured
             .chain(0..waiting.len())
@@ -114,8 +123,29 @@ impl State {
 }
 
 impl Admission {
-    /// Tells the throttle how the server coped with a request that left at `sent`.
-    pub(super) fn report(self, sent: Instant, refused_for_load: bool) {
+    /// Awaits a write, and tells the throttle how the server coped.
+    pub(super) async fn write<T>(self, reply: impl Future<Output = T>, is_refused_for_load: fn(&T) -> bool) -> T {
+        let (sent, mut reply) = (Instant::now(), pin!(reply));
+        let prompt = timeout(STALLED, &mut reply).await.ok();
+        self.report(sent, prompt.as_ref().is_some_and(is_refused_for_load));
+        match prompt {
+            Some(reply) => reply,
+            None => reply.await,
+        }
+    }
+
+    /// Awaits a read. How long it takes depends on its size, and says nothing of the server.
+    pub(super) async fn read<T>(self, reply: impl Future<Output = T>) -> T {
+        let mut reply = pin!(reply);
+        let prompt = timeout(STALLED, &mut reply).await;
+        drop(self);
+        match prompt {
+            Ok(reply) => reply,
+            Err(_) => reply.await,
+        }
+    }
+
+    fn report(self, sent: Instant, refused_for_load: bool) {
         let (now, mut state) = (Instant::now(), self.0.0.lock());
         if refused_for_load || now - sent > SLOW {
             // Requests that left before the last cut say nothing of its effect.
@@ -186,17 +216,30 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn urgent_requests_go_first_but_starve_no_status() {
+    async fn urgent_requests_go_first_but_starve_no_others() {
         use Priority::*;
         let (throttle, namespace) = (Arc::new(Throttle::new(None)), Text::default());
         let mut in_flight = saturate(&throttle).await;
-        let mut waiting: FuturesUnordered<_> = [Idle, Event, Status, Urgent, Urgent, Urgent, Urgent]
+        let mut waiting: FuturesUnordered<_> = [Idle, Event, Status, Normal, Urgent, Urgent, Urgent, Urgent, Urgent]
             .into_iter()
             .map(|priority| throttle.admit(priority, &namespace).map(move |_| priority))
             .collect();
         assert!(waiting.next().now_or_never().is_none());
         in_flight.pop();
-        assert_eq!(waiting.collect::<Vec<_>>().await, [Urgent, Urgent, Urgent, Status, Urgent, Event, Idle]);
+        assert_eq!(
+            waiting.collect::<Vec<_>>().await,
+            [Urgent, Urgent, Normal, Status, Urgent, Urgent, Event, Urgent, Idle]
+        );
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn requests_that_hang_give_up_their_places() {
+        let (throttle, start) = (Arc::new(Throttle::new(None)), Instant::now());
+        for admission in saturate(&throttle).await {
+            tokio::spawn(admission.write(std::future::pending::<()>(), |()| false));
+        }
+        throttle.admit(Priority::Normal, &Text::default()).await;
+        assert_eq!(start.elapsed(), STALLED);
     }
 
     #[tokio::test(start_paused = true)]

@@ -110,7 +110,7 @@ impl Conditions {
         let (Some(new), deployment) = (&family.new, family.deployment) else { return };
         let is_made_for_it = !new.meta.annotations.contains(REVISION_HISTORY)
             && new.meta.creation_timestamp >= deployment.meta.creation_timestamp;
-        if family.unrecorded_revision().is_some() && is_made_for_it && !deployment.spec.paused {
+        if is_unreported(family) && is_made_for_it && !deployment.spec.paused {
             let message = format!("Created new replica set \"{}\"", new.meta.name);
             self.renew(self.condition(PROGRESSING, Truth::True, "NewReplicaSetCreated", message));
         } else if self.progress_reason().is_none() {
@@ -122,7 +122,7 @@ impl Conditions {
     fn judge_progress(&mut self, family: &Family, status: &DeploymentStatus) {
         let deployment = family.deployment;
         // The stored count of updated pods may be that of an earlier template.
-        let is_fresh = family.new.is_none() || family.unrecorded_revision().is_some();
+        let is_fresh = family.new.is_none() || is_unreported(family);
         let message = |what: &str| match &family.new {
             Some(new) => format!("ReplicaSet \"{}\" {what}.", new.meta.name),
             None => format!("Deployment \"{}\" {what}.", deployment.meta.name),
@@ -188,6 +188,15 @@ impl Conditions {
     }
 }
 
+/// Whether the stored status is from before the new set's rollout. The revision alone cannot tell, as `kubectl replace`
+/// drops that annotation.
+fn is_unreported(family: &Family) -> bool {
+    let (Some(new), Some(_)) = (&family.new, family.unrecorded_revision()) else { return false };
+    let progressing = WorkloadCondition::find(&family.deployment.status.conditions, PROGRESSING);
+    let names_it = |condition: &WorkloadCondition| condition.message.contains(&format!("\"{}\"", new.meta.name));
+    !progressing.is_some_and(|condition| condition.reason != CREATE_FAILED && names_it(condition))
+}
+
 /// Whether new pods have come, old ones have gone, or more are ready or available.
 fn has_progressed(before: &DeploymentStatus, all_were_old: bool, after: &DeploymentStatus) -> bool {
     let updated_before = if all_were_old { 0 } else { before.updated_replicas };
@@ -237,6 +246,14 @@ mod tests {
         observe(&mut deployment, &[(4, 4)], "1", 0);
         assert_eq!(observe(&mut deployment, &[(4, 0)], "1", 5000), COMPLETE);
         assert_eq!(WorkloadCondition::find(&deployment.status.conditions, AVAILABLE).unwrap().status, Truth::False);
+    }
+
+    #[test]
+    fn losing_the_revision_annotation_is_no_rollout() {
+        let mut deployment = deployment(4, 1, 1);
+        observe(&mut deployment, &[(4, 4)], "1", 0);
+        deployment.meta.annotations.remove(REVISION);
+        assert_eq!(observe(&mut deployment, &[(4, 3)], "1", 5000), COMPLETE);
     }
 
     #[test]
