@@ -11,7 +11,7 @@ use jiff::Timestamp;
 pub use lease::Lease;
 pub use metadata::Metadata;
 pub use node::{Node, Taint};
-pub use pod::{ClaimVolume, Container, ContainerPort, Phase, Pod, RestartPolicy};
+pub use pod::{ClaimVolume, Container, ContainerPort, Exit, Phase, Pod, RestartPolicy};
 
 use crate::{Condition, Meta, OwnerReference, Text, Truth, Uid, Version, wire::pb};
 

@@ -63,6 +63,17 @@ pub struct Container {
     pub named_ports: Vec<ContainerPort>,
     /// How often it was restarted.
     pub restart_count: i32,
+    /// How it ended, unless it is waiting or running.
+    pub exit: Option<Exit>,
+}
+
+/// The end of a container.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Exit {
+    /// The exit code.
+    pub code: i32,
+    /// When it ended.
+    pub at: Option<Timestamp>,
 }
 
 /// A named port of a container.
@@ -238,6 +249,9 @@ fn containers(specs: &[pb::Container], statuses: &[pb::ContainerStatus]) -> Vec<
             always_restarts: spec.restart_policy == "Always",
             named_ports,
             restart_count: status.map_or(0, |status| status.restart_count),
+            exit: status
+                .and_then(|status| status.state?.terminated)
+                .map(|ended| Exit { code: ended.exit_code, at: super::time(ended.finished_at) }),
         }
     };
     specs.iter().map(container).collect()

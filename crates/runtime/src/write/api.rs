@@ -141,7 +141,20 @@ impl<'a, K: Decode> Api<'a, K> {
 
     /// Replaces an object's owner references, and its slot label with the one that they call for.
     pub async fn set_owners(&self, meta: &Meta, owner_references: Vec<OwnerReference>) -> Result<Arc<K>> {
+        self.set_owners_and_finalizers(meta, owner_references, &meta.finalizers).await
+    }
+
+    /// Like [`Api::set_owners`], for an owner whose dependents bear a finalizer for just as long as they are its own.
+    pub async fn set_owners_and_finalizers(
+        &self,
+        meta: &Meta,
+        owner_references: Vec<OwnerReference>,
+        finalizers: &[Text],
+    ) -> Result<Arc<K>> {
         let mut patch = json!({"metadata": {"ownerReferences": owner_references}});
+        if finalizers != meta.finalizers {
+            patch["metadata"]["finalizers"] = json!(finalizers);
+        }
         if let Some(label) = self.session.env.slot_label.as_ref().filter(|label| meta.slot_labels.contains(label)) {
             let location =
                 Meta { owner_references, ..meta.clone() }.locate(self.kind, &self.session.env.authority.layout());

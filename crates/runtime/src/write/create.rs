@@ -49,7 +49,9 @@ impl<K: Decode> Api<'_, K> {
     }
 
     async fn post(&self, write: &mut Tracked<'_>, meta: &mut Meta, fields: &(impl Serialize + Sync)) -> Result<Arc<K>> {
-        let label = self.table.as_ref().and_then(|table| table.source.slot_label.clone());
+        // The server gives a Job with no labels those of its pods. Ours would prevent that, so it is stamped later.
+        let stays_bare = self.kind.class() == Class::Job && meta.labels.is_empty();
+        let label = self.table.as_ref().filter(|_| !stays_bare).and_then(|table| table.source.slot_label.clone());
         let stamp = label
             .and_then(|label| Some((label, meta.locate(self.kind, &self.session.env.authority.layout()).label()?)));
         meta.slot_labels = stamp.map(|(label, slot)| (label, slot.to_string())).into_iter().collect();
