@@ -55,6 +55,9 @@ const CONTROLLERS: &[Entry] = entries![
     Entry { name: "deployment", alias: "deployment", register: crate::workloads::deployment::register },
     Entry { name: "statefulset", alias: "statefulset", register: crate::workloads::statefulset::register },
     Entry { name: "daemonset", alias: "daemonset", register: crate::workloads::daemonset::register },
+    Entry { name: "job", alias: "job", register: crate::workloads::job::register },
+    Entry { name: "cronjob", alias: "cronjob", register: crate::workloads::cronjob::register },
+    Entry { name: "ttl-after-finished", alias: "ttl-after-finished", register: crate::workloads::ttl_after_finished::register },
 
     // Network
     Entry { name: "endpoints", alias: "endpoint", register: crate::network::endpoints::register },

@@ -118,7 +118,10 @@ async fn transfer_all<W: Workload, C: Resource>(
             let mut references = child.meta().owner_references.clone();
             references.retain(|reference| reference.uid != owner.uid);
             references.extend((transfer == Transfer::Adopt).then(|| OwnerReference::controlling(W::KIND, owner)));
-            match cx.api::<C>().set_owners(child.meta(), references).await {
+            let mut finalizers = child.meta().finalizers.clone();
+            finalizers.retain(|finalizer| Some(finalizer.as_str()) != W::CHILD_FINALIZER);
+            finalizers.extend(W::CHILD_FINALIZER.filter(|_| transfer == Transfer::Adopt).map(Into::into));
+            match cx.api::<C>().set_owners_and_finalizers(child.meta(), references, &finalizers).await {
                 Ok(child) => Ok((transfer == Transfer::Adopt).then_some(child)),
                 Err(error) if error.is_not_found() => Ok(None),
                 Err(error) => Err(error),

@@ -46,7 +46,7 @@ impl PodControl {
         let pod = pod.create(cx).await?;
         // One that has merely lost its owner reference will be adopted.
         let taken = pod.meta.controller().is_some_and(|controller| controller.uid != owner.meta().uid);
-        if owner.selector().matches(&pod.meta.labels) && !taken && identity.is_kept_by(&pod) {
+        if owner.selector().matches(&pod.meta.labels) && !taken && identity.is_kept_by(&pod) && owner.can_use(&pod) {
             return Ok(pod);
         }
         cx.wake_after(self.holds.begin(owner.meta()));
@@ -57,7 +57,7 @@ impl PodControl {
 
 fn rewritten() -> Error {
     Error::failed(
-        "an admission rule rewrote the new pod's labels, name, node or owner, so that it was no longer the pod that its \
+        "an admission rule rewrote the new pod's metadata or node, so that it was no longer the pod that its \
          controller needs, and it was deleted; correct the rule or the selector",
     )
 }

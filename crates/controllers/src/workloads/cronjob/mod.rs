@@ -1,0 +1,246 @@
+//! Starts a CronJob's Jobs on schedule, and deletes the old ones.
+
+mod runs;
+mod timetable;
+
+use std::{collections::HashSet, sync::Arc};
+
+use jiff::{Timestamp, tz::TimeZone};
+use parking_lot::Mutex;
+use serde::Serialize;
+use shoal_runtime::{
+    Cache, Change, Context, Controller, Deletion, Error, EventType, Meta, ObjectKey, Propagation, Registration,
+    Resource, Result, Scope,
+};
+use shoal_sharding::Class;
+
+use self::timetable::Timetable;
+use crate::{
+    Settings,
+    kinds::{ConcurrencyPolicy, CronJob, CronJobStatus, Job},
+};
+
+pub(crate) fn register(_: &Settings) -> Registration {
+    Registration::new(|setup| {
+        let rescheduled = Rescheduled::default();
+        let edits = rescheduled.clone();
+        let cron_jobs = setup.watch(move |change: Change<&CronJob>, keys| {
+            let key = change.latest().meta.key();
+            match change {
+                Change::Updated { old, new }
+                    if old.meta.generation == new.meta.generation && old.status == new.status =>
+                {
+                    return;
+                }
+                Change::Updated { old, new }
+                    if old.spec.schedule != new.spec.schedule || old.spec.time_zone != new.spec.time_zone =>
+                {
+                    edits.lock().insert(key.clone())
+                }
+                _ => edits.lock().remove(&key),
+            };
+            keys.add(key);
+        });
+        let jobs = setup.watch(|change: Change<&Job>, keys| match change {
+            Change::Existing(_) => {}
+            Change::Updated { old, new }
+                if old.is_finished() == new.is_finished() && old.meta.controller() == new.meta.controller() => {}
+            _ => keys.add_all(change.versions().filter_map(|job| job.meta.controller_key(CronJob::KIND))),
+        });
+        CronJobs { cron_jobs, jobs, rescheduled }
+    })
+}
+
+/// The CronJobs whose latest change was to their schedule, until their next reconcile.
+///
+/// A new schedule usually has a past run that now looks missed. As in stock's `updateCronJob`, the edit itself only
+/// sets the timer. And as there, whatever else wakes the CronJob before its next run, a handoff included, starts the
+/// past one.
+type Rescheduled = Arc<Mutex<HashSet<ObjectKey>>>;
+
+struct CronJobs {
+    cron_jobs: Cache<CronJob>,
+    jobs: Cache<Job>,
+    rescheduled: Rescheduled,
+}
+
+impl Controller for CronJobs {
+    const NAME: &'static str = "cronjob";
+    const ACCOUNT: Option<&'static str> = Some("cronjob-controller");
+    const SCOPE: Scope = Scope::Slot(Class::Workload);
+    type Key = ObjectKey;
+
+    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+        let was_rescheduled = self.rescheduled.lock().remove(key);
+        let Some(cron_job) = self.cron_jobs.get(key) else { return Ok(()) };
+        let (jobs, now) = (self.jobs.controlled_by(&cron_job.meta), Timestamp::now());
+        let (status, notices) = runs::review(&cron_job, &jobs, now);
+        let mut pass = Pass { cx, cache: &self.jobs, cron_job: &cron_job, status, notices };
+
+        pass.forget_missing(&jobs).await?;
+        let started = pass.start_due_run(now, was_rescheduled).await;
+        if pass.status != cron_job.status {
+            cx.api::<CronJob>().update_status(&cron_job.meta, &pass.status).await?;
+        }
+        std::mem::take(&mut pass.notices).into_iter().for_each(|notice| pass.tell(notice));
+        // Only now may a Job go: until the status has its run, the Job alone keeps that run from starting again.
+        let mut result = started;
+        for job in runs::expired(&cron_job, &jobs) {
+            result = result.and(pass.delete(&job.meta).await);
+        }
+        result
+    }
+}
+
+/// An Event about the CronJob.
+#[derive(Debug)]
+struct Notice {
+    event_type: EventType,
+    reason: &'static str,
+    message: String,
+}
+
+impl Notice {
+    fn normal(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { event_type: EventType::Normal, reason, message: message.into() }
+    }
+
+    fn warning(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { event_type: EventType::Warning, reason, message: message.into() }
+    }
+}
+
+/// One reconcile of one CronJob.
+struct Pass<'a> {
+    cx: &'a Context,
+    cache: &'a Cache<Job>,
+    cron_job: &'a CronJob,
+    status: CronJobStatus,
+    /// Told once the status is stored, so that a retry does not repeat them.
+    notices: Vec<Notice>,
+}
+
+impl Pass<'_> {
+    /// Drops the active Jobs that no longer exist. The cache may merely be behind, so the server is asked.
+    async fn forget_missing(&mut self, jobs: &[Arc<Job>]) -> Result {
+        for active in std::mem::take(&mut self.status.active) {
+            let key = ObjectKey::new(self.cron_job.meta.namespace.clone(), active.name.clone());
+            if jobs.iter().any(|job| job.meta.uid == active.uid)
+                || self.cx.api::<Job>().get(&key).await?.is_some_and(|job| job.meta.uid == active.uid)
+            {
+                self.status.active.push(active);
+            } else {
+                self.notices.push(Notice::normal("MissingJob", format!("Active job went missing: {}", active.name)));
+            }
+        }
+        Ok(())
+    }
+
+    async fn start_due_run(&mut self, now: Timestamp, was_rescheduled: bool) -> Result {
+        let (timetable, zone) = match self.timetable() {
+            Ok(Some(found)) => found,
+            Ok(None) => return Ok(()),
+            // No retry can help, and an edit is a trigger.
+            Err(notice) => {
+                self.notices.push(notice);
+                return Ok(());
+            }
+        };
+        if let Some(next) = timetable.next(now) {
+            self.cx.wake_at(next);
+        }
+        let Some(due) = timetable.due(now).filter(|_| !was_rescheduled) else { return Ok(()) };
+        if due.many_missed {
+            let message =
+                "too many missed start times. Set or decrease .spec.startingDeadlineSeconds or check clock skew";
+            self.notices.push(Notice::warning("TooManyMissedTimes", message));
+        }
+
+        let meta = runs::job_meta(self.cron_job, due.time, zone.as_ref());
+        if self.status.active.iter().any(|active| active.name == meta.name) {
+            return Ok(());
+        }
+        match self.cron_job.spec.concurrency_policy {
+            ConcurrencyPolicy::Forbid if !self.status.active.is_empty() => {
+                let message = "Not starting job because prior execution is running and concurrency policy is Forbid";
+                self.notices.push(Notice::normal("JobAlreadyActive", message));
+                return Ok(());
+            }
+            ConcurrencyPolicy::Replace => self.delete_active().await?,
+            ConcurrencyPolicy::Allow | ConcurrencyPolicy::Forbid => {}
+        }
+        let job = match self.cache.get(&meta.key()) {
+            None => self.create(meta).await?,
+            // An earlier run in the same minute has the name.
+            Some(job) if job.meta.is_controlled_by(&self.cron_job.meta.uid) => job,
+            Some(_) => return Ok(()),
+        };
+        runs::record(&mut self.status, &job, due.time);
+        Ok(())
+    }
+
+    /// The timetable and the zone that the spec names, unless the CronJob is to start nothing.
+    fn timetable(&mut self) -> Result<Option<(Timetable, Option<TimeZone>)>, Notice> {
+        let CronJob { meta, spec, .. } = self.cron_job;
+        if meta.is_terminating() {
+            return Ok(None);
+        }
+        let zone = timetable::named_zone(self.cron_job)?;
+        if spec.suspend {
+            return Ok(None);
+        }
+        if spec.schedule.contains("TZ") {
+            let message = format!(
+                "CRON_TZ or TZ used in schedule {:?} is not officially supported, \
+                 see https://kubernetes.io/docs/concepts/workloads/controllers/cron-jobs/ for more details",
+                spec.schedule
+            );
+            self.notices.push(Notice::warning("UnsupportedSchedule", message));
+        }
+        Ok(Some((Timetable::new(self.cron_job, zone.clone(), self.status.last_schedule_time)?, zone)))
+    }
+
+    async fn create(&self, meta: Meta) -> Result<Arc<Job>> {
+        #[derive(Serialize)]
+        struct Fields<Spec> {
+            spec: Spec,
+        }
+        let created = self.cx.api::<Job>().create(meta, &Fields { spec: &self.cron_job.spec.job_template.spec }).await;
+        match &created {
+            Ok(job) => self.tell(Notice::normal("SuccessfulCreate", format!("Created job {}", job.meta.name))),
+            Err(error) if error.is_namespace_terminating() => {}
+            Err(error) => self.complain("FailedCreate", "Error creating job", error),
+        }
+        created
+    }
+
+    async fn delete_active(&mut self) -> Result {
+        while let Some(active) = self.status.active.last() {
+            let namespace = self.cron_job.meta.namespace.clone();
+            self.delete(&Meta { namespace, name: active.name.clone(), uid: active.uid.clone(), ..Meta::default() })
+                .await?;
+            self.status.active.pop();
+        }
+        Ok(())
+    }
+
+    async fn delete(&self, job: &Meta) -> Result {
+        let how = Deletion { propagation: Some(Propagation::Background), ..Deletion::default() };
+        let deleted = self.cx.api::<Job>().delete(job, how).await;
+        match &deleted {
+            Ok(()) => self.tell(Notice::normal("SuccessfulDelete", format!("Deleted job {}", job.name))),
+            Err(error) => self.complain("FailedDelete", "Deleted job", error),
+        }
+        deleted
+    }
+
+    fn complain(&self, reason: &'static str, action: &str, error: &Error) {
+        if error.is_failure() {
+            self.tell(Notice::warning(reason, format!("{action}: {error}")));
+        }
+    }
+
+    fn tell(&self, Notice { event_type, reason, message }: Notice) {
+        self.cx.event(CronJob::KIND, &self.cron_job.meta, event_type, reason, message);
+    }
+}

@@ -1,0 +1,93 @@
+//! How long a Job waits after a failure before it creates another pod.
+//!
+//! The wait follows from the pods, so it survives a handoff. Only a failed pod that has since been deleted, as by an
+//! eviction, has to be remembered: forgetting one merely shortens a wait, as a restart of stock does.
+
+use std::collections::HashMap;
+
+use jiff::{SignedDuration, Timestamp};
+use parking_lot::Mutex;
+use shoal_runtime::{
+    Cache, ObjectKey, Truth, Uid,
+    kinds::{Phase, Pod},
+};
+
+use super::roster::{Roster, has_failed, is_tracked};
+use crate::kinds::Job;
+
+/// Stock's waits: ten seconds, doubling up to ten minutes.
+const FIRST_WAIT: SignedDuration = SignedDuration::from_secs(10);
+const LONGEST_WAIT: SignedDuration = SignedDuration::from_mins(10);
+
+/// This many failures in a row reach the longest wait.
+const LONGEST_STREAK: u32 = 7;
+
+/// When a pod may be created after `failures` in a row, of which the last was at `last`.
+pub(super) fn retry_time(failures: u32, last: Timestamp) -> Timestamp {
+    let wait = LONGEST_WAIT.min(FIRST_WAIT * (1 << (failures.clamp(1, LONGEST_STREAK) - 1)));
+    last.checked_add(wait).unwrap_or(Timestamp::MAX)
+}
+
+/// When a pod ended, by the best evidence that it has. The order is that of stock's `getFinishedTime`.
+pub(super) fn end_time(pod: &Pod) -> Timestamp {
+    let mut containers = pod.containers.iter().chain(pod.sidecars());
+    let all_exited = containers.try_fold(None, |latest, container| Some(latest.max(Some(container.exit?.at?))));
+    let unready = || pod.condition("Ready").filter(|ready| ready.status == Truth::False)?.since;
+    let grace = SignedDuration::from_secs(pod.meta.deletion_grace_period_seconds.unwrap_or(0));
+    let deleted = || pod.meta.deletion_timestamp?.checked_sub(grace).ok();
+    all_exited.flatten().or_else(unready).or_else(deleted).or(pod.meta.creation_timestamp).unwrap_or_default()
+}
+
+/// A Job's failures since its last success, the latest first.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Streak {
+    job: Uid,
+    last_success: Option<Timestamp>,
+    failures: Vec<(Timestamp, Uid)>,
+}
+
+impl Streak {
+    pub fn retry_time(&self) -> Option<Timestamp> {
+        self.failures.first().map(|&(last, _)| retry_time(self.failures.len() as u32, last))
+    }
+
+    pub fn updated(mut self, Roster { job, pods, .. }: &Roster) -> Self {
+        let successes = pods.iter().filter(|pod| pod.phase == Phase::Succeeded);
+        self.last_success = self.last_success.max(successes.map(|pod| end_time(pod)).max());
+        // A pod that the Job itself dismissed has lost its finalizer first, and is no failure.
+        let new_failures: Vec<_> = (pods.iter())
+            .filter(|pod| has_failed(job, pod) && (is_tracked(pod) || !pod.meta.is_terminating()))
+            .filter(|pod| self.failures.iter().all(|(_, uid)| *uid != pod.meta.uid))
+            .map(|pod| (end_time(pod), pod.meta.uid.clone()))
+            .collect();
+        self.failures.extend(new_failures);
+        self.failures.retain(|&(time, _)| Some(time) > self.last_success);
+        self.failures.sort_unstable_by(|a, b| b.cmp(a));
+        self.failures.truncate(LONGEST_STREAK as usize);
+        self
+    }
+}
+
+/// The streaks of the Jobs that have one.
+#[derive(Default)]
+pub(super) struct Streaks(Mutex<HashMap<ObjectKey, Streak>>);
+
+impl Streaks {
+    /// Brings a Job's streak up to date, and returns when it lets a pod be created.
+    pub fn retry_time(&self, roster: &Roster, jobs: &Cache<Job>) -> Option<Timestamp> {
+        let (key, uid) = (roster.job.meta.key(), &roster.job.meta.uid);
+        let known = self.0.lock().remove(&key).filter(|streak| streak.job == *uid);
+        let streak = known.unwrap_or_else(|| Streak { job: uid.clone(), ..Streak::default() }).updated(roster);
+        let time = streak.retry_time()?;
+
+        let mut streaks = self.0.lock();
+        // Nothing tells of a Job that has moved to another worker, so the map is swept whenever it would have to grow.
+        if streaks.len() == streaks.capacity() {
+            streaks.retain(|key, _| jobs.get(key).is_some_and(|job| !job.is_finished()));
+            let survivors = streaks.len();
+            streaks.reserve(survivors);
+        }
+        streaks.insert(key, streak);
+        Some(time)
+    }
+}

@@ -1,0 +1,112 @@
+//! Removes the tracking finalizer from pods that no Job is going to count: their Job has finished or is gone, or they
+//! have no controller.
+
+use std::{fmt, sync::Arc};
+
+use shoal_runtime::{
+    Cache, Change, Context, Controller, Error, Key, Keys, Meta, ObjectKey, Registration, Resource, Result, Scope, Uid,
+    kinds::Pod,
+};
+use shoal_sharding::{Class, Shard, Slot};
+
+use super::{Jobs, Remit, roster::is_tracked, untrack};
+use crate::kinds::Job;
+
+pub(super) fn register(remit: Remit) -> Registration {
+    Registration::new(move |setup| {
+        let jobs = setup.watch(move |change: Change<&Job>, keys| match change {
+            // The pods are shown too.
+            Change::Existing(_) => {}
+            Change::Added(job) | Change::Updated { new: job, .. } if !remit.has_finished(job) => {}
+            _ => keys.add(Family::of_job(change.latest().meta.key(), &change.latest().meta.uid, keys)),
+        });
+        let owners = jobs.clone();
+        let pods = setup.watch(move |change: Change<&Pod>, keys| {
+            let Some(Pod { meta, .. }) = change.after().filter(|pod| is_tracked(pod)) else { return };
+            match (meta.controller(), meta.controller_key(Job::KIND)) {
+                (None, _) => keys.add(Family::uncontrolled(&meta.namespace)),
+                (Some(owner), Some(key)) => {
+                    if owners.get(&key).is_none_or(|job| job.meta.uid != owner.uid || remit.has_finished(&job)) {
+                        keys.add(Family::of_job(key, &owner.uid, keys));
+                    }
+                }
+                // Another kind of controller has borrowed the finalizer, and it is theirs to remove.
+                (Some(_), None) => {}
+            }
+        });
+        Orphans { remit, jobs, pods }
+    })
+}
+
+/// The pods of one Job, or those of a namespace that have no controller.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Family {
+    key: ObjectKey,
+    job: Option<Uid>,
+    slot: Slot,
+}
+
+impl Family {
+    fn of_job(key: ObjectKey, uid: &Uid, keys: &Keys<Self>) -> Self {
+        Self { slot: keys.layout().workload_slot(Class::Job, &key.namespace, &key.name), key, job: Some(uid.clone()) }
+    }
+
+    fn uncontrolled(namespace: &str) -> Self {
+        Self { key: ObjectKey::new(namespace, ""), job: None, slot: Slot::home(namespace) }
+    }
+}
+
+impl Key for Family {
+    fn object(&self) -> &ObjectKey {
+        &self.key
+    }
+
+    fn shard(&self) -> Option<Shard> {
+        Some(self.slot.into())
+    }
+}
+
+impl fmt::Display for Family {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.key.fmt(f)
+    }
+}
+
+struct Orphans {
+    remit: Remit,
+    jobs: Cache<Job>,
+    pods: Cache<Pod>,
+}
+
+impl Controller for Orphans {
+    const NAME: &'static str = "job-orphan-pod";
+    const ACCOUNT: Option<&'static str> = Jobs::ACCOUNT;
+    const SCOPE: Scope = Scope::Keyed(None);
+    type Key = Family;
+
+    async fn reconcile(&self, Family { key, job, .. }: &Family, cx: &Context) -> Result {
+        let namespace = key.namespace.clone();
+        let mut pods = match job {
+            Some(uid) => self.pods.controlled_by(&Meta { namespace, uid: uid.clone(), ..Meta::default() }),
+            None => self.pods.uncontrolled(&namespace),
+        };
+        pods.retain(|pod| is_tracked(pod));
+        match job {
+            Some(uid) if !pods.is_empty() && !self.has_let_go(key, uid, cx).await? => Ok(()),
+            _ => untrack(cx, &pods.iter().map(Arc::as_ref).collect::<Vec<_>>()).await.1,
+        }
+    }
+}
+
+impl Orphans {
+    async fn has_let_go(&self, key: &ObjectKey, uid: &Uid, cx: &Context) -> Result<bool> {
+        if let Some(job) = self.jobs.get(key).filter(|job| job.meta.uid == *uid) {
+            return Ok(self.remit.has_finished(&job));
+        }
+        // A pod can arrive before its Job, and without the finalizer its outcome would be lost.
+        match cx.api::<Job>().get(key).await? {
+            Some(job) if job.meta.uid == *uid => Err(Error::stale("the cache lacks a pod's Job")),
+            _ => Ok(true),
+        }
+    }
+}

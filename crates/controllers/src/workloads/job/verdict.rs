@@ -1,0 +1,118 @@
+//! Whether a Job has succeeded or failed. A verdict is stored as a condition before any pod is stopped for it, and
+//! from then on it stands.
+
+use jiff::{SignedDuration, Timestamp};
+use shoal_runtime::{
+    Text,
+    kinds::{Phase, Pod, RestartPolicy},
+};
+
+use super::{
+    policy,
+    roster::{Roster, has_failed},
+};
+use crate::kinds::Job;
+
+const POD_FAILURE_POLICY: &str = "PodFailurePolicy";
+const BACKOFF_LIMIT_EXCEEDED: &str = "BackoffLimitExceeded";
+const DEADLINE_EXCEEDED: &str = "DeadlineExceeded";
+const MAX_FAILED_INDEXES_EXCEEDED: &str = "MaxFailedIndexesExceeded";
+const FAILED_INDEXES: &str = "FailedIndexes";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Outcome {
+    Success,
+    Failure,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Verdict {
+    pub outcome: Outcome,
+    pub reason: Text,
+    pub message: Text,
+}
+
+impl Outcome {
+    /// The condition that announces the outcome while pods are still to be stopped.
+    pub fn interim_condition(self) -> &'static str {
+        match self {
+            Self::Success => Job::SUCCESS_CRITERIA_MET,
+            Self::Failure => Job::FAILURE_TARGET,
+        }
+    }
+
+    pub fn final_condition(self) -> &'static str {
+        match self {
+            Self::Success => Job::COMPLETE,
+            Self::Failure => Job::FAILED,
+        }
+    }
+
+    fn because(self, reason: &str, message: impl Into<Text>) -> Option<Verdict> {
+        Some(Verdict { outcome: self, reason: reason.into(), message: message.into() })
+    }
+}
+
+impl Verdict {
+    /// Several may apply at once. The order is stock's.
+    pub fn of(roster: &Roster, now: Timestamp) -> Option<Self> {
+        let stored = [Outcome::Success, Outcome::Failure].into_iter().find_map(|outcome| {
+            let condition = roster.job.status.holding(outcome.interim_condition())?;
+            outcome.because(&condition.reason, condition.message.clone())
+        });
+        stored.or_else(|| failure(roster, now)).or_else(|| success(roster))
+    }
+}
+
+/// The reason for a failed Job's Event. Someone else may have stored the verdict, with a reason of their own.
+pub(super) fn known_reason(reason: &str) -> &'static str {
+    let known =
+        [POD_FAILURE_POLICY, BACKOFF_LIMIT_EXCEEDED, DEADLINE_EXCEEDED, MAX_FAILED_INDEXES_EXCEEDED, FAILED_INDEXES];
+    known.into_iter().find(|known| *known == reason).unwrap_or(Job::FAILED)
+}
+
+/// When the Job's time is up. The clock stands still while it is suspended, and starts afresh when it is resumed.
+pub(super) fn deadline(job: &Job, now: Timestamp) -> Option<Timestamp> {
+    let allowed = job.spec.active_deadline_seconds.filter(|_| !job.spec.suspend)?;
+    let start = job.status.start_time.filter(|_| job.status.holding(Job::SUSPENDED).is_none());
+    start.unwrap_or(now).checked_add(SignedDuration::from_secs(allowed)).ok()
+}
+
+fn failure(roster: &Roster, now: Timestamp) -> Option<Verdict> {
+    let (job, failed_indexes) = (roster.job, roster.failed_indexes.len());
+    let mut failed_pods = roster.tracked.iter().filter(|pod| has_failed(job, pod));
+    let restarts: u64 = roster.active.iter().chain(&roster.terminating).map(|pod| restarts_in_place(pod)).sum();
+
+    if let Some(message) = failed_pods.find_map(|pod| policy::fatal_failure(job, pod)) {
+        Outcome::Failure.because(POD_FAILURE_POLICY, message)
+    } else if roster.failed > job.spec.backoff_limit || restarts >= job.spec.backoff_limit.max(1).into() {
+        Outcome::Failure.because(BACKOFF_LIMIT_EXCEEDED, "Job has reached the specified backoff limit")
+    } else if deadline(job, now).is_some_and(|deadline| deadline <= now) {
+        Outcome::Failure.because(DEADLINE_EXCEEDED, "Job was active longer than specified deadline")
+    } else if job.spec.max_failed_indexes.is_some_and(|most| failed_indexes > most) {
+        let message = "Job has exceeded the specified maximal number of failed indexes";
+        Outcome::Failure.because(MAX_FAILED_INDEXES_EXCEEDED, message)
+    } else if failed_indexes > 0 && Some(failed_indexes + roster.succeeded) >= job.index_count() {
+        Outcome::Failure.because(FAILED_INDEXES, "Job has failed indexes")
+    } else {
+        None
+    }
+}
+
+fn success(roster: &Roster) -> Option<Verdict> {
+    if let Some(position) = policy::success_rule_met(roster.job, &roster.completed_indexes) {
+        Outcome::Success.because("SuccessPolicy", format!("Matched rules at index {position}"))
+    } else if roster.active.is_empty() && roster.succeeded >= roster.job.spec.completions.unwrap_or(1) {
+        Outcome::Success.because("CompletionsReached", "Reached expected number of succeeded pods")
+    } else {
+        None
+    }
+}
+
+/// A pod that restarts its containers never fails, so its restarts count against the back-off limit instead.
+fn restarts_in_place(pod: &Pod) -> u64 {
+    if pod.restart_policy != RestartPolicy::OnFailure || pod.phase == Phase::Unknown {
+        return 0;
+    }
+    pod.containers.iter().chain(&pod.init_containers).map(|it| u64::try_from(it.restart_count).unwrap_or(0)).sum()
+}
