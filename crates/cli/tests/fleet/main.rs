@@ -5,6 +5,7 @@
 
 mod admin;
 mod bad_input;
+mod batch;
 mod coordinators;
 mod demo;
 mod garbage;
@@ -25,6 +26,7 @@ fn main() -> std::process::ExitCode {
     let modules = [
         admin::tests(),
         bad_input::tests(),
+        batch::tests(),
         coordinators::tests(),
         demo::tests(),
         garbage::tests(),

@@ -2,6 +2,7 @@
 //!
 //! A test counts only once it passes against stock. To add an area, add a module and list its tests below.
 
+mod batch;
 mod extensions;
 mod garbage_collector;
 mod identity;
@@ -21,6 +22,7 @@ use shoal_testbed::harness::{self, Setup};
 fn main() -> ExitCode {
     #[rustfmt::skip]
     let areas = [
+        batch::tests(),
         garbage_collector::tests(),
         identity::tests(),
         kubectl::tests(),
