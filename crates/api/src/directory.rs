@@ -13,7 +13,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use shoal_sharding::{DecodePlanError, FleetName, Plan};
 
-use crate::{LeaseHandle, MANAGER_NAMESPACE};
+use crate::{LeaseHandle, split_manager_lease_key};
 
 /// The key of the plan in its ConfigMap.
 pub const PLAN_KEY: &str = "plan.json";
@@ -88,8 +88,9 @@ impl Directory {
     }
 
     /// A Lease that keeps the fleet and stock apart.
-    pub fn manager_lease(&self, name: &str) -> LeaseHandle {
-        LeaseHandle::new(Self { namespace: MANAGER_NAMESPACE.into(), ..self.clone() }, name.into())
+    pub fn manager_lease(&self, key: &str) -> LeaseHandle {
+        let (namespace, name) = split_manager_lease_key(key);
+        LeaseHandle::new(Self { namespace: namespace.into(), ..self.clone() }, name.into())
     }
 
     /// The name of the plan's ConfigMap.

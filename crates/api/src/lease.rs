@@ -11,6 +11,16 @@ use crate::{ClusterError, Directory};
 /// Where stock keeps its Lease.
 pub const MANAGER_NAMESPACE: &str = "kube-system";
 
+/// What a manager Lease is called within a fleet: `NAMESPACE/NAME`, or just `NAME` in stock's namespace.
+pub fn manager_lease_key(namespace: &str, name: &str) -> String {
+    if namespace == MANAGER_NAMESPACE { name.into() } else { format!("{namespace}/{name}") }
+}
+
+/// The namespace and the name in a [`manager_lease_key`].
+pub fn split_manager_lease_key(key: &str) -> (&str, &str) {
+    key.split_once('/').unwrap_or((MANAGER_NAMESPACE, key))
+}
+
 /// One Lease.
 #[derive(Clone)]
 pub struct LeaseHandle {

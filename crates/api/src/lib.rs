@@ -14,5 +14,5 @@ pub mod v1 {
 
 pub use dial::{Audience, Credentials, DialError, LeaderAddress, SERVER_NAME};
 pub use directory::{ClusterError, Directory, PLAN_KEY, StoredPlan, root_cause};
-pub use lease::{LeaseHandle, MANAGER_NAMESPACE, StoredLease};
+pub use lease::{LeaseHandle, MANAGER_NAMESPACE, StoredLease, manager_lease_key, split_manager_lease_key};
 pub use wire::{Malformed, PROTOCOL};

@@ -68,7 +68,8 @@ impl v1::Hello {
         }
         // It becomes part of a URL.
         let plain = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.');
-        if !self.manager_lease.starts_with(char::is_alphanumeric) || !self.manager_lease.bytes().all(plain) {
+        let is_name = |part: &str| part.starts_with(char::is_alphanumeric) && part.bytes().all(plain);
+        if !self.manager_lease.splitn(2, '/').all(is_name) {
             return Err(Malformed("the manager Lease has no valid name".into()));
         }
         let [lease, timer, period] =

@@ -1,21 +1,29 @@
 //! The flags that several commands share, and the checks on their values. Those that stock has keep its spelling.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
 use anyhow::anyhow;
-use clap::{ArgAction, Args};
-use shoal_api::Directory;
-use shoal_controllers::Settings;
+use clap::Args;
+use shoal_api::{Directory, MANAGER_NAMESPACE, manager_lease_key};
+use shoal_controllers::settings::{Settings, go};
 use shoal_coordinator::STOCK_LEASE;
 use shoal_runtime::{Client, ClientOptions, ConnectError};
 use shoal_sharding::{FleetName, Timers};
 
+use crate::{secure::SecureFlags, stock};
+
+pub const USER_AGENT: &str = concat!("shoal/", env!("CARGO_PKG_VERSION"));
+
 /// Which fleet, in which cluster.
 #[derive(Args)]
+#[command(mut_args = go::conventions)]
 pub struct FleetFlags {
     /// The kubeconfig [default: $KUBECONFIG, then in-cluster, then ~/.kube/config]
-    #[arg(long, global = true, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
+    #[arg(long, global = true, value_name = "FILE", default_value = "", value_parser = go::file)]
+    kubeconfig: go::OptionalFile,
+    /// The API server's URL, in place of the kubeconfig's
+    #[arg(long, global = true, value_name = "URL")]
+    master: Option<String>,
     /// The kubeconfig's context
     #[arg(long, global = true, value_name = "NAME")]
     context: Option<String>,
@@ -29,11 +37,11 @@ pub struct FleetFlags {
 
 impl FleetFlags {
     pub async fn client(&self) -> Result<Client, ConnectError> {
-        let user_agent = concat!("shoal/", env!("CARGO_PKG_VERSION")).into();
         Client::connect(&ClientOptions {
             kubeconfig: self.kubeconfig.clone(),
             context: self.context.clone(),
-            user_agent,
+            server: self.master.clone().filter(|server| !server.is_empty()),
+            user_agent: USER_AGENT.into(),
         })
         .await
     }
@@ -53,14 +61,17 @@ pub struct ProcessFlags {
     #[arg(long, value_name = "ADDR", value_parser = listen_address)]
     pub metrics_listen: Option<SocketAddr>,
     /// How long a Lease must go unrenewed before another may take it
-    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = go::period)]
     leader_elect_lease_duration: Duration,
     /// How long a process goes on acting after it last confirmed its right to
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = go::period)]
     leader_elect_renew_deadline: Duration,
     /// How often Leases are read and renewed
-    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = go::period)]
     leader_elect_retry_period: Duration,
+    /// How much to log: 4 adds debugging, and 6 adds tracing
+    #[arg(long = "v", short = 'v', value_name = "LEVEL", default_value = "0", value_parser = go::integer::<i32>)]
+    pub verbosity: i32,
 }
 
 impl ProcessFlags {
@@ -93,28 +104,46 @@ pub struct CoordinatorFlags {
 }
 
 #[derive(Args)]
+#[command(args = stock::foreign_flags(), mut_args = go::conventions)]
 pub struct WorkerFlags {
     /// The controllers to run: * for those that are on by default, NAME to add one, -NAME to leave one out
-    #[arg(long, value_name = "LIST", default_value = "*", value_delimiter = ',', allow_hyphen_values = true)]
+    #[arg(long, value_name = "LIST", default_value = "*", value_delimiter = ',')]
     pub controllers: Vec<String>,
     /// Label objects with their slot, so that each worker is sent only its own
-    #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set)]
-    #[arg(num_args = 0..=1, default_missing_value = "true")]
+    #[arg(long, default_value = "true")]
     pub label_objects: bool,
     /// Limit this worker's controllers to so many requests a second [default: adapt to the API server]
     #[arg(long, value_name = "RATE", value_parser = rate)]
     pub kube_api_qps: Option<f64>,
     /// How many requests may exceed --kube-api-qps in a burst
-    #[arg(long, value_name = "COUNT", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "COUNT", default_value = "30", value_parser = burst)]
     pub kube_api_burst: u32,
-    /// The Lease in kube-system that the fleet must hold to act
+    /// Act only while the fleet holds the Lease that stock would; with false, act whether or not stock does
+    #[arg(long, default_value = "true")]
+    leader_elect: bool,
+    /// The Lease that the fleet must hold to act
     #[arg(long, value_name = "NAME", default_value = STOCK_LEASE, value_parser = object_name)]
-    pub leader_elect_resource_name: String,
+    leader_elect_resource_name: String,
+    /// That Lease's namespace
+    #[arg(long, value_name = "NAMESPACE", default_value = MANAGER_NAMESPACE, value_parser = namespace)]
+    leader_elect_resource_namespace: String,
     /// How long a watch may be silent before it is opened again
-    #[arg(long, hide = true, value_parser = duration)]
+    #[arg(long, hide = true, value_parser = go::period)]
     pub watch_silence: Option<Duration>,
     #[command(flatten)]
-    pub settings: Box<Settings>,
+    pub settings: Settings,
+    #[command(flatten, next_help_heading = "Secure port")]
+    pub secure: SecureFlags,
+}
+
+impl WorkerFlags {
+    /// The key of the manager Lease. The timer needs one even with no election, and it is then the fleet's own.
+    pub fn manager_lease(&self, directory: &Directory) -> String {
+        match self.leader_elect {
+            true => manager_lease_key(&self.leader_elect_resource_namespace, &self.leader_elect_resource_name),
+            false => manager_lease_key(directory.namespace(), &directory.fleet().object_name("manager")),
+        }
+    }
 }
 
 /// A host, with a port unless it is the listener's.
@@ -161,19 +190,19 @@ fn advertised(text: &str) -> Result<Advertised, &'static str> {
     valid.then(|| Advertised { host: host.into(), port }).ok_or(USAGE)
 }
 
-fn duration(text: &str) -> Result<Duration, &'static str> {
-    let parsed = text.parse::<kube::core::Duration>().ok().filter(|parsed| !parsed.is_negative());
-    parsed.map(Duration::from).filter(|parsed| !parsed.is_zero()).ok_or("use a positive duration, such as 15s or 500ms")
-}
-
 fn certificate_lifetime(text: &str) -> Result<Duration, &'static str> {
     let allowed = Duration::from_secs(3)..=Duration::from_secs(87_600 * 60 * 60);
-    duration(text).ok().filter(|lifetime| allowed.contains(lifetime)).ok_or("use a duration from 3s to 87600h")
+    go::period(text).ok().filter(|lifetime| allowed.contains(lifetime)).ok_or("use a duration from 3s to 87600h")
 }
 
+/// As in stock, a negative rate is no limit.
 fn rate(text: &str) -> Result<f64, &'static str> {
-    let rate = text.parse().ok().filter(|rate| (0.001..=1e9).contains(rate));
+    let rate = text.parse().ok().filter(|rate: &f64| (0.001..=1e9).contains(&rate.abs()));
     rate.ok_or("use a positive number, or leave the flag out for no fixed limit")
+}
+
+fn burst(text: &str) -> Result<u32, &'static str> {
+    go::integer(text).ok().filter(|burst| *burst > 0).ok_or("use a whole number above 0")
 }
 
 #[cfg(test)]
@@ -205,8 +234,7 @@ mod tests {
 
     #[test]
     fn numbers_out_of_range_are_refused() {
-        assert_eq!(duration("1m30s"), Ok(Duration::from_secs(90)));
-        assert!(["", "5", "-1s", "0s"].into_iter().all(|text| duration(text).is_err()));
-        assert!(["0", "-1", "NaN", "inf"].into_iter().all(|text| rate(text).is_err()));
+        assert!(rate("-1").is_ok() && burst("0").is_err());
+        assert!(["0", "NaN", "inf"].into_iter().all(|text| rate(text).is_err()));
     }
 }

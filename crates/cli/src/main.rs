@@ -3,12 +3,14 @@
 mod admin;
 mod demo;
 mod flags;
+mod secure;
 mod serve;
+mod stock;
 
-use std::{io::IsTerminal, process::ExitCode};
+use std::{ffi::OsString, io::IsTerminal, process::ExitCode};
 
-use clap::{Parser, Subcommand};
-use tracing_subscriber::{EnvFilter, filter::LevelFilter};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
+use tracing_subscriber::EnvFilter;
 
 use crate::{
     admin::{Format, Target},
@@ -20,7 +22,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// A sharded kube-controller-manager: a fleet in which every replica works.
 #[derive(Parser)]
-#[command(version, args_override_self = true)]
+#[command(version, propagate_version = true, args_override_self = true)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -42,7 +44,7 @@ enum Command {
         #[command(flatten)]
         process: ProcessFlags,
         #[command(flatten)]
-        worker: WorkerFlags,
+        worker: Box<WorkerFlags>,
     },
     /// Run a coordinator and a worker in one process; several of these form a fleet
     Standalone {
@@ -51,7 +53,7 @@ enum Command {
         #[command(flatten)]
         coordinator: CoordinatorFlags,
         #[command(flatten)]
-        worker: WorkerFlags,
+        worker: Box<WorkerFlags>,
     },
     /// Take a tour of a fleet on a local cluster, which then stays up for kubectl
     Demo {
@@ -78,12 +80,26 @@ enum Command {
     },
 }
 
+impl Arguments {
+    /// Parses a command line, and returns a warning for each flag that will have no effect.
+    fn read(words: impl IntoIterator<Item = OsString>) -> Result<(Self, Vec<String>), clap::Error> {
+        let matches = Self::command().try_get_matches_from(stock::respell(words))?;
+        let arguments = Self::from_arg_matches(&matches)?;
+        let warnings = match (&arguments.command, matches.subcommand()) {
+            (Command::Worker { .. }, Some((_, flags))) => stock::review(flags, serve::default_secure_port(false)),
+            (Command::Standalone { .. }, Some((_, flags))) => stock::review(flags, serve::default_secure_port(true)),
+            _ => Ok(Vec::new()),
+        };
+        Ok((arguments, warnings.map_err(|refusal| clap::Error::raw(ErrorKind::InvalidValue, refusal + "\n"))?))
+    }
+}
+
 fn main() -> ExitCode {
-    let arguments = Arguments::parse();
+    let (arguments, warnings) = Arguments::read(std::env::args_os()).unwrap_or_else(|error| error.exit());
     // One thread: a fleet grows by adding workers, and a thread that is never handed work costs the least.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let result = runtime.map_err(Into::into).and_then(|runtime| {
-        let result = runtime.block_on(run(arguments));
+        let result = runtime.block_on(run(arguments, &warnings));
         // A name lookup that hangs must not hold up the exit.
         runtime.shutdown_background();
         result
@@ -98,15 +114,16 @@ fn main() -> ExitCode {
     }
 }
 
-async fn run(Arguments { command, fleet }: Arguments) -> anyhow::Result<()> {
-    let serve = async |process, coordinator, worker| {
-        start_logging();
+async fn run(Arguments { command, fleet }: Arguments, warnings: &[String]) -> anyhow::Result<()> {
+    let serve = async |process: ProcessFlags, coordinator, worker| {
+        start_logging(process.verbosity);
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         serve::run(&fleet, process, coordinator, worker).await
     };
     match command {
         Command::Coordinator { process, coordinator } => serve(process, Some(coordinator), None).await,
-        Command::Worker { process, worker } => serve(process, None, Some(worker)).await,
-        Command::Standalone { process, coordinator, worker } => serve(process, Some(coordinator), Some(worker)).await,
+        Command::Worker { process, worker } => serve(process, None, Some(*worker)).await,
+        Command::Standalone { process, coordinator, worker } => serve(process, Some(coordinator), Some(*worker)).await,
         Command::Demo { exit } => demo::run(exit).await,
         Command::Status(format) => admin::status(&fleet, format).await,
         Command::Workers(format) => admin::workers(&fleet, format).await,
@@ -115,13 +132,20 @@ async fn run(Arguments { command, fleet }: Arguments) -> anyhow::Result<()> {
     }
 }
 
-fn start_logging() {
-    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).with_env_var("SHOAL_LOG");
-    let logs = tracing_subscriber::fmt().with_env_filter(filter.from_env_lossy());
+fn start_logging(verbosity: i32) {
+    // Only our own crates say more: a library that traces its requests would print their tokens.
+    let from_flag = match verbosity {
+        ..4 => "",
+        4..6 => "shoal=debug",
+        6.. => "shoal=trace",
+    };
+    let from_variable = std::env::var("SHOAL_LOG").ok().filter(|filter| !filter.is_empty());
+    let filter = format!("{from_flag},{}", from_variable.as_deref().unwrap_or("info"));
+    let logs = tracing_subscriber::fmt().with_env_filter(EnvFilter::builder().parse_lossy(filter));
     logs.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).init();
 }
 
 #[test]
 fn the_command_line_is_consistent() {
-    <Arguments as clap::CommandFactory>::command().debug_assert();
+    Arguments::command().debug_assert();
 }

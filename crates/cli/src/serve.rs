@@ -16,7 +16,10 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use crate::flags::{Advertised, CoordinatorFlags, FleetFlags, ProcessFlags, WorkerFlags};
+use crate::{
+    flags::{Advertised, CoordinatorFlags, FleetFlags, ProcessFlags, WorkerFlags},
+    secure::{self, SecurePort},
+};
 
 /// What a coordinator and a worker in one process share.
 struct Process {
@@ -25,6 +28,11 @@ struct Process {
     client: Client,
     directory: Directory,
     health: Health,
+}
+
+/// `shoal standalone` takes stock's place, and so its port. A worker opens none unless it is asked to.
+pub fn default_secure_port(is_standalone: bool) -> u16 {
+    if is_standalone { secure::STOCK_PORT } else { 0 }
 }
 
 pub async fn run(
@@ -39,7 +47,15 @@ pub async fn run(
     let directory = fleet.directory(&client, timers.permit() / 2);
     let process = Process { name: flags.name(), timers, client, directory, health: Health::default() };
 
+    let secure = worker.as_ref().map(|flags| flags.secure.clone());
     let worker = worker.map(|flags| process.worker(flags)).transpose()?;
+    let secure = match secure {
+        Some(flags) => {
+            SecurePort::bind(&flags, default_secure_port(coordinator.is_some()), process.health.clone()).await?
+        }
+        None => None,
+    };
+    let _secure = secure.map(|port| AbortOnDropHandle::new(tokio::spawn(port.serve())));
     let coordinator = match coordinator {
         Some(flags) => Some(process.coordinator(flags).await?),
         None => None,
@@ -108,13 +124,16 @@ impl Process {
         let options = EngineOptions {
             fleet: self.directory.fleet().clone(),
             label_objects: flags.label_objects,
-            rate_limit: flags.kube_api_qps.map(|qps| RateLimit { qps, burst: flags.kube_api_burst }),
+            rate_limit: flags
+                .kube_api_qps
+                .filter(|qps| *qps > 0.0)
+                .map(|qps| RateLimit { qps, burst: flags.kube_api_burst }),
             watch_silence: flags.watch_silence.unwrap_or(EngineOptions::default().watch_silence),
         };
         Ok(Worker {
             name: self.name.clone(),
             directory: self.directory.clone(),
-            manager_lease: flags.leader_elect_resource_name,
+            manager_lease: flags.manager_lease(&self.directory),
             timers: self.timers,
             engine: Engine::start(self.client.clone(), options, controllers, self.health.clone()),
             controllers: names,

@@ -72,9 +72,10 @@ impl Listener {
     }
 }
 
-fn answer(path: &str, health: &Health) -> Response<String> {
+/// The reply to a request for `path`.
+pub fn answer(path: &str, health: &Health) -> Response<String> {
     let (status, text) = match path {
-        "/healthz" => (StatusCode::OK, "ok\n".to_owned()),
+        "/healthz" | "/livez" => (StatusCode::OK, "ok\n".to_owned()),
         "/readyz" => health.report(),
         "/metrics" => match prometheus::TextEncoder::new().encode_to_string(&prometheus::gather()) {
             Ok(text) => (StatusCode::OK, text),
@@ -82,6 +83,11 @@ fn answer(path: &str, health: &Health) -> Response<String> {
         },
         _ => (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".to_owned()),
     };
+    plain(status, text)
+}
+
+/// A reply in plain text.
+pub fn plain(status: StatusCode, text: String) -> Response<String> {
     let mut response = Response::new(text);
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));

@@ -9,7 +9,7 @@ mod seat;
 
 use std::sync::Arc;
 
-use shoal_api::{Audience, Directory, MANAGER_NAMESPACE, v1};
+use shoal_api::{Audience, Directory, split_manager_lease_key, v1};
 use shoal_runtime::{Engine, EngineError, Health, Permission};
 use shoal_sharding::{
     Instance, MAX_COUNTER, Slot, Timers,
@@ -41,7 +41,7 @@ pub struct Worker {
     pub name: String,
     /// The fleet's objects.
     pub directory: Directory,
-    /// The name of the Lease in `kube-system` that the fleet must hold for it to act.
+    /// The [key](shoal_api::manager_lease_key) of the Lease that the fleet must hold for it to act.
     pub manager_lease: String,
     /// Its timers.
     pub timers: Timers,
@@ -57,12 +57,13 @@ impl Worker {
     /// The rights that it and its controllers need.
     pub fn permissions(&self) -> Vec<Permission> {
         let (own, fleet, leases) = (self.directory.namespace(), self.directory.fleet(), "coordination.k8s.io");
+        let (lease_namespace, lease) = split_manager_lease_key(&self.manager_lease);
         let needed = [
             ("get", leases, "leases", own, fleet.object_name("coordinator")),
             ("get", "", "configmaps", own, self.directory.plan_name()),
             ("get", "", "secrets", own, Audience::Worker.secret_name(fleet)),
-            ("get", leases, "leases", MANAGER_NAMESPACE, self.manager_lease.clone()),
-            ("patch", leases, "leases", MANAGER_NAMESPACE, self.manager_lease.clone()),
+            ("get", leases, "leases", lease_namespace, lease.into()),
+            ("patch", leases, "leases", lease_namespace, lease.into()),
         ];
         let needed = needed.map(|(verb, group, resource, namespace, name)| {
             Permission::new(verb, group, resource).in_namespace(namespace).named(name)

@@ -31,7 +31,10 @@ async fn a_bad_flag(t: Context) -> Result<()> {
         (&["worker", "--kube-api-qps=0"], &["--kube-api-qps", "positive"]),
         (&["worker", "--root-ca-file=/no/such/file"], &["/no/such/file", "--root-ca-file"]),
         (&["worker", &not_a_certificate], &["PEM certificates", "--root-ca-file"]),
-        (&["standalone", "--leader-elect-renew-deadline=20s"], &["renew deadline (20s)", "--leader-elect-"]),
+        (
+            &["standalone", "--secure-port=0", "--leader-elect-renew-deadline=20s"],
+            &["renew deadline (20s)", "--leader-elect-"],
+        ),
         (&["coordinator", "--listen=7443"], &["--listen", "127.0.0.1:8080"]),
         (&["status", "--fleet=a.b"], &["--fleet", "lower-case"]),
         (&["status", "-o", "xml"], &["xml", "json"]),

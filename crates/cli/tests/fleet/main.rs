@@ -13,10 +13,12 @@ mod labels;
 mod membership;
 mod plan;
 mod rig;
+mod secure_port;
 mod security;
 mod sets;
 mod split;
 mod stock;
+mod stock_flags;
 mod watches;
 mod workloads;
 
@@ -33,12 +35,14 @@ fn main() -> std::process::ExitCode {
         labels::tests(),
         membership::tests(),
         plan::tests(),
+        secure_port::tests(),
         security::tests(),
         sets::tests(),
         split::tests(),
         stock::tests(),
         watches::tests(),
         workloads::tests(),
+        stock_flags::tests(),
     ];
     harness::run(Setup::NoManager, modules)
 }

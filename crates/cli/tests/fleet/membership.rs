@@ -88,7 +88,7 @@ async fn a_second_worker_with_the_same_name_is_refused(t: Context) -> Result<()>
 async fn standalone_processes_form_a_fleet(t: Context) -> Result<()> {
     let options = idle_options(&t, 0, 0);
     let rig = Rig::spawn(&t, options.clone()).await?;
-    let mut arguments = vec!["standalone", "--namespace", t.namespace()];
+    let mut arguments = vec!["standalone", "--secure-port=0", "--namespace", t.namespace()];
     arguments.extend(options.worker_args.iter().map(String::as_str));
     let serving = async |count: usize| {
         let check = || async {

@@ -62,6 +62,16 @@ gates! {
 }
 
 impl Gate {
+    /// Those that no controller asks about. shoal behaves as stock does with their defaults.
+    pub const FIXED: &[Self] = &[
+        Self::CoordinatedLeaderElection,
+        Self::DeploymentReplicaSetTerminatingReplicas,
+        Self::MaxUnavailableStatefulSet,
+        Self::PodDeletionCost,
+        Self::PreferSameTrafficDistribution,
+        Self::StatefulSetSemanticRevisionComparison,
+    ];
+
     /// Its name in `--feature-gates`.
     pub fn name(self) -> &'static str {
         self.facts().0

@@ -14,6 +14,8 @@ pub struct ClientOptions {
     pub kubeconfig: Option<PathBuf>,
     /// The kubeconfig's context to use, instead of its current one.
     pub context: Option<String>,
+    /// The API server's URL, instead of the kubeconfig's. With no `kubeconfig`, it is called without credentials.
+    pub server: Option<String>,
     /// The `User-Agent` header. What precedes its first slash becomes the field manager of our writes.
     pub user_agent: String,
 }
@@ -27,6 +29,11 @@ pub struct ConnectError {
 }
 
 impl ConnectError {
+    /// What is wrong, without the advice.
+    pub fn cause(&self) -> &str {
+        &self.cause
+    }
+
     pub(super) fn credentials(error: &dyn std::error::Error) -> Self {
         let cause = format!("cannot use the kubeconfig's credentials or server address: {error}");
         Self { cause, cure: "check that kubectl works with the same kubeconfig" }
@@ -49,6 +56,23 @@ impl ConnectError {
 }
 
 pub(super) async fn load(options: &ClientOptions) -> Result<Config, ConnectError> {
+    let Some(server) = &options.server else { return find(options).await };
+    let url = server.parse::<http::Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("https" | "http")));
+    let cluster_url = url.ok_or_else(|| ConnectError {
+        cause: format!("{server:?} is not a URL"),
+        cure: "write --master as https://HOST:PORT",
+    })?;
+    match options.kubeconfig {
+        Some(_) => {
+            let mut config = find(options).await?;
+            config.cluster_url = cluster_url;
+            Ok(config)
+        }
+        None => Ok(Config::new(cluster_url)),
+    }
+}
+
+async fn find(options: &ClientOptions) -> Result<Config, ConnectError> {
     let (source, kubeconfig) = if let Some(path) = &options.kubeconfig {
         (format!("the kubeconfig {}", path.display()), Kubeconfig::read_from(path))
     } else if let Some(kubeconfig) = Kubeconfig::from_env().transpose() {

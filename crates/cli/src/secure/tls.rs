@@ -1,0 +1,212 @@
+//! The secure port's certificate, and the terms of its handshakes.
+
+use std::{
+    fs,
+    io::Write,
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail};
+use parking_lot::Mutex;
+use rustls::{
+    DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme, SupportedCipherSuite,
+    client::danger::HandshakeSignatureValid,
+    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
+    pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
+    server::{
+        ClientHello, ResolvesServerCert,
+        danger::{ClientCertVerified, ClientCertVerifier},
+    },
+    sign::{CertifiedKey, SingleCertAndKey},
+    version::{TLS12, TLS13},
+};
+use shoal_controllers::settings::FlagError;
+
+use super::{SecureFlags, flags::TlsVersion};
+
+/// How soon a renewed certificate is served.
+const REREAD: Duration = Duration::from_secs(1);
+
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds with no extra tools")]
+pub(super) fn provider() -> CryptoProvider {
+    crypto::ring::default_provider()
+}
+
+pub(super) fn server_config(flags: &SecureFlags) -> Result<ServerConfig> {
+    let mut provider = provider();
+    let mut versions = vec![&TLS13];
+    if flags.tls_min_version != Some(TlsVersion::Tls13) {
+        narrow(&mut provider.cipher_suites, &flags.tls_cipher_suites)?;
+        versions.push(&TLS12);
+    }
+    let clients = Arc::new(AnyClient(provider.signature_verification_algorithms));
+    Ok(ServerConfig::builder_with_provider(provider.into())
+        .with_protocol_versions(&versions)?
+        .with_client_cert_verifier(clients)
+        .with_cert_resolver(certificate(flags)?))
+}
+
+/// Keeps the suites that are named, if any is. As in Go, those of TLS 1.3 cannot be turned off.
+fn narrow(suites: &mut Vec<SupportedCipherSuite>, names: &[String]) -> Result<(), FlagError> {
+    if names.iter().all(String::is_empty) {
+        return Ok(());
+    }
+    // Go also takes the ChaCha20 suites without their hash, and rustls has a prefix of its own for TLS 1.3.
+    let is_named = |suite: &SupportedCipherSuite| {
+        let ours = suite.suite().as_str().unwrap_or_default().replace("TLS13_", "TLS_");
+        names.iter().any(|name| *name == ours || format!("{name}_SHA256") == ours)
+    };
+    if !suites.iter().any(is_named) {
+        return Err(FlagError::new(
+            "tls-cipher-suites",
+            "shoal has only the suites with AES-GCM or ChaCha20, and ECDHE",
+        ));
+    }
+    suites.retain(|suite| suite.tls13().is_some() || is_named(suite));
+    Ok(())
+}
+
+fn certificate(flags: &SecureFlags) -> Result<Arc<dyn ResolvesServerCert>> {
+    let self_signed = || {
+        let made = rcgen::generate_simple_self_signed(["localhost".to_owned(), "127.0.0.1".to_owned()])?;
+        anyhow::Ok((made.cert.pem(), made.signing_key.serialize_pem()))
+    };
+    match (&flags.tls_cert_file, &flags.tls_private_key_file, &flags.cert_dir) {
+        (Some(chain), Some(key), _) => {
+            let files = Files::open(chain.clone(), key.clone());
+            Ok(files
+                .map_err(|error| FlagError::new("tls-cert-file or --tls-private-key-file", format!("{error:#}")))?)
+        }
+        (Some(_), None, _) | (None, Some(_), _) => {
+            bail!("give both --tls-cert-file and --tls-private-key-file, or neither")
+        }
+        (None, None, Some(dir)) => {
+            // Stock's names, so that a certificate that a scraper has pinned survives the switch.
+            let [chain, key] = ["crt", "key"].map(|ending| dir.join("kube-controller-manager").with_extension(ending));
+            let open = || {
+                if !chain.exists() && !key.exists() {
+                    let (chain_pem, key_pem) = self_signed()?;
+                    fs::create_dir_all(dir)?;
+                    fs::File::options()
+                        .write(true)
+                        .create_new(true)
+                        .mode(0o600)
+                        .open(&key)?
+                        .write_all(key_pem.as_bytes())?;
+                    fs::write(&chain, chain_pem)?;
+                }
+                Files::open(chain, key)
+            };
+            Ok(open().map_err(|error| FlagError::new("cert-dir", format!("cannot use {dir:?}: {error:#}")))?)
+        }
+        (None, None, None) => {
+            let (chain, key) = self_signed()?;
+            Ok(Arc::new(SingleCertAndKey::from(pair(chain.as_bytes(), key.as_bytes())?)))
+        }
+    }
+}
+
+/// No error quotes its input, which may hold a key.
+fn pair(chain: &[u8], key: &[u8]) -> Result<CertifiedKey> {
+    let chain = CertificateDer::pem_slice_iter(chain).collect::<Result<Vec<_>, _>>();
+    let chain = chain.ok().filter(|chain| !chain.is_empty()).context("the certificate is not PEM")?;
+    let key = PrivateKeyDer::from_pem_slice(key).ok().context("the key is not PEM")?;
+    CertifiedKey::from_der(chain, key, &provider()).context("the key does not suit the certificate")
+}
+
+/// A certificate that may be replaced on disk. The last good one is served while the files do not make a pair.
+#[derive(Debug)]
+struct Files {
+    chain: PathBuf,
+    key: PathBuf,
+    latest: Mutex<(Instant, Arc<CertifiedKey>)>,
+}
+
+impl Files {
+    fn open(chain: PathBuf, key: PathBuf) -> Result<Arc<Self>> {
+        let latest = Mutex::new((Instant::now(), Self::read(&chain, &key)?));
+        Ok(Arc::new(Self { chain, key, latest }))
+    }
+
+    fn read(chain: &Path, key: &Path) -> Result<Arc<CertifiedKey>> {
+        let read = |path: &Path| fs::read(path).with_context(|| format!("cannot read {path:?}"));
+        pair(&read(chain)?, &read(key)?).map(Arc::new)
+    }
+}
+
+impl ResolvesServerCert for Files {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let (read_at, latest) = &mut *self.latest.lock();
+        if read_at.elapsed() >= REREAD {
+            *read_at = Instant::now();
+            match Self::read(&self.chain, &self.key) {
+                Ok(read) => *latest = read,
+                Err(error) => tracing::warn!("the secure port keeps its old certificate: {error:#}"),
+            }
+        }
+        Some(latest.clone())
+    }
+}
+
+/// Asks for a certificate, and checks only that the client has its key. Who issued it is judged for each request, as a
+/// connection can outlive both the certificate and the CA.
+#[derive(Debug)]
+struct AnyClient(WebPkiSupportedAlgorithms);
+
+impl ClientCertVerifier for AnyClient {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls12_signature(message, certificate, signature, &self.0)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls13_signature(message, certificate, signature, &self.0)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
+    }
+}
+
+#[test]
+fn named_suites_narrow_only_tls_1_2() {
+    let narrowed = |names: &[&str]| {
+        let (mut suites, names) = (provider().cipher_suites, names.iter().map(ToString::to_string).collect::<Vec<_>>());
+        narrow(&mut suites, &names).ok()?;
+        let current = suites.iter().filter(|suite| suite.tls13().is_some()).count();
+        Some((current, suites.len() - current))
+    };
+    assert_eq!(narrowed(&[""]), Some((3, 6)));
+    assert_eq!(narrowed(&["TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305", "TLS_RSA_WITH_RC4_128_SHA"]), Some((3, 1)));
+    assert_eq!(narrowed(&["TLS_AES_128_GCM_SHA256"]), Some((3, 0)));
+    assert_eq!(narrowed(&["TLS_RSA_WITH_RC4_128_SHA"]), None);
+}
