@@ -1,12 +1,14 @@
 //! The slim kinds. They come as protobuf and keep only what controllers read, so they can be patched but never
 //! written back whole.
 
+mod demands;
 mod lease;
 mod metadata;
 mod node;
 mod pod;
 
 use bytes::Bytes;
+pub use demands::{ContainerDemands, Demands, Requirements, Resizing, Stage};
 use jiff::Timestamp;
 pub use lease::Lease;
 pub use metadata::Metadata;

@@ -1,9 +1,10 @@
 //! The slim Pod.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
+use super::Demands;
 use crate::{
     Condition, Decode, Kind, Meta, Object, Resource, Term, Text, Truth,
     wire::{DecodeError, Payload, Wire, pb},
@@ -33,6 +34,10 @@ pub struct Pod {
     pub containers: Vec<Container>,
     /// The init containers, sidecars among them.
     pub init_containers: Vec<Container>,
+    /// What it asks of the cluster.
+    pub demands: Arc<Demands>,
+    /// When its node first took it on.
+    pub start_time: Option<Timestamp>,
     /// `status.phase`.
     pub phase: Phase,
     /// Whether `status.reason` says that the kubelet evicted the pod.
@@ -190,6 +195,8 @@ impl Decode for Pod {
             |it: &pb::PodCondition| super::condition(&it.r#type, &it.status, &it.reason, it.last_transition_time);
         Ok(Self {
             meta: super::meta(pod.metadata),
+            demands: Demands::shared(&spec, &status),
+            start_time: super::time(status.start_time),
             node_name: spec.node_name.into(),
             requested_node: spec.affinity.and_then(requested_node).unwrap_or_default(),
             claim_volumes: claim_volumes(&spec.volumes),
