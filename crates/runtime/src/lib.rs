@@ -22,18 +22,18 @@ mod write;
 
 pub use cache::{Cache, Change, Term};
 pub use client::{ApiError, Client, ClientOptions, ConnectError, Permission, PreflightError, Query, Status};
-pub use controller::{Context, Controller, Key, Keys, Registration, Scope, Setup};
+pub use controller::{Context, Controller, Key, Keys, Memory, Registration, Scope, Setup};
 pub use discovery::{ApiResource, Catalog, Discovery};
 pub use engine::{Engine, EngineError, EngineOptions, EngineStatus, Handoff, Versions};
 pub use error::{Error, Result};
 pub use informer::{AllKinds, AnyObject};
 pub use object::{
-    Condition, Decode, Kind, Meta, Object, ObjectKey, Opaque, OwnerReference, Resource, Selector, Text, TextMap, Truth,
-    Uid, Version,
+    Condition, Decode, InvalidSelector, Kind, Meta, Object, ObjectKey, Opaque, OwnerReference, Resource, Selector,
+    Text, TextMap, Truth, Uid, Version,
 };
 pub use ops::Health;
 pub use wire::{DecodeError, Payload, Wire};
-pub use write::{Api, Deletion, EventType, Patch, Priority, Propagation, RateLimit};
+pub use write::{Api, Deletion, EventType, Patch, Priority, Propagation, RateLimit, Scale};
 
 #[cfg(test)]
 mod testing {

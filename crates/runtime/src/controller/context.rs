@@ -26,7 +26,7 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 60 * 60);
 /// starts after that has ended.
 pub struct Context {
     session: Session,
-    shard: Shard,
+    pub(super) grant: Grant,
     deferring_since: Option<Instant>,
     agenda: Mutex<Agenda>,
 }
@@ -34,7 +34,7 @@ pub struct Context {
 impl Context {
     pub(super) fn new(env: Arc<Env>, actor: Arc<Actor>, grant: Grant, deferring_since: Option<Instant>) -> Self {
         Self {
-            shard: grant.shard,
+            grant: grant.clone(),
             session: Session::new(env, actor, Some(grant)),
             deferring_since,
             agenda: Mutex::default(),
@@ -93,7 +93,7 @@ impl Context {
 
     /// The shard that this reconcile acts for.
     pub fn shard(&self) -> Shard {
-        self.shard
+        self.grant.shard
     }
 
     /// Which namespaces are split.

@@ -1,6 +1,7 @@
 //! What a controller declares, and the loop that runs it.
 
 mod context;
+mod memory;
 mod queue;
 mod runner;
 mod setup;
@@ -8,6 +9,7 @@ mod setup;
 use std::{fmt::Display, hash::Hash};
 
 pub use context::Context;
+pub use memory::Memory;
 pub(crate) use setup::Assembly;
 pub use setup::{Keys, Registration, Setup};
 use shoal_sharding::{Class, Layout, Role, Shard, ShardSet, Slot};

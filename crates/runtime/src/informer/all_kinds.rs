@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::View;
 use crate::{
-    Catalog, Discovery, Kind, Meta, Object, ObjectKey, Term, Uid,
+    Catalog, Discovery, Kind, Meta, Object, ObjectKey, Term, Text, Uid,
     backoff::Backoff,
     cache::{Coverage, Source, Table, Trigger},
     engine::Env,
@@ -74,6 +74,15 @@ impl AllKinds {
             dependents.extend(table.read().store.indexed(term).map(|object| AnyObject::new(&table, object)));
         }
         dependents
+    }
+
+    /// How many objects of `kind` are cached in `namespace`. `None` if the kind is not watched, or the namespace is
+    /// split and this worker is sent only part of it.
+    pub fn count(&self, kind: &Kind, namespace: &Text) -> Option<usize> {
+        let table = self.table(kind)?;
+        let state = table.read();
+        let partial = state.share.layout.is_split(namespace) && state.share.filter(&table.source, namespace).is_some();
+        (!partial).then(|| state.store.in_namespace(namespace).count())
     }
 
     /// The kinds that are watched. There are none until discovery has first answered.

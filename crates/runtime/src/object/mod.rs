@@ -13,7 +13,7 @@ pub use condition::{Condition, Truth};
 pub use kind::Kind;
 pub use meta::{Meta, ObjectKey, OwnerReference, Uid, Version};
 pub use opaque::Opaque;
-pub use selector::Selector;
+pub use selector::{InvalidSelector, Selector};
 use serde::de::DeserializeOwned;
 pub use text_map::TextMap;
 

@@ -1,13 +1,17 @@
 //! Label selectors.
 
-use std::fmt;
+mod parse;
 
+use std::{cmp::Ordering, fmt};
+
+pub use parse::InvalidSelector;
 use serde::Deserialize;
 use shoal_sharding::is_slot_label;
 
 use super::{Text, TextMap};
 
-/// A label selector. It deserialises from a `LabelSelector`, and converts from the plain map of a Service.
+/// A label selector. It deserialises from a `LabelSelector`, parses from text, and converts from the plain map of a
+/// Service.
 ///
 /// Requirements on a slot label are dropped: `kubectl expose pod` copies one in, and labels are only an index.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -38,6 +42,8 @@ enum Operator {
     NotIn,
     Exists,
     DoesNotExist,
+    Gt,
+    Lt,
 }
 
 impl Selector {
@@ -62,11 +68,14 @@ impl Expression {
     fn matches(&self, labels: &TextMap) -> bool {
         let value = labels.get(&self.key);
         let listed = || value.is_some_and(|value| self.values.iter().any(|candidate| candidate == value));
+        let order = || Some(value?.parse::<i64>().ok()?.cmp(&self.values.first()?.parse().ok()?));
         match self.operator {
             Operator::In => listed(),
             Operator::NotIn => !listed(),
             Operator::Exists => value.is_some(),
             Operator::DoesNotExist => value.is_none(),
+            Operator::Gt => order() == Some(Ordering::Greater),
+            Operator::Lt => order() == Some(Ordering::Less),
         }
     }
 }
@@ -94,6 +103,8 @@ impl fmt::Display for Selector {
             Operator::NotIn => format!("{key} notin ({})", values.join(",")),
             Operator::Exists => key.to_string(),
             Operator::DoesNotExist => format!("!{key}"),
+            Operator::Gt => format!("{key}>{}", values.concat()),
+            Operator::Lt => format!("{key}<{}", values.concat()),
         });
         f.write_str(&equalities.chain(expressions).collect::<Vec<_>>().join(","))
     }

@@ -54,6 +54,12 @@ pub(crate) struct Grant {
     pub(super) ended: CancellationToken,
 }
 
+impl Grant {
+    pub(crate) fn stands(&self) -> bool {
+        !self.ended.is_cancelled()
+    }
+}
+
 impl Authority {
     pub(crate) fn serving(&self) -> ShardSet {
         self.0.lock().serving

@@ -8,6 +8,7 @@ mod authority;
 mod create;
 mod events;
 mod labeler;
+mod scale;
 mod session;
 mod throttle;
 
@@ -16,6 +17,7 @@ pub(crate) use authority::{Authority, Grant};
 pub use events::EventType;
 pub(crate) use events::Recorder;
 pub(crate) use labeler::Labeler;
+pub use scale::Scale;
 pub(crate) use session::{Actor, Session};
 pub(crate) use throttle::Throttle;
 pub use throttle::{Priority, RateLimit};

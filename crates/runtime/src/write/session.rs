@@ -66,6 +66,12 @@ impl Session {
         Ok(self.admit(Priority::Normal, namespace).await?.read(read).await?)
     }
 
+    /// Like [`Session::read`], but gives up its place among the requests in flight as soon as it starts.
+    pub(super) async fn read_aside<T>(&self, namespace: &Text, read: impl Future<Output = T>) -> Result<T> {
+        drop(self.admit(Priority::Normal, namespace).await?);
+        self.while_granted(read).await
+    }
+
     /// Begins a write in `namespace`. Hold the result until the reply is in the cache.
     pub(super) async fn begin(&self, namespace: &Text) -> Result<Tracked<'_>> {
         if let Some(pods) = self.actor.pods.as_ref().filter(|_| self.grant.is_some() && !namespace.is_empty()) {

@@ -1,0 +1,49 @@
+//! What a controller remembers of an object between reconciles, for as long as it has been the only one to act on it.
+
+use std::{collections::HashMap, sync::Arc};
+
+use parking_lot::Mutex;
+
+use crate::{Context, Meta, ObjectKey, Uid, write::Grant};
+
+/// A note about each object. A note is lost when the object is replaced, or its shard leaves this worker for however
+/// short a time, so a controller must be safe without it.
+pub struct Memory<T>(Mutex<HashMap<ObjectKey, Note<T>>>);
+
+struct Note<T> {
+    uid: Uid,
+    grant: Grant,
+    content: Arc<T>,
+}
+
+impl<T> Default for Memory<T> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<T> Memory<T> {
+    /// The note about an object.
+    pub fn recall(&self, about: &Meta) -> Option<Arc<T>> {
+        let notes = self.0.lock();
+        let note = notes.get(&about.key()).filter(|note| note.uid == about.uid && note.grant.stands())?;
+        Some(note.content.clone())
+    }
+
+    /// Replaces the note about an object.
+    pub fn keep(&self, cx: &Context, about: &Meta, content: T) {
+        let mut notes = self.0.lock();
+        if notes.len() == notes.capacity() {
+            notes.retain(|_, note| note.grant.stands());
+            // Room for as many again, so that sweeps stay rare.
+            let kept = notes.len();
+            notes.reserve(kept);
+        }
+        notes.insert(about.key(), Note { uid: about.uid.clone(), grant: cx.grant.clone(), content: Arc::new(content) });
+    }
+
+    /// Drops the note about an object that is gone.
+    pub fn forget(&self, key: &ObjectKey) {
+        self.0.lock().remove(key);
+    }
+}
