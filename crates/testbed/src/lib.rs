@@ -25,6 +25,7 @@ pub mod fixtures;
 mod follow;
 pub mod harness;
 mod manager;
+mod metrics_api;
 mod nodes;
 mod objects;
 mod ports;
@@ -43,6 +44,7 @@ pub use manager::{
     Fleet, FleetOptions, FleetStatus, Location, Manager, ManagerKind, Member, MemberRole, MemberSpec, Metrics, Stock,
     StockOptions, WorkerStatus, shoal_binary,
 };
+pub use metrics_api::{MetricsApi, Outage};
 pub use nodes::{BEHAVIOR_ANNOTATION, NodeSpec, Nodes, NodesOptions};
 pub use objects::{Cascade, Objects, status_code};
 pub use ports::free_address;

@@ -8,7 +8,9 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use super::stage::Stage;
-use crate::{AuditEvent, Cluster, Fleet, Manager, ManagerKind, NodeSpec, Nodes, Objects, fixtures, status_code};
+use crate::{
+    AuditEvent, Cluster, Fleet, Manager, ManagerKind, MetricsApi, NodeSpec, Nodes, Objects, fixtures, status_code,
+};
 
 /// What a test is given. It dereferences to the [`Objects`] of the test's own namespace.
 #[derive(Clone)]
@@ -62,6 +64,11 @@ impl Context {
     /// The shared nodes: `node-0` to `node-2`, in `zone-0` to `zone-2`. To break a node, [add](Self::add_node) one.
     pub fn nodes(&self) -> &Nodes {
         &self.stage.nodes
+    }
+
+    /// The shared metrics APIs. The first test to ask registers them, and they stay, so discovery changes only once.
+    pub async fn metrics_api(&self) -> Result<&MetricsApi> {
+        self.stage.metrics_api.get_or_try_init(|| MetricsApi::start(self.cluster())).await
     }
 
     /// Whether the manager is stock.

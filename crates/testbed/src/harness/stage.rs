@@ -4,10 +4,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use tokio::sync::OnceCell;
 
 use super::Profile;
 use crate::{
-    Audit, Cluster, ClusterOptions, Fleet, FleetOptions, Manager, ManagerKind, Nodes, NodesOptions, Stock,
+    Audit, Cluster, ClusterOptions, Fleet, FleetOptions, Manager, ManagerKind, MetricsApi, Nodes, NodesOptions, Stock,
     StockOptions, shoal_binary,
 };
 
@@ -37,6 +38,7 @@ impl Setup {
 
 pub(super) struct Stage {
     pub manager: Option<Manager>,
+    pub metrics_api: OnceCell<MetricsApi>,
     pub nodes: Nodes,
     pub cluster: Cluster,
 }
@@ -65,7 +67,7 @@ impl Stage {
             }
             (None, None) => None,
         };
-        Ok(Arc::new(Self { manager, nodes, cluster }))
+        Ok(Arc::new(Self { manager, metrics_api: OnceCell::new(), nodes, cluster }))
     }
 
     /// Fails if a process has crashed, which would explain any other failure.

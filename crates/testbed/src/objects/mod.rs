@@ -122,6 +122,16 @@ impl Objects {
         self.send(self.collection(kind).await?.delete(name, &params)?).await.map(drop)
     }
 
+    /// Asks for a pod's eviction, and says whether its disruption budget allowed that.
+    pub async fn evict(&self, pod: &str) -> Result<bool> {
+        let eviction = serde_json::json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}});
+        let (pods, body) = (self.collection("pods").await?, serde_json::to_vec(&eviction)?);
+        match self.send(pods.create_subresource("eviction", pod, &PostParams::default(), body)?).await {
+            Err(error) if status_code(&error) == Some(429) => Ok(false),
+            reply => reply.map(|_| true),
+        }
+    }
+
     /// The Events about an object.
     pub async fn events(&self, kind: &str, name: &str) -> Result<Vec<Value>> {
         let Kind { kind, namespaced, .. } = self.kinds.named(&self.client, kind).await?;
