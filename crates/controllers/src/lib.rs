@@ -8,6 +8,7 @@ mod kinds;
 mod lifecycle;
 mod network;
 mod nodes;
+mod policy;
 #[allow(dead_code, reason = "not every part has a caller yet")]
 mod quantity;
 mod registry;

@@ -64,6 +64,9 @@ const CONTROLLERS: &[Entry] = entries![
     Entry { name: "endpointslice", alias: "endpointslice", register: crate::network::endpointslice::register },
     Entry { name: "endpointslice-mirroring", alias: "endpointslicemirroring", register: crate::network::mirroring::register },
 
+    // Policy
+    Entry { name: "horizontal-pod-autoscaler", register: crate::policy::autoscaler::register },
+
     // Lifecycle
     Entry { name: "garbage-collector", alias: "garbagecollector", register: crate::lifecycle::garbage_collector::register },
     Entry { name: "namespace", alias: "namespace", register: crate::lifecycle::namespace::register },

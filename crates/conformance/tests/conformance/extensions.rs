@@ -20,12 +20,32 @@ impl Widgets {
 
     /// Defines the kind, in `v1`. `scope` is `Namespaced` or `Cluster`.
     pub async fn define(&self, t: &Context, scope: &str) -> Result<()> {
+        self.define_as(t, scope, version("v1", true)).await
+    }
+
+    /// Defines it with a scale, of at most 99 replicas. Its status is written with the rest of it.
+    pub async fn define_scalable(&self, t: &Context, scope: &str) -> Result<()> {
+        let properties = json!({
+            "spec": {"type": "object", "properties": {"replicas": {"type": "integer", "maximum": 99}}},
+            "status": {"type": "object", "x-kubernetes-preserve-unknown-fields": true},
+        });
+        let scale = json!({
+            "specReplicasPath": ".spec.replicas",
+            "statusReplicasPath": ".status.replicas",
+            "labelSelectorPath": ".status.selector",
+        });
+        let scalable =
+            json!({"schema": {"openAPIV3Schema": {"properties": properties}}, "subresources": {"scale": scale}});
+        self.define_as(t, scope, version("v1", true).with(scalable)).await
+    }
+
+    async fn define_as(&self, t: &Context, scope: &str, version: Value) -> Result<()> {
         let names = json!({"plural": "widgets", "kind": "Widget"});
         let definition = json!({
             "apiVersion": "apiextensions.k8s.io/v1",
             "kind": "CustomResourceDefinition",
             "metadata": {"name": self.kind()},
-            "spec": {"group": self.group, "scope": scope, "names": names, "versions": [version("v1", true)]},
+            "spec": {"group": self.group, "scope": scope, "names": names, "versions": [version]},
         });
         t.create_crd(definition).await.map(drop)
     }

@@ -11,6 +11,7 @@ mod namespace;
 mod network;
 mod node_lifecycle;
 mod pod_garbage_collector;
+mod policy;
 mod profiles;
 mod replicas;
 mod sets;
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
         network::tests(),
         node_lifecycle::tests(),
         pod_garbage_collector::tests(),
+        policy::tests(),
         replicas::tests(),
         sets::tests(),
     ];

@@ -7,6 +7,7 @@ use shoal_testbed::harness::prelude::*;
 pub static SHARED: Profile = Profile {
     name: "shared",
     manager_args: |_cluster| Ok(vec![
+        "--horizontal-pod-autoscaler-sync-period=1s".into(),
     ]),
     ..Profile::PLAIN
 };
@@ -16,6 +17,7 @@ pub static SHARED: Profile = Profile {
 pub static TUNED: Profile = Profile {
     name: "tuned",
     feature_gates: &[
+        "HPAConfigurableTolerance=true",
     ],
     runtime_config: &[
     ],
@@ -23,5 +25,7 @@ pub static TUNED: Profile = Profile {
     ],
     manager_args: |_cluster| Ok(vec![
         "--max-endpoints-per-slice=2".into(),
+        "--horizontal-pod-autoscaler-sync-period=1s".into(),
+        "--horizontal-pod-autoscaler-downscale-stabilization=2s".into(),
     ]),
 };

@@ -1,5 +1,6 @@
 //! The kinds that come as JSON, each with only the fields that controllers read. One type is one watch.
 
+pub(crate) mod autoscaler;
 mod controller_revision;
 mod cron_job;
 pub(crate) mod daemon_set;

@@ -1,0 +1,251 @@
+//! Scales the target of each HorizontalPodAutoscaler by its metrics, once in every period.
+//!
+//! `sources` reads the metrics APIs, `metric` and `replicas` turn each metric into a number of replicas, and `pace`
+//! decides how far towards the greatest of those to go now.
+
+mod metric;
+mod pace;
+mod replicas;
+mod report;
+mod sources;
+mod target;
+
+use std::{cmp::Ordering, sync::Arc};
+
+use futures::future::join_all;
+use jiff::Timestamp;
+use shoal_runtime::{
+    Cache, Change, Context, Controller, Discovery, EventType, Memory, ObjectKey, Registration, Result, Scope, Selector,
+    Setup, kinds::Pod,
+};
+
+use self::{
+    metric::{Evaluation, Proposal},
+    pace::History,
+    replicas::Tolerance,
+    report::{ABLE_TO_SCALE, Report, SCALING_ACTIVE, SCALING_LIMITED},
+    sources::Sources,
+    target::ScaleTarget,
+};
+use crate::{
+    kinds::autoscaler::Autoscaler,
+    settings::{Gate, PolicySettings, Settings},
+};
+
+pub(crate) fn register(settings: &Settings) -> Registration {
+    let own_tolerances = settings.feature_gates.enabled(Gate::HPAConfigurableTolerance);
+    let settings = settings.policy.clone();
+    Registration::new(move |setup: &mut Setup<ObjectKey>| Autoscalers {
+        autoscalers: setup.watch(|change: Change<&Autoscaler>, keys| {
+            if !matches!(change, Change::Updated { old, new } if old.spec == new.spec) {
+                keys.add(change.latest().meta.key());
+            }
+        }),
+        pods: setup.cache(),
+        discovery: setup.discovery(),
+        histories: Memory::default(),
+        selectors: Memory::default(),
+        settings,
+        own_tolerances,
+    })
+}
+
+struct Autoscalers {
+    autoscalers: Cache<Autoscaler>,
+    pods: Cache<Pod>,
+    discovery: Discovery,
+    histories: Memory<History>,
+    /// The selector that each autoscaler's target had when it was last read.
+    selectors: Memory<Selector>,
+    settings: PolicySettings,
+    /// Whether a behaviour's tolerances replace the flag's.
+    own_tolerances: bool,
+}
+
+impl Controller for Autoscalers {
+    const NAME: &'static str = "horizontal-pod-autoscaler";
+    const ACCOUNT: Option<&'static str> = Some("horizontal-pod-autoscaler");
+    const SCOPE: Scope = Scope::Home;
+    type Key = ObjectKey;
+
+    /// What goes wrong with the target or its metrics is told in the status, and tried again in the next period.
+    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+        let Some(autoscaler) = self.autoscalers.get(key) else {
+            self.histories.forget(key);
+            self.selectors.forget(key);
+            return Ok(());
+        };
+        let mut report = Report::new(cx, &autoscaler);
+        let outcome = self.autoscale(cx, &autoscaler, &mut report).await;
+        cx.wake_after(self.settings.horizontal_pod_autoscaler_sync_period);
+        outcome?;
+        report.write().await
+    }
+}
+
+impl Autoscalers {
+    async fn autoscale(&self, cx: &Context, autoscaler: &Autoscaler, report: &mut Report<'_>) -> Result {
+        let target = match ScaleTarget::read(cx, &self.discovery, autoscaler).await {
+            Ok(target) => target,
+            Err(error) if error.is_failure() => {
+                let message = format!("the HPA controller was unable to get the target's current scale: {error}");
+                report.set(ABLE_TO_SCALE, false, "FailedGetScale", message);
+                report.event(EventType::Warning, "FailedGetScale", error.to_string());
+                return Ok(());
+            }
+            Err(error) => return Err(error),
+        };
+        let message = "the HPA controller was able to get the target's current scale";
+        report.set(ABLE_TO_SCALE, true, "SucceededGetScale", message);
+        let current = target.scale.wanted;
+        report.status.current_replicas = current;
+
+        let mut history = match self.histories.recall(&autoscaler.meta) {
+            Some(history) => Arc::unwrap_or_clone(history),
+            None => History::begin(current, autoscaler.status.last_scale_time, Timestamp::now()),
+        };
+        let outcome = async {
+            let Some((desired, reason)) = self.decide(cx, autoscaler, &target, &mut history, report).await? else {
+                return Ok(());
+            };
+            if desired == current || target.rescale(cx, desired, &reason, report).await? {
+                history.note_change(current, desired, Timestamp::now());
+                report.status.desired_replicas = desired;
+            }
+            Ok(())
+        };
+        let outcome = outcome.await;
+        // This also makes up for a status that could not be written at the time.
+        report.status.last_scale_time = report.status.last_scale_time.max(history.last_change());
+        self.histories.keep(cx, &autoscaler.meta, history);
+        outcome
+    }
+
+    /// The number of replicas to have now, and why. `None` if the metrics do not say.
+    async fn decide(
+        &self,
+        cx: &Context,
+        autoscaler: &Autoscaler,
+        target: &ScaleTarget,
+        history: &mut History,
+        report: &mut Report<'_>,
+    ) -> Result<Option<(u32, String)>> {
+        let (spec, current) = (&autoscaler.spec, target.scale.wanted);
+        let least = spec.min_replicas.unwrap_or(1);
+        report.status.current_metrics.clear();
+        if current == 0 && least > 0 {
+            let message = "scaling is disabled since the replica count of the target is zero";
+            report.set(SCALING_ACTIVE, false, "ScalingDisabled", message);
+            return Ok(Some((0, String::new())));
+        } else if current > spec.max_replicas {
+            return Ok(Some((spec.max_replicas, "Current number of replicas above Spec.MaxReplicas".to_owned())));
+        } else if current < least {
+            return Ok(Some((least, "Current number of replicas below Spec.MinReplicas".to_owned())));
+        }
+
+        let proposal = match self.propose(cx, autoscaler, target, report).await? {
+            Ok(proposal) => proposal,
+            Err(why_not) => {
+                report.event(EventType::Warning, "FailedComputeMetricsReplicas", why_not);
+                return Ok(None);
+            }
+        };
+        let message = format!("the HPA was able to successfully calculate a replica count from {}", proposal.basis);
+        report.set(SCALING_ACTIVE, true, "ValidMetricFound", message);
+
+        let window = self.settings.horizontal_pod_autoscaler_downscale_stabilization;
+        let step = history.step(spec, window, current, proposal.replicas, Timestamp::now());
+        let ((held, why_held), (bound, why_bound)) = (step.hold.explain(), step.bound.explain());
+        report.set(ABLE_TO_SCALE, true, held, why_held);
+        report.set(SCALING_LIMITED, step.bound != pace::Bound::None, bound, why_bound);
+        let reason = match proposal.replicas.cmp(&current) {
+            Ordering::Greater => format!("{} above target", proposal.basis),
+            Ordering::Equal => String::new(),
+            Ordering::Less => "All metrics below target".to_owned(),
+        };
+        Ok(Some((step.replicas, reason)))
+    }
+
+    /// The greatest proposal of any metric, or why there is none to go by.
+    async fn propose(
+        &self,
+        cx: &Context,
+        autoscaler: &Autoscaler,
+        target: &ScaleTarget,
+        report: &mut Report<'_>,
+    ) -> Result<Result<Proposal, String>> {
+        let (selector, pods) = match self.pods_of(cx, autoscaler, target, report) {
+            Ok(selected) => selected,
+            Err(why_not) => return Ok(Err(why_not)),
+        };
+        let behavior = autoscaler.spec.behavior.as_ref().filter(|_| self.own_tolerances);
+        let evaluation = Evaluation {
+            sources: Sources { cx, discovery: &self.discovery, namespace: &autoscaler.meta.namespace },
+            selector,
+            pods: &pods,
+            scale: &target.scale,
+            tolerance: Tolerance::of(behavior, self.settings.horizontal_pod_autoscaler_tolerance),
+            settings: &self.settings,
+        };
+        let metrics = &autoscaler.spec.metrics;
+        let (mut best, mut failures) = (None::<Proposal>, Vec::new());
+        for outcome in join_all(metrics.iter().map(|metric| evaluation.of(metric))).await {
+            report.status.current_metrics.push(outcome.as_ref().map(|it| it.reading.clone()).unwrap_or_default());
+            match outcome {
+                Ok(proposal) => {
+                    best = best.filter(|it| it.replicas > 0 && it.replicas >= proposal.replicas).or(Some(proposal));
+                }
+                Err(failure) if failure.cause.is_failure() => {
+                    report.event(EventType::Warning, failure.reason, failure.cause.to_string());
+                    failures.push(failure);
+                }
+                Err(failure) => return Err(failure.cause),
+            }
+        }
+        Ok(match (best, failures.first()) {
+            (Some(best), None) => Ok(best),
+            // The metric that is missing might have asked for more, but for no fewer.
+            (Some(best), Some(_)) if best.replicas >= target.scale.wanted => Ok(best),
+            (_, Some(first)) => {
+                let message = format!("the HPA was unable to compute the replica count: {}", first.cause);
+                report.set(SCALING_ACTIVE, false, first.reason, message);
+                let (invalid, all) = (failures.len(), metrics.len());
+                Err(format!("invalid metrics ({invalid} invalid out of {all}), first error is: {first}"))
+            }
+            (None, None) => Err("the autoscaler has no metrics".to_owned()),
+        })
+    }
+
+    /// The target's pods, provided that no other autoscaler scales by any of them.
+    fn pods_of<'t>(
+        &self,
+        cx: &Context,
+        autoscaler: &Autoscaler,
+        target: &'t ScaleTarget,
+        report: &mut Report<'_>,
+    ) -> Result<(&'t Selector, Vec<Arc<Pod>>), String> {
+        let Some(selector) = &target.selector else {
+            report.event(EventType::Warning, "SelectorRequired", "selector is required".to_owned());
+            report.set(SCALING_ACTIVE, false, "InvalidSelector", "the HPA target's scale is missing a selector");
+            return Err("selector is required".to_owned());
+        };
+        self.selectors.keep(cx, &autoscaler.meta, selector.clone());
+
+        let namespace = &autoscaler.meta.namespace;
+        let pods = self.pods.matching(namespace, selector);
+        let shares_a_pod = |other: &Arc<Autoscaler>| {
+            self.selectors.recall(&other.meta).is_some_and(|it| pods.iter().any(|pod| it.matches(&pod.meta.labels)))
+        };
+        let rivals = self.autoscalers.in_namespace(namespace).into_iter().filter(shares_a_pod);
+        let mut rivals: Vec<_> = rivals.map(|rival| rival.meta.key().to_string()).collect();
+        if rivals.len() > 1 {
+            rivals.sort();
+            let message =
+                format!("pods by selector {selector} are controlled by multiple HPAs: [{}]", rivals.join(" "));
+            report.event(EventType::Warning, "AmbiguousSelector", message.clone());
+            report.set(SCALING_ACTIVE, false, "AmbiguousSelector", message.clone());
+            return Err(message);
+        }
+        Ok((selector, pods))
+    }
+}

@@ -1,0 +1,59 @@
+//! The status and the Events of one pass over an autoscaler.
+
+use jiff::Timestamp;
+use shoal_runtime::{Context, EventType, Resource, Result};
+
+use crate::kinds::autoscaler::{Autoscaler, AutoscalerCondition, AutoscalerStatus};
+
+pub(super) const ABLE_TO_SCALE: &str = "AbleToScale";
+pub(super) const SCALING_ACTIVE: &str = "ScalingActive";
+pub(super) const SCALING_LIMITED: &str = "ScalingLimited";
+
+pub(super) struct Report<'a> {
+    cx: &'a Context,
+    autoscaler: &'a Autoscaler,
+    pub status: AutoscalerStatus,
+}
+
+impl<'a> Report<'a> {
+    pub(super) fn new(cx: &'a Context, autoscaler: &'a Autoscaler) -> Self {
+        Self { cx, autoscaler, status: autoscaler.status.clone() }
+    }
+
+    pub(super) fn set(&mut self, name: &str, holds: bool, reason: &str, message: impl Into<String>) {
+        let unchanged =
+            self.autoscaler.status.conditions.iter().find(|it| it.name == name && it.status == holds.into());
+        let condition = AutoscalerCondition {
+            name: name.into(),
+            status: holds.into(),
+            last_transition_time: unchanged.map_or(Some(Timestamp::now()), |stored| stored.last_transition_time),
+            reason: reason.into(),
+            message: message.into(),
+        };
+        match self.status.conditions.iter_mut().find(|it| it.name == name) {
+            Some(earlier) => *earlier = condition,
+            None => self.status.conditions.push(condition),
+        }
+    }
+
+    pub(super) fn event(&self, event_type: EventType, reason: &'static str, message: String) {
+        self.cx.event(Autoscaler::KIND, &self.autoscaler.meta, event_type, reason, message);
+    }
+
+    /// Writes the status, if it has changed.
+    pub(super) async fn write(self) -> Result {
+        if self.status == self.autoscaler.status {
+            return Ok(());
+        }
+        let written = self.cx.api::<Autoscaler>().update_status(&self.autoscaler.meta, &self.status).await;
+        match written {
+            // Passed up, it would be retried sooner than a period, and each retry could scale another step.
+            Err(error) if error.is_failure() => {
+                tracing::warn!(%error, "cannot write the status");
+                self.event(EventType::Warning, "FailedUpdateStatus", error.to_string());
+                Ok(())
+            }
+            written => written.map(drop),
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! The object that an autoscaler scales, which may be of any kind that has a scale.
+
+use shoal_runtime::{Context, Discovery, Error, EventType, Kind, ObjectKey, Result, Scale, Selector};
+
+use super::{
+    report::{ABLE_TO_SCALE, Report},
+    sources::is_unserved,
+};
+use crate::{
+    kinds::autoscaler::{Autoscaler, Reference},
+    policy::{group_of, resolve},
+};
+
+pub(super) struct ScaleTarget {
+    kind: Kind,
+    pub scale: Scale,
+    /// What selects its pods, if its scale says.
+    pub selector: Option<Selector>,
+}
+
+impl ScaleTarget {
+    pub(super) async fn read(cx: &Context, discovery: &Discovery, autoscaler: &Autoscaler) -> Result<Self> {
+        let reference = &autoscaler.spec.scale_target_ref;
+        let kind = kind_of(discovery, reference).await?;
+        let key = ObjectKey::new(autoscaler.meta.namespace.clone(), reference.name.clone());
+        let scale = match cx.api_for(&kind).scale(&key).await {
+            Err(error) if is_unserved(&error) => {
+                // The kind may have moved to another version.
+                discovery.refresh().await?;
+                return Err(Error::failed("the server could not find the requested resource"));
+            }
+            scale => scale?,
+        };
+        let text = &scale.selector;
+        let selector = (!text.is_empty()).then(|| text.parse()).transpose().map_err(|error| {
+            Error::failed(format!(
+                "received an object from a /scale endpoint which was not convertible to autoscaling Scale: failed to \
+                 parse target selector: couldn't parse the selector string {text:?}: {error}"
+            ))
+        })?;
+        Ok(Self { kind, scale, selector })
+    }
+
+    /// Says whether it was scaled.
+    pub(super) async fn rescale(&self, cx: &Context, size: u32, reason: &str, report: &mut Report<'_>) -> Result<bool> {
+        let summary = format!("New size: {size}; reason: {reason}");
+        match cx.api_for(&self.kind).rescale(&self.scale, size).await {
+            Ok(()) => {
+                let message = format!("the HPA controller was able to update the target scale to {size}");
+                report.set(ABLE_TO_SCALE, true, "SucceededRescale", message);
+                report.event(EventType::Normal, "SuccessfulRescale", summary);
+                Ok(true)
+            }
+            Err(error) if error.is_failure() => {
+                let message = format!("the HPA controller was unable to update the target scale: {error}");
+                report.set(ABLE_TO_SCALE, false, "FailedUpdateScale", message);
+                report.event(EventType::Warning, "FailedRescale", format!("{summary}; error: {error}"));
+                Ok(false)
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+pub(super) async fn kind_of(discovery: &Discovery, reference: &Reference) -> Result<Kind> {
+    let Reference { api_version, kind, .. } = reference;
+    let unknown = || Error::failed(format!("no matches for kind {kind:?} in group {:?}", group_of(api_version)));
+    resolve(discovery, api_version, kind).await?.ok_or_else(unknown)
+}

@@ -1,0 +1,45 @@
+//! Controllers that hold workloads to rules which span a namespace: quotas, disruption budgets and autoscalers.
+
+pub(crate) mod autoscaler;
+mod footprint;
+
+use std::{fmt::Write, sync::Arc};
+
+use serde_json::Value;
+use shoal_runtime::{Catalog, Discovery, Kind, Opaque, Result, Selector};
+
+/// The kind that a reference names. The server is asked only about one that it was not known to have.
+///
+/// It is always taken as namespaced, so that whoever writes a reference can reach nothing outside their namespace.
+async fn resolve(discovery: &Discovery, api_version: &str, name: &str) -> Result<Option<Kind>> {
+    let find = |catalog: Arc<Catalog>| {
+        let found = catalog.resolve(group_of(api_version), name)?;
+        Some(Kind { namespaced: true, ..found.kind.clone() })
+    };
+    match find(discovery.current()) {
+        None => Ok(find(discovery.refresh().await?)),
+        known => Ok(known),
+    }
+}
+
+fn group_of(api_version: &str) -> &str {
+    api_version.split_once('/').map_or("", |(group, _)| group)
+}
+
+/// A selector as Go prints it, which is how stock's messages show it.
+fn in_go_syntax(selector: Option<&Opaque<Selector>>) -> String {
+    let Some(Ok(selector)) = selector.map(Opaque::to_value) else { return "nil".to_owned() };
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    // Writing to a `String` cannot fail.
+    let mut printed = "&LabelSelector{MatchLabels:map[string]string{".to_owned();
+    for (key, value) in selector["matchLabels"].as_object().into_iter().flatten() {
+        let _ = write!(printed, "{key}: {},", text(value));
+    }
+    printed += "},MatchExpressions:[]LabelSelectorRequirement{";
+    for expression in selector["matchExpressions"].as_array().into_iter().flatten() {
+        let (key, operator) = (text(&expression["key"]), text(&expression["operator"]));
+        let values = expression["values"].as_array().into_iter().flatten().map(text).collect::<Vec<_>>().join(" ");
+        let _ = write!(printed, "LabelSelectorRequirement{{Key:{key},Operator:{operator},Values:[{values}],}},");
+    }
+    printed + "},}"
+}
