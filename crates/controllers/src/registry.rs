@@ -65,6 +65,7 @@ const CONTROLLERS: &[Entry] = entries![
     Entry { name: "endpointslice-mirroring", alias: "endpointslicemirroring", register: crate::network::mirroring::register },
 
     // Policy
+    Entry { name: "disruption", register: crate::policy::disruption::register },
     Entry { name: "horizontal-pod-autoscaler", register: crate::policy::autoscaler::register },
 
     // Lifecycle

@@ -5,6 +5,7 @@ mod controller_revision;
 mod cron_job;
 pub(crate) mod daemon_set;
 mod deployment;
+pub(crate) mod disruption_budget;
 pub(crate) mod endpoint_slice;
 pub(crate) mod endpoints;
 mod int_or_percent;

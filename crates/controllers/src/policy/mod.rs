@@ -1,6 +1,7 @@
 //! Controllers that hold workloads to rules which span a namespace: quotas, disruption budgets and autoscalers.
 
 pub(crate) mod autoscaler;
+pub(crate) mod disruption;
 mod footprint;
 
 use std::{fmt::Write, sync::Arc};

@@ -1,0 +1,68 @@
+//! The PodDisruptionBudget.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use shoal_runtime::{Kind, Meta, Object, Opaque, Resource, Selector, Text, Truth};
+
+use super::IntOrPercent;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct DisruptionBudget {
+    #[serde(rename = "metadata")]
+    pub meta: Meta,
+    pub spec: BudgetSpec,
+    pub status: BudgetStatus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct BudgetSpec {
+    /// An empty one selects every pod, and a missing one none.
+    pub selector: Option<Opaque<Selector>>,
+    pub min_available: Option<IntOrPercent>,
+    pub max_unavailable: Option<IntOrPercent>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct BudgetStatus {
+    pub observed_generation: i64,
+    /// The pods whose eviction the API server has granted, and when.
+    pub disrupted_pods: BTreeMap<Text, Timestamp>,
+    pub disruptions_allowed: u32,
+    pub current_healthy: u32,
+    pub desired_healthy: u32,
+    pub expected_pods: u32,
+    pub conditions: Vec<BudgetCondition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct BudgetCondition {
+    #[serde(rename = "type")]
+    pub name: Text,
+    pub status: Truth,
+    pub observed_generation: i64,
+    pub last_transition_time: Option<Timestamp>,
+    pub reason: Text,
+    pub message: String,
+}
+
+impl DisruptionBudget {
+    pub(crate) fn selects(&self, pod: &Meta) -> bool {
+        self.spec.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
+    }
+}
+
+impl Object for DisruptionBudget {
+    fn meta(&self) -> &Meta {
+        &self.meta
+    }
+}
+
+impl Resource for DisruptionBudget {
+    const KIND: &'static Kind = &Kind::namespaced("policy", "v1", "PodDisruptionBudget", "poddisruptionbudgets");
+}
