@@ -1,6 +1,12 @@
 //! Kubernetes quantities, such as `250m` and `1.5Gi`, with exact sums and stock's canonical text.
 
-use std::{cmp::Ordering, fmt, iter::Sum, ops::Add, str::FromStr};
+use std::{
+    cmp::Ordering,
+    fmt,
+    iter::Sum,
+    ops::{Add, Mul, Sub},
+    str::FromStr,
+};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -63,6 +69,12 @@ impl Quantity {
 
     pub(crate) fn is_zero(self) -> bool {
         self.nanos == 0
+    }
+
+    /// The amount in whole units, rounded away from zero, and spelt as before.
+    pub(crate) fn rounded_up(self) -> Self {
+        let missing = (NANOS_PER_UNIT - (self.nanos % NANOS_PER_UNIT).abs()) % NANOS_PER_UNIT;
+        self + Self { nanos: missing * self.nanos.signum(), ..self }
     }
 
     fn in_units_of(self, unit: i128) -> i64 {
@@ -178,6 +190,22 @@ impl Add for Quantity {
     fn add(self, other: Self) -> Self {
         let format = if self.is_zero() { other.format } else { self.format };
         Self { nanos: self.nanos.saturating_add(other.nanos).max(-i128::MAX), format }
+    }
+}
+
+impl Sub for Quantity {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        self.add(Self { nanos: -other.nanos, ..other })
+    }
+}
+
+impl Mul<i64> for Quantity {
+    type Output = Self;
+
+    fn mul(self, times: i64) -> Self {
+        Self { nanos: self.nanos.saturating_mul(times.into()).max(-i128::MAX), ..self }
     }
 }
 
@@ -305,6 +333,15 @@ mod tests {
         #[test]
         fn the_order_of_terms_does_not_change_a_sum(a in SPELLING, b in SPELLING, c in SPELLING) {
             prop_assert_eq!(q(&a) + q(&b) + q(&c), q(&c) + (q(&b) + q(&a)));
+        }
+
+        #[test]
+        fn the_operations_agree_with_sums(a in SPELLING, b in SPELLING, times in 0_i64..9) {
+            let (a, b) = (q(&a), q(&b));
+            prop_assert_eq!(a + b - b, a);
+            prop_assert_eq!((a * times).to_string(), (0..times).map(|_| a).sum::<Quantity>().to_string());
+            prop_assert_eq!(a.rounded_up().whole(), a.whole());
+            prop_assert_eq!(a.rounded_up().nanos % NANOS_PER_UNIT, 0);
         }
 
         #[test]

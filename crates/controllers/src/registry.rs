@@ -67,6 +67,7 @@ const CONTROLLERS: &[Entry] = entries![
     // Policy
     Entry { name: "disruption", register: crate::policy::disruption::register },
     Entry { name: "horizontal-pod-autoscaler", register: crate::policy::autoscaler::register },
+    Entry { name: "resourcequota", register: crate::policy::resource_quota::register },
 
     // Lifecycle
     Entry { name: "garbage-collector", alias: "garbagecollector", register: crate::lifecycle::garbage_collector::register },

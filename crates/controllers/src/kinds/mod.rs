@@ -14,6 +14,8 @@ mod namespace;
 pub(crate) mod persistent_volume_claim;
 mod pod_template;
 mod replica_set;
+pub(crate) mod resource_claim;
+pub(crate) mod resource_quota;
 pub(crate) mod scheduling;
 pub(crate) mod service;
 pub(crate) mod stateful_set;

@@ -33,6 +33,7 @@ pub(crate) struct ServiceSpec {
     pub ports: Vec<ServicePort>,
     pub publish_not_ready_addresses: bool,
     pub traffic_distribution: Text,
+    pub allocate_load_balancer_node_ports: Option<bool>,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
@@ -43,6 +44,9 @@ pub(crate) struct ServicePort {
     pub protocol: Text,
     pub app_protocol: Option<Text>,
     pub target_port: TargetPort,
+    /// Zero if it has none.
+    #[serde(default)]
+    pub node_port: u16,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]

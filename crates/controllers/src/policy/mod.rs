@@ -3,6 +3,7 @@
 pub(crate) mod autoscaler;
 pub(crate) mod disruption;
 mod footprint;
+pub(crate) mod resource_quota;
 
 use std::{fmt::Write, sync::Arc};
 

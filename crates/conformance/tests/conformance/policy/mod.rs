@@ -2,9 +2,10 @@
 
 mod autoscaler;
 mod disruption;
+mod resource_quota;
 
 use shoal_testbed::harness::prelude::*;
 
 pub fn tests() -> Vec<Test> {
-    [autoscaler::tests(), disruption::tests()].into_iter().flatten().collect()
+    [autoscaler::tests(), disruption::tests(), resource_quota::tests()].into_iter().flatten().collect()
 }

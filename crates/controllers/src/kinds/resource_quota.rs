@@ -1,0 +1,57 @@
+//! The ResourceQuota.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use shoal_runtime::{Kind, Meta, Object, Resource, Text, TextMap};
+
+use crate::quantity::Quantity;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct ResourceQuota {
+    #[serde(rename = "metadata")]
+    pub meta: Meta,
+    pub spec: QuotaSpec,
+    pub status: QuotaStatus,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct QuotaSpec {
+    /// Kept as text, so that the status spells each limit as the spec does.
+    pub hard: TextMap,
+    pub scopes: Vec<Text>,
+    pub scope_selector: ScopeSelector,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ScopeSelector {
+    pub match_expressions: Vec<ScopeRequirement>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ScopeRequirement {
+    pub scope_name: Text,
+    pub operator: Text,
+    pub values: Vec<Text>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct QuotaStatus {
+    pub hard: TextMap,
+    pub used: BTreeMap<Text, Quantity>,
+}
+
+impl Object for ResourceQuota {
+    fn meta(&self) -> &Meta {
+        &self.meta
+    }
+}
+
+impl Resource for ResourceQuota {
+    const KIND: &'static Kind = &Kind::namespaced("", "v1", "ResourceQuota", "resourcequotas");
+}

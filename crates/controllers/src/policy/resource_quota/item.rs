@@ -1,0 +1,127 @@
+//! What the names in a quota's `hard` stand for.
+
+use shoal_runtime::Kind;
+
+use crate::policy::footprint::Figure;
+
+/// Something that a quota can limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Item<'a> {
+    Pods(PodItem<'a>),
+    Services(ServiceItem),
+    VolumeClaims(VolumeItem<'a>),
+    /// The devices of one class that resource claims ask for.
+    Devices {
+        class: &'a str,
+    },
+    /// The number of objects of any other kind.
+    Objects {
+        group: &'a str,
+        resource: &'a str,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum PodItem<'a> {
+    /// Their number, finished ones included.
+    Stored,
+    /// The number that hold resources.
+    Live,
+    Compute(Figure, &'a str),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum ServiceItem {
+    Count,
+    NodePorts,
+    LoadBalancers,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct VolumeItem<'a> {
+    /// Narrows it to one storage class.
+    pub class: Option<&'a str>,
+    /// Whether it is their size, and not their number.
+    pub storage: bool,
+}
+
+impl<'a> Item<'a> {
+    /// `None` for a name that stock does not track.
+    pub(super) fn named(name: &'a str) -> Option<Self> {
+        let volumes = |class, storage| Self::VolumeClaims(VolumeItem { class, storage });
+        Some(match name {
+            "pods" => Self::Pods(PodItem::Live),
+            "count/pods" => Self::Pods(PodItem::Stored),
+            "services" | "count/services" => Self::Services(ServiceItem::Count),
+            "services.nodeports" => Self::Services(ServiceItem::NodePorts),
+            "services.loadbalancers" => Self::Services(ServiceItem::LoadBalancers),
+            "persistentvolumeclaims" | "count/persistentvolumeclaims" => volumes(None, false),
+            "requests.storage" => volumes(None, true),
+            "configmaps" | "replicationcontrollers" | "resourcequotas" | "secrets" => {
+                Self::Objects { group: "", resource: name }
+            }
+            "count/events" | "count/events.events.k8s.io" => return None,
+            _ => {
+                if let Some(kind) = name.strip_prefix("count/") {
+                    let (resource, group) = kind.split_once('.').unwrap_or((kind, ""));
+                    Self::Objects { group, resource }
+                } else if let Some(class) = name.strip_suffix(".deviceclass.resource.k8s.io/devices") {
+                    Self::Devices { class }
+                } else if let Some((class, what @ ("persistentvolumeclaims" | "requests.storage"))) =
+                    name.split_once(".storageclass.storage.k8s.io/")
+                {
+                    volumes(Some(class), what == "requests.storage")
+                } else {
+                    Self::Pods(compute(name)?)
+                }
+            }
+        })
+    }
+
+    /// Whether objects of `kind` add to it.
+    pub(super) fn concerns(self, kind: &Kind) -> bool {
+        match self {
+            Self::Pods(_) => kind.is("", "pods"),
+            Self::Services(_) => kind.is("", "services"),
+            Self::VolumeClaims(_) => kind.is("", "persistentvolumeclaims"),
+            Self::Devices { .. } => kind.is("resource.k8s.io", "resourceclaims"),
+            Self::Objects { group, resource } => kind.is(group, resource),
+        }
+    }
+}
+
+/// Huge pages and extended resources cannot be overcommitted, so only their requests are tracked.
+fn compute(name: &str) -> Option<PodItem<'_>> {
+    let is_basic = |resource: &str| matches!(resource, "cpu" | "memory" | "ephemeral-storage");
+    if let Some(resource) = name.strip_prefix("limits.") {
+        return is_basic(resource).then_some(PodItem::Compute(Figure::Limit, resource));
+    }
+    let resource = name.strip_prefix("requests.").unwrap_or(name);
+    let is_extended = resource != name && resource.contains('/') && !resource.contains("kubernetes.io/");
+    (is_basic(resource) || resource.starts_with("hugepages-") || is_extended)
+        .then_some(PodItem::Compute(Figure::Request, resource))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_read_as_stock_reads_them() {
+        let request = |resource| Some(Item::Pods(PodItem::Compute(Figure::Request, resource)));
+        let gold = VolumeItem { class: Some("gold"), storage: true };
+        for (name, item) in [
+            ("cpu", request("cpu")),
+            ("requests.hugepages-2Mi", request("hugepages-2Mi")),
+            ("requests.example.com/gpu", request("example.com/gpu")),
+            ("count/cats.pets.example.com", Some(Item::Objects { group: "pets.example.com", resource: "cats" })),
+            ("gold.storageclass.storage.k8s.io/requests.storage", Some(Item::VolumeClaims(gold))),
+            ("example.com/gpu", None),
+            ("limits.example.com/gpu", None),
+            ("requests.kubernetes.io/own", None),
+            ("gold.storageclass.storage.k8s.io/other", None),
+        ] {
+            assert_eq!(Item::named(name), item, "{name}");
+        }
+    }
+}

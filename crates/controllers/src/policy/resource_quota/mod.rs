@@ -1,0 +1,211 @@
+//! Keeps each ResourceQuota's status true to its spec, and to what its namespace holds.
+//!
+//! The API server's admission charges a quota for each object before it stores it. So creations need nothing from
+//! here, and what is left is to count at first, and again whenever something may have been given back.
+
+mod charges;
+mod item;
+mod scope;
+mod usage;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use shoal_runtime::{
+    AllKinds, AnyObject, Cache, Change, Context, Controller, Keys, ObjectKey, Query, Registration, Resource, Result,
+    Scope, Setup, Text, kinds::Pod,
+};
+use tokio::time::Instant;
+
+use self::{charges::Charges, item::Item, usage::PodTally};
+use crate::{
+    Settings,
+    kinds::{
+        PersistentVolumeClaim,
+        resource_claim::ResourceClaim,
+        resource_quota::{QuotaStatus, ResourceQuota},
+        service::Service,
+    },
+    quantity::Quantity,
+};
+
+/// How soon to count again when no event would say that the count was wrong: after a write, which may have rested on
+/// a watch that was behind, and while a kind is unknown or only partly watched. Well above any ordinary lag.
+const SECOND_LOOK: Duration = Duration::from_secs(5);
+
+pub(crate) fn register(settings: &Settings) -> Registration {
+    let recount = Some(settings.policy.resource_quota_sync_period).filter(|period| !period.is_zero());
+    Registration::new(move |setup: &mut Setup<ObjectKey>| {
+        let charges = Arc::new(Charges::default());
+        let quotas = setup.watch({
+            let charges = charges.clone();
+            move |change: Change<&ResourceQuota>, keys| match change {
+                Change::Updated { old, new } if old.spec == new.spec && old.status.hard == new.status.hard => {
+                    charges.note(new.meta.key(), &old.status.used, &new.status.used, Instant::now());
+                }
+                _ => keys.add(change.latest().meta.key()),
+            }
+        });
+        let all_kinds = setup.watch_all_kinds({
+            let quotas = quotas.clone();
+            move |change: Change<&AnyObject>, keys| {
+                if let Change::Deleted(object) | Change::Vanished(object) = change {
+                    wake(&quotas, &object.meta().namespace, keys, |item| item.concerns(&object.kind));
+                }
+            }
+        });
+        Quotas {
+            pods: watch_updates(setup, &quotas, usage::pod_has_changed),
+            services: watch_updates(setup, &quotas, usage::service_has_changed),
+            volume_claims: watch_updates(setup, &quotas, usage::volume_claim_has_changed),
+            quotas,
+            all_kinds,
+            charges,
+            recount,
+        }
+    })
+}
+
+/// The cache of a kind whose objects can change what they use.
+fn watch_updates<R: Resource>(
+    setup: &mut Setup<ObjectKey>,
+    quotas: &Cache<ResourceQuota>,
+    has_changed: fn(&R, &R) -> bool,
+) -> Cache<R> {
+    let quotas = quotas.clone();
+    setup.watch(move |change: Change<&R>, keys| {
+        if let Change::Updated { old, new } = change
+            && has_changed(old, new)
+        {
+            wake(&quotas, &new.meta().namespace, keys, |item| item.concerns(R::KIND));
+        }
+    })
+}
+
+/// Queues the quotas of a namespace that limit an affected item.
+fn wake(quotas: &Cache<ResourceQuota>, namespace: &Text, keys: &Keys<ObjectKey>, affected: impl Fn(Item) -> bool) {
+    for quota in quotas.in_namespace(namespace) {
+        if quota.spec.hard.iter().filter_map(|(name, _)| Item::named(name)).any(&affected) {
+            keys.add(quota.meta.key());
+        }
+    }
+}
+
+struct Quotas {
+    quotas: Cache<ResourceQuota>,
+    pods: Cache<Pod>,
+    services: Cache<Service>,
+    volume_claims: Cache<PersistentVolumeClaim>,
+    all_kinds: AllKinds,
+    charges: Arc<Charges>,
+    /// How often to count anyway, which gives back what admission charged for an object that was then never stored.
+    recount: Option<Duration>,
+}
+
+impl Controller for Quotas {
+    const NAME: &'static str = "resourcequota";
+    const ACCOUNT: Option<&'static str> = Some("resourcequota-controller");
+    const SCOPE: Scope = Scope::Home;
+    type Key = ObjectKey;
+
+    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+        let Some(quota) = self.quotas.get(key) else { return Ok(()) };
+        if let Some(period) = self.recount {
+            cx.wake_after(period);
+        }
+        let items: Vec<_> = quota.spec.hard.iter().map(|(name, _)| (name, Item::named(name))).collect();
+
+        let limits_pods = items.iter().any(|(_, item)| item.is_some_and(|item| item.concerns(Pod::KIND)));
+        let pods = if limits_pods { self.pods.in_namespace(&key.namespace) } else { Vec::new() };
+        let pods = PodTally::of(&quota.spec, &pods, Timestamp::now());
+        if let Some(write_off) = pods.next_write_off {
+            cx.wake_at(write_off);
+        }
+
+        let (mut status, mut failure) = (QuotaStatus { hard: quota.spec.hard.clone(), used: BTreeMap::new() }, Ok(()));
+        for (name, item) in items {
+            let counted = match item {
+                Some(item) => self.count(cx, &quota, item, &pods).await,
+                None => Ok(None),
+            };
+            // One kind that cannot be counted must not keep the others from being enforced.
+            let counted = counted.map_err(|error| failure = Err(error)).unwrap_or(None);
+            let stored = quota.status.used.get(name).copied();
+            let used = match (counted, stored) {
+                (Some(counted), Some(stored)) if counted < stored => {
+                    let unseen = self.charges.recent(key, name, Instant::now());
+                    if !unseen.is_zero() {
+                        cx.wake_after(charges::IN_FLIGHT);
+                    }
+                    Some(stored.min(counted + unseen))
+                }
+                _ => counted.or(stored),
+            };
+            status.used.extend(used.map(|used| (name.clone(), used)));
+        }
+
+        // Each pod that is on its way out would outdate this write.
+        let more_to_come = pods.next_write_off.is_some() && status.hard == quota.status.hard;
+        if status != quota.status && !(more_to_come && cx.defer()) {
+            let written = cx.api::<ResourceQuota>().update_status(&quota.meta, &status).await?;
+            // The server caps an absurd sum, which then never equals our count.
+            if written.status != quota.status {
+                cx.wake_after(SECOND_LOOK);
+            }
+        }
+        failure
+    }
+}
+
+impl Quotas {
+    /// `None` for what cannot be counted now. Admission refuses to add to that until it has been counted once.
+    async fn count(
+        &self,
+        cx: &Context,
+        quota: &ResourceQuota,
+        item: Item<'_>,
+        pods: &PodTally,
+    ) -> Result<Option<Quantity>> {
+        let namespace = &quota.meta.namespace;
+        let unscoped = scope::admits(&quota.spec, |_| false);
+        let count = match item {
+            Item::Pods(item) => return Ok(Some(pods.total(item))),
+            Item::VolumeClaims(item) => {
+                let claims = self.volume_claims.in_namespace(namespace);
+                return Ok(Some(usage::of_volume_claims(&quota.spec, &claims, item)));
+            }
+            Item::Services(item) => {
+                Some(self.services.in_namespace(namespace).iter().map(|it| usage::of_service(it, item)).sum())
+            }
+            Item::Devices { class } => count_devices(cx, namespace, class).await?,
+            Item::Objects { group, resource } => self.count_objects(cx, namespace, group, resource).await?,
+        };
+        // Only pods and volume claims are in any scope.
+        Ok(count.map(|count| Quantity::from(if unscoped { count } else { 0 })))
+    }
+
+    async fn count_objects(&self, cx: &Context, namespace: &Text, group: &str, resource: &str) -> Result<Option<i64>> {
+        let kind = self.all_kinds.kinds().into_iter().find(|kind| kind.namespaced && kind.is(group, resource));
+        let Some(kind) = kind.filter(|kind| self.all_kinds.is_synced(kind)) else {
+            cx.wake_after(SECOND_LOOK);
+            return Ok(None);
+        };
+        let count = match self.all_kinds.count(&kind, namespace) {
+            Some(count) => count,
+            None => {
+                cx.wake_after(SECOND_LOOK);
+                cx.api_for(&kind).list(&Query::in_namespace(namespace.clone())).await?.len()
+            }
+        };
+        Ok(Some(count as i64))
+    }
+}
+
+/// A live read, as a server need not have the kind, and a cache of it would then never sync.
+async fn count_devices(cx: &Context, namespace: &Text, class: &str) -> Result<Option<i64>> {
+    match cx.api::<ResourceClaim>().list(&Query::in_namespace(namespace.clone())).await {
+        Ok(claims) => Ok(Some(claims.iter().map(|it| usage::of_device_claim(it, class)).fold(0, i64::saturating_add))),
+        Err(error) if error.is_not_found() => Ok(None),
+        Err(error) => Err(error),
+    }
+}
