@@ -1,8 +1,8 @@
 //! The StatefulSet.
 
-use std::ops::Range;
+use std::{collections::HashSet, ops::Range};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use shoal_runtime::{Kind, Meta, Object, Resource, Selector, Term, Text};
 
 use super::{PersistentVolumeClaim, PodTemplate};
@@ -29,9 +29,19 @@ pub(crate) struct Spec {
     pub min_ready_seconds: u32,
     /// A negative one means no limit.
     pub revision_history_limit: i32,
+    #[serde(deserialize_with = "last_of_each_name")]
     pub volume_claim_templates: Vec<PersistentVolumeClaim>,
     #[serde(rename = "persistentVolumeClaimRetentionPolicy")]
     pub retention: RetentionPolicy,
+}
+
+/// The server takes two claim templates with one name, but no pod with two such volumes.
+fn last_of_each_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<PersistentVolumeClaim>, D::Error> {
+    let (mut templates, mut names) = (Vec::<PersistentVolumeClaim>::deserialize(deserializer)?, HashSet::new());
+    templates.reverse();
+    templates.retain(|template| names.insert(template.meta.name.clone()));
+    templates.reverse();
+    Ok(templates)
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize)]

@@ -12,6 +12,8 @@ pub fn tests() -> Vec<Test> {
         a_claim_of_an_earlier_pod_is_not_reused,
         a_claim_with_another_controller_is_left_to_it,
         a_terminating_claim_holds_its_pod_back,
+        a_blocked_ordinal_holds_back_no_other_in_a_parallel_set,
+        of_two_templates_with_one_name_the_last_counts,
         a_pending_pod_gets_its_lost_claim_again,
         an_adopted_pod_without_its_volume_stops_the_set,
     ]
@@ -146,4 +148,22 @@ async fn an_adopted_pod_without_its_volume_stops_the_set(t: Context) -> Result<(
     t.get("pvc", "data-web-0").await?;
     t.delete("pod", "web-0").await?;
     rolled_out(&t, KIND, 2).await.map(drop)
+}
+
+async fn a_blocked_ordinal_holds_back_no_other_in_a_parallel_set(t: Context) -> Result<()> {
+    t.create(claim("data-web-1").with(json!({"metadata": {"finalizers": [HOLD]}}))).await?;
+    t.delete("pvc", "data-web-1").await?;
+    t.create(set_with_claims(3, json!({"podManagementPolicy": "Parallel"}))).await?;
+    for pod in ["web-0", "web-2"] {
+        t.wait_for("pod", pod, |_| true).await?;
+    }
+    destroy(&t, "data-web-1").await
+}
+
+async fn of_two_templates_with_one_name_the_last_counts(t: Context) -> Result<()> {
+    let last = claim("data").with(json!({"metadata": {"labels": {"tier": "slow"}}}));
+    t.create(stateful_set(1, json!({"volumeClaimTemplates": [claim("data"), last]}))).await?;
+    rolled_out(&t, KIND, 1).await?;
+    assert_eq!(label(&t.get("pvc", "data-web-0").await?, "tier"), "slow");
+    Ok(())
 }

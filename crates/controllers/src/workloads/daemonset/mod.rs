@@ -128,7 +128,10 @@ impl DaemonSets {
         }
         plan.finished.iter().for_each(|pod| announce_finished(set, pod, cx));
         let doomed: Vec<_> = plan.delete.iter().take(BURST).map(|pod| Arc::clone(pod)).collect();
-        let pods = new_pods(set, hash, plan.create.iter().copied().take(BURST))?;
+        // A slow start ends at its first failure, so a node whose pod is always refused must not always come first.
+        let mut nodes = plan.create.clone();
+        fastrand::shuffle(&mut nodes);
+        let pods = new_pods(set, hash, nodes.into_iter().take(BURST))?;
         let (creation, deletion) = tokio::join!(self.control.create(cx, set, pods), delete_pods(cx, set, &doomed));
         creation.and(deletion)
     }

@@ -71,7 +71,9 @@ impl Steward<'_> {
         }
         let tended = self.report(&UPDATE, tending);
         // An ordered set goes no further than a pod that is wrong.
-        let missing = if tended.is_ok() || !self.set.is_ordered() { plan.missing } else { Vec::new() };
+        let mut missing = if tended.is_ok() || !self.set.is_ordered() { plan.missing } else { Vec::new() };
+        // A slow start ends at its first failure, so an ordinal that is always refused must not always come first.
+        fastrand::shuffle(&mut missing);
         let creations = missing.into_iter().map(|(ordinal, version)| self.create(ordinal, version)).collect();
         let created = self.report(&CREATE, slow_start(creations, has_failed).await);
         cleared.and(tended).and(created)?;
