@@ -12,6 +12,9 @@ use crate::kinds::PodTemplate;
 /// Ties a pod to its revision: by the revision's name in a StatefulSet, and by its hash in a DaemonSet.
 pub(super) const REVISION_LABEL: &str = "controller-revision-hash";
 
+/// Ties a pod of an Indexed Job to its index. It is both an annotation and a label.
+pub(super) const COMPLETION_INDEX: &str = "batch.kubernetes.io/job-completion-index";
+
 /// Clones share the spec, which stays the text that the server sent.
 #[derive(Clone, Debug)]
 pub(super) struct NewPod {
@@ -25,6 +28,7 @@ pub(super) struct NewPod {
 pub(super) struct Identity {
     name: Option<Text>,
     revision: Option<Text>,
+    index: Option<Text>,
     node: Option<Text>,
 }
 
@@ -33,6 +37,7 @@ impl Identity {
         let kept = |sent: &Option<Text>, stored: Option<&str>| sent.is_none() || sent.as_deref() == stored;
         kept(&self.name, Some(&pod.meta.name))
             && kept(&self.revision, pod.meta.labels.get(REVISION_LABEL))
+            && kept(&self.index, pod.meta.annotations.get(COMPLETION_INDEX))
             && kept(&self.node, Some(node_of(pod)))
     }
 }
@@ -75,6 +80,7 @@ impl NewPod {
         Identity {
             name: Some(self.meta.name.clone()).filter(|name| !name.is_empty()),
             revision: self.meta.labels.get(REVISION_LABEL).map(Text::from),
+            index: self.meta.annotations.get(COMPLETION_INDEX).map(Text::from),
             node: self.node.clone(),
         }
     }
@@ -117,7 +123,8 @@ mod tests {
 
     #[test]
     fn an_identity_is_lost_with_its_name_revision_or_node() {
-        let identity = Identity { name: Some("web-0".into()), revision: Some("new".into()), node: Some("a".into()) };
+        let identity =
+            Identity { name: Some("web-0".into()), revision: Some("new".into()), index: None, node: Some("a".into()) };
         let pod = |name, revision, node: &str| Pod { requested_node: node.into(), ..pod_in_state(name, revision) };
         let pods =
             [pod("web-0", "new", "a"), pod("other", "new", "a"), pod("web-0", "old", "a"), pod("web-0", "new", "")];

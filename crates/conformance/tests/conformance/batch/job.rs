@@ -213,10 +213,11 @@ async fn a_refused_pod_is_reported_and_retried(t: Context) -> Result<()> {
 
 /// Stock creates such pods without end.
 async fn a_pod_that_admission_makes_uncountable_is_not_made_again(t: Context) -> Result<()> {
-    let spoilt = [("labels", json!({})), ("annotations", json!({})), ("finalizers", json!([]))];
+    let another_index = json!({"batch.kubernetes.io/job-completion-index": "1"});
+    let spoilt = [("labels", json!({})), ("annotations", another_index), ("finalizers", json!([]))];
     for (field, value) in spoilt {
         let rule = rewrite(&t, "pods", field, value).await?;
-        let indexed = job("exit-0", json!({"completionMode": "Indexed", "completions": 1}));
+        let indexed = job("exit-0", json!({"completionMode": "Indexed", "completions": 2}));
         t.create(indexed.with(json!({"metadata": {"name": field}}))).await?;
         t.wait_event("job", field, "FailedCreate").await?;
         t.wait_count("pods", "", 0).await?;

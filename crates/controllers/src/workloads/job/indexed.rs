@@ -7,11 +7,9 @@ use smol_str::{ToSmolStr, format_smolstr};
 use super::policy;
 use crate::{
     kinds::{FailureAction, Job},
-    workloads::new_pod::NewPod,
+    workloads::new_pod::{COMPLETION_INDEX, NewPod},
 };
 
-/// Both an annotation and a label.
-const INDEX: &str = "batch.kubernetes.io/job-completion-index";
 const INDEX_VARIABLE: &str = "JOB_COMPLETION_INDEX";
 const COUNTED_FAILURES: &str = "batch.kubernetes.io/job-index-failure-count";
 const IGNORED_FAILURES: &str = "batch.kubernetes.io/job-index-ignored-failure-count";
@@ -22,7 +20,7 @@ const LONGEST_PREFIX: usize = 58;
 /// The pod's index, if the Job is Indexed and has that index.
 pub(super) fn index_of(job: &Job, pod: &Pod) -> Option<u32> {
     let count = job.index_count()?;
-    pod.meta.annotations.get(INDEX)?.parse().ok().filter(|&index| index < count)
+    pod.meta.annotations.get(COMPLETION_INDEX)?.parse().ok().filter(|&index| index < count)
 }
 
 /// How many of an index's pods have failed.
@@ -66,8 +64,8 @@ impl Assignment {
     pub fn apply(self, job: &Job, mut pod: NewPod) -> Result<NewPod> {
         let meta = &mut pod.meta;
         meta.generate_name = name_prefix(&job.meta.name, self.index);
-        meta.labels.insert(INDEX, self.index.to_smolstr());
-        meta.annotations.insert(INDEX, self.index.to_smolstr());
+        meta.labels.insert(COMPLETION_INDEX, self.index.to_smolstr());
+        meta.annotations.insert(COMPLETION_INDEX, self.index.to_smolstr());
         if let Some(FailureCounts { counted, ignored }) = self.failures {
             meta.annotations.insert(COUNTED_FAILURES, counted.to_smolstr());
             if ignored > 0 {
@@ -90,7 +88,7 @@ fn name_prefix(job: &str, index: u32) -> Text {
 }
 
 fn add_index_variable(container: &mut Value) {
-    let source = json!({"fieldRef": {"fieldPath": format!("metadata.labels['{INDEX}']")}});
+    let source = json!({"fieldRef": {"fieldPath": format!("metadata.labels['{COMPLETION_INDEX}']")}});
     let variable = json!({"name": INDEX_VARIABLE, "valueFrom": source});
     match &mut container["env"] {
         Value::Array(variables) if variables.iter().any(|own| own["name"] == INDEX_VARIABLE) => {}

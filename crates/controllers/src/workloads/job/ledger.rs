@@ -80,12 +80,10 @@ impl<'a> Ledger<'a> {
     fn record(&mut self, roster: &Roster<'a>, outcome: Option<Outcome>, room: usize) {
         let (job, uncounted) = (roster.job, &mut self.status.uncounted_terminated_pods);
         let is_over = outcome.is_some() || job.meta.is_terminating();
-        let has_won = job.status.holding(Job::SUCCESS_CRITERIA_MET).is_some();
         for &pod in &roster.tracked {
             let is_full = uncounted.succeeded.len() + uncounted.failed.len() >= room;
-            // A failed Job's remaining pods fail with it. Those that a successful Job has stopped do not.
-            let failed =
-                outcome == Some(Outcome::Failure) || (has_failed(job, pod) && !(has_won && pod.meta.is_terminating()));
+            // A failed Job's remaining pods fail with it.
+            let failed = outcome == Some(Outcome::Failure) || has_failed(job, pod);
             let list = match pod.phase {
                 _ if roster.is_recorded(pod) => None,
                 Phase::Succeeded => job.index_count().is_none().then_some(&mut uncounted.succeeded),

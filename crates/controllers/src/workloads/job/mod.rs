@@ -28,7 +28,7 @@ use shoal_sharding::Class;
 
 use self::{
     backoff::Streaks,
-    indexed::{Assignment, index_of},
+    indexed::Assignment,
     ledger::Ledger,
     roster::{FINALIZER, Roster, is_tracked},
     staffing::{BATCH, Staffing},
@@ -69,7 +69,7 @@ impl Workload for Job {
     }
 
     fn can_use(&self, pod: &Pod) -> bool {
-        is_tracked(pod) && (self.index_count().is_none() || index_of(self, pod).is_some())
+        is_tracked(pod)
     }
 }
 

@@ -27,6 +27,10 @@ pub(super) fn is_tracked(pod: &Pod) -> bool {
 
 /// A deleted pod may never reach a final phase, so it has failed already unless the Job says to wait for it.
 pub(super) fn has_failed(job: &Job, pod: &Pod) -> bool {
+    if pod.meta.is_terminating() && job.status.holding(Job::SUCCESS_CRITERIA_MET).is_some() {
+        // The Job has stopped it, having no more need of it.
+        return false;
+    }
     pod.phase == Phase::Failed
         || (pod.meta.is_terminating() && pod.phase != Phase::Succeeded && !job.waits_for_terminating_pods())
 }

@@ -172,3 +172,13 @@ fn managed_by_counts_only_while_its_gate_is_on() {
     let job = job(json!({"managedBy": "example.com/queue"}));
     assert_eq!([true, false].map(|honours_managed_by| Remit { honours_managed_by }.runs(&job)), [false, true]);
 }
+
+#[test]
+fn an_index_that_a_successful_job_has_stopped_has_not_failed() {
+    let mut job = job(json!({"completions": 2, "completionMode": "Indexed", "backoffLimitPerIndex": 0}));
+    job.status.conditions =
+        serde_json::from_value(json!([{"type": Job::SUCCESS_CRITERIA_MET, "status": "True"}])).unwrap();
+    let mut stopped = exited(running("a", Some(1)), 143, 0);
+    stopped.meta.deletion_timestamp = Some(at(0));
+    assert!(!Roster::new(&job, &shared([stopped])).failed_indexes.contains(1));
+}
