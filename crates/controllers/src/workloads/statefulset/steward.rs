@@ -12,7 +12,7 @@ use smol_str::format_smolstr;
 
 use super::{
     StatefulSets,
-    members::pod_name,
+    members::{ordinal_in, pod_name},
     plan::{Plan, Version},
     retention::Custody,
 };
@@ -75,7 +75,9 @@ impl Steward<'_> {
         // A slow start ends at its first failure, so an ordinal that is always refused must not always come first.
         fastrand::shuffle(&mut missing);
         let creations = missing.into_iter().map(|(ordinal, version)| self.create(ordinal, version)).collect();
-        let created = self.report(&CREATE, slow_start(creations, has_failed).await);
+        let mut outcomes = slow_start(creations, has_failed).await;
+        outcomes.sort_by_key(|(name, _)| ordinal_in(self.set, name));
+        let created = self.report(&CREATE, outcomes);
         cleared.and(tended).and(created)?;
         self.delete(&plan.retired).await
     }
