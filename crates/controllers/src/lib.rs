@@ -9,11 +9,9 @@ mod lifecycle;
 mod network;
 mod nodes;
 mod policy;
-#[allow(dead_code, reason = "not every part has a caller yet")]
 mod quantity;
 mod registry;
 pub mod settings;
-#[allow(dead_code, reason = "not every part has a caller yet")]
 mod workloads;
 
 pub use catalog::{CATALOG, Listing};

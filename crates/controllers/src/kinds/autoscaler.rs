@@ -1,8 +1,8 @@
 //! The HorizontalPodAutoscaler.
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
-use shoal_runtime::{Kind, Meta, Object, Opaque, Resource, Selector, Text, Truth};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
+use shoal_runtime::{Kind, Meta, Object, Opaque, Resource, Text, Truth};
 
 use crate::quantity::Quantity;
 
@@ -68,7 +68,8 @@ pub(crate) struct MetricSource {
 #[serde(default)]
 pub(crate) struct MetricName {
     pub name: Text,
-    pub selector: Option<Opaque<Selector>>,
+    /// The API server does not check it, so it is decoded when it is used.
+    pub selector: Option<Opaque<IgnoredAny>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

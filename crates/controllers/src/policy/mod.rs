@@ -8,7 +8,10 @@ pub(crate) mod resource_quota;
 use std::{fmt::Write, sync::Arc};
 
 use serde_json::Value;
-use shoal_runtime::{Catalog, Discovery, Kind, Opaque, Result, Selector};
+use shoal_runtime::{Catalog, Discovery, Kind, Opaque, Result};
+
+/// A pass may wait half a minute on an API that is silent, and must not keep the others waiting.
+const CONCURRENT_PASSES: usize = 1024;
 
 /// The kind that a reference names. The server is asked only about one that it was not known to have.
 ///
@@ -29,7 +32,7 @@ fn group_of(api_version: &str) -> &str {
 }
 
 /// A selector as Go prints it, which is how stock's messages show it.
-fn in_go_syntax(selector: Option<&Opaque<Selector>>) -> String {
+fn in_go_syntax<View>(selector: Option<&Opaque<View>>) -> String {
     let Some(Ok(selector)) = selector.map(Opaque::to_value) else { return "nil".to_owned() };
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     // Writing to a `String` cannot fail.

@@ -66,6 +66,7 @@ impl Controller for Autoscalers {
     const NAME: &'static str = "horizontal-pod-autoscaler";
     const ACCOUNT: Option<&'static str> = Some("horizontal-pod-autoscaler");
     const SCOPE: Scope = Scope::Home;
+    const CONCURRENCY: usize = super::CONCURRENT_PASSES;
     type Key = ObjectKey;
 
     /// What goes wrong with the target or its metrics is told in the status, and tried again in the next period.
@@ -79,7 +80,8 @@ impl Controller for Autoscalers {
         let outcome = self.autoscale(cx, &autoscaler, &mut report).await;
         cx.wake_after(self.settings.horizontal_pod_autoscaler_sync_period);
         outcome?;
-        report.write().await
+        report.write().await;
+        Ok(())
     }
 }
 

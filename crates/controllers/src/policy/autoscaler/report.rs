@@ -1,7 +1,7 @@
 //! The status and the Events of one pass over an autoscaler.
 
 use jiff::Timestamp;
-use shoal_runtime::{Context, EventType, Resource, Result};
+use shoal_runtime::{Context, Error, EventType, Resource};
 
 use crate::kinds::autoscaler::{Autoscaler, AutoscalerCondition, AutoscalerStatus};
 
@@ -41,19 +41,15 @@ impl<'a> Report<'a> {
     }
 
     /// Writes the status, if it has changed.
-    pub(super) async fn write(self) -> Result {
+    pub(super) async fn write(self) {
         if self.status == self.autoscaler.status {
-            return Ok(());
+            return;
         }
         let written = self.cx.api::<Autoscaler>().update_status(&self.autoscaler.meta, &self.status).await;
-        match written {
-            // Passed up, it would be retried sooner than a period, and each retry could scale another step.
-            Err(error) if error.is_failure() => {
-                tracing::warn!(%error, "cannot write the status");
-                self.event(EventType::Warning, "FailedUpdateStatus", error.to_string());
-                Ok(())
-            }
-            written => written.map(drop),
+        // Passed up, an error would be retried sooner than a period, and each retry could scale another step.
+        if let Some(error) = written.err().filter(Error::is_failure) {
+            tracing::warn!(%error, "cannot write the status");
+            self.event(EventType::Warning, "FailedUpdateStatus", error.to_string());
         }
     }
 }

@@ -108,7 +108,7 @@ impl Sources<'_> {
     /// The sum of all the series that match.
     pub(super) async fn external(&self, metric: &MetricName) -> Result<i64> {
         let kind = kind(EXTERNAL_GROUP, "v1beta1", &metric.name);
-        let read = self.list(&kind, "", "", &[("labelSelector", &series(metric))]).await;
+        let read = self.list(&kind, "", "", &[("labelSelector", &series(metric)?)]).await;
         let values: Vec<MetricValue> = at_least_one("external", &kind, "", read)?;
         Ok(values.iter().map(|it| it.value.milli()).fold(0, i64::saturating_add))
     }
@@ -121,7 +121,7 @@ impl Sources<'_> {
         metric: &MetricName,
         objects: &str,
     ) -> Result<Vec<MetricValue>> {
-        let parameters = [("labelSelector", objects), ("metricLabelSelector", &series(metric))];
+        let parameters = [("labelSelector", objects), ("metricLabelSelector", &series(metric)?)];
         for version in CUSTOM_VERSIONS {
             let kind = kind(CUSTOM_GROUP, version, resource);
             match self.list(&kind, name, subresource, &parameters).await {
@@ -157,8 +157,10 @@ fn kind(group: &'static str, version: &'static str, resource: &str) -> Kind {
     Kind { resource: resource.to_lowercase().into(), ..Kind::namespaced(group, version, "MetricValue", "") }
 }
 
-fn series(metric: &MetricName) -> String {
-    metric.selector.as_ref().map(|selector| selector.to_string()).unwrap_or_default()
+fn series(metric: &MetricName) -> Result<String> {
+    let Some(selector) = &metric.selector else { return Ok(String::new()) };
+    let selector = serde_json::from_str::<Selector>(selector.raw().get());
+    Ok(selector.map_err(|error| Error::failed(format!("the metric's selector is invalid: {error}")))?.to_string())
 }
 
 fn at_least_one<T>(api: &str, kind: &Kind, name: &str, read: Result<Vec<T>>) -> Result<Vec<T>> {

@@ -70,6 +70,7 @@ impl Controller for Budgets {
     const ACCOUNT: Option<&'static str> = ACCOUNT;
     const COMPONENT: &'static str = "controllermanager";
     const SCOPE: Scope = Scope::Home;
+    const CONCURRENCY: usize = super::CONCURRENT_PASSES;
     type Key = ObjectKey;
 
     /// Events go with a change of status, so that a budget at rest causes no writes.

@@ -12,8 +12,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use shoal_runtime::{
-    AllKinds, AnyObject, Cache, Change, Context, Controller, Keys, ObjectKey, Query, Registration, Resource, Result,
-    Scope, Setup, Text, kinds::Pod,
+    AllKinds, AnyObject, Cache, Change, Context, Controller, Keys, Memory, ObjectKey, Query, Registration, Resource,
+    Result, Scope, Setup, Text, kinds::Pod,
 };
 use tokio::time::Instant;
 
@@ -61,6 +61,7 @@ pub(crate) fn register(settings: &Settings) -> Registration {
             quotas,
             all_kinds,
             charges,
+            second_looks: Memory::default(),
             recount,
         }
     })
@@ -98,6 +99,8 @@ struct Quotas {
     volume_claims: Cache<PersistentVolumeClaim>,
     all_kinds: AllKinds,
     charges: Arc<Charges>,
+    /// When each quota that was just written is to be counted again.
+    second_looks: Memory<Instant>,
     /// How often to count anyway, which gives back what admission charged for an object that was then never stored.
     recount: Option<Duration>,
 }
@@ -109,11 +112,22 @@ impl Controller for Quotas {
     type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
-        let Some(quota) = self.quotas.get(key) else { return Ok(()) };
+        let Some(quota) = self.quotas.get(key) else {
+            self.second_looks.forget(key);
+            return Ok(());
+        };
+        if let Some(wait) =
+            self.second_looks.recall(&quota.meta).and_then(|at| at.checked_duration_since(Instant::now()))
+        {
+            cx.wake_after(wait);
+        }
         if let Some(period) = self.recount {
             cx.wake_after(period);
         }
         let items: Vec<_> = quota.spec.hard.iter().map(|(name, _)| (name, Item::named(name))).collect();
+
+        // Read before the count, so that no charge expires while its object is missing from that.
+        let unseen: Vec<_> = items.iter().map(|(name, _)| self.charges.recent(key, name, Instant::now())).collect();
 
         let limits_pods = items.iter().any(|(_, item)| item.is_some_and(|item| item.concerns(Pod::KIND)));
         let pods = if limits_pods { self.pods.in_namespace(&key.namespace) } else { Vec::new() };
@@ -123,7 +137,7 @@ impl Controller for Quotas {
         }
 
         let (mut status, mut failure) = (QuotaStatus { hard: quota.spec.hard.clone(), used: BTreeMap::new() }, Ok(()));
-        for (name, item) in items {
+        for ((name, item), unseen) in items.into_iter().zip(unseen) {
             let counted = match item {
                 Some(item) => self.count(cx, &quota, item, &pods).await,
                 None => Ok(None),
@@ -133,7 +147,6 @@ impl Controller for Quotas {
             let stored = quota.status.used.get(name).copied();
             let used = match (counted, stored) {
                 (Some(counted), Some(stored)) if counted < stored => {
-                    let unseen = self.charges.recent(key, name, Instant::now());
                     if !unseen.is_zero() {
                         cx.wake_after(charges::IN_FLIGHT);
                     }
@@ -150,6 +163,7 @@ impl Controller for Quotas {
             let written = cx.api::<ResourceQuota>().update_status(&quota.meta, &status).await?;
             // The server caps an absurd sum, which then never equals our count.
             if written.status != quota.status {
+                self.second_looks.keep(cx, &quota.meta, Instant::now() + SECOND_LOOK);
                 cx.wake_after(SECOND_LOOK);
             }
         }

@@ -10,6 +10,7 @@ pub fn tests() -> Vec<Test> {
         a_target_outside_the_namespace_is_out_of_reach,
         a_refused_rescale_is_reported_and_retried,
         utilization_needs_a_request,
+        a_bad_selector_fails_only_its_metric,
         two_autoscalers_of_the_same_pods_both_stop,
         a_broken_api_is_reported_and_asked_once_a_period,
         #[shoal_only]
@@ -127,8 +128,13 @@ async fn a_silent_api_stalls_no_other_autoscaler(t: Context) -> Result<()> {
     create_target(&t, 1).await?;
     let api = t.metrics_api().await?;
     api.set_outage(t.namespace(), Some(Outage::Silence));
+    // Each has a target of its own, and there are more than a controller runs at once by default.
     t.create(autoscaler("web", json!({}))).await?;
-    eventually("the API is asked", || async { (api.requests(t.namespace()) > 0).then_some(()).context("not yet") })
+    for name in (0..20).map(|index| format!("idle{index}")) {
+        t.create(fixtures::deployment(&name, 1).with(json!({"spec": {"paused": true}}))).await?;
+        t.create(autoscaler(&name, json!({"scaleTargetRef": {"name": name}}))).await?;
+    }
+    eventually("the API is asked", || async { (api.requests(t.namespace()) > 20).then_some(()).context("not yet") })
         .await?;
 
     t.create(fixtures::deployment("other", 1)).await?;
@@ -167,4 +173,15 @@ async fn missing_apis_are_reported(t: Context) -> Result<()> {
     api.register().await?;
     reported?;
     wait_size(&t, 2).await
+}
+
+async fn a_bad_selector_fails_only_its_metric(t: Context) -> Result<()> {
+    create_target(&t, 1).await?;
+    let selector = json!({"matchExpressions": [{"key": "queue", "operator": "Equals", "values": ["a"]}]});
+    let metric = external(json!({"name": "depth", "selector": selector}), json!({"type": "Value", "value": "1"}));
+    t.create(autoscaler("web", json!({"minReplicas": 2, "metrics": [metric]}))).await?;
+    wait_size(&t, 2).await?;
+    let event = t.wait_event("hpa", "web", "FailedGetExternalMetric").await?;
+    ensure!(event["message"].as_str().is_some_and(|message| message.contains("Equals")), "{event}");
+    Ok(())
 }
