@@ -158,6 +158,16 @@ mod tests {
     }
 
     #[test]
+    fn the_docs_give_each_controller_s_state() {
+        let rows = include_str!("../../../docs/controllers.md").split("\n## ").next().unwrap_or_default().lines();
+        for listing in CATALOG {
+            let rows: Vec<_> = rows.clone().filter(|row| row.contains(&format!("`{}`", listing.name))).collect();
+            let [row] = rows[..] else { panic!("{} is in {} rows", listing.name, rows.len()) };
+            assert_eq!(row.contains("| Not built |"), !is_built(listing), "{}", listing.name);
+        }
+    }
+
+    #[test]
     fn a_star_leaves_out_what_is_off_by_default_or_behind_a_closed_gate() {
         assert!(!asked("*").contains(&"token-cleaner") && asked("*,tokencleaner").contains(&"token-cleaner"));
         assert!(asked("").is_empty());
