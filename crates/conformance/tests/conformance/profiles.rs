@@ -27,5 +27,8 @@ pub static TUNED: Profile = Profile {
         "--max-endpoints-per-slice=2".into(),
         "--horizontal-pod-autoscaler-sync-period=1s".into(),
         "--horizontal-pod-autoscaler-downscale-stabilization=2s".into(),
+        "--mirroring-max-endpoints-per-subset=2".into(),
+        "--endpoint-updates-batch-period=1s".into(),
+        "--endpointslice-updates-batch-period=1s".into(),
     ]),
 };

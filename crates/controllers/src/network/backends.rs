@@ -1,9 +1,9 @@
 //! The pods behind a Service, as the endpoints and endpointslice controllers both see them.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use shoal_runtime::{Cache, Change, Keys, Meta, ObjectKey, Setup, Text, TextMap, kinds::Pod};
+use shoal_runtime::{Cache, Change, Meta, ObjectKey, Setup, Text, TextMap, kinds::Pod};
 use smol_str::ToSmolStr;
 
 use super::{TRIGGER_TIME_ANNOTATION, ip};
@@ -15,26 +15,32 @@ use crate::kinds::{
 
 const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
 
-/// The cache of pods. A change that could show in a Service's addresses queues that Service.
-pub(super) fn watch_pods(setup: &mut Setup<ObjectKey>) -> Cache<Pod> {
+/// The cache of pods. A change that could show in a Service's addresses queues that Service, after
+/// `batch_period`.
+pub(super) fn watch_pods(setup: &mut Setup<ObjectKey>, batch_period: Duration) -> Cache<Pod> {
     let services = setup.cache::<Service>();
-    setup.watch(move |change: Change<&Pod>, keys| match change {
-        // The Services are replayed too.
-        Change::Existing(_) => {}
-        Change::Added(pod) if !is_addressable(pod) => {}
-        Change::Updated { old, new } if !shows_differently(old, new) => {}
-        Change::Updated { old, new } if old.meta.labels == new.meta.labels => queue_services(&services, new, keys),
-        _ => change.versions().for_each(|pod| queue_services(&services, pod, keys)),
+    setup.watch(move |change: Change<&Pod>, keys| {
+        let queue = |pod: &Pod| services_of(&services, pod).for_each(|key| keys.add_after(key, batch_period));
+        match change {
+            // The Services are replayed too.
+            Change::Existing(_) => {}
+            Change::Added(pod) if !is_addressable(pod) => {}
+            Change::Updated { old, new } if !shows_differently(old, new) => {}
+            Change::Updated { old, new } if old.meta.labels == new.meta.labels => queue(new),
+            _ => change.versions().for_each(queue),
+        }
     })
 }
 
-pub(super) fn queue_services(services: &Cache<Service>, pod: &Pod, keys: &Keys<ObjectKey>) {
-    keys.add_all(Service::selecting(services, &pod.meta).iter().map(|service| service.meta.key()));
+pub(super) fn services_of(services: &Cache<Service>, pod: &Pod) -> impl Iterator<Item = ObjectKey> {
+    Service::selecting(services, &pod.meta).into_iter().map(|service| service.meta.key())
 }
 
-/// Whether a change to a Service can alter what is published for it. Its status cannot.
+/// Whether a change to a Service calls for a look at what is published for it. A new status does not. A new annotation
+/// does, as in stock, where that is how operators have Endpoints rewritten that were edited by hand.
 pub(super) fn service_matters(change: Change<&Service>) -> bool {
-    !matches!(change, Change::Updated { old, new } if old.spec == new.spec && old.meta.labels == new.meta.labels)
+    let Change::Updated { old, new } = change else { return true };
+    old.spec != new.spec || old.meta.labels != new.meta.labels || old.meta.annotations != new.meta.annotations
 }
 
 /// Whether a pod has an address that is still its own.

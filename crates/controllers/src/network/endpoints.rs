@@ -31,8 +31,9 @@ struct EndpointsController {
     endpoints: Cache<Endpoints>,
 }
 
-pub(crate) fn register(_: &Settings) -> Registration {
-    Registration::new(|setup| {
+pub(crate) fn register(settings: &Settings) -> Registration {
+    let batch_period = settings.network.endpoint_updates_batch_period;
+    Registration::new(move |setup| {
         let services = setup.watch(|change: Change<&Service>, keys| {
             if backends::service_matters(change) {
                 keys.add(change.latest().meta.key());
@@ -48,7 +49,7 @@ pub(crate) fn register(_: &Settings) -> Registration {
             }
             _ => {}
         });
-        EndpointsController { services, endpoints, pods: backends::watch_pods(setup) }
+        EndpointsController { services, endpoints, pods: backends::watch_pods(setup, batch_period) }
     })
 }
 

@@ -21,9 +21,6 @@ use crate::{
     },
 };
 
-/// Stock's default for `--mirroring-max-endpoints-per-subset`, and the most that a slice can hold.
-const SUBSET_CAPACITY: usize = 1000;
-
 const SKIP_LABEL: &str = "endpointslice.kubernetes.io/skip-mirror";
 const UNMIRRORED_ANNOTATIONS: [&str; 2] = [TRIGGER_TIME_ANNOTATION, "kubectl.kubernetes.io/last-applied-configuration"];
 
@@ -31,10 +28,14 @@ struct Mirroring {
     services: Cache<Service>,
     endpoints: Cache<Endpoints>,
     slices: Slices,
+    /// The most addresses to mirror from one subset, and so the most in one slice.
+    capacity: usize,
 }
 
-pub(crate) fn register(_: &Settings) -> Registration {
-    Registration::new(|setup| {
+pub(crate) fn register(settings: &Settings) -> Registration {
+    let capacity = settings.network.mirroring_max_endpoints_per_subset;
+    let batch_period = settings.network.mirroring_endpointslice_updates_batch_period;
+    Registration::new(move |setup| {
         let services = setup.watch(|change: Change<&Service>, keys| {
             if change.before().is_some_and(is_manual) != change.after().is_some_and(is_manual) {
                 keys.add(change.latest().meta.key());
@@ -47,7 +48,7 @@ pub(crate) fn register(_: &Settings) -> Registration {
                 keys.add(key);
             }
         });
-        Mirroring { services, endpoints, slices: Slices::watch(setup, Manager::Mirroring) }
+        Mirroring { services, endpoints, slices: Slices::watch(setup, Manager::Mirroring, batch_period), capacity }
     })
 }
 
@@ -73,14 +74,14 @@ impl Controller for Mirroring {
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let (source, existing) = (self.source(key), self.slices.of(key));
         let (writes, skipped) = match &source {
-            Some(source) => mirror(source, existing.clone()),
+            Some(source) => mirror(source, existing.clone(), self.capacity),
             None => (Writes::deleting(existing.clone()), Skipped::default()),
         };
         if writes.is_empty() {
             return Ok(());
         }
         if let Some(source) = source {
-            for (reason, message) in skipped.warnings() {
+            for (reason, message) in skipped.warnings(self.capacity) {
                 cx.event(Endpoints::KIND, &source.meta, EventType::Warning, reason, message);
             }
         }
@@ -97,10 +98,10 @@ struct Skipped {
 }
 
 impl Skipped {
-    fn warnings(&self) -> impl Iterator<Item = (&'static str, String)> {
+    fn warnings(&self, capacity: usize) -> impl Iterator<Item = (&'static str, String)> {
         let invalid = format!("Skipped {} invalid IP addresses when mirroring to EndpointSlices", self.invalid);
         let excess = format!(
-            "A max of {SUBSET_CAPACITY} addresses can be mirrored to EndpointSlices per Endpoints subset. \
+            "A max of {capacity} addresses can be mirrored to EndpointSlices per Endpoints subset. \
              {} addresses were skipped",
             self.excess + self.invalid
         );
@@ -109,13 +110,13 @@ impl Skipped {
     }
 }
 
-fn mirror(source: &Endpoints, existing: Vec<Arc<EndpointSlice>>) -> (Writes, Skipped) {
-    let (groups, skipped) = wanted_endpoints(source);
+fn mirror(source: &Endpoints, existing: Vec<Arc<EndpointSlice>>, capacity: usize) -> (Writes, Skipped) {
+    let (groups, skipped) = wanted_endpoints(source, capacity);
     let labels = Manager::Mirroring.claim(source.meta.labels.clone(), &source.meta.name);
     let mut annotations = source.meta.annotations.clone();
     annotations.extract(|key| UNMIRRORED_ANNOTATIONS.contains(&key));
 
-    let writes = Writes::new(Packing::new(groups, existing, SUBSET_CAPACITY), &source.meta, |meta| {
+    let writes = Writes::new(Packing::new(groups, existing, capacity), &source.meta, |meta| {
         meta.labels.clone_from(&labels);
         meta.annotations.clone_from(&annotations);
         // Endpoints that were made anew take over the slices of the old ones. Those on their way out adopt nothing.
@@ -126,10 +127,10 @@ fn mirror(source: &Endpoints, existing: Vec<Arc<EndpointSlice>>) -> (Writes, Ski
     (writes, skipped)
 }
 
-fn wanted_endpoints(source: &Endpoints) -> (Groups, Skipped) {
+fn wanted_endpoints(source: &Endpoints, capacity: usize) -> (Groups, Skipped) {
     let (mut groups, mut skipped) = (Groups::new(), Skipped::default());
     for subset in subsets::repack(&source.subsets) {
-        let mut room = SUBSET_CAPACITY;
+        let mut room = capacity;
         for (address, ready) in subset.members() {
             match ip::canonical(&address.ip) {
                 _ if room == 0 => skipped.excess += 1,
@@ -168,7 +169,7 @@ mod tests {
             json!({"addresses": [{"ip": "nonsense"}]}),
         ];
         let source = serde_json::from_value(json!({"metadata": {}, "subsets": subsets})).unwrap();
-        let (groups, skipped) = wanted_endpoints(&source);
+        let (groups, skipped) = wanted_endpoints(&source, 1000);
         assert_eq!(skipped, Skipped { invalid: 1, excess: 200 });
         assert_eq!(groups.values().flatten().filter(|endpoint| endpoint.is_ready()).count(), 600);
     }

@@ -20,7 +20,7 @@ use crate::{
 const COALESCING_WINDOW: Duration = Duration::from_millis(450);
 
 /// Longer waits are cut to this, so that no sum of times can overflow. The reconcile then asks again.
-const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 60 * 60);
+pub(super) const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// One reconcile's way to the API server. Its writes belong to the grant under which the reconcile began, and none
 /// starts after that has ended.

@@ -70,6 +70,8 @@ enum Phase {
     },
     Running {
         triggered: bool,
+        /// When a trigger that came meanwhile wants it run again.
+        due: Option<Instant>,
     },
 }
 
@@ -93,7 +95,7 @@ impl<K: Key> Queue<K> {
         match &mut entry.phase {
             Phase::Idle => entry.phase = Phase::Waiting { since: now },
             Phase::Waiting { .. } => return false,
-            Phase::Running { triggered } => {
+            Phase::Running { triggered, .. } => {
                 *triggered = true;
                 return false;
             }
@@ -104,6 +106,16 @@ impl<K: Key> Queue<K> {
         true
     }
 
+    /// Asks for `key` to run by `time`. A run that starts sooner is enough.
+    pub(super) fn add_by(&mut self, key: K, time: Instant) {
+        let entry = self.entries.entry(key.clone()).or_default();
+        match &mut entry.phase {
+            Phase::Idle if entry.timer.is_none_or(|(earlier, _)| time < earlier) => self.set_timer(key, time),
+            Phase::Idle | Phase::Waiting { .. } => {}
+            Phase::Running { due, .. } => *due = Some(due.map_or(time, |earlier| earlier.min(time))),
+        }
+    }
+
     /// The next key to run, and since when it has been putting off a write.
     pub(super) fn start(&mut self, now: Instant) -> Option<(K, Option<Instant>)> {
         while let Some(timer) = self.timers.first_entry().filter(|timer| timer.key().0 <= now) {
@@ -112,7 +124,8 @@ impl<K: Key> Queue<K> {
         }
         let key = self.line.pop()?;
         let entry = self.entries.get_mut(&key)?;
-        if let Phase::Waiting { since } = std::mem::replace(&mut entry.phase, Phase::Running { triggered: false }) {
+        let running = Phase::Running { triggered: false, due: None };
+        if let Phase::Waiting { since } = std::mem::replace(&mut entry.phase, running) {
             self.waited.observe((now - since).as_secs_f64());
         }
         // Each reconcile says anew when it wants to run again.
@@ -125,7 +138,7 @@ impl<K: Key> Queue<K> {
 
     pub(super) fn finish(&mut self, key: K, outcome: Outcome, agenda: Agenda, now: Instant) {
         let Some(entry) = self.entries.get_mut(&key) else { return };
-        let triggered = matches!(std::mem::take(&mut entry.phase), Phase::Running { triggered: true });
+        let Phase::Running { triggered, due } = std::mem::take(&mut entry.phase) else { return };
         let next_wait = |count: &mut u32, first, longest| {
             let wait = doubled(first, *count, longest);
             *count = count.saturating_add(1);
@@ -144,16 +157,23 @@ impl<K: Key> Queue<K> {
         };
         entry.deferring_since = entry.deferring_since.or(agenda.deferring_since);
 
-        let wake = retry.into_iter().chain(agenda.wake).min().filter(|_| outcome != Outcome::Dropped);
+        let wake = retry.into_iter().chain(agenda.wake).filter(|_| outcome != Outcome::Dropped).chain(due).min();
         if triggered {
             self.add(key, now);
         } else if let Some(wake) = wake {
-            self.timers_set += 1;
-            entry.timer = Some((wake, self.timers_set));
-            self.timers.insert((wake, self.timers_set), key);
+            self.set_timer(key, wake);
         } else {
             self.entries.remove(&key);
         }
+    }
+
+    fn set_timer(&mut self, key: K, time: Instant) {
+        self.timers_set += 1;
+        let timer = (time, self.timers_set);
+        if let Some(replaced) = self.entries.get_mut(&key).and_then(|entry| entry.timer.replace(timer)) {
+            self.timers.remove(&replaced);
+        }
+        self.timers.insert(timer, key);
     }
 
     pub(super) fn next_timer(&self) -> Option<Instant> {
@@ -215,6 +235,20 @@ mod tests {
 
         queue.finish(key(), Outcome::Done, Agenda { wake: Some(later), deferring_since: None }, later);
         assert_eq!(queue.start(later), Some((key(), None)));
+    }
+
+    #[test]
+    fn delayed_triggers_merge_into_the_earliest_and_none_is_lost() {
+        let (mut queue, now) = (Queue::new("test"), Instant::now());
+        let at = |seconds| now + Duration::from_secs(seconds);
+        [3, 2, 4].into_iter().for_each(|seconds| queue.add_by(key(), at(seconds)));
+        assert_eq!([queue.start(at(1)), queue.start(at(2))], [None, Some((key(), None))]);
+
+        queue.add_by(key(), at(5));
+        queue.finish(key(), Outcome::Done, Agenda::default(), at(2));
+        assert_eq!(queue.next_timer(), Some(at(5)));
+        assert_eq!(run(&mut queue, &mut at(5), Outcome::Done), None);
+        assert!(queue.entries.is_empty());
     }
 
     #[test]

@@ -12,6 +12,7 @@ use tracing::Instrument;
 
 use super::{
     Context, Controller, Key, Scope,
+    context::LONGEST_SLEEP,
     queue::{Agenda, Outcome, Queue},
 };
 use crate::{Error, engine::Env, error::Remedy, metrics, write::Actor};
@@ -32,10 +33,18 @@ impl<K: Key> Inbox<K> {
         Self { scope, queue: Mutex::new(Queue::new(name)), arrived: Notify::new() }
     }
 
-    pub(super) fn add(&self, key: K) {
+    fn add(&self, key: K) {
         if self.queue.lock().add(key, Instant::now()) {
             self.arrived.notify_one();
         }
+    }
+
+    pub(super) fn add_after(&self, key: K, delay: Duration) {
+        if delay.is_zero() {
+            return self.add(key);
+        }
+        self.queue.lock().add_by(key, Instant::now() + delay.min(LONGEST_SLEEP));
+        self.arrived.notify_one();
     }
 }
 

@@ -1,6 +1,6 @@
 //! How a controller says what it watches, and how the engine gathers that from all of them.
 
-use std::{any::Any, collections::BTreeSet, num::NonZeroUsize, sync::Arc};
+use std::{any::Any, collections::BTreeSet, num::NonZeroUsize, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
 use shoal_sharding::{Class, Layout, ShardSet};
@@ -207,8 +207,13 @@ pub struct Keys<'a, K> {
 impl<K: Key> Keys<'_, K> {
     /// Queues `key`, if its shard is served here.
     pub fn add(&self, key: K) {
+        self.add_after(key, Duration::ZERO);
+    }
+
+    /// Like [`Keys::add`], but lets the changes of the next `delay` share the run.
+    pub fn add_after(&self, key: K, delay: Duration) {
         if self.inbox.scope.shard(&key, &self.layout).is_some_and(|shard| self.shards.contains(shard)) {
-            self.inbox.add(key);
+            self.inbox.add_after(key, delay);
         }
     }
 

@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Test> {
         labels_follow_the_service,
         services_without_a_selector_are_left_alone,
         deleted_objects_come_back_until_the_service_goes,
+        annotating_a_service_repairs_its_endpoints,
         a_refused_create_is_reported_and_retried,
     ]
 }
@@ -195,6 +196,17 @@ async fn deleted_objects_come_back_until_the_service_goes(t: Context) -> Result<
 
     t.delete("service", "web").await?;
     t.wait_gone("endpoints", "web").await
+}
+
+async fn annotating_a_service_repairs_its_endpoints(t: Context) -> Result<()> {
+    run_pod(&t, "a", json!({})).await?;
+    t.create(service(json!({}))).await?;
+    wait_subsets(&t, &["[http:8080] a"]).await?;
+    t.patch("endpoints", "web", json!({"subsets": null})).await?;
+    // Nothing orders the two watches, and a manager that sees the annotation first finds nothing wrong.
+    tokio::time::sleep(QUIET).await;
+    t.patch("service", "web", json!({"metadata": {"annotations": {"note": "again"}}})).await?;
+    wait_subsets(&t, &["[http:8080] a"]).await.map(drop)
 }
 
 async fn a_refused_create_is_reported_and_retried(t: Context) -> Result<()> {

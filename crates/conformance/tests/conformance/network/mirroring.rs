@@ -11,15 +11,15 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn manual_service() -> Value {
+pub(super) fn manual_service() -> Value {
     service(json!({"selector": null}))
 }
 
-fn endpoints(subsets: Value) -> Value {
+pub(super) fn endpoints(subsets: Value) -> Value {
     json!({"apiVersion": "v1", "kind": "Endpoints", "metadata": {"name": "web"}, "subsets": subsets})
 }
 
-fn subset(ips: &[&str], port: u16) -> Value {
+pub(super) fn subset(ips: &[&str], port: u16) -> Value {
     let addresses: Vec<_> = ips.iter().map(|ip| json!({"ip": ip})).collect();
     json!({"addresses": addresses, "ports": [{"name": format!("p{port}"), "port": port}]})
 }

@@ -42,6 +42,7 @@ struct EndpointSliceController {
 
 pub(crate) fn register(settings: &Settings) -> Registration {
     let slice_size = settings.network.max_endpoints_per_slice;
+    let batch_period = settings.network.endpointslice_updates_batch_period;
     Registration::new(move |setup| {
         let toggled: Arc<Mutex<HashSet<ObjectKey>>> = Arc::default();
         let noted = toggled.clone();
@@ -56,12 +57,12 @@ pub(crate) fn register(settings: &Settings) -> Registration {
                 _ => keys.add_all(backends::service_matters(change).then_some(key)),
             }
         });
-        let pods = backends::watch_pods(setup);
+        let pods = backends::watch_pods(setup, batch_period);
         let nodes = setup.watch({
             let (services, pods) = (services.clone(), pods.clone());
             move |change, keys| on_node_change(change, &services, &pods, keys)
         });
-        let slices = Slices::watch(setup, Manager::Selector);
+        let slices = Slices::watch(setup, Manager::Selector, batch_period);
         EndpointSliceController { services, pods, nodes, slices, slice_size, toggled }
     })
 }
@@ -73,7 +74,7 @@ fn on_node_change(change: Change<&Node>, services: &Cache<Service>, pods: &Cache
     let (before, after) = (change.before(), change.after());
     if before.map(zones::zone_of) != after.map(zones::zone_of) {
         let pods = pods.indexed(Pod::on_node(&change.latest().meta.name));
-        pods.iter().for_each(|pod| backends::queue_services(services, pod, keys));
+        keys.add_all(pods.iter().flat_map(|pod| backends::services_of(services, pod)));
     }
     if before.and_then(zones::contribution) != after.and_then(zones::contribution) {
         keys.add_all(services.indexed(Service::topology_aware()).iter().map(|service| service.meta.key()));

@@ -2,7 +2,7 @@
 
 mod packing;
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 pub(super) use packing::{Draft, Groups, Packing};
@@ -63,15 +63,15 @@ impl Writes {
 }
 
 impl Slices {
-    /// Has a Service queued when someone else changes the content or the labels of its slices.
-    pub fn watch(setup: &mut Setup<ObjectKey>, manager: Manager) -> Self {
+    /// Has a Service queued, after `batch_period`, when someone else changes the content or the labels of its slices.
+    pub fn watch(setup: &mut Setup<ObjectKey>, manager: Manager, batch_period: Duration) -> Self {
         let writing: Arc<Mutex<HashSet<ObjectKey>>> = Arc::default();
         let busy = writing.clone();
         let cache = setup.watch(move |change: Change<&EndpointSlice>, keys| {
             let state = |meta: &Meta| (meta.generation, meta.is_terminating());
             if !matches!(change, Change::Updated { old, new } if state(&old.meta) == state(&new.meta)) {
                 let services = change.versions().filter_map(|slice| manager.service_of(&slice.meta));
-                keys.add_all(services.filter(|service| !busy.lock().contains(service)));
+                services.filter(|key| !busy.lock().contains(key)).for_each(|key| keys.add_after(key, batch_period));
             }
         });
         Self { manager, cache, writing }
