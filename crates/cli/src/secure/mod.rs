@@ -181,3 +181,10 @@ fn listen(address: SocketAddr, share_port: bool) -> io::Result<TcpListener> {
         false => bind(address),
     }
 }
+
+#[tokio::test]
+async fn a_port_is_shared_only_when_that_is_permitted() {
+    let first = listen((std::net::Ipv4Addr::LOCALHOST, 0).into(), true).unwrap();
+    let address = first.local_addr().unwrap();
+    assert!(listen(address, false).is_err() && listen(address, true).is_ok());
+}

@@ -210,3 +210,21 @@ fn named_suites_narrow_only_tls_1_2() {
     assert_eq!(narrowed(&["TLS_AES_128_GCM_SHA256"]), Some((3, 0)));
     assert_eq!(narrowed(&["TLS_RSA_WITH_RC4_128_SHA"]), None);
 }
+
+#[test]
+fn a_client_older_than_the_least_version_is_turned_away() {
+    use clap::{Args, Command, FromArgMatches};
+
+    let takes_tls_1_2 = |flag: &str| {
+        let matches = SecureFlags::augment_args(Command::new("shoal")).get_matches_from(["shoal", flag]);
+        let server = server_config(&SecureFlags::from_arg_matches(&matches).unwrap()).unwrap();
+        let client = rustls::ClientConfig::builder_with_provider(provider().into()).with_protocol_versions(&[&TLS12]);
+        let client = client.unwrap().with_root_certificates(rustls::RootCertStore::empty()).with_no_client_auth();
+        let mut client = rustls::ClientConnection::new(client.into(), "localhost".try_into().unwrap()).unwrap();
+        let (mut server, mut hello) = (rustls::ServerConnection::new(server.into()).unwrap(), Vec::<u8>::new());
+        client.write_tls(&mut hello).unwrap();
+        server.read_tls(&mut hello.as_slice()).unwrap();
+        server.process_new_packets().is_ok()
+    };
+    assert!(takes_tls_1_2("--tls-min-version=VersionTLS10") && !takes_tls_1_2("--tls-min-version=VersionTLS13"));
+}

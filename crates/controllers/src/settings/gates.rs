@@ -66,9 +66,13 @@ impl Gate {
     pub const FIXED: &[Self] = &[
         Self::CoordinatedLeaderElection,
         Self::DeploymentReplicaSetTerminatingReplicas,
+        Self::InPlacePodVerticalScaling,
         Self::MaxUnavailableStatefulSet,
         Self::PodDeletionCost,
+        Self::PodLevelResources,
+        Self::PodObservedGenerationTracking,
         Self::PreferSameTrafficDistribution,
+        Self::SELinuxMount,
         Self::StatefulSetSemanticRevisionComparison,
     ];
 
