@@ -9,6 +9,7 @@ mod batch;
 mod coordinators;
 mod demo;
 mod garbage;
+mod kubeadm;
 mod labels;
 mod membership;
 mod plan;
@@ -33,6 +34,7 @@ fn main() -> std::process::ExitCode {
         demo::tests(),
         garbage::tests(),
         labels::tests(),
+        kubeadm::tests(),
         membership::tests(),
         plan::tests(),
         secure_port::tests(),

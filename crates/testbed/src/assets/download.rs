@@ -68,10 +68,11 @@ impl Releases {
             ("linux", "aarch64") => "arm64",
             (os, arch) => bail!("there is no official kube-apiserver to download for {os} on {arch}"),
         };
-        let kubernetes = ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl"].map(|program| {
-            let url = format!("{}/v{KUBERNETES_VERSION}/bin/linux/{arch}/{program}", self.kubernetes);
-            Download { program, checksum_url: format!("{url}.sha256"), url, member: None }
-        });
+        let kubernetes =
+            ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl", "kubeadm"].map(|program| {
+                let url = format!("{}/v{KUBERNETES_VERSION}/bin/linux/{arch}/{program}", self.kubernetes);
+                Download { program, checksum_url: format!("{url}.sha256"), url, member: None }
+            });
         let etcd = Download {
             program: "etcd",
             url: format!("{}/v{ETCD_VERSION}/etcd-v{ETCD_VERSION}-linux-{arch}.tar.gz", self.etcd),

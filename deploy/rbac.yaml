@@ -1,0 +1,63 @@
+# What shoal needs beyond the rights of kube-controller-manager, when it runs with that one's kubeconfig, the default
+# --fleet and the default --namespace. Apply it before starting shoal.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: shoal
+rules:
+  # kube-controller-manager may already list and watch everything.
+  - apiGroups: ["*"]
+    resources: ["*"]
+    verbs: [get, list, watch]
+  # The slot label.
+  - apiGroups: [""]
+    resources: [endpoints, pods, replicationcontrollers]
+    verbs: [patch]
+  - apiGroups: [apps]
+    resources: [controllerrevisions, daemonsets, deployments, replicasets, statefulsets]
+    verbs: [patch]
+  - apiGroups: [batch]
+    resources: [cronjobs, jobs]
+    verbs: [patch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [patch]
+  # Each write says which worker sent it.
+  - apiGroups: [authentication.k8s.io]
+    resources: [userextras/shoal.dev/epoch]
+    verbs: [impersonate]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: shoal
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: shoal}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: User, name: "system:kube-controller-manager"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: shoal
+  namespace: kube-system
+rules:
+  # Controllers write as the accounts for which kube-controller-manager asks for tokens.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [impersonate]
+  # The fleet's plan, certificates and Leases.
+  - apiGroups: [""]
+    resources: [configmaps, secrets]
+    verbs: [create, patch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: shoal
+  namespace: kube-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: shoal}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: User, name: "system:kube-controller-manager"}
