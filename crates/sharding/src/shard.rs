@@ -74,6 +74,8 @@ roles! {
     NodeLifecycle = "node-lifecycle",
     /// Keeps the cluster's finished pods below a threshold.
     PodGarbageCollector = "pod-garbage-collector",
+    /// Binds claims to volumes, and sees to the volumes that no claim leads to.
+    Storage = "storage",
 }
 
 /// The unit of ownership: at most one worker acts for a shard.

@@ -43,6 +43,11 @@ impl<K: Object> Cache<K> {
         downcast(self.table.read().store.get(key)?.clone())
     }
 
+    /// Whether the server has the kind. Only an [optional](crate::Resource::OPTIONAL) one can be missing.
+    pub fn is_offered(&self) -> bool {
+        !self.table.read().absent
+    }
+
     /// Every object.
     pub fn all(&self) -> Vec<Arc<K>> {
         collect(self.table.read().store.all())

@@ -17,14 +17,24 @@ pub(crate) struct Source {
     pub(crate) decode: fn(&Payload) -> Result<Stored, DecodeError>,
     pub(crate) rust_type: TypeId,
     pub(crate) field_selector: Option<&'static str>,
+    /// Whether the server may lack the kind.
+    pub(crate) optional: bool,
     /// The slot label, if this kind is stamped with it.
     pub(crate) slot_label: Option<Text>,
+    /// Whether a slot's last owner may have written objects of this kind.
+    written_by_slots: bool,
 }
 
 impl Source {
     pub(crate) fn typed<K: Resource>(slot_label: Option<&Text>) -> Self {
         let slot_label = slot_label.filter(|_| K::STAMPED && K::KIND.namespaced).cloned();
-        Self { field_selector: K::FIELD_SELECTOR, slot_label, ..Self::of::<K>(K::KIND.clone()) }
+        Self {
+            field_selector: K::FIELD_SELECTOR,
+            optional: K::OPTIONAL,
+            slot_label,
+            written_by_slots: K::KIND.namespaced || K::WRITTEN_BY_SLOTS,
+            ..Self::of::<K>(K::KIND.clone())
+        }
     }
 
     pub(crate) fn metadata(kind: Kind) -> Self {
@@ -33,11 +43,13 @@ impl Source {
 
     fn of<K: Decode>(kind: Kind) -> Self {
         Self {
+            written_by_slots: kind.namespaced,
             kind: Arc::new(kind),
             wire: K::WIRE,
             decode: |payload| Ok(Arc::new(K::decode(payload)?)),
             rust_type: TypeId::of::<K>(),
             field_selector: None,
+            optional: false,
             slot_label: None,
         }
     }
@@ -74,8 +86,8 @@ pub(crate) struct Coverage {
 
 impl Coverage {
     /// Whether the cache must be listed afresh before `shards` are served.
-    pub(crate) fn concerns(&self, kind: &Kind, shards: ShardSet) -> bool {
-        let slots = self.slots && kind.namespaced && shards.slots().next().is_some();
+    pub(crate) fn concerns(&self, source: &Source, shards: ShardSet) -> bool {
+        let slots = self.slots && source.written_by_slots && shards.slots().next().is_some();
         slots || !(self.roles & shards).is_empty()
     }
 }
@@ -241,6 +253,13 @@ mod tests {
         };
         assert_eq!(fields(all_but(&[Slot::home(HEARTBEAT_NAMESPACE)])).unwrap(), "metadata.namespace!=kube-node-lease");
         assert_eq!(fields(all_but(&[Slot::home("shop")])), None);
+    }
+
+    #[test]
+    fn a_gain_of_slots_lists_a_cluster_scoped_kind_only_if_slots_write_it() {
+        let gained = ShardSet::from_iter([Slot(3)]);
+        assert!(!SLOTS.concerns(&source::<Node>(), gained));
+        assert!(SLOTS.concerns(&Source { written_by_slots: true, ..source::<Node>() }, gained));
     }
 
     #[test]

@@ -35,6 +35,8 @@ pub(crate) struct State {
     pub(crate) progress: Progress,
     /// The serial of the last view that the cache has caught up with.
     pub(crate) synced_to: u64,
+    /// Whether the last list found that the server lacks the kind.
+    pub(crate) absent: bool,
     waiters: HashMap<ObjectKey, Vec<oneshot::Sender<()>>>,
     stray_searches: HashMap<Text, StraySearch>,
 }
@@ -87,10 +89,20 @@ impl Table {
     }
 
     pub(crate) fn apply_list(&self, feed: &FeedId, objects: Vec<Stored>, version: Version, consistent: bool) {
-        self.edit(|State { store, share, progress, stray_searches, .. }| {
+        self.edit(|State { store, share, progress, stray_searches, absent, .. }| {
             store.replace(objects, version, |key| share.feed_of(&key.namespace) == *feed);
             progress.listed(feed, version, consistent);
             stray_searches.clear();
+            *absent = false;
+        });
+    }
+
+    /// Takes in that the server lacks the kind, which is as good as an empty list.
+    pub(crate) fn apply_absence(&self, feed: &FeedId) {
+        self.edit(|state| {
+            state.store.retain(|_| false);
+            state.progress.listed(feed, Version::NONE, true);
+            state.absent = true;
         });
     }
 

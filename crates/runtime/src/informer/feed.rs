@@ -25,6 +25,9 @@ const SILENCE_CHECK: Duration = Duration::from_secs(5);
 /// A watch that ends sooner than this did not work, and is reopened only after a back-off.
 const HEALTHY_WATCH: Duration = Duration::from_secs(1);
 
+/// How often to look for an optional kind that the server lacks. It is stock's period for looking for new kinds.
+const ABSENCE_CHECK: Duration = Duration::from_secs(30);
+
 /// How many departures from the filter are checked at once. The events behind them wait, which keeps the order.
 const CONFIRMATIONS: usize = 16;
 
@@ -74,6 +77,7 @@ impl<'a> Feed<'a> {
                 Ok(()) => {}
                 // This server's cache cannot reach the floor, but etcd is always past it.
                 Err(error) if floor.is_some() && matches!(error.code(), Some(410 | 504)) => floor = None,
+                Err(error) if self.means_absent(&error) => self.table.apply_absence(&self.id),
                 Err(error) => {
                     complaint.log(&self.resource, "list", &error);
                     backoff.wait().await;
@@ -88,6 +92,11 @@ impl<'a> Feed<'a> {
         loop {
             let floor = self.table.read().progress.floor();
             let version = self.fill(floor).await;
+            if self.table.read().absent {
+                tokio::time::sleep(ABSENCE_CHECK).await;
+                self.table.edit(|state| state.progress.lose(&self.id));
+                continue;
+            }
             let opened = Instant::now();
             let cause = match self.watch(version).await.unwrap_or_else(End::from) {
                 End::Closed => "closed",
@@ -95,6 +104,10 @@ impl<'a> Feed<'a> {
                 End::Expired => {
                     self.table.edit(|state| state.progress.lose(&self.id));
                     "expired"
+                }
+                End::Broken(error) if self.means_absent(&error) => {
+                    self.table.apply_absence(&self.id);
+                    "absent"
                 }
                 End::Broken(error) => {
                     complaint.log(&self.resource, "watch", &error);
@@ -108,6 +121,10 @@ impl<'a> Feed<'a> {
                 backoff.reset();
             }
         }
+    }
+
+    fn means_absent(&self, error: &ApiError) -> bool {
+        self.table.source.optional && error.code() == Some(404)
     }
 
     async fn list(&self, floor: Option<Version>) -> Result<(), ApiError> {

@@ -51,7 +51,7 @@ pub(crate) async fn run(env: Arc<Env>, table: Arc<Table>, coverage: Coverage) {
             (state.synced_to, state.progress.floor(), state.progress.is_blank())
         };
         let (gained, reported) = view.gain_since(synced_to, &source.id());
-        let relist = coverage.concerns(&source.kind, gained);
+        let relist = coverage.concerns(source, gained);
         // A list must show the previous owner's writes, and be no older than what the cache has shown already.
         let floor = match (relist, blank) {
             (true, true) => reported,

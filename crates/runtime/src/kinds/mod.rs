@@ -6,6 +6,8 @@ mod lease;
 mod metadata;
 mod node;
 mod pod;
+mod resource_claim;
+mod volume;
 
 use bytes::Bytes;
 pub use demands::{ContainerDemands, Demands, Requirements, Resizing, Stage};
@@ -14,6 +16,8 @@ pub use lease::Lease;
 pub use metadata::Metadata;
 pub use node::{Node, Taint};
 pub use pod::{ClaimVolume, Container, ContainerPort, Exit, Phase, Pod, RestartPolicy};
+pub use resource_claim::{ClaimOrigin, PodResourceClaim};
+pub use volume::{AttachedVolume, FibreChannel, InlineSource, InlineVolume, Iscsi};
 
 use crate::{Condition, Meta, OwnerReference, Text, Truth, Uid, Version, wire::pb};
 

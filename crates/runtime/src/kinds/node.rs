@@ -3,8 +3,9 @@
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::AttachedVolume;
 use crate::{
-    Condition, Decode, Kind, Meta, Object, Resource, Text, Truth,
+    Condition, Decode, Kind, Meta, Object, Resource, Term, Text, Truth,
     wire::{DecodeError, Payload, Wire, pb},
 };
 
@@ -21,6 +22,10 @@ pub struct Node {
     pub conditions: Vec<Condition>,
     /// `status.allocatable.cpu`, as a quantity's text. Empty when the node reports none.
     pub allocatable_cpu: Text,
+    /// The volumes that the kubelet may mount.
+    pub volumes_attached: Box<[AttachedVolume]>,
+    /// The names of those that it has mounted, or is about to.
+    pub volumes_in_use: Box<[Text]>,
 }
 
 /// A Node's taint. It can be written back without loss.
@@ -55,6 +60,10 @@ impl Object for Node {
     fn meta(&self) -> &Meta {
         &self.meta
     }
+
+    fn index(&self, terms: &mut Vec<Term>) {
+        terms.extend(self.volumes_attached.iter().map(|volume| Self::listing_volume(&volume.name)));
+    }
 }
 
 impl Resource for Node {
@@ -83,6 +92,8 @@ impl Decode for Node {
             taints: spec.taints.iter().map(taint).collect(),
             conditions: status.conditions.iter().map(condition).collect(),
             allocatable_cpu: cpu.unwrap_or_default().text.into(),
+            volumes_attached: status.volumes_attached.iter().map(AttachedVolume::decode).collect(),
+            volumes_in_use: status.volumes_in_use.iter().map(super::text).collect(),
         })
     }
 }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
-use super::Demands;
+use super::{Demands, InlineVolume, PodResourceClaim};
 use crate::{
     Condition, Decode, Kind, Meta, Object, Resource, Term, Text, Truth,
     wire::{DecodeError, Payload, Wire, pb},
@@ -24,6 +24,10 @@ pub struct Pod {
     pub requested_node: Text,
     /// The volumes that name a PersistentVolumeClaim.
     pub claim_volumes: Vec<ClaimVolume>,
+    /// The other volumes that need something of a controller.
+    pub inline_volumes: Box<[InlineVolume]>,
+    /// `spec.resourceClaims`, joined with their statuses.
+    pub resource_claims: Box<[PodResourceClaim]>,
     /// `spec.hostname`.
     pub hostname: Text,
     /// `spec.subdomain`.
@@ -42,6 +46,8 @@ pub struct Pod {
     pub phase: Phase,
     /// Whether `status.reason` says that the kubelet evicted the pod.
     pub evicted: bool,
+    /// Whether the kubelet says that a container of any kind is running.
+    pub has_running_container: bool,
     /// The conditions.
     pub conditions: Vec<Condition>,
     /// The addresses, the primary one first.
@@ -173,6 +179,8 @@ impl Object for Pod {
         if !self.node_name.is_empty() {
             terms.push(Self::on_node(&self.node_name));
         }
+        self.index_volumes(terms);
+        self.index_resource_claims(terms);
     }
 
     fn accepts_stamp(&self) -> bool {
@@ -200,6 +208,8 @@ impl Decode for Pod {
             node_name: spec.node_name.into(),
             requested_node: spec.affinity.and_then(requested_node).unwrap_or_default(),
             claim_volumes: claim_volumes(&spec.volumes),
+            inline_volumes: spec.volumes.iter().filter_map(InlineVolume::decode).collect(),
+            resource_claims: spec.resource_claims.iter().map(|it| PodResourceClaim::decode(it, &status)).collect(),
             hostname: spec.hostname.into(),
             subdomain: spec.subdomain.into(),
             restart_policy: match spec.restart_policy.as_str() {
@@ -217,6 +227,7 @@ impl Decode for Pod {
                 _ => Phase::Unknown,
             },
             evicted: status.reason == "Evicted",
+            has_running_container: has_running_container(&status),
             conditions: status.conditions.iter().map(condition).collect(),
             ips: status.pod_ips.iter().map(|address| Text::from(&address.ip)).collect(),
         })
@@ -233,12 +244,19 @@ fn requested_node(affinity: pb::Affinity) -> Option<Text> {
 
 fn claim_volumes(volumes: &[pb::Volume]) -> Vec<ClaimVolume> {
     let claim_volume = |volume: &pb::Volume| {
-        let source = volume.source.as_ref()?.persistent_volume_claim.as_ref()?;
+        let pb::volume_source::Kind::PersistentVolumeClaim(source) = volume.source.as_ref()?.kind.as_ref()? else {
+            return None;
+        };
         Some(ClaimVolume { name: super::text(&volume.name), claim: super::text(&source.claim_name) })
     };
     let mut volumes: Vec<_> = volumes.iter().filter_map(claim_volume).collect();
     volumes.shrink_to_fit();
     volumes
+}
+
+fn has_running_container(status: &pb::PodStatus) -> bool {
+    let all = [&status.container_statuses, &status.init_container_statuses, &status.ephemeral_container_statuses];
+    all.into_iter().flatten().filter_map(|status| status.state.as_ref()).any(|state| state.running.is_some())
 }
 
 fn containers(specs: &[pb::Container], statuses: &[pb::ContainerStatus]) -> Vec<Container> {

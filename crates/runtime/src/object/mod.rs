@@ -65,8 +65,16 @@ pub trait Resource: Decode {
     /// Whether objects of this kind get the slot label, so that a worker is sent only its own.
     const STAMPED: bool = false;
 
+    /// Whether the owners of slots write this cluster-scoped kind. A worker that gains slots then lists it again, so as
+    /// to see their last owner's writes.
+    const WRITTEN_BY_SLOTS: bool = false;
+
     /// Narrows the cache to the objects that match this field selector.
     const FIELD_SELECTOR: Option<&'static str> = None;
+
+    /// Whether the server may lack this kind, as it does an alpha one by default. The cache is then empty, and holds
+    /// up no shard.
+    const OPTIONAL: bool = false;
 }
 
 pub(crate) fn downcast<K: Object>(object: Arc<dyn Object>) -> Option<Arc<K>> {

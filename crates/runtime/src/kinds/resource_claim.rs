@@ -1,0 +1,73 @@
+//! What the slim Pod keeps of its requests for devices.
+
+use super::Pod;
+use crate::{Term, Text, wire::pb};
+
+/// An entry of a pod's `spec.resourceClaims`, joined with its status.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PodResourceClaim {
+    /// The entry's name within the pod.
+    pub name: Text,
+    /// Where its ResourceClaim comes from.
+    pub origin: ClaimOrigin,
+}
+
+/// Where a pod's ResourceClaim comes from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ClaimOrigin {
+    /// The pod names it.
+    Named(Text),
+    /// It is made for the pod.
+    Template {
+        /// The name of the ResourceClaimTemplate.
+        template: Text,
+        /// The name of the claim, once the pod's status gives one.
+        made: Option<Text>,
+    },
+    /// The pod's status says that none is needed.
+    Unneeded,
+}
+
+impl PodResourceClaim {
+    /// The name of the ResourceClaim, if there is one yet.
+    pub fn claim(&self) -> Option<&Text> {
+        match &self.origin {
+            ClaimOrigin::Named(claim) => Some(claim),
+            ClaimOrigin::Template { made, .. } => made.as_ref(),
+            ClaimOrigin::Unneeded => None,
+        }
+    }
+
+    pub(super) fn decode(spec: &pb::PodResourceClaim, status: &pb::PodStatus) -> Self {
+        let status = status.resource_claim_statuses.iter().find(|status| status.name == spec.name);
+        let origin = match status.map(|status| Text::from(&status.resource_claim_name)) {
+            _ if spec.resource_claim_template_name.is_empty() => {
+                ClaimOrigin::Named(Text::from(&spec.resource_claim_name))
+            }
+            Some(made) if made.is_empty() => ClaimOrigin::Unneeded,
+            made => ClaimOrigin::Template { template: Text::from(&spec.resource_claim_template_name), made },
+        };
+        Self { name: Text::from(&spec.name), origin }
+    }
+}
+
+impl Pod {
+    /// The term that finds the pods that use a ResourceClaim.
+    pub fn using_resource_claim(namespace: &str, claim: &str) -> Term {
+        Term::new("resource-claim", &[namespace, claim])
+    }
+
+    /// The term that finds the pods that name a ResourceClaimTemplate.
+    pub fn using_claim_template(namespace: &str, template: &str) -> Term {
+        Term::new("resource-claim-template", &[namespace, template])
+    }
+
+    pub(super) fn index_resource_claims(&self, terms: &mut Vec<Term>) {
+        for entry in &self.resource_claims {
+            terms.extend(entry.claim().map(|claim| Self::using_resource_claim(&self.meta.namespace, claim)));
+            if let ClaimOrigin::Template { template, .. } = &entry.origin {
+                terms.push(Self::using_claim_template(&self.meta.namespace, template));
+            }
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! What the slim Pod and Node keep of volumes. One that has none pays for no allocation and no index entry.
+
+use serde::{Deserialize, Serialize};
+use smol_str::format_smolstr;
+
+use super::{Node, Pod, text};
+use crate::{Term, Text, wire::pb};
+
+/// A volume that is described in its pod, and needs something of a controller.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct InlineVolume {
+    /// The volume's name within the pod.
+    pub name: Text,
+    /// What it is.
+    pub source: InlineSource,
+}
+
+/// What an [`InlineVolume`] is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum InlineSource {
+    /// A template, from which a claim is made for the pod.
+    Ephemeral,
+    /// A disk on a storage network, by the name that a Node's status gives it.
+    Disk(Text),
+    /// A volume that only a vendor's driver can attach, by its field in the pod's spec.
+    Vendor(&'static str),
+}
+
+/// An iSCSI disk.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Iscsi {
+    target_portal: Text,
+    iqn: Text,
+    lun: i32,
+}
+
+/// A Fibre Channel disk.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct FibreChannel {
+    #[serde(rename = "targetWWNs")]
+    target_wwns: Vec<Text>,
+    lun: i32,
+    wwids: Vec<Text>,
+}
+
+/// An entry of a Node's `status.volumesAttached`. It can be written back without loss.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AttachedVolume {
+    /// The name that the kubelet knows the volume by.
+    pub name: Text,
+    /// Empty for CSI, iSCSI and Fibre Channel.
+    pub device_path: Text,
+}
+
+impl Iscsi {
+    /// Begins every such disk's name.
+    pub const PREFIX: &str = "kubernetes.io/iscsi/";
+
+    /// The disk's name in a Node's status.
+    pub fn name(&self) -> Text {
+        format_smolstr!("{}{}:{}:{}", Self::PREFIX, self.target_portal, self.iqn, self.lun)
+    }
+}
+
+impl FibreChannel {
+    /// Begins every such disk's name.
+    pub const PREFIX: &str = "kubernetes.io/fc/";
+
+    /// The disk's name in a Node's status, where lists are spelt as Go prints them.
+    pub fn name(&self) -> Text {
+        match self.target_wwns.is_empty() {
+            true => format_smolstr!("{}[{}]", Self::PREFIX, self.wwids.join(" ")),
+            false => format_smolstr!("{}[{}]:{}", Self::PREFIX, self.target_wwns.join(" "), self.lun),
+        }
+    }
+}
+
+impl InlineVolume {
+    pub(super) fn decode(volume: &pb::Volume) -> Option<Self> {
+        use pb::volume_source::Kind;
+        let source = match volume.source.as_ref()?.kind.as_ref()? {
+            Kind::PersistentVolumeClaim(_) => return None,
+            Kind::Ephemeral(_) => InlineSource::Ephemeral,
+            Kind::Iscsi(disk) => {
+                let disk = Iscsi { target_portal: text(&disk.target_portal), iqn: text(&disk.iqn), lun: disk.lun };
+                InlineSource::Disk(disk.name())
+            }
+            Kind::Fc(disk) => {
+                let [target_wwns, wwids] = [&disk.target_wwns, &disk.wwids].map(|ids| ids.iter().map(text).collect());
+                InlineSource::Disk(FibreChannel { target_wwns, lun: disk.lun, wwids }.name())
+            }
+            Kind::AwsElasticBlockStore(_) => InlineSource::Vendor("awsElasticBlockStore"),
+            Kind::AzureDisk(_) => InlineSource::Vendor("azureDisk"),
+            Kind::Cinder(_) => InlineSource::Vendor("cinder"),
+            Kind::FlexVolume(_) => InlineSource::Vendor("flexVolume"),
+            Kind::GcePersistentDisk(_) => InlineSource::Vendor("gcePersistentDisk"),
+            Kind::PortworxVolume(_) => InlineSource::Vendor("portworxVolume"),
+            Kind::VsphereVolume(_) => InlineSource::Vendor("vsphereVolume"),
+        };
+        Some(Self { name: text(&volume.name), source })
+    }
+}
+
+impl AttachedVolume {
+    pub(super) fn decode(volume: &pb::AttachedVolume) -> Self {
+        Self { name: text(&volume.name), device_path: text(&volume.device_path) }
+    }
+}
+
+impl Pod {
+    /// The term that finds the pods with a PersistentVolumeClaim among their [`Pod::volume_claims`].
+    pub fn using_volume_claim(namespace: &str, claim: &str) -> Term {
+        Term::new("volume-claim", &[namespace, claim])
+    }
+
+    /// The term that finds the pods with a disk among their [`Pod::inline_disks`].
+    pub fn using_disk(namespace: &str, disk: &str) -> Term {
+        Term::new("disk", &[namespace, disk])
+    }
+
+    /// The names of the PersistentVolumeClaims that the pod names, or that are to be made for it.
+    pub fn volume_claims(&self) -> impl Iterator<Item = Text> {
+        let named = self.claim_volumes.iter().map(|volume| volume.claim.clone());
+        named.chain(self.ephemeral_volumes().map(|(_, claim)| claim))
+    }
+
+    /// The name of each ephemeral volume, with that of its claim.
+    pub fn ephemeral_volumes(&self) -> impl Iterator<Item = (&Text, Text)> {
+        let volumes = self.inline_volumes.iter().filter(|volume| volume.source == InlineSource::Ephemeral);
+        volumes.map(|volume| (&volume.name, format_smolstr!("{}-{}", self.meta.name, volume.name)))
+    }
+
+    /// The name of each inline disk within the pod, with its name in a Node's status.
+    pub fn inline_disks(&self) -> impl Iterator<Item = (&Text, &Text)> {
+        self.inline_volumes.iter().filter_map(|volume| match &volume.source {
+            InlineSource::Disk(disk) => Some((&volume.name, disk)),
+            InlineSource::Ephemeral | InlineSource::Vendor(_) => None,
+        })
+    }
+
+    pub(super) fn index_volumes(&self, terms: &mut Vec<Term>) {
+        terms.extend(self.volume_claims().map(|claim| Self::using_volume_claim(&self.meta.namespace, &claim)));
+        terms.extend(self.inline_disks().map(|(_, disk)| Self::using_disk(&self.meta.namespace, disk)));
+    }
+}
+
+impl Node {
+    /// The term that finds the Nodes with a volume among their [`Node::volumes_attached`].
+    pub fn listing_volume(volume: &str) -> Term {
+        Term::new("attached-volume", &[volume])
+    }
+}
