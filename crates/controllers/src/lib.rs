@@ -12,6 +12,8 @@ mod policy;
 mod quantity;
 mod registry;
 pub mod settings;
+#[allow(dead_code, reason = "not every part has a caller yet")]
+mod storage;
 mod workloads;
 
 pub use catalog::{CATALOG, Listing};

@@ -77,6 +77,17 @@ const CONTROLLERS: &[Entry] = entries![
     // Nodes
     Entry { name: "node-lifecycle", alias: "nodelifecycle", register: crate::nodes::node_lifecycle::register },
 
+    // Storage
+    Entry { name: "persistentvolume-binder", register: crate::storage::binder::register },
+    Entry { name: "persistentvolume-attach-detach", register: crate::storage::attach_detach::register },
+    Entry { name: "persistentvolume-expander", register: crate::storage::expander::register },
+    Entry { name: "persistentvolume-protection", register: crate::storage::protection::volume::register },
+    Entry { name: "persistentvolumeclaim-protection", register: crate::storage::protection::claim::register },
+    Entry { name: "volumeattributesclass-protection", register: crate::storage::protection::attributes_class::register },
+    Entry { name: "ephemeral-volume", register: crate::storage::ephemeral::register },
+    Entry { name: "resourceclaim", register: crate::storage::resource_claim::register },
+    Entry { name: "selinux-warning", register: crate::storage::selinux::register },
+
     // Identity
     Entry { name: "serviceaccount", alias: "serviceaccount", register: crate::identity::service_account::register },
     Entry { name: "root-ca-certificate-publisher", alias: "root-ca-cert-publisher", register: crate::identity::root_ca_publisher::register },

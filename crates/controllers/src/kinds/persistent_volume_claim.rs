@@ -1,12 +1,15 @@
-//! The PersistentVolumeClaim.
+//! The PersistentVolumeClaim. No role may patch one, so its spec and status are kept whole, to be written back.
 
-use serde::Deserialize;
-use shoal_runtime::{Kind, Meta, Object, Opaque, Resource, Text};
+use serde::{Deserialize, Serialize};
+use shoal_runtime::{Kind, Meta, Object, Opaque, Resource, Selector, Term, Text};
 
 use crate::quantity::Quantity;
 
-/// The older way to name a storage class, which wins over the field.
-const CLASS_ANNOTATION: &str = "volume.beta.kubernetes.io/storage-class";
+/// Older than `storageClassName`, which it overrides. Volumes bear it too.
+pub(crate) const CLASS_ANNOTATION: &str = "volume.beta.kubernetes.io/storage-class";
+
+/// Marks a claim that has been bound, whatever has happened since.
+pub(crate) const BIND_COMPLETED: &str = "pv.kubernetes.io/bind-completed";
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
@@ -14,15 +17,20 @@ pub(crate) struct PersistentVolumeClaim {
     #[serde(rename = "metadata")]
     pub meta: Meta,
     pub spec: Opaque<ClaimSpec>,
-    pub status: ClaimStatus,
+    pub status: Opaque<ClaimStatus>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct ClaimSpec {
-    pub storage_class_name: Text,
-    pub volume_attributes_class_name: Text,
+    pub access_modes: Vec<Text>,
+    pub selector: Option<Box<Selector>>,
     pub resources: ClaimResources,
+    pub volume_name: Text,
+    pub volume_mode: VolumeMode,
+    /// `None` asks for the default class, and an empty name for no class.
+    pub storage_class_name: Option<Text>,
+    pub volume_attributes_class_name: Text,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -31,18 +39,38 @@ pub(crate) struct ClaimResources {
     pub requests: Size,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+/// A list of resources, of which only one means anything for a volume.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(crate) struct Size {
     pub storage: Quantity,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub(crate) enum VolumeMode {
+    #[default]
+    Filesystem,
+    Block,
+}
+
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct ClaimStatus {
+    pub phase: ClaimPhase,
+    pub access_modes: Vec<Text>,
+    pub capacity: Size,
     pub allocated_resources: Size,
     pub current_volume_attributes_class_name: Text,
     pub modify_volume_status: Modification,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+pub(crate) enum ClaimPhase {
+    Bound,
+    Lost,
+    #[default]
+    #[serde(other)]
+    Pending,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -52,27 +80,55 @@ pub(crate) struct Modification {
 }
 
 impl PersistentVolumeClaim {
-    /// Empty if it has none.
-    pub fn storage_class(&self) -> &str {
-        self.meta.annotations.get(CLASS_ANNOTATION).unwrap_or(&self.spec.storage_class_name)
+    /// The term that finds the claims that name a volume.
+    pub fn naming_volume(volume: &str) -> Term {
+        Term::new("volume", &[volume])
     }
 
-    /// The classes of attributes that it asks for, has, or is on its way to.
+    /// The term that finds the claims of a class that are [looking](Self::is_looking) for a volume.
+    pub fn looking_in(class: &str) -> Term {
+        Term::new("looking", &[class])
+    }
+
+    /// The term that finds the claims with a class among their [attributes classes](Self::attributes_classes).
+    pub fn with_attributes_class(class: &str) -> Term {
+        Term::new("attributes-class", &[class])
+    }
+
+    /// Empty for none.
+    pub fn storage_class(&self) -> &str {
+        self.meta.annotations.get(CLASS_ANNOTATION).or(self.spec.storage_class_name.as_deref()).unwrap_or_default()
+    }
+
+    /// The VolumeAttributesClasses that it asks for, has, and is changing to.
     pub fn attributes_classes(&self) -> impl Iterator<Item = &str> {
-        let (current, target) = (
+        let classes = [
+            &self.spec.volume_attributes_class_name,
             &self.status.current_volume_attributes_class_name,
             &self.status.modify_volume_status.target_volume_attributes_class_name,
-        );
-        [&self.spec.volume_attributes_class_name, current, target]
-            .into_iter()
-            .map(Text::as_str)
-            .filter(|it| !it.is_empty())
+        ];
+        classes.into_iter().map(Text::as_str).filter(|class| !class.is_empty())
+    }
+
+    pub fn was_bound(&self) -> bool {
+        self.meta.annotations.contains(BIND_COMPLETED)
+    }
+
+    /// Whether any volume that fits will do.
+    pub fn is_looking(&self) -> bool {
+        self.spec.volume_name.is_empty() && !self.was_bound()
     }
 }
 
 impl Object for PersistentVolumeClaim {
     fn meta(&self) -> &Meta {
         &self.meta
+    }
+
+    fn index(&self, terms: &mut Vec<Term>) {
+        terms.extend(self.is_looking().then(|| Self::looking_in(self.storage_class())));
+        terms.extend((!self.spec.volume_name.is_empty()).then(|| Self::naming_volume(&self.spec.volume_name)));
+        terms.extend(self.attributes_classes().map(Self::with_attributes_class));
     }
 }
 

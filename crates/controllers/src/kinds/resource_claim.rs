@@ -1,7 +1,7 @@
-//! The ResourceClaim, which asks for devices. A server may not offer it, so no controller may wait for its cache.
+//! The ResourceClaim, which asks for devices.
 
-use serde::Deserialize;
-use shoal_runtime::{Kind, Meta, Object, Resource, Text};
+use serde::{Deserialize, Serialize};
+use shoal_runtime::{Kind, Meta, Object, Resource, Term, Text, Uid};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
@@ -9,6 +9,7 @@ pub(crate) struct ResourceClaim {
     #[serde(rename = "metadata")]
     pub meta: Meta,
     pub spec: ResourceClaimSpec,
+    pub status: ResourceClaimStatus,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -38,12 +39,55 @@ pub(crate) struct DeviceChoice {
     pub count: i64,
 }
 
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ResourceClaimStatus {
+    pub allocation: Option<Allocation>,
+    pub reserved_for: Vec<Consumer>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub(crate) struct Allocation {}
+
+/// An entry of `status.reservedFor`. It can be written back without loss.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Consumer {
+    #[serde(skip_serializing_if = "Text::is_empty")]
+    pub api_group: Text,
+    pub resource: Text,
+    pub name: Text,
+    pub uid: Uid,
+}
+
+impl Consumer {
+    pub fn pod(pod: &Meta) -> Self {
+        Self { api_group: Text::default(), resource: "pods".into(), name: pod.name.clone(), uid: pod.uid.clone() }
+    }
+
+    pub fn is_pod(&self) -> bool {
+        self.api_group.is_empty() && self.resource == "pods"
+    }
+}
+
+impl ResourceClaim {
+    /// The term that finds the claims that are reserved for a consumer.
+    pub fn reserved_for(consumer: &Uid) -> Term {
+        Term::new("consumer", &[consumer.as_str()])
+    }
+}
+
 impl Object for ResourceClaim {
     fn meta(&self) -> &Meta {
         &self.meta
+    }
+
+    fn index(&self, terms: &mut Vec<Term>) {
+        terms.extend(self.status.reserved_for.iter().map(|consumer| Self::reserved_for(&consumer.uid)));
     }
 }
 
 impl Resource for ResourceClaim {
     const KIND: &'static Kind = &Kind::namespaced("resource.k8s.io", "v1", "ResourceClaim", "resourceclaims");
+    const OPTIONAL: bool = true;
 }

@@ -1,0 +1,65 @@
+//! Tells a pod that has yet to start of its volumes that stock might attach, and shoal does not.
+
+use shoal_runtime::{
+    Cache, Change, Context, Controller, EventType, ObjectKey, Registration, Resource, Result, Scope, Text,
+    kinds::{InlineSource, Phase, Pod},
+};
+
+use super::{ACCOUNT, workplace};
+use crate::{
+    kinds::{PersistentVolume, PersistentVolumeClaim, persistent_volume::Backend},
+    storage::{beside, volume_of},
+};
+
+pub(super) fn register() -> Registration {
+    Registration::new(|setup| Limits {
+        claims: setup.cache(),
+        volumes: setup.cache(),
+        pods: setup.watch(|change: Change<&Pod>, keys| {
+            let arrived = change.after().filter(|pod| is_starting(pod) && !change.before().is_some_and(is_starting));
+            keys.add_all(arrived.map(|pod| pod.meta.key()));
+        }),
+    })
+}
+
+struct Limits {
+    pods: Cache<Pod>,
+    claims: Cache<PersistentVolumeClaim>,
+    volumes: Cache<PersistentVolume>,
+}
+
+fn is_starting(pod: &Pod) -> bool {
+    let has_volumes = !(pod.claim_volumes.is_empty() && pod.inline_volumes.is_empty());
+    has_volumes && pod.phase == Phase::Pending && workplace(pod).is_some()
+}
+
+impl Controller for Limits {
+    const NAME: &'static str = "persistentvolume-attach-detach-limits";
+    const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
+    const SCOPE: Scope = Scope::Home;
+    type Key = ObjectKey;
+
+    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+        let Some(pod) = self.pods.get(key) else { return Ok(()) };
+        let warn = |volume: &Text, kind: &str| {
+            let message = match kind {
+                "flexVolume" => format!(
+                    "shoal runs no FlexVolume driver, so it cannot attach volume \"{volume}\" if that needs one"
+                ),
+                _ => format!("shoal does not attach inline {kind} volumes; give \"{volume}\" a PersistentVolume"),
+            };
+            cx.event(Pod::KIND, &pod.meta, EventType::Warning, "UnsupportedVolume", message);
+        };
+        for volume in &pod.inline_volumes {
+            if let InlineSource::Vendor(kind) = volume.source {
+                warn(&volume.name, kind);
+            }
+        }
+        let claims = pod.volume_claims().filter_map(|claim| self.claims.get(&beside(&pod.meta, &claim)));
+        let volumes = claims.filter_map(|claim| volume_of(&claim, &self.volumes));
+        volumes
+            .filter(|volume| volume.backend == Backend::Flex)
+            .for_each(|volume| warn(&volume.meta.name, "flexVolume"));
+        Ok(())
+    }
+}

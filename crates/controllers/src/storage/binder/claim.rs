@@ -1,0 +1,158 @@
+//! Decides what a claim needs next.
+
+use std::{cmp::Reverse, sync::Arc};
+
+use shoal_runtime::{EventType, Text};
+
+use super::fit;
+use crate::kinds::{
+    PersistentVolume, PersistentVolumeClaim, StorageClass, persistent_volume::driver_replacing,
+    persistent_volume_claim::CLASS_ANNOTATION,
+};
+
+/// The scheduler's word that a claim's pod has a node, so that its volume can be made.
+const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+
+/// What a claim may be matched with.
+#[derive(Default)]
+pub(super) struct Prospects {
+    /// The volume that it names. If it names none, those that name it, and the free ones of its class.
+    pub volumes: Vec<Arc<PersistentVolume>>,
+    pub classes: Vec<Arc<StorageClass>>,
+}
+
+#[derive(Debug)]
+pub(super) enum Verdict {
+    /// Bind it to this volume, or check that it is.
+    Bind(Arc<PersistentVolume>),
+    /// Give it the default class.
+    JoinClass(Text),
+    /// Hand it to this external provisioner.
+    Provision(Text),
+    CannotProvision(String),
+    /// The scheduler has the next move.
+    AwaitConsumer,
+    /// The volume that it names does not exist yet.
+    AwaitVolume,
+    /// It stays pending, with this Event.
+    Wait(EventType, &'static str, String),
+    Lost {
+        reason: &'static str,
+        message: &'static str,
+    },
+}
+
+pub(super) fn judge(claim: &PersistentVolumeClaim, prospects: &Prospects) -> Verdict {
+    match prospects.volumes.first() {
+        _ if claim.is_looking() => find_volume(claim, prospects),
+        named if claim.was_bound() => check_binding(claim, named),
+        Some(named) => request_volume(claim, named),
+        None => Verdict::AwaitVolume,
+    }
+}
+
+fn find_volume(claim: &PersistentVolumeClaim, Prospects { volumes, classes }: &Prospects) -> Verdict {
+    let class_name = claim.storage_class();
+    let class = classes.iter().find(|class| class.meta.name == class_name);
+    let is_delayed = class.is_some_and(|class| class.delays_binding());
+    if let Some(volume) = fit::best(volumes, claim, !is_delayed) {
+        return Verdict::Bind(volume.clone());
+    }
+    let wants_default = claim.spec.storage_class_name.is_none() && !claim.meta.annotations.contains(CLASS_ANNOTATION);
+    if wants_default && let Some(default) = default_class(classes) {
+        return Verdict::JoinClass(default.meta.name.clone());
+    }
+    match class {
+        Some(_) if is_delayed && !claim.meta.annotations.contains(SELECTED_NODE) => Verdict::AwaitConsumer,
+        Some(class) => provision(&class.provisioner),
+        None if class_name.is_empty() => {
+            let message = "no persistent volumes available for this claim and no storage class is set";
+            Verdict::Wait(EventType::Normal, "FailedBinding", message.to_owned())
+        }
+        None => Verdict::CannotProvision(format!("storageclass.storage.k8s.io \"{class_name}\" not found")),
+    }
+}
+
+/// Of several, the newest.
+fn default_class(classes: &[Arc<StorageClass>]) -> Option<&Arc<StorageClass>> {
+    let defaults = classes.iter().filter(|class| class.is_default());
+    defaults.max_by_key(|&class| (class.meta.creation_timestamp, Reverse(&class.meta.name)))
+}
+
+fn provision(provisioner: &Text) -> Verdict {
+    match (driver_replacing(provisioner), provisioner.strip_prefix("kubernetes.io/")) {
+        (Some(driver), _) => Verdict::Provision(driver.into()),
+        (None, None) => Verdict::Provision(provisioner.clone()),
+        (None, Some("host-path")) => Verdict::CannotProvision(
+            "shoal does not provision hostPath volumes; use a class with an external provisioner".to_owned(),
+        ),
+        (None, Some(_)) => Verdict::CannotProvision(format!("no volume plugin matched name: {provisioner}")),
+    }
+}
+
+fn request_volume(claim: &PersistentVolumeClaim, volume: &Arc<PersistentVolume>) -> Verdict {
+    let name = &volume.meta.name;
+    let warn = |reason, message| Verdict::Wait(EventType::Warning, reason, message);
+    match (&volume.spec.claim_ref, fit::misfit(volume, claim)) {
+        (None, Some(fault)) => warn("VolumeMismatch", format!("Cannot bind to requested volume \"{name}\": {fault}")),
+        (Some(_), _) if !volume.is_meant_for(&claim.meta) => {
+            warn("FailedBinding", format!("volume \"{name}\" already bound to a different claim."))
+        }
+        _ => Verdict::Bind(volume.clone()),
+    }
+}
+
+fn check_binding(claim: &PersistentVolumeClaim, volume: Option<&Arc<PersistentVolume>>) -> Verdict {
+    let (reason, message) = match volume {
+        Some(volume) if is_still_its_own(volume, claim) => return Verdict::Bind(volume.clone()),
+        Some(_) => ("ClaimMisbound", "Two claims are bound to the same volume, this one is bound incorrectly"),
+        None if claim.spec.volume_name.is_empty() => {
+            ("ClaimLost", "Bound claim has lost reference to PersistentVolume. Data on the volume is lost!")
+        }
+        None => ("ClaimLost", "Bound claim has lost its PersistentVolume. Data on the volume is lost!"),
+    };
+    Verdict::Lost { reason, message }
+}
+
+/// Whether a claim that was bound to a volume still has it, or can take it back.
+pub(super) fn is_still_its_own(volume: &PersistentVolume, claim: &PersistentVolumeClaim) -> bool {
+    volume.spec.claim_ref.as_ref().is_none_or(|it| it.uid == claim.meta.uid)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::{
+        kinds::persistent_volume_claim::BIND_COMPLETED,
+        storage::testing::{claim, reference, volume},
+    };
+
+    fn default_since(name: &str, day: u8) -> Arc<StorageClass> {
+        let annotations = json!({"storageclass.kubernetes.io/is-default-class": "true"});
+        let created = format!("2025-01-{day:02}T00:00:00Z");
+        let metadata = json!({"name": name, "annotations": annotations, "creationTimestamp": created});
+        Arc::new(serde_json::from_value(json!({"metadata": metadata})).unwrap())
+    }
+
+    #[test]
+    fn the_newest_default_class_wins_and_then_the_first_by_name() {
+        let classes = vec![default_since("a", 1), default_since("c", 2), default_since("b", 2)];
+        let prospects = Prospects { classes, ..Prospects::default() };
+        assert!(matches!(judge(&claim(json!({})), &prospects), Verdict::JoinClass(class) if class == "b"));
+        let classless = claim(json!({"spec": {"storageClassName": ""}}));
+        assert!(matches!(judge(&classless, &prospects), Verdict::Wait(_, "FailedBinding", _)));
+    }
+
+    #[test]
+    fn a_bound_claim_takes_back_a_volume_that_nobody_has() {
+        let bound = claim(json!({"metadata": {"annotations": {BIND_COMPLETED: "yes"}}, "spec": {"volumeName": "v"}}));
+        let verdict = |claim_ref: Value| {
+            let volumes = vec![Arc::new(volume("v", json!({"spec": {"claimRef": claim_ref}})))];
+            judge(&bound, &Prospects { volumes, ..Prospects::default() })
+        };
+        assert!(matches!([verdict(Value::Null), verdict(reference("mine"))], [Verdict::Bind(_), Verdict::Bind(_)]));
+        assert!(matches!(verdict(reference("other")), Verdict::Lost { reason: "ClaimMisbound", .. }));
+    }
+}

@@ -1,0 +1,69 @@
+//! Tells a claim with delayed binding which pods it is waiting for. This runs where the pods are cached, so that the
+//! binder's role needs none.
+
+use std::time::Duration;
+
+use shoal_runtime::{
+    Cache, Change, Context, Controller, EventType, ObjectKey, Registration, Resource, Result, Scope, kinds::Pod,
+};
+
+use super::{
+    ACCOUNT, COMPONENT, Inventory,
+    claim::{Verdict, judge},
+};
+use crate::{
+    kinds::{PersistentVolumeClaim, StorageClass},
+    storage::{beside, has_stopped},
+};
+
+pub(super) fn register(reminder: Duration) -> Registration {
+    Registration::new(move |setup| {
+        let claims = setup.watch(|change: Change<&PersistentVolumeClaim>, keys| {
+            keys.add_all(change.after().filter(|claim| claim.is_looking()).map(|claim| claim.meta.key()));
+        });
+        let inventory = Inventory { claims, volumes: setup.cache(), classes: setup.cache() };
+        let for_classes = inventory.clone();
+        setup.watch(move |change: Change<&StorageClass>, keys| {
+            keys.add_all(for_classes.claims_concerned(change.latest()))
+        });
+        let pods = setup.watch(|change: Change<&Pod>, keys| {
+            if let Change::Added(pod) = change {
+                keys.add_all(pod.volume_claims().map(|claim| beside(&pod.meta, &claim)));
+            }
+        });
+        Consumers { inventory, pods, reminder }
+    })
+}
+
+struct Consumers {
+    inventory: Inventory,
+    pods: Cache<Pod>,
+    reminder: Duration,
+}
+
+impl Controller for Consumers {
+    const NAME: &'static str = "persistentvolume-binder-consumers";
+    const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
+    const COMPONENT: &'static str = COMPONENT;
+    const SCOPE: Scope = Scope::Home;
+    type Key = ObjectKey;
+
+    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+        let Some(claim) = self.inventory.claims.get(key) else { return Ok(()) };
+        if !matches!(judge(&claim, &self.inventory.prospects(&claim)), Verdict::AwaitConsumer) {
+            return Ok(());
+        }
+        let pods = self.pods.indexed(Pod::using_volume_claim(&key.namespace, &key.name));
+        let unscheduled = pods.iter().filter(|pod| pod.node_name.is_empty() && !has_stopped(pod));
+        let mut names: Vec<_> = unscheduled.map(|pod| pod.meta.name.as_str()).collect();
+        names.sort_unstable();
+        let (reason, message) = match names[..] {
+            [] => ("WaitForFirstConsumer", "waiting for first consumer to be created before binding".to_owned()),
+            [pod] => ("WaitForPodScheduled", format!("waiting for pod {pod} to be scheduled")),
+            _ => ("WaitForPodScheduled", format!("waiting for pods {} to be scheduled", names.join(","))),
+        };
+        cx.event(PersistentVolumeClaim::KIND, &claim.meta, EventType::Normal, reason, message);
+        cx.wake_after(self.reminder);
+        Ok(())
+    }
+}

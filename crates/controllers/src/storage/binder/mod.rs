@@ -1,0 +1,276 @@
+//! Binds each PersistentVolumeClaim to one PersistentVolume, or hands it to a provisioner, and releases the volume
+//! when its claim is gone.
+//!
+//! A binding is two writes, and the volume's comes first. As that is a compare-and-swap, no volume is ever given to
+//! two claims, and whoever comes next can finish a binding that was cut short.
+
+mod claim;
+mod consumers;
+mod fit;
+mod migration;
+mod status;
+mod volume;
+mod writes;
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use shoal_runtime::{
+    Cache, Change, Context, Controller, Error, EventType, Key, Keys, ObjectKey, Registration, Resource, Result, Scope,
+};
+use shoal_sharding::Role;
+use tokio::sync::Mutex;
+
+use self::{
+    claim::{Prospects, Verdict},
+    volume::Fate,
+};
+use crate::{
+    Settings,
+    kinds::{
+        PersistentVolume, PersistentVolumeClaim, StorageClass, persistent_volume::VolumePhase,
+        persistent_volume_claim::ClaimPhase,
+    },
+};
+
+const ACCOUNT: &str = "persistent-volume-binder";
+const COMPONENT: &str = "persistentvolume-controller";
+
+/// On a volume or a claim: the reference to the other is a controller's, and not its author's.
+const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
+
+/// On a volume: who made it, and so who deletes it.
+const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+
+/// On a claim: who is to make its volume. Provisioners read one or the other.
+const PROVISIONER: [&str; 2] =
+    ["volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner"];
+
+pub(crate) fn register(settings: &Settings) -> Registration {
+    let (provisions, reminder) =
+        (settings.storage.enable_dynamic_provisioning, settings.storage.pvclaimbinder_sync_period);
+    let binder = Registration::new(move |setup| {
+        let inventory = Inventory { claims: setup.cache(), volumes: setup.cache(), classes: setup.cache() };
+        let [for_claims, for_volumes, for_classes] = [(); 3].map(|()| inventory.clone());
+        setup.watch(move |change: Change<&PersistentVolumeClaim>, keys| for_claims.on_claim(change.latest(), keys));
+        setup.watch(move |change: Change<&PersistentVolume>, keys| for_volumes.on_volume(change, keys));
+        setup.watch(move |change: Change<&StorageClass>, keys| {
+            keys.add_all(for_classes.claims_concerned(change.latest()).map(Subject::Claim));
+        });
+        Binder { inventory, provisions, reminder, choosing: Mutex::default() }
+    });
+    binder.and(consumers::register(reminder))
+}
+
+struct Binder {
+    inventory: Inventory,
+    provisions: bool,
+    /// Events expire, so a claim that waits is told why again and again.
+    reminder: Duration,
+    /// Held from choosing a free volume until it is taken. Claims that came together would all choose the same one.
+    choosing: Mutex<()>,
+}
+
+#[derive(Clone)]
+struct Inventory {
+    claims: Cache<PersistentVolumeClaim>,
+    volumes: Cache<PersistentVolume>,
+    classes: Cache<StorageClass>,
+}
+
+impl Inventory {
+    fn prospects(&self, claim: &PersistentVolumeClaim) -> Prospects {
+        if !claim.is_looking() {
+            let named = self.volumes.get(&ObjectKey::cluster_scoped(claim.spec.volume_name.clone()));
+            return Prospects { volumes: named.into_iter().collect(), ..Prospects::default() };
+        }
+        let mut volumes = self.volumes.indexed(PersistentVolume::naming_claim(&claim.meta.key()));
+        volumes.extend(self.volumes.indexed(PersistentVolume::free_in(claim.storage_class())));
+        Prospects { volumes, classes: self.classes.all() }
+    }
+
+    /// The claims that are of a class, or may become so.
+    fn claims_concerned(&self, class: &StorageClass) -> impl Iterator<Item = ObjectKey> {
+        let classes = [class.meta.name.as_str()].into_iter().chain(class.is_default().then_some(""));
+        classes.flat_map(|class| self.claims.indexed(PersistentVolumeClaim::looking_in(class))).map(|it| it.meta.key())
+    }
+
+    fn on_claim(&self, claim: &PersistentVolumeClaim, keys: &Keys<Subject>) {
+        let volumes = self.volumes.indexed(PersistentVolume::naming_claim(&claim.meta.key()));
+        keys.add_all(volumes.iter().map(|volume| Subject::Volume(volume.meta.key())));
+        keys.add(Subject::Claim(claim.meta.key()));
+    }
+
+    fn on_volume(&self, change: Change<&PersistentVolume>, keys: &Keys<Subject>) {
+        let volume = change.latest();
+        keys.add(Subject::Volume(volume.meta.key()));
+        if matches!(change, Change::Existing(_)) {
+            return;
+        }
+        let mut claims = self.claims.indexed(PersistentVolumeClaim::naming_volume(&volume.meta.name));
+        if volume.is_free() {
+            let looking = self.claims.indexed(PersistentVolumeClaim::looking_in(volume.storage_class()));
+            claims.extend(looking.into_iter().filter(|claim| fit::misfit(volume, claim).is_none()));
+        }
+        let named = change.versions().filter_map(|volume| volume.spec.claim_ref.as_ref()).map(|claim| claim.key());
+        keys.add_all(claims.iter().map(|claim| claim.meta.key()).chain(named).map(Subject::Claim));
+    }
+}
+
+impl Binder {
+    async fn tend_claim(&self, mut claim: Arc<PersistentVolumeClaim>, cx: &Context) -> Result {
+        if let Some(meta) = migration::corrected_claim(&claim.meta) {
+            claim = writes::save_claim(&meta, &claim.spec, cx).await?;
+        }
+        let judge = || claim::judge(&claim, &self.inventory.prospects(&claim));
+        let (mut verdict, mut turn) = (judge(), None);
+        if matches!(&verdict, Verdict::Bind(volume) if volume.is_free()) {
+            turn = Some(self.choosing.lock().await);
+            verdict = judge();
+        }
+        if let Verdict::Bind(volume) = &verdict {
+            verdict = Verdict::Bind(writes::take(volume.clone(), &claim.meta, cx).await?);
+        }
+        drop(turn);
+
+        let remind = |event_type, reason, message: String| {
+            cx.event(PersistentVolumeClaim::KIND, &claim.meta, event_type, reason, message);
+            cx.wake_after(self.reminder);
+        };
+        match verdict {
+            Verdict::Bind(volume) => return writes::complete_binding(volume, claim, cx).await,
+            Verdict::Lost { reason, message } => return self.declare_lost(&claim, reason, message, cx).await,
+            Verdict::JoinClass(class) => return writes::set_class(&claim, &class, cx).await,
+            Verdict::Provision(_) | Verdict::CannotProvision(_) if !self.provisions => return Ok(()),
+            Verdict::Provision(provisioner) => {
+                writes::hand_over(&claim, &provisioner, cx).await?;
+                let message = format!(
+                    "Waiting for a volume to be created either by the external provisioner '{provisioner}' or manually \
+                     by the system administrator. If volume creation is delayed, please verify that the provisioner is \
+                     running and correctly registered."
+                );
+                remind(EventType::Normal, "ExternalProvisioning", message);
+                return Ok(());
+            }
+            Verdict::CannotProvision(why) => remind(EventType::Warning, "ProvisioningFailed", why),
+            Verdict::Wait(event_type, reason, message) => remind(event_type, reason, message),
+            Verdict::AwaitConsumer | Verdict::AwaitVolume => {}
+        }
+        writes::set_unbound_phase(&claim, ClaimPhase::Pending, cx).await
+    }
+
+    async fn declare_lost(
+        &self,
+        claim: &PersistentVolumeClaim,
+        reason: &'static str,
+        message: &'static str,
+        cx: &Context,
+    ) -> Result {
+        if claim.status.phase == ClaimPhase::Lost {
+            return Ok(());
+        }
+        // A restore from a backup creates both objects at once, and the claim's watch may be ahead.
+        if !claim.spec.volume_name.is_empty() {
+            let live =
+                cx.api::<PersistentVolume>().get(&ObjectKey::cluster_scoped(claim.spec.volume_name.clone())).await?;
+            if live.is_some_and(|volume| claim::is_still_its_own(&volume, claim)) {
+                return Err(Error::stale("the claim's volume is not lost"));
+            }
+        }
+        writes::set_unbound_phase(claim, ClaimPhase::Lost, cx).await?;
+        cx.event(PersistentVolumeClaim::KIND, &claim.meta, EventType::Warning, reason, message);
+        Ok(())
+    }
+
+    async fn tend_volume(&self, mut volume: Arc<PersistentVolume>, cx: &Context) -> Result {
+        if let Some(meta) = migration::corrected_volume(&volume) {
+            volume = writes::save_volume(&meta, &volume.spec, cx).await?;
+        }
+        let claim_key = volume.spec.claim_ref.as_ref().map(|claim| claim.key());
+        let claim = claim_key.as_ref().and_then(|key| self.inventory.claims.get(key));
+        match (volume::fate(&volume, claim.as_deref()), claim) {
+            // The claim is likely to take it in an instant.
+            (Fate::Available, Some(_)) if volume.status.phase != VolumePhase::Available && cx.defer() => Ok(()),
+            (Fate::Available, _) => writes::set_phase(volume, VolumePhase::Available, "", cx).await.map(drop),
+            (Fate::WrongMode, Some(claim)) => {
+                warn_of_wrong_mode(&volume, &claim, cx);
+                Ok(())
+            }
+            (Fate::Taken | Fate::WrongMode, _) => Ok(()),
+            (Fate::Unbind, _) => writes::unbind(&volume, cx).await,
+            (Fate::Release, _) => release(volume, cx).await,
+        }
+    }
+}
+
+async fn release(mut volume: Arc<PersistentVolume>, cx: &Context) -> Result {
+    if !matches!(volume.status.phase, VolumePhase::Released | VolumePhase::Failed) {
+        // A provisioner destroys the data of a released volume, and the claim may only be newer than our cache.
+        if let Some(claim) = volume.spec.claim_ref.as_ref().filter(|it| !it.namespace.is_empty() && !it.name.is_empty())
+        {
+            let live = cx.api::<PersistentVolumeClaim>().get(&claim.key()).await?;
+            if volume::fate(&volume, live.as_ref()) != Fate::Release {
+                return Err(Error::stale("the volume's claim exists"));
+            }
+        }
+        volume = writes::set_phase(volume, VolumePhase::Released, "", cx).await?;
+    }
+    if volume.status.phase != VolumePhase::Failed
+        && let Some((reason, message)) = volume::obstacle_to_reclaiming(&volume)
+    {
+        let volume = writes::set_phase(volume, VolumePhase::Failed, &message, cx).await?;
+        cx.event(PersistentVolume::KIND, &volume.meta, EventType::Warning, reason, message);
+    }
+    Ok(())
+}
+
+fn warn_of_wrong_mode(volume: &PersistentVolume, claim: &PersistentVolumeClaim, cx: &Context) {
+    let message = |volume: &str, claim: &str| {
+        format!(
+            "Cannot bind PersistentVolume {volume}to requested PersistentVolumeClaim {claim}due to incompatible \
+             volumeMode."
+        )
+    };
+    let [volume_name, claim_name] = [&volume.meta, &claim.meta].map(|meta| format!("\"{}\" ", meta.name));
+    cx.event(PersistentVolume::KIND, &volume.meta, EventType::Warning, "VolumeMismatch", message("", &claim_name));
+    cx.event(PersistentVolumeClaim::KIND, &claim.meta, EventType::Warning, "VolumeMismatch", message(&volume_name, ""));
+}
+
+impl Controller for Binder {
+    const NAME: &'static str = "persistentvolume-binder";
+    const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
+    const COMPONENT: &'static str = COMPONENT;
+    const SCOPE: Scope = Scope::Role(Role::Storage);
+    type Key = Subject;
+
+    async fn reconcile(&self, subject: &Subject, cx: &Context) -> Result {
+        match subject {
+            Subject::Claim(key) => match self.inventory.claims.get(key) {
+                Some(claim) => self.tend_claim(claim, cx).await,
+                None => Ok(()),
+            },
+            Subject::Volume(key) => match self.inventory.volumes.get(key) {
+                Some(volume) => self.tend_volume(volume, cx).await,
+                None => Ok(()),
+            },
+        }
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Subject {
+    Claim(ObjectKey),
+    Volume(ObjectKey),
+}
+
+impl Key for Subject {
+    fn object(&self) -> &ObjectKey {
+        let (Self::Claim(key) | Self::Volume(key)) = self;
+        key
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.object().fmt(f)
+    }
+}

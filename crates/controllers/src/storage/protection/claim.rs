@@ -1,0 +1,99 @@
+//! Keeps a PersistentVolumeClaim while a pod on a node uses it.
+//!
+//! A key is a namespace, so that one live list of its pods clears all the claims that are waiting.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use serde::Serialize;
+use shoal_runtime::{
+    Cache, Change, Context, Controller, Meta, ObjectKey, Query, Registration, Result, Scope, kinds::Pod,
+};
+
+use super::{Duty, Protected, settle};
+use crate::{
+    Settings,
+    kinds::PersistentVolumeClaim,
+    storage::{WithSpec, beside, names_claim, owns_claim},
+};
+
+/// A pod that only the live list showed may come and go with no trigger, if a watch is lost meanwhile.
+const RECHECK: Duration = Duration::from_secs(10);
+
+/// How many claims one reconcile writes, all at once. The live list that cleared them is thus never old.
+const BATCH: usize = 128;
+
+pub(crate) fn register(_: &Settings) -> Registration {
+    Registration::new(|setup| {
+        let claims = setup.watch(|change: Change<&PersistentVolumeClaim>, keys| {
+            if change.versions().any(|claim| claim.duty().is_some()) {
+                keys.add(ObjectKey::cluster_scoped(change.latest().meta.namespace.clone()));
+            }
+        });
+        let known = claims.clone();
+        let pods = setup.watch(move |change: Change<&Pod>, keys| {
+            let Some(old) = change.before() else { return };
+            let mut claims = old.volume_claims().filter_map(|name| known.get(&beside(&old.meta, &name)));
+            if claims.any(|claim| claim.duty().is_some() && change.after().is_none_or(|new| !holds(new, &claim.meta))) {
+                keys.add(ObjectKey::cluster_scoped(old.meta.namespace.clone()));
+            }
+        });
+        ClaimProtection { claims, pods }
+    })
+}
+
+struct ClaimProtection {
+    claims: Cache<PersistentVolumeClaim>,
+    pods: Cache<Pod>,
+}
+
+impl Protected for PersistentVolumeClaim {
+    const FINALIZER: &'static str = "kubernetes.io/pvc-protection";
+
+    fn contents(&self) -> impl Serialize + Send + Sync {
+        WithSpec { spec: &self.spec }
+    }
+}
+
+/// An unscheduled pod holds nothing, as no kubelet starts a pod whose claim is terminating. A pod lets go of its own
+/// claim once its kubelet has: if it is deleted in the foreground, it waits for that claim.
+fn holds(pod: &Pod, claim: &Meta) -> bool {
+    let is_shut_down = pod.meta.is_terminating() && pod.meta.deletion_grace_period_seconds == Some(0);
+    !pod.node_name.is_empty() && (names_claim(pod, claim) || (owns_claim(pod, claim) && !is_shut_down))
+}
+
+impl ClaimProtection {
+    fn is_known_to_be_held(&self, claim: &Meta) -> bool {
+        self.pods.indexed(Pod::using_volume_claim(&claim.namespace, &claim.name)).iter().any(|pod| holds(pod, claim))
+    }
+}
+
+impl Controller for ClaimProtection {
+    const NAME: &'static str = "persistentvolumeclaim-protection";
+    const ACCOUNT: Option<&'static str> = Some("pvc-protection-controller");
+    const SCOPE: Scope = Scope::Home;
+    type Key = ObjectKey;
+
+    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+        let mut due = self.claims.in_namespace(&key.name);
+        due.retain(|claim| {
+            claim.duty().is_some_and(|duty| duty == Duty::Add || !self.is_known_to_be_held(&claim.meta))
+        });
+        // A claim that cannot be written must not keep the others out of every batch.
+        fastrand::shuffle(&mut due);
+        due.truncate(BATCH);
+
+        let live_pods = match due.iter().any(|claim| claim.meta.is_terminating()) {
+            true => cx.api::<Pod>().list(&Query::in_namespace(key.name.clone())).await?,
+            false => Vec::new(),
+        };
+        let writes = due.iter().map(|claim| {
+            let in_use = live_pods.iter().any(|pod| holds(pod, &claim.meta));
+            if in_use {
+                cx.wake_after(RECHECK);
+            }
+            settle(&**claim, in_use, cx)
+        });
+        join_all(writes.collect::<Vec<_>>()).await.into_iter().collect()
+    }
+}

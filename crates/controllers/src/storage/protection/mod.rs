@@ -1,0 +1,43 @@
+//! Three finalizers, each of which keeps a deleted object for as long as something uses it.
+//!
+//! Admission puts them on new objects. These controllers add any that is missing, and take them off.
+
+pub(crate) mod attributes_class;
+pub(crate) mod claim;
+pub(crate) mod volume;
+
+use serde::Serialize;
+use shoal_runtime::{Context, Resource, Result};
+
+/// What an object's finalizer calls for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Duty {
+    Add,
+    RemoveOnceUnused,
+}
+
+trait Protected: Resource {
+    const FINALIZER: &'static str;
+
+    /// What an update must hold beside the metadata. None of the three roles may patch.
+    fn contents(&self) -> impl Serialize + Send + Sync;
+
+    fn duty(&self) -> Option<Duty> {
+        match (self.meta().is_terminating(), self.meta().has_finalizer(Self::FINALIZER)) {
+            (false, false) => Some(Duty::Add),
+            (true, true) => Some(Duty::RemoveOnceUnused),
+            _ => None,
+        }
+    }
+}
+
+/// Puts an object's finalizer right.
+async fn settle<K: Protected>(object: &K, in_use: bool, cx: &Context) -> Result {
+    let mut meta = object.meta().clone();
+    match object.duty() {
+        Some(Duty::Add) => meta.finalizers.push(K::FINALIZER.into()),
+        Some(Duty::RemoveOnceUnused) if !in_use => meta.finalizers.retain(|finalizer| finalizer != K::FINALIZER),
+        _ => return Ok(()),
+    }
+    cx.api::<K>().update(&meta, &object.contents()).await.map(drop)
+}

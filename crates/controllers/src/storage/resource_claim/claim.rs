@@ -1,0 +1,95 @@
+//! Takes a claim from the pods that are done with it, and frees its devices after the last.
+
+use serde_json::{Value, json};
+use shoal_runtime::{Context, Deletion, Meta, ObjectKey, Patch, Resource, Result, kinds::Pod};
+
+use super::{ResourceClaims, is_done};
+use crate::{
+    kinds::{ResourceClaim, resource_claim::Consumer},
+    storage::beside,
+};
+
+/// The scheduler's mark on a claim that it has allocated.
+const FINALIZER: &str = "resource.kubernetes.io/delete-protection";
+
+/// What to change in a claim.
+#[derive(Debug, Default, PartialEq)]
+struct Tidying {
+    status: Option<Value>,
+    removes_finalizer: bool,
+}
+
+/// `remaining` are the consumers that may still run.
+fn tidying(claim: &ResourceClaim, remaining: &[&Consumer]) -> Tidying {
+    let has_shrunk = remaining.len() < claim.status.reserved_for.len();
+    // The scheduler sets the finalizer before it allocates, so a claim that was never reserved may be on its way there.
+    let is_over = remaining.is_empty() && (has_shrunk || claim.meta.is_terminating());
+    let frees = is_over && claim.meta.has_finalizer(FINALIZER);
+    let status = match frees && claim.status.allocation.is_some() {
+        true => Some(json!({"reservedFor": null, "allocation": null})),
+        false => has_shrunk.then(|| json!({"reservedFor": remaining})),
+    };
+    Tidying { status, removes_finalizer: frees }
+}
+
+impl ResourceClaims {
+    pub(super) async fn tidy(&self, key: &ObjectKey, cx: &Context) -> Result {
+        let Some(claim) = self.claims.get(key) else { return Ok(()) };
+        let mut remaining = Vec::new();
+        for consumer in &claim.status.reserved_for {
+            if !consumer.is_pod() || self.may_run(consumer, &claim.meta, cx).await? {
+                remaining.push(consumer);
+            }
+        }
+        let Tidying { status, removes_finalizer } = tidying(&claim, &remaining);
+        let (api, mut latest) = (cx.api::<ResourceClaim>(), claim.clone());
+        if let Some(status) = status {
+            latest = api.patch_status(&latest.meta, Patch::Merge(json!({"status": status}))).await?;
+        }
+        if removes_finalizer {
+            latest = api.remove_finalizer(&latest.meta, FINALIZER).await?;
+        }
+        if remaining.is_empty() && !latest.meta.is_terminating() && self.has_outlived_its_pod(&latest.meta) {
+            api.delete(&latest.meta, Deletion::default()).await?;
+        }
+        Ok(())
+    }
+
+    /// The scheduler may have seen a pod that our cache has not.
+    async fn may_run(&self, consumer: &Consumer, claim: &Meta, cx: &Context) -> Result<bool> {
+        let key = beside(claim, &consumer.name);
+        Ok(match self.pods.get(&key).filter(|pod| pod.meta.uid == consumer.uid) {
+            Some(pod) => !is_done(&pod),
+            None => cx.api::<Pod>().get(&key).await?.is_some_and(|pod| pod.meta.uid == consumer.uid && !is_done(&pod)),
+        })
+    }
+
+    /// The garbage collector sees to the claims of a pod that is gone, but a finished one may stay for long.
+    fn has_outlived_its_pod(&self, claim: &Meta) -> bool {
+        let owner = claim.controller_key(Pod::KIND).and_then(|key| self.pods.get(&key));
+        owner.is_some_and(|pod| claim.is_controlled_by(&pod.meta.uid) && is_done(&pod))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn allocated(finalizer: &str, consumers: usize) -> ResourceClaim {
+        let status = json!({"allocation": {}, "reservedFor": vec![Consumer::default(); consumers]});
+        serde_json::from_value(json!({"metadata": {"finalizers": [finalizer]}, "status": status})).unwrap()
+    }
+
+    #[test]
+    fn a_claim_that_nobody_has_used_yet_stays_allocated() {
+        assert_eq!(tidying(&allocated(FINALIZER, 0), &[]), Tidying::default());
+    }
+
+    #[test]
+    fn only_what_the_scheduler_allocated_is_freed() {
+        let freed = Tidying { status: Some(json!({"reservedFor": null, "allocation": null})), removes_finalizer: true };
+        assert_eq!(tidying(&allocated(FINALIZER, 1), &[]), freed);
+        let kept = Tidying { status: Some(json!({"reservedFor": []})), removes_finalizer: false };
+        assert_eq!(tidying(&allocated("example.com/other", 1), &[]), kept);
+    }
+}

@@ -1,0 +1,70 @@
+//! Stock's metric of the conflicts that stand. Each scrape works it out from the caches, which are empty on every
+//! worker but the role's.
+
+use std::collections::HashMap;
+
+use prometheus::{
+    IntGaugeVec, Opts,
+    core::{Collector, Desc},
+    proto::MetricFamily,
+};
+use shoal_runtime::{Meta, Text};
+
+use super::{Labelling, SeLinuxWarnings};
+
+const LABELS: [&str; 7] =
+    ["property", "pod1_namespace", "pod1_name", "pod1_value", "pod2_namespace", "pod2_name", "pod2_value"];
+
+pub(super) fn publish(source: SeLinuxWarnings) {
+    if let Err(error) = gauges().and_then(|blank| prometheus::register(Box::new(Conflicts { source, blank }))) {
+        tracing::warn!(%error, "SELinux conflicts will not show in the metrics");
+    }
+}
+
+fn gauges() -> prometheus::Result<IntGaugeVec> {
+    let help = "Two pods that use the same volume with different SELinux contexts.";
+    IntGaugeVec::new(Opts::new("selinux_warning_controller_selinux_volume_conflict", help), &LABELS)
+}
+
+struct Conflicts {
+    source: SeLinuxWarnings,
+    blank: IntGaugeVec,
+}
+
+impl Collector for Conflicts {
+    fn desc(&self) -> Vec<&Desc> {
+        self.blank.desc()
+    }
+
+    fn collect(&self) -> Vec<MetricFamily> {
+        let (Ok(gauges), pods) = (gauges(), self.source.pods.all()) else { return Vec::new() };
+        // Pods that agree are compared as one, so a volume that thousands share in peace costs little.
+        let mut disks: HashMap<Text, HashMap<Labelling, Vec<&Meta>>> = HashMap::new();
+        for pod in &pods {
+            for (disk, labelling) in self.source.labellings(pod) {
+                disks.entry(disk).or_default().entry(labelling).or_default().push(&pod.meta);
+            }
+        }
+        for ((ours, our_pods), (theirs, their_pods)) in disks.values().flat_map(|camps| pairs(camps, camps)) {
+            for conflict in ours.conflicts_with(theirs) {
+                for (one, two) in pairs(our_pods, their_pods) {
+                    let values: [&str; 7] = [
+                        conflict.property,
+                        &one.namespace,
+                        &one.name,
+                        conflict.ours,
+                        &two.namespace,
+                        &two.name,
+                        conflict.theirs,
+                    ];
+                    gauges.with_label_values(&values).set(1);
+                }
+            }
+        }
+        gauges.collect()
+    }
+}
+
+fn pairs<I: IntoIterator<Item: Copy> + Copy>(left: I, right: I) -> impl Iterator<Item = (I::Item, I::Item)> {
+    left.into_iter().flat_map(move |one| right.into_iter().map(move |two| (one, two)))
+}

@@ -1,0 +1,130 @@
+//! Warns of pods that share a volume but not an SELinux context, and so could not both mount it on one node.
+//!
+//! It needs the security contexts of all pods, so it has a watch of its own, and is off unless asked for.
+
+mod conflict;
+mod metric;
+mod pod;
+
+use std::sync::Arc;
+
+use shoal_runtime::{
+    Cache, Change, Context, Controller, EventType, Keys, ObjectKey, Registration, Resource, Result, Scope, Text,
+};
+use shoal_sharding::Role;
+
+use self::{
+    conflict::Labelling,
+    pod::{SecuredPod, Volume},
+};
+use super::{beside, volume_of};
+use crate::{
+    Settings,
+    kinds::{CsiDriver, PersistentVolume, PersistentVolumeClaim, persistent_volume::Disk},
+    settings::Gate,
+};
+
+pub(crate) fn register(settings: &Settings) -> Option<Registration> {
+    // Without this gate no volume is mounted with a context, so nothing can conflict.
+    settings.feature_gates.enabled(Gate::SELinuxMountReadWriteOncePod).then(registration)
+}
+
+fn registration() -> Registration {
+    Registration::new(|setup| {
+        let pods = setup.watch(|change: Change<&SecuredPod>, keys| {
+            let changed = change.after().filter(|new| change.before().is_none_or(|old| old.volumes != new.volumes));
+            keys.add_all(changed.map(|pod| pod.meta.key()));
+        });
+        let this = SeLinuxWarnings { pods, claims: setup.cache(), volumes: setup.cache(), drivers: setup.cache() };
+        let [for_claims, for_volumes, for_drivers] = [(); 3].map(|()| this.clone());
+        setup.watch(move |change: Change<&PersistentVolumeClaim>, keys| {
+            if is_news(change, |claim| claim.status.phase) {
+                for_claims.wake_users(&change.latest().meta.key(), keys);
+            }
+        });
+        setup.watch(move |change: Change<&PersistentVolume>, keys| {
+            if is_news(change, |volume| volume.status.phase) {
+                change.latest().spec.claim_ref.iter().for_each(|claim| for_volumes.wake_users(&claim.key(), keys));
+            }
+        });
+        setup.watch(move |change: Change<&CsiDriver>, keys| {
+            if is_news(change, |driver| driver.spec.se_linux_mount) {
+                keys.add_all(for_drivers.pods.all().iter().map(|pod| pod.meta.key()));
+            }
+        });
+        metric::publish(this.clone());
+        this
+    })
+}
+
+fn is_news<K, T: PartialEq>(change: Change<&K>, read: impl Fn(&K) -> T) -> bool {
+    !matches!(change, Change::Existing(_)) && change.before().map(&read) != change.after().map(&read)
+}
+
+#[derive(Clone)]
+struct SeLinuxWarnings {
+    pods: Cache<SecuredPod>,
+    claims: Cache<PersistentVolumeClaim>,
+    volumes: Cache<PersistentVolume>,
+    drivers: Cache<CsiDriver>,
+}
+
+impl SeLinuxWarnings {
+    fn wake_users(&self, claim: &ObjectKey, keys: &Keys<ObjectKey>) {
+        keys.add_all(self.pods.indexed(SecuredPod::using_claim(claim)).iter().map(|pod| pod.meta.key()));
+    }
+
+    /// The disks that a pod would have mounted with a context option, each with how it wants them labelled.
+    fn labellings(&self, pod: &SecuredPod) -> Vec<(Text, Labelling)> {
+        let labelling = |volume: &Volume| {
+            let disk = volume.disk.clone().or_else(|| {
+                let claim = self.claims.get(&beside(&pod.meta, volume.claim.as_ref()?))?;
+                Some(volume_of(&claim, &self.volumes)?.disk()?.name.clone())
+            })?;
+            let takes_context = Disk::csi_parts(&disk).is_none_or(|(driver, _)| {
+                self.drivers.get(&ObjectKey::cluster_scoped(driver)).is_some_and(|driver| driver.spec.se_linux_mount)
+            });
+            let labelling = Labelling::of(&volume.labels, pod.relabels_recursively).filter(|_| takes_context)?;
+            Some((disk, labelling))
+        };
+        pod.volumes.iter().filter_map(labelling).collect()
+    }
+
+    fn users(&self, disk: &str) -> Vec<Arc<SecuredPod>> {
+        let volumes = self.volumes.indexed(PersistentVolume::on_disk(disk));
+        let claims = volumes.iter().filter_map(|volume| Some(volume.spec.claim_ref.as_ref()?.key()));
+        let terms = claims.map(|claim| SecuredPod::using_claim(&claim)).chain([SecuredPod::using_disk(disk)]);
+        terms.flat_map(|term| self.pods.indexed(term)).collect()
+    }
+}
+
+impl Controller for SeLinuxWarnings {
+    const NAME: &'static str = "selinux-warning";
+    const ACCOUNT: Option<&'static str> = Some("selinux-warning-controller");
+    const COMPONENT: &'static str = "selinux_warning";
+    const SCOPE: Scope = Scope::Role(Role::Storage);
+    type Key = ObjectKey;
+
+    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+        let Some(pod) = self.pods.get(key) else { return Ok(()) };
+        for Volume { name, .. } in pod.volumes.iter().filter(|volume| volume.labels.len() > 1) {
+            let message = format!("Volume \"{name}\" is mounted twice with different SELinux labels inside this pod");
+            cx.event(SecuredPod::KIND, &pod.meta, EventType::Warning, "MultipleSELinuxLabels", message);
+        }
+        for (disk, ours) in self.labellings(&pod) {
+            for other in self.users(&disk).iter().filter(|other| other.meta.uid != pod.meta.uid) {
+                for (_, theirs) in self.labellings(other).iter().filter(|(theirs, _)| *theirs == disk) {
+                    let [this, that] = [(&pod.meta, &ours), (&other.meta, theirs)];
+                    for ((victim, its), (rival, rivals)) in [(this, that), (that, this)] {
+                        for conflict in its.conflicts_with(rivals) {
+                            let message =
+                                conflict.message((victim.namespace == rival.namespace).then_some(&rival.name));
+                            cx.event(SecuredPod::KIND, victim, EventType::Normal, conflict.reason, message);
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
