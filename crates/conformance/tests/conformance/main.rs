@@ -15,6 +15,7 @@ mod policy;
 mod profiles;
 mod replicas;
 mod sets;
+mod storage;
 
 use std::process::ExitCode;
 
@@ -34,6 +35,7 @@ fn main() -> ExitCode {
         policy::tests(),
         replicas::tests(),
         sets::tests(),
+        storage::tests(),
     ];
     harness::run(Setup::FromEnvironment, areas.map(|tests| profiles::SHARED.of(tests)))
 }

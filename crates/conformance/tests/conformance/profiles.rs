@@ -8,6 +8,7 @@ pub static SHARED: Profile = Profile {
     name: "shared",
     manager_args: |_cluster| Ok(vec![
         "--horizontal-pod-autoscaler-sync-period=1s".into(),
+        "--controllers=*,selinux-warning-controller".into(),
     ]),
     ..Profile::PLAIN
 };
