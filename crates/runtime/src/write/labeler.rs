@@ -162,7 +162,9 @@ async fn stamp(session: &Session, Chore { table, object: key, .. }: &Chore<Objec
     let (meta, api) = (object.meta(), || api(session, table, Priority::Idle));
     let stamped = async {
         // A stamp is an update like any other. A newer admission rule could rewrite the spec, and so restart pods.
-        if meta.creation_timestamp < Some(started.max(Timestamp::now() - FRESH))
+        // A slice runs none, and its generation counts changes of labels too.
+        if !table.source.kind.is("discovery.k8s.io", "endpointslices")
+            && meta.creation_timestamp < Some(started.max(Timestamp::now() - FRESH))
             && api().dry_run().patch(meta, labelling(table, Some(slot))).await?.meta.generation != meta.generation
         {
             return Err(Error::failed("admission would change its spec"));
