@@ -128,9 +128,11 @@ impl Conditions {
             None => format!("Deployment \"{}\" {what}.", deployment.meta.name),
         };
         let has_progressed = has_progressed(&deployment.status, is_fresh, status);
+        // A status from before a rollback's first step still says that all is done, but counts old pods.
+        let has_begun = is_fresh || deployment.status.replicas > deployment.status.updated_replicas;
         let is_over = self.progress_reason() == Some(COMPLETE)
             && status.replicas == status.updated_replicas
-            && !(is_fresh && has_progressed);
+            && !(has_begun && has_progressed);
         if is_over {
             // Later changes of size or health are no rollout.
         } else if family.is_complete() {
@@ -238,6 +240,14 @@ mod tests {
         let mut deployment = deployment(2, 0, 2);
         assert_eq!(observe(&mut deployment, &[(2, 2)], "1", 0), COMPLETE);
         assert_eq!(observe(&mut deployment, &[(0, 0), (2, 0)], "2", 1), "ReplicaSetUpdated");
+    }
+
+    #[test]
+    fn a_rollback_that_was_reported_before_its_first_step_is_still_a_rollout() {
+        let mut deployment = deployment(2, 1, 0);
+        assert_eq!(observe(&mut deployment, &[(2, 2)], "1", 0), COMPLETE);
+        assert_eq!(observe(&mut deployment, &[(2, 2), (0, 0)], "2", 1), COMPLETE);
+        assert_eq!(observe(&mut deployment, &[(0, 0), (2, 0)], "2", 2), "ReplicaSetUpdated");
     }
 
     #[test]
