@@ -106,6 +106,10 @@ impl Autoscalers {
             Some(history) => Arc::unwrap_or_clone(history),
             None => History::begin(current, autoscaler.status.last_scale_time, Timestamp::now()),
         };
+        if history.last_change() > autoscaler.status.last_scale_time {
+            // The status that told of that change was refused, and without metrics nothing below would replace it.
+            report.status.desired_replicas = current;
+        }
         let outcome = async {
             let Some((desired, reason)) = self.decide(cx, autoscaler, &target, &mut history, report).await? else {
                 return Ok(());
