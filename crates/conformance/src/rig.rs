@@ -11,6 +11,7 @@ use shoal_testbed::{
     Audit, Cluster, ClusterOptions, Fleet, FleetOptions, Identity, Manager, ManagerKind, MemberSpec, Nodes,
     NodesOptions, Process, Proxy, Stock, StockOptions, shoal_binary,
 };
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::mirror::Mirror;
 
@@ -22,6 +23,9 @@ const AUTOSCALER_PERIOD: &str = "--horizontal-pod-autoscaler-sync-period=1s";
 /// More than anybody reads. The rest are only counted.
 const FAILURES_SHOWN: usize = 8;
 
+/// One cluster at a time. A second would slow the first, and a slow manager can pass for a settled one.
+static MACHINE: Semaphore = Semaphore::const_new(1);
+
 /// A cluster with three nodes and an audit log.
 pub struct Rig {
     pub(crate) mirror: Mirror,
@@ -30,16 +34,18 @@ pub struct Rig {
     binary: PathBuf,
     /// The managers' processes, for their logs.
     started: Mutex<Vec<Arc<Process>>>,
+    _turn: SemaphorePermit<'static>,
 }
 
 impl Rig {
-    /// Starts one with no manager.
+    /// Starts one with no manager, once any other has ended.
     pub async fn start() -> Result<Self> {
+        let turn = MACHINE.acquire().await?;
         let binary = shoal_binary().await?;
         let cluster = Cluster::start(ClusterOptions { audit: Audit::Writes, ..ClusterOptions::default() }).await?;
         let nodes = Nodes::start(&cluster, NodesOptions::default()).await?;
         let mirror = Mirror::start(&cluster).await?;
-        Ok(Self { mirror, nodes, cluster, binary, started: Mutex::default() })
+        Ok(Self { mirror, nodes, cluster, binary, started: Mutex::default(), _turn: turn })
     }
 
     /// The cluster.

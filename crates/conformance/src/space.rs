@@ -66,7 +66,7 @@ impl<'a> Space<'a> {
     /// Plays one step, and returns how it left the namespace.
     pub async fn take(&self, step: &Step) -> Result<Portrait> {
         self.act(step).await?;
-        settle(&[self], step, || self.at_rest(step).map(|()| self.portrait())).await
+        settle(self, step, || self.at_rest(step).map(|()| self.portrait())).await
     }
 
     /// Plays `steps`, each of which must leave the namespace as it did when `portraits` were made.
@@ -74,24 +74,7 @@ impl<'a> Space<'a> {
         for (index, (step, expected)) in steps.iter().zip(portraits).enumerate() {
             let outcome = async {
                 self.act(step).await?;
-                settle(&[self], step, || self.is_like(expected, step)).await
-            };
-            outcome.await.with_context(|| self.story(&steps[..=index]))?;
-        }
-        Ok(())
-    }
-
-    /// Plays `steps` here and in `model`, which each of them must leave alike. Either is given time to catch up with
-    /// the other, so a slow machine makes no difference.
-    pub async fn play_beside(&self, model: &Self, steps: &[Step]) -> Result<()> {
-        for (index, step) in steps.iter().enumerate() {
-            let verdict = || {
-                model.at_rest(step).context("in the model")?;
-                self.is_like(&model.portrait(), step)
-            };
-            let outcome = async {
-                tokio::try_join!(model.act(step), self.act(step))?;
-                settle(&[model, self], step, verdict).await
+                settle(self, step, || self.is_like(expected, step)).await
             };
             outcome.await.with_context(|| self.story(&steps[..=index]))?;
         }
@@ -196,11 +179,10 @@ impl<'a> Space<'a> {
     }
 }
 
-/// Waits until `spaces` are still and `verdict` accepts them. Fails with its complaint if they stay still regardless.
-async fn settle<T>(spaces: &[&Space<'_>], step: &Step, verdict: impl Fn() -> Result<T>) -> Result<T> {
+/// Waits until `space` is still and `verdict` accepts it. Fails with its complaint if it stays still regardless.
+async fn settle<T>(space: &Space<'_>, step: &Step, verdict: impl Fn() -> Result<T>) -> Result<T> {
     let start = Instant::now();
-    let last_change =
-        || spaces.iter().filter_map(|space| space.rig.mirror.last_change(space.name())).fold(start, Instant::max);
+    let last_change = || space.rig.mirror.last_change(space.name()).map_or(start, |changed| changed.max(start));
     loop {
         let changed = last_change();
         sleep_until(changed + STILLNESS).await;

@@ -1,7 +1,7 @@
 //! The same random actions leave the same objects under shoal as under stock, after every step.
 
 use anyhow::{Context, Result, ensure};
-use shoal_conformance::{Rig, Space, all_of, setting};
+use shoal_conformance::{Portrait, Rig, Space, all_of, setting};
 use shoal_testbed::ManagerKind;
 
 use crate::script::script;
@@ -23,17 +23,25 @@ async fn random_actions_settle_as_under_stock() -> Result<()> {
     Ok(())
 }
 
-/// Plays each seed in a namespace of its own, on two new clusters at once.
+/// Plays each seed in a namespace of its own: under stock, and then on a new cluster under `candidate`.
 async fn compare(candidate: ManagerKind, seeds: &[u64]) -> Result<()> {
-    let (model_rig, rig) = &tokio::try_join!(Rig::start(), Rig::start())?;
-    let _managers = tokio::try_join!(model_rig.start_manager(ManagerKind::Stock), rig.start_manager(candidate))?;
-    let runs = seeds.iter().map(|seed| async move {
-        let name = format!("seed-{seed}");
-        let (model, space) = tokio::try_join!(Space::create(model_rig, &name), Space::create(rig, &name))?;
-        let outcome = space.play_beside(&model, &script(*seed)).await;
-        rig.explain(&name, outcome).with_context(|| format!("SHOAL_SEEDS={seed}"))
+    let models = play(ManagerKind::Stock, seeds, None).await.context("in the model")?;
+    play(candidate, seeds, Some(&models)).await.map(drop)
+}
+
+/// Checks each step of each seed against `models`. Without any, returns how each left its namespace.
+async fn play(manager: ManagerKind, seeds: &[u64], models: Option<&[Vec<Portrait>]>) -> Result<Vec<Vec<Portrait>>> {
+    let rig = &Rig::start().await?;
+    let _manager = rig.start_manager(manager).await?;
+    let runs = seeds.iter().enumerate().map(|(index, &seed)| async move {
+        let (space, steps) = (Space::create(rig, &format!("seed-{seed}")).await?, script(seed));
+        let outcome = match models {
+            Some(models) => space.replay(&steps, &models[index]).await.map(|()| Vec::new()),
+            None => space.play(&steps).await,
+        };
+        rig.explain(space.name(), outcome).with_context(|| format!("SHOAL_SEEDS={seed}"))
     });
-    all_of(seeds.len(), runs).await.map(drop)
+    all_of(seeds.len(), runs).await
 }
 
 fn parse_seeds(list: &str) -> Result<Vec<u64>> {
