@@ -41,7 +41,7 @@ struct Entry {
 
 /// Lets each `register` function have its own [`Outcome`].
 macro_rules! entries {
-    ($(Entry { name: $name:literal, $(alias: $alias:literal,)? register: $register:path },)*) => {
+    ($(Entry { name: $name:literal, register: $register:path },)*) => {
         &[$(Entry { name: $name, register: |settings| $register(settings).registered() },)*]
     };
 }
@@ -50,19 +50,19 @@ macro_rules! entries {
 #[rustfmt::skip]
 const CONTROLLERS: &[Entry] = entries![
     // Workloads
-    Entry { name: "replicaset", alias: "replicaset", register: crate::workloads::replicaset::register },
-    Entry { name: "replicationcontroller", alias: "replicationcontroller", register: crate::workloads::replicaset::register_replication_controllers },
-    Entry { name: "deployment", alias: "deployment", register: crate::workloads::deployment::register },
-    Entry { name: "statefulset", alias: "statefulset", register: crate::workloads::statefulset::register },
-    Entry { name: "daemonset", alias: "daemonset", register: crate::workloads::daemonset::register },
-    Entry { name: "job", alias: "job", register: crate::workloads::job::register },
-    Entry { name: "cronjob", alias: "cronjob", register: crate::workloads::cronjob::register },
-    Entry { name: "ttl-after-finished", alias: "ttl-after-finished", register: crate::workloads::ttl_after_finished::register },
+    Entry { name: "replicaset", register: crate::workloads::replicaset::register },
+    Entry { name: "replicationcontroller", register: crate::workloads::replicaset::register_replication_controllers },
+    Entry { name: "deployment", register: crate::workloads::deployment::register },
+    Entry { name: "statefulset", register: crate::workloads::statefulset::register },
+    Entry { name: "daemonset", register: crate::workloads::daemonset::register },
+    Entry { name: "job", register: crate::workloads::job::register },
+    Entry { name: "cronjob", register: crate::workloads::cronjob::register },
+    Entry { name: "ttl-after-finished", register: crate::workloads::ttl_after_finished::register },
 
     // Network
-    Entry { name: "endpoints", alias: "endpoint", register: crate::network::endpoints::register },
-    Entry { name: "endpointslice", alias: "endpointslice", register: crate::network::endpointslice::register },
-    Entry { name: "endpointslice-mirroring", alias: "endpointslicemirroring", register: crate::network::mirroring::register },
+    Entry { name: "endpoints", register: crate::network::endpoints::register },
+    Entry { name: "endpointslice", register: crate::network::endpointslice::register },
+    Entry { name: "endpointslice-mirroring", register: crate::network::mirroring::register },
 
     // Policy
     Entry { name: "disruption", register: crate::policy::disruption::register },
@@ -70,12 +70,12 @@ const CONTROLLERS: &[Entry] = entries![
     Entry { name: "resourcequota", register: crate::policy::resource_quota::register },
 
     // Lifecycle
-    Entry { name: "garbage-collector", alias: "garbagecollector", register: crate::lifecycle::garbage_collector::register },
-    Entry { name: "namespace", alias: "namespace", register: crate::lifecycle::namespace::register },
-    Entry { name: "pod-garbage-collector", alias: "podgc", register: crate::lifecycle::pod_garbage_collector::register },
+    Entry { name: "garbage-collector", register: crate::lifecycle::garbage_collector::register },
+    Entry { name: "namespace", register: crate::lifecycle::namespace::register },
+    Entry { name: "pod-garbage-collector", register: crate::lifecycle::pod_garbage_collector::register },
 
     // Nodes
-    Entry { name: "node-lifecycle", alias: "nodelifecycle", register: crate::nodes::node_lifecycle::register },
+    Entry { name: "node-lifecycle", register: crate::nodes::node_lifecycle::register },
 
     // Storage
     Entry { name: "persistentvolume-binder", register: crate::storage::binder::register },
@@ -89,8 +89,8 @@ const CONTROLLERS: &[Entry] = entries![
     Entry { name: "selinux-warning", register: crate::storage::selinux::register },
 
     // Identity
-    Entry { name: "serviceaccount", alias: "serviceaccount", register: crate::identity::service_account::register },
-    Entry { name: "root-ca-certificate-publisher", alias: "root-ca-cert-publisher", register: crate::identity::root_ca_publisher::register },
+    Entry { name: "serviceaccount", register: crate::identity::service_account::register },
+    Entry { name: "root-ca-certificate-publisher", register: crate::identity::root_ca_publisher::register },
 ];
 
 /// Whether shoal has this one of stock's controllers.
