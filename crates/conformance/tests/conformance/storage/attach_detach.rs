@@ -18,6 +18,7 @@ pub fn tests() -> Vec<Test> {
         only_a_managed_node_and_an_attaching_driver_get_attachments,
         many_namespaces_edit_one_node_s_status,
         disks_on_a_storage_network_need_only_an_entry,
+        a_disk_that_a_deleted_node_had_mounted_goes_to_no_other,
         in_tree_volumes_are_attached_by_their_csi_drivers,
         #[shoal_only]
         a_deleted_attachment_is_made_again,
@@ -274,6 +275,23 @@ async fn disks_on_a_storage_network_need_only_an_entry(t: Context) -> Result<()>
     host.set_mounted([]).await?;
     host.wait_listed([]).await?;
     other.wait_listed([lun(1)]).await
+}
+
+async fn a_disk_that_a_deleted_node_had_mounted_goes_to_no_other(t: Context) -> Result<()> {
+    let (host, other) = (Host::add(&t, "a").await?, Host::add(&t, "b").await?);
+    let source = json!({"iscsi": {"targetPortal": "san.invalid:3260", "iqn": "iqn.2025-01.invalid:b", "lun": 1}});
+    let name = || "kubernetes.io/iscsi/san.invalid:3260:iqn.2025-01.invalid:b:1".to_owned();
+    t.create(on_node(pod_with("web", vec![in_tree(&t, "iscsi", source).await?]), &host.name)).await?;
+    host.wait_listed([name()]).await?;
+    host.set_mounted([name()]).await?;
+    other.run("rival", "iscsi").await?;
+    t.wait_event("pod", "rival", "FailedAttachVolume").await?;
+
+    t.nodes().silence(&host.name)?;
+    t.delete("node", &host.name).await?;
+    other.keeps_listing([]).await?;
+    t.kubectl("delete pod web --force --grace-period=0").await?;
+    other.keeps_listing([]).await
 }
 
 async fn in_tree_volumes_are_attached_by_their_csi_drivers(t: Context) -> Result<()> {

@@ -18,6 +18,8 @@ pub fn tests() -> Vec<Test> {
         an_in_tree_class_is_served_by_its_csi_driver,
         a_volume_of_the_wrong_mode_is_not_bound,
         a_claim_that_asks_for_more_waits_for_a_resizer,
+        #[shoal_only]
+        a_volume_that_loses_its_reference_returns_to_its_claim,
         #[alone]
         a_waiting_claim_joins_a_new_default_class,
         #[alone]
@@ -250,4 +252,15 @@ async fn the_scheduler_decides_delayed_bindings(t: Context) -> Result<()> {
     t.create(volume(&t, "made", made_for(&claim).with(sized("9Gi")))).await?;
     let scheduled = ["static", "dynamic"].map(|pod| t.wait_for("pod", pod, |pod| pod["spec"]["nodeName"] == "node-1"));
     try_join_all(scheduled).await.map(drop)
+}
+
+async fn a_volume_that_loses_its_reference_returns_to_its_claim(t: Context) -> Result<()> {
+    let volume = bound_pair(&t, "owner", json!({})).await?;
+    t.create(claim(&t, "rival", json!({}))).await?;
+    for _ in 0..5 {
+        t.patch("pv", &volume, json!({"spec": {"claimRef": null}})).await?;
+        let bound = t.wait_for("pv", &volume, |it| it["spec"]["claimRef"].is_object()).await?;
+        ensure!(bound["spec"]["claimRef"]["name"] == "owner", "{bound}");
+    }
+    Ok(())
 }

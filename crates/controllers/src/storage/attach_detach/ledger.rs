@@ -1,9 +1,6 @@
 //! Where disks are attached, as the cluster-scoped objects tell it.
 
-use std::{
-    collections::{BTreeSet, HashSet},
-    sync::Arc,
-};
+use std::{collections::BTreeSet, sync::Arc};
 
 use parking_lot::Mutex;
 use shoal_runtime::{Cache, Change, Keys, ObjectKey, Setup, Text, kinds::Node};
@@ -26,9 +23,14 @@ pub(super) struct Ledger {
     pub volumes: Cache<PersistentVolume>,
     attachments: Cache<VolumeAttachment>,
     drivers: Cache<CsiDriver>,
-    /// The attachments that were mounted when their Node was deleted. A worker that did not see that happen takes them
-    /// for unmounted, as stock does after a restart.
-    abandoned: Arc<Mutex<HashSet<ObjectKey>>>,
+    /// A worker that did not see a Node's deletion takes its disks for unmounted, as stock does after a restart.
+    abandoned: Arc<Mutex<Vec<Abandoned>>>,
+}
+
+/// A disk that was mounted when its Node was deleted. For one with no attachment, this is the only record of that.
+struct Abandoned {
+    disk: Text,
+    node: Text,
 }
 
 pub(super) fn is_managed(node: &Node) -> bool {
@@ -68,6 +70,7 @@ impl Ledger {
         let [for_nodes, for_volumes, for_attachments, for_drivers] = [(); 4].map(|()| this.clone());
         setup.watch(move |change: Change<&Node>, keys| {
             for_nodes.disks_affected_by(change).into_iter().for_each(|disk| wake(&for_nodes, disk, keys));
+            for_nodes.disks_recovered_by(change).iter().for_each(|disk| wake(&for_nodes, disk, keys));
         });
         setup.watch(move |change: Change<&PersistentVolume>, keys| {
             change.versions().filter_map(PersistentVolume::disk).for_each(|disk| wake(&for_volumes, &disk.name, keys));
@@ -102,17 +105,37 @@ impl Ledger {
         }
         if let Change::Deleted(node) | Change::Vanished(node) = change {
             let mounted = node.volumes_in_use.iter().filter(|_| !is_out_of_service(node));
-            let attachments = mounted.filter_map(|disk| self.attachment(disk, &node.meta.name));
-            self.abandoned.lock().extend(attachments.map(|attachment| attachment.meta.key()));
+            let attached = mounted.filter(|disk| match Disk::csi_parts(disk) {
+                Some(_) => self.attachment(disk, &node.meta.name).is_some(),
+                None => lists(node, disk),
+            });
+            let abandoned: Vec<_> =
+                attached.map(|disk| Abandoned { disk: disk.clone(), node: node.meta.name.clone() }).collect();
+            self.abandoned.lock().extend(abandoned);
         }
         disks.retain(|disk| Disk::is_name(disk));
         disks
     }
 
+    /// A Node that returns speaks for its own mounts again.
+    fn disks_recovered_by(&self, change: Change<&Node>) -> Vec<Text> {
+        let Change::Added(node) = change else { return Vec::new() };
+        self.abandoned.lock().extract_if(.., |it| it.node == node.meta.name).map(|it| it.disk).collect()
+    }
+
+    pub(super) fn is_abandoned(&self, disk: &str, node: &str) -> bool {
+        self.abandoned.lock().iter().any(|it| it.disk == disk && it.node == node)
+    }
+
+    /// Gives up waiting for a deleted Node to unmount a disk.
+    pub(super) fn write_off(&self, disk: &str, node: &str) {
+        self.abandoned.lock().retain(|it| it.disk != disk || it.node != node);
+    }
+
     fn disk_affected_by(&self, change: Change<&VolumeAttachment>) -> Option<Text> {
         let attachment = change.latest();
         if change.after().is_none() {
-            self.abandoned.lock().remove(&attachment.meta.key());
+            self.abandoned.lock().retain(|it| attachment_key(&it.disk, &it.node) != Some(attachment.meta.key()));
         }
         if let Change::Updated { old, new } = change
             && (&old.status, old.meta.is_terminating()) == (&new.status, new.meta.is_terminating())
@@ -160,16 +183,17 @@ impl Ledger {
         let attachments =
             volumes.iter().flat_map(|it| self.attachments.indexed(VolumeAttachment::of_volume(&it.meta.name)));
         let listing = self.nodes.indexed(Node::listing_volume(disk)).into_iter().map(|node| node.meta.name.clone());
-        listing.chain(attachments.map(|attachment| attachment.spec.node_name.clone())).collect()
+        let mut nodes: Vec<_> =
+            listing.chain(attachments.map(|attachment| attachment.spec.node_name.clone())).collect();
+        nodes.extend(self.abandoned.lock().iter().filter(|it| it.disk == disk).map(|it| it.node.clone()));
+        nodes
     }
 
     /// `node` is the Node called `name`, if there is one.
     pub(super) fn mount(&self, disk: &str, name: &str, node: Option<&Node>) -> Mount {
         match node {
             Some(node) => mount_on(node, disk),
-            None if attachment_key(disk, name).is_some_and(|key| self.abandoned.lock().contains(&key)) => {
-                Mount::InDoubt
-            }
+            None if self.is_abandoned(disk, name) => Mount::InDoubt,
             None => Mount::None,
         }
     }

@@ -136,7 +136,10 @@ fn by_node(users: Vec<User>, more_nodes: Vec<Text>) -> Vec<(Text, Vec<User>)> {
 
 impl Visit<'_> {
     fn site(&self) -> Site {
-        let listed = self.steward.ledger.node(&self.node).is_some_and(|node| lists(&node, self.disk));
+        let listed = match self.steward.ledger.node(&self.node) {
+            Some(node) => lists(&node, self.disk),
+            None => self.is_only_remembered(),
+        };
         let site = Site { wanted: !self.users.is_empty(), listed, ..Site::default() };
         // Only CSI has attachments. For other disks, the entry is all that there is.
         let is_trusted =
@@ -146,6 +149,11 @@ impl Visit<'_> {
             Some(it) => Site { progress: Progress::of(it), leaving: it.meta.is_terminating(), ..site },
             None => site,
         }
+    }
+
+    /// Whether the disk has no attachment, and its entry went with its Node.
+    fn is_only_remembered(&self) -> bool {
+        Disk::csi_parts(self.disk).is_none() && self.steward.ledger.is_abandoned(self.disk, &self.node)
     }
 
     async fn take(&self, step: Step, all: &[Self]) -> Result {
@@ -222,6 +230,9 @@ impl Visit<'_> {
 
         let turn = self.lock_node().await;
         let node = self.cx.api::<Node>().get(&ObjectKey::cluster_scoped(self.node.clone())).await?;
+        if node.is_none() && ledger.node(&self.node).is_some() {
+            return Err(Error::stale("the cache has yet to say what the deleted Node had mounted"));
+        }
         let Some(reprieve) = self.reprieve(node.as_ref()) else { return Err(Error::stale("the disk is mounted")) };
         if !reprieve.is_zero() {
             self.vigil.lock().unwanted_since.entry(self.node.clone()).or_insert_with(Instant::now);
@@ -233,6 +244,11 @@ impl Visit<'_> {
         }
         self.unlist(node.as_ref()).await?;
         drop(turn);
+        if self.is_only_remembered() {
+            ledger.write_off(self.disk, &self.node);
+            // No object changes, so nothing else would tell a pod that waits for the disk.
+            self.cx.wake_after(Duration::ZERO);
+        }
         match self.attachment.as_ref().filter(|attachment| !attachment.meta.is_terminating()) {
             Some(attachment) => self.cx.api::<VolumeAttachment>().delete(&attachment.meta, Deletion::default()).await,
             None => Ok(()),

@@ -85,6 +85,11 @@ impl Inventory {
         }
         let mut volumes = self.volumes.indexed(PersistentVolume::naming_claim(&claim.meta.key()));
         volumes.extend(self.volumes.indexed(PersistentVolume::free_in(claim.storage_class())));
+        // A volume that has lost its `claimRef`, as by `kubectl replace`, still holds the data of the claim that names it.
+        volumes.retain(|volume| {
+            let naming = || self.claims.indexed(PersistentVolumeClaim::naming_volume(&volume.meta.name));
+            !volume.is_free() || !naming().iter().any(|owner| owner.was_bound())
+        });
         Prospects { volumes, classes: self.classes.all() }
     }
 

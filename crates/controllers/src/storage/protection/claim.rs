@@ -2,8 +2,6 @@
 //!
 //! A key is a namespace, so that one live list of its pods clears all the claims that are waiting.
 
-use std::time::Duration;
-
 use futures::future::join_all;
 use serde::Serialize;
 use shoal_runtime::{
@@ -14,11 +12,8 @@ use super::{Duty, Protected, settle};
 use crate::{
     Settings,
     kinds::PersistentVolumeClaim,
-    storage::{WithSpec, beside, names_claim, owns_claim},
+    storage::{RECHECK, WithSpec, beside, names_claim, owns_claim},
 };
-
-/// A pod that only the live list showed may come and go with no trigger, if a watch is lost meanwhile.
-const RECHECK: Duration = Duration::from_secs(10);
 
 /// How many claims one reconcile writes, all at once. The live list that cleared them is thus never old.
 const BATCH: usize = 128;

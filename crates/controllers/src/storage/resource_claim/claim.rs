@@ -6,7 +6,7 @@ use shoal_runtime::{Context, Deletion, Meta, ObjectKey, Patch, Resource, Result,
 use super::{ResourceClaims, is_done};
 use crate::{
     kinds::{ResourceClaim, resource_claim::Consumer},
-    storage::beside,
+    storage::{RECHECK, beside},
 };
 
 /// The scheduler's mark on a claim that it has allocated.
@@ -60,7 +60,10 @@ impl ResourceClaims {
         let key = beside(claim, &consumer.name);
         Ok(match self.pods.get(&key).filter(|pod| pod.meta.uid == consumer.uid) {
             Some(pod) => !is_done(&pod),
-            None => cx.api::<Pod>().get(&key).await?.is_some_and(|pod| pod.meta.uid == consumer.uid && !is_done(&pod)),
+            None => {
+                cx.wake_after(RECHECK);
+                cx.api::<Pod>().get(&key).await?.is_some_and(|pod| pod.meta.uid == consumer.uid && !is_done(&pod))
+            }
         })
     }
 
