@@ -17,6 +17,8 @@ pub fn tests() -> Vec<Test> {
         a_dependent_s_own_finalizer_sets_its_policy,
         an_owner_in_another_namespace_does_not_count,
         a_cluster_scoped_dependent_cannot_have_a_namespaced_owner,
+        // Each of its deletions lists every kind, and waits on those that other tests have broken.
+        #[alone]
         cluster_scoped_owners_reach_every_namespace,
         custom_resources_own_and_are_owned,
         an_owner_of_an_unknown_kind_or_version_keeps_its_dependent,

@@ -49,8 +49,8 @@ pub mod prelude {
     pub use crate::{BEHAVIOR_ANNOTATION, Cascade, consistently, eventually, eventually_within, status_code, tests};
 }
 
-/// Tests mostly wait, so this many fit on even two cores. `--test-threads` overrides it.
-const CONCURRENT_TESTS: usize = 24;
+/// Tests mostly wait, so this many fit on even two cores. Twice as many saturate the API server. `--test-threads` overrides it.
+const CONCURRENT_TESTS: usize = 10;
 /// Ends a test that hangs outside any wait of its own. Several failed waits in a row would still fit.
 const TEST_TIMEOUT: Duration = Duration::from_secs(300);
 

@@ -157,9 +157,10 @@ async fn a_custom_controller_needs_a_scale(t: Context) -> Result<()> {
     run_pods(&t, 3, controlled_by(&widget)).await?;
     t.create(budget("web", json!({"maxUnavailable": 2}))).await?;
     // Stock fails until it next looks for new kinds, and then waits for a change.
-    let mut nudges = 0..;
+    let started = std::time::Instant::now();
     eventually("the scale is found", || {
-        let nudge = json!({"metadata": {"annotations": {"nudge": format!("{:?}", nudges.next())}}});
+        // Only now and then, since each makes the status that is under way conflict.
+        let nudge = json!({"metadata": {"annotations": {"nudge": (started.elapsed().as_secs() / 3).to_string()}}});
         async {
             let budget = t.patch("pdb", "web", nudge).await?;
             ensure!(budget["status"]["expectedPods"] == 4, "{}", budget["status"]);

@@ -102,6 +102,7 @@ async fn a_refused_pod_is_reported_and_retried_slowly(t: Context) -> Result<()> 
         assert_eq!(t.wait_event(kind, set.name(), "FailedCreate").await?["type"], "Warning");
 
         t.patch(kind, set.name(), json!({"spec": {"replicas": 1}})).await?;
+        t.wait_for(kind, set.name(), |set| set["status"]["observedGeneration"] == 2).await?;
         t.create(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": account}})).await?;
         t.wait_for(kind, set.name(), |set| set["status"]["replicas"] == 1 && set["status"]["conditions"].is_null())
             .await?;
