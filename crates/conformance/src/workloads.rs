@@ -67,11 +67,11 @@ pub fn bare_pod(origin: &str, name: &str, version: u32) -> Value {
     template.with(json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}}))
 }
 
-/// A StatefulSet's claim templates.
+/// A StatefulSet's claim templates. They name a volume, since a claim that looks for one gets an Event every 15 s.
 pub fn claim_templates() -> Value {
     json!([{
         "metadata": {"name": "data"},
-        "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}},
+        "spec": {"volumeName": "absent", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}},
     }])
 }
 
