@@ -41,7 +41,8 @@ async fn a_pod_condition_can_be_ignored_or_fatal(t: Context) -> Result<()> {
     for name in ["DisruptionTarget", "Misconfigured"] {
         last = wait_running(&t, 1).await?.remove(0);
         let mut conditions = last["status"]["conditions"].as_array().cloned().unwrap_or_default();
-        conditions.push(json!({"type": name, "status": "True"}));
+        // With no time, the disruption controller would take it for stale, and clear it.
+        conditions.push(json!({"type": name, "status": "True", "lastTransitionTime": hours_ago(0)}));
         t.patch_status("pod", last.name(), json!({"status": {"conditions": conditions}})).await?;
         fail_long_ago(&t, &last, 1).await?;
     }
