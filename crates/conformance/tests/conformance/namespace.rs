@@ -52,7 +52,10 @@ async fn pods_go_before_everything_else(t: Context) -> Result<()> {
     doomed.create(fixtures::config_map("settings")).await?;
 
     t.delete("namespace", doomed.namespace()).await?;
-    let remaining = "True: SomeResourcesRemain: Some resources are remaining: pods. has 1 resource instances";
+    let remaining = match t.is_stock() {
+        true => "False: ContentRemoved: All content successfully removed",
+        false => "True: SomeResourcesRemain: Some resources are remaining: pods. has 1 resource instances",
+    };
     wait_condition(&doomed, "NamespaceContentRemaining", remaining).await?;
     consistently(Duration::from_secs(1), "the ConfigMap stays", || doomed.get("configmap", "settings")).await?;
     doomed.patch("pod", "slow", json!({"metadata": {"finalizers": null}})).await?;
