@@ -31,7 +31,9 @@ const CAST: [(&str, &str, &str); 11] = [
 pub fn script(seed: u64) -> Vec<Step> {
     let mut rng = Rng::with_seed(seed);
     let mut subjects: Vec<_> = (CAST.into_iter())
-        .map(|(controller, kind, name)| (controller, Subject { kind, name, rng: rng.fork(), created: None }))
+        .map(|(controller, kind, name)| {
+            (controller, Subject { kind, name, rng: rng.fork(), created: None, has_claims: None })
+        })
         .filter_map(|(controller, subject)| is_chosen(controller).then_some(subject))
         .collect();
     (0..STEPS).map(|_| Step::of(subjects.iter_mut().filter_map(Subject::next))).collect()
@@ -41,6 +43,8 @@ struct Subject {
     kind: &'static str,
     name: &'static str,
     rng: Rng,
+    /// The first choice stands, since no manager can add a volume to the orphans that a new StatefulSet adopts.
+    has_claims: Option<bool>,
     /// The object as it was created, while it exists.
     created: Option<Value>,
 }
@@ -87,7 +91,7 @@ impl Subject {
                 "podManagementPolicy": self.one_of(["OrderedReady", "Parallel"]),
                 "updateStrategy": self.stateful_strategy(),
                 "revisionHistoryLimit": self.one_of([0, 1, 10]),
-                "volumeClaimTemplates": self.rng.bool().then(claim_templates),
+                "volumeClaimTemplates": self.has_claims.get_or_insert(self.rng.bool()).then(claim_templates),
             }),
             "DaemonSet" => {
                 json!({"updateStrategy": self.daemon_strategy(), "revisionHistoryLimit": self.one_of([0, 1, 10])})
