@@ -11,7 +11,7 @@ use shoal_runtime::{Cache, Context, Deletion, Error, EventType, Meta, OwnerRefer
 use super::{
     Workload,
     claim::{candidates, claim},
-    templates::{SENT_TEMPLATE, confirm_all_known, template_hash},
+    templates::{SENT_TEMPLATE, confirm_all_known, lost_collisions, template_hash},
 };
 use crate::kinds::{ControllerRevision, RevisionData};
 
@@ -52,7 +52,10 @@ impl History {
         let mut earlier = claim(cx, set, candidates(cache, set.meta())).await?;
         earlier.sort_by(|a, b| age(a).cmp(&age(b)));
         let (mut latest, collision_count) = match best_match(&earlier, &data) {
-            Some(at) => (earlier.remove(at), set.collision_count()),
+            Some(at) => {
+                let count = lost_collisions(data.json(), set.collision_count(), &earlier[at].meta);
+                (earlier.remove(at), count.unwrap_or(set.collision_count()))
+            }
             None => Box::pin(create(set, &data, &earlier, cache, cx)).await?,
         };
         let number = next_number(earlier.iter().filter(|revision| !holds(revision, &data)));

@@ -22,6 +22,15 @@ pub(super) fn template_hash(json: &str, collision_count: i32) -> Text {
     hash.to_string().bytes().map(|digit| char::from(DIGITS[usize::from(digit - b'0')])).collect()
 }
 
+/// The collision count under which `child` was named, if that is a little above the `stored` one. The status that told
+/// of the collision may have met a conflict.
+pub(super) fn lost_collisions(json: &str, stored: i32, child: &Meta) -> Option<i32> {
+    const MOST_LOST: usize = 8;
+    let hash = child.name.rsplit('-').next()?;
+    let count = (stored..=i32::MAX).take(MOST_LOST).find(|&count| template_hash(json, count) == hash)?;
+    (count > stored).then_some(count)
+}
+
 /// Checks with a live read that `owner` has no child beyond `known`. A match that the cache does not show yet may have
 /// another name, and a second one would restart every pod.
 pub(super) async fn confirm_all_known<C: Resource>(cx: &Context, owner: &impl Workload, known: &[Arc<C>]) -> Result {
@@ -32,5 +41,16 @@ pub(super) async fn confirm_all_known<C: Resource>(cx: &Context, owner: &impl Wo
     match live.iter().any(|child| is_ours(child.meta()) && !is_known(child.meta())) {
         true => Err(Error::stale("the cache lacks one of the workload's revisions")),
         false => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_tells_of_collisions_that_the_status_missed() {
+        let child = Meta { name: format!("web-{}", template_hash("{}", 2)).into(), ..Meta::default() };
+        assert_eq!([0, 2, 3].map(|stored| lost_collisions("{}", stored, &child)), [Some(2), None, None]);
     }
 }

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use super::{annotations, template};
-use crate::kinds::{Deployment, ReplicaSet};
+use crate::{
+    kinds::{Deployment, ReplicaSet},
+    workloads::templates::lost_collisions,
+};
 
 pub(super) struct Family<'a> {
     pub deployment: &'a Deployment,
@@ -32,7 +35,13 @@ impl<'a> Family<'a> {
     pub fn new(deployment: &'a Deployment, mut sets: Vec<Arc<ReplicaSet>>) -> Self {
         sets.sort_by(|a, b| age(a).cmp(&age(b)));
         let new = template::find(&deployment.spec.template, &sets).map(|at| sets.remove(at));
-        Self { deployment, new, old: sets, collision_count: deployment.status.collision_count }
+        let stored = deployment.status.collision_count;
+        let mut family = Self { deployment, new, old: sets, collision_count: stored };
+        if let Some(new) = family.new.as_ref().filter(|_| family.unrecorded_revision().is_some()) {
+            let template = deployment.spec.template.raw().get();
+            family.collision_count = lost_collisions(template, stored.unwrap_or(0), &new.meta).or(stored);
+        }
+        family
     }
 
     /// The old sets, oldest first, and then the new one.
