@@ -8,6 +8,7 @@ mod kinds;
 mod lifecycle;
 mod network;
 mod nodes;
+mod pods;
 mod policy;
 mod quantity;
 mod registry;

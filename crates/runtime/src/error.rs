@@ -59,6 +59,11 @@ impl Error {
         matches!(self.remedy, Remedy::BackOff)
     }
 
+    /// Whether the server turned this very request down, as a policy does. It changed nothing, and others may pass.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self.code(), Some(400 | 403 | 422))
+    }
+
     /// The API server's answer, if that is the cause.
     pub fn status(&self) -> Option<&Status> {
         match &self.cause {

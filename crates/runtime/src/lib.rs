@@ -14,7 +14,7 @@ mod error;
 mod fair;
 mod informer;
 pub mod kinds;
-mod metrics;
+pub mod metrics;
 mod object;
 pub mod ops;
 mod wire;
@@ -22,7 +22,7 @@ mod write;
 
 pub use cache::{Cache, Change, Term};
 pub use client::{ApiError, Client, ClientOptions, ConnectError, Permission, PreflightError, Query, Status};
-pub use controller::{Context, Controller, Key, Keys, Memory, Registration, Scope, Setup};
+pub use controller::{Context, Controller, Key, Keys, Memory, Registration, Scope, Setup, Tenure};
 pub use discovery::{ApiResource, Catalog, Discovery};
 pub use engine::{Engine, EngineError, EngineOptions, EngineStatus, Handoff, Versions};
 pub use error::{Error, Result};

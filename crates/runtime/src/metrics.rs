@@ -2,9 +2,8 @@
 
 use std::sync::LazyLock;
 
-use prometheus::{
-    HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, core::Collector,
-};
+use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntGauge, Opts, core::Collector};
+pub use prometheus::{IntCounterVec, IntGaugeVec};
 
 /// Stock's: powers of ten, from 10 ns to 10 s.
 const QUEUE_BUCKETS: [f64; 10] = [1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 0.01, 0.1, 1.0, 10.0];
@@ -46,11 +45,13 @@ pub(crate) static REQUEST_LIMIT: LazyLock<IntGauge> = LazyLock::new(|| {
 pub(crate) static EVENTS_DROPPED: LazyLock<IntCounter> =
     LazyLock::new(|| register(IntCounter::new("shoal_events_dropped_total", "Events that were not written.")));
 
-fn counters(name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
+/// Exports a family of counters. Call it once for each name.
+pub fn counters(name: &'static str, help: &str, labels: &[&'static str]) -> IntCounterVec {
     register(IntCounterVec::new(Opts::new(name, help), labels))
 }
 
-fn gauges(name: &str, help: &str, labels: &[&str]) -> IntGaugeVec {
+/// Exports a family of gauges. Call it once for each name.
+pub fn gauges(name: &'static str, help: &str, labels: &[&'static str]) -> IntGaugeVec {
     register(IntGaugeVec::new(Opts::new(name, help), labels))
 }
 
@@ -59,7 +60,7 @@ fn queue_histograms(name: &str, help: &str) -> HistogramVec {
 }
 
 fn register<M: Collector + Clone + 'static>(metric: prometheus::Result<M>) -> M {
-    let metric = metric.expect("the names and labels in this file are valid");
+    let metric = metric.expect("names and labels are constants, and valid");
     if let Err(error) = prometheus::register(Box::new(metric.clone())) {
         tracing::warn!(%error, "a metric is not exported");
     }

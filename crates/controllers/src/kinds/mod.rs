@@ -7,6 +7,7 @@ mod cron_job;
 mod csi_driver;
 pub(crate) mod daemon_set;
 mod deployment;
+pub(crate) mod devices;
 pub(crate) mod disruption_budget;
 pub(crate) mod endpoint_slice;
 pub(crate) mod endpoints;

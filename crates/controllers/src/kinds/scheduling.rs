@@ -2,10 +2,10 @@
 
 use std::cmp::Ordering;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use shoal_runtime::{
     Text, TextMap,
-    kinds::{Node, Taint},
+    kinds::{Node, Toleration},
 };
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -52,16 +52,6 @@ struct Requirement {
     values: Vec<Text>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Toleration {
-    pub key: Text,
-    pub operator: Text,
-    pub value: Text,
-    pub effect: Text,
-    pub toleration_seconds: Option<i64>,
-}
-
 impl Constraints {
     /// Whether the node name, the node selector and the required affinity all allow `node`. Taints are another matter.
     pub fn select(&self, node: &Node) -> bool {
@@ -94,20 +84,6 @@ impl Requirement {
             "Lt" => order() == Some(Ordering::Less),
             _ => false,
         }
-    }
-}
-
-impl Toleration {
-    /// Whether it applies to `taint`. An empty key or effect applies to all.
-    pub fn tolerates(&self, taint: &Taint) -> bool {
-        let accepts_value = match self.operator.as_str() {
-            "Exists" => true,
-            "Equal" | "" => self.value == taint.value,
-            _ => false,
-        };
-        (self.key.is_empty() || self.key == taint.key)
-            && (self.effect.is_empty() || self.effect == taint.effect)
-            && accepts_value
     }
 }
 
@@ -149,19 +125,5 @@ mod tests {
         let named = |name: &str| json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]});
         assert!(selects(json!([named("b"), named("a")])));
         assert!(!selects(json!([named("b"), {}])) && !selects(Value::Null));
-    }
-
-    #[test]
-    fn a_toleration_matches_on_key_value_and_effect() {
-        let taint = Taint { key: "k".into(), value: "v".into(), effect: "NoSchedule".into(), time_added: None };
-        for (toleration, expected) in [
-            (json!({"operator": "Exists"}), true),
-            (json!({"key": "k", "value": "v"}), true),
-            (json!({"key": "k", "operator": "Equal"}), false),
-            (json!({"key": "other", "operator": "Exists"}), false),
-            (json!({"operator": "Exists", "effect": "NoExecute"}), false),
-        ] {
-            assert_eq!(Toleration::deserialize(&toleration).unwrap().tolerates(&taint), expected, "{toleration}");
-        }
     }
 }

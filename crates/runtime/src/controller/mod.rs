@@ -5,6 +5,7 @@ mod memory;
 mod queue;
 mod runner;
 mod setup;
+mod tenure;
 
 use std::{fmt::Display, hash::Hash};
 
@@ -13,6 +14,7 @@ pub use memory::Memory;
 pub(crate) use setup::Assembly;
 pub use setup::{Keys, Registration, Setup};
 use shoal_sharding::{Class, Layout, Role, Shard, ShardSet, Slot};
+pub use tenure::Tenure;
 
 use crate::{ObjectKey, Result, cache::Coverage};
 

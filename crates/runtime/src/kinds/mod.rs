@@ -8,16 +8,18 @@ mod node;
 mod pod;
 mod resource_claim;
 mod volume;
+mod taint;
 
 use bytes::Bytes;
 pub use demands::{ContainerDemands, Demands, Requirements, Resizing, Stage};
 use jiff::Timestamp;
 pub use lease::Lease;
 pub use metadata::Metadata;
-pub use node::{Node, Taint};
+pub use node::Node;
 pub use pod::{ClaimVolume, Container, ContainerPort, Exit, Phase, Pod, RestartPolicy};
 pub use resource_claim::{ClaimOrigin, PodResourceClaim};
 pub use volume::{AttachedVolume, FibreChannel, InlineSource, InlineVolume, Iscsi};
+pub use taint::{Taint, Toleration};
 
 use crate::{Condition, Meta, OwnerReference, Text, Truth, Uid, Version, wire::pb};
 

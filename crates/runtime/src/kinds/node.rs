@@ -1,9 +1,9 @@
 //! The slim Node, which every worker keeps for the whole cluster.
 
 use jiff::Timestamp;
-use serde::Serialize;
 
 use super::AttachedVolume;
+use super::Taint;
 use crate::{
     Condition, Decode, Kind, Meta, Object, Resource, Term, Text, Truth,
     wire::{DecodeError, Payload, Wire, pb},
@@ -18,30 +18,18 @@ pub struct Node {
     pub unschedulable: bool,
     /// The taints.
     pub taints: Vec<Taint>,
+    /// The address ranges of its pods, one for each IP family.
+    pub pod_cidrs: Vec<Text>,
     /// The conditions.
     pub conditions: Vec<Condition>,
+    /// When the kubelet last posted `Ready`, by its own clock. Compare it only for equality.
+    pub heartbeat: Option<Timestamp>,
     /// `status.allocatable.cpu`, as a quantity's text. Empty when the node reports none.
     pub allocatable_cpu: Text,
     /// The volumes that the kubelet may mount.
     pub volumes_attached: Box<[AttachedVolume]>,
     /// The names of those that it has mounted, or is about to.
     pub volumes_in_use: Box<[Text]>,
-}
-
-/// A Node's taint. It can be written back without loss.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Taint {
-    /// The key.
-    pub key: Text,
-    /// The value, often empty.
-    #[serde(skip_serializing_if = "Text::is_empty")]
-    pub value: Text,
-    /// `NoSchedule`, `PreferNoSchedule` or `NoExecute`.
-    pub effect: Text,
-    /// When the taint was added.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub time_added: Option<Timestamp>,
 }
 
 impl Node {
@@ -84,13 +72,16 @@ impl Decode for Node {
         };
         let condition =
             |it: &pb::NodeCondition| super::condition(&it.r#type, &it.status, &it.reason, it.last_transition_time);
+        let ready = status.conditions.iter().find(|it| it.r#type == "Ready");
         let cpu =
             status.allocatable.into_iter().find(|amount| amount.resource == "cpu").and_then(|amount| amount.quantity);
         Ok(Self {
             meta: super::meta(node.metadata),
             unschedulable: spec.unschedulable,
             taints: spec.taints.iter().map(taint).collect(),
+            pod_cidrs: spec.pod_cidrs.iter().map(Text::from).collect(),
             conditions: status.conditions.iter().map(condition).collect(),
+            heartbeat: ready.and_then(|ready| super::time(ready.last_heartbeat_time)),
             allocatable_cpu: cpu.unwrap_or_default().text.into(),
             volumes_attached: status.volumes_attached.iter().map(AttachedVolume::decode).collect(),
             volumes_in_use: status.volumes_in_use.iter().map(super::text).collect(),

@@ -22,6 +22,8 @@ pub struct Pod {
     pub node_name: Text,
     /// The one node that its required affinity asks for by name, as a daemon pod's does. Empty if there is none.
     pub requested_node: Text,
+    /// The tolerations that can apply to a `NoExecute` taint, in their order.
+    pub eviction_tolerations: Arc<[super::Toleration]>,
     /// The volumes that name a PersistentVolumeClaim.
     pub claim_volumes: Vec<ClaimVolume>,
     /// The other volumes that need something of a controller.
@@ -207,6 +209,7 @@ impl Decode for Pod {
             start_time: super::time(status.start_time),
             node_name: spec.node_name.into(),
             requested_node: spec.affinity.and_then(requested_node).unwrap_or_default(),
+            eviction_tolerations: super::taint::eviction_tolerations(&spec.tolerations),
             claim_volumes: claim_volumes(&spec.volumes),
             inline_volumes: spec.volumes.iter().filter_map(InlineVolume::decode).collect(),
             resource_claims: spec.resource_claims.iter().map(|it| PodResourceClaim::decode(it, &status)).collect(),

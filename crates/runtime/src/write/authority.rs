@@ -51,7 +51,7 @@ struct DoubtfulName {
 #[derive(Clone)]
 pub(crate) struct Grant {
     pub(crate) shard: Shard,
-    pub(super) ended: CancellationToken,
+    pub(crate) ended: CancellationToken,
 }
 
 impl Grant {

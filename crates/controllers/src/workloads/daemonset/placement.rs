@@ -1,12 +1,12 @@
 //! Which nodes a DaemonSet's pods belong on, and how a pod is tied to its node.
 
 use serde_json::{Value, json};
-use shoal_runtime::{Text, kinds::Node};
-
-use crate::kinds::{
-    DaemonSet,
-    scheduling::{Constraints, Toleration},
+use shoal_runtime::{
+    Text,
+    kinds::{Node, Toleration},
 };
+
+use crate::kinds::{DaemonSet, scheduling::Constraints};
 
 /// The taints that say that a node is in trouble or drained, which is no reason for it to go without its daemons.
 const ALWAYS_TOLERATED: [(&str, &str); 6] = [
