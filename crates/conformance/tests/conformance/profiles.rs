@@ -32,4 +32,5 @@ pub static TUNED: Profile = Profile {
         "--endpoint-updates-batch-period=1s".into(),
         "--endpointslice-updates-batch-period=1s".into(),
     ]),
+    ..Profile::PLAIN
 };

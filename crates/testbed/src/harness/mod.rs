@@ -56,7 +56,7 @@ const TEST_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Lists the tests of a module. Each is an `async fn(Context) -> anyhow::Result<()>`.
 ///
-/// `#[alone]` or `#[shoal_only]` before a name calls the method of [`Test`](crate::harness::Test) of that name.
+/// `#[alone]`, `#[shoal_only]` or `#[slow]` before a name calls the method of [`Test`](crate::harness::Test) of that name.
 #[macro_export]
 macro_rules! tests {
     ($($(#[$option:ident])* $test:ident),* $(,)?) => {
@@ -71,6 +71,7 @@ pub struct Test {
     name: String,
     alone: bool,
     shoal_only: bool,
+    slow: bool,
     profile: Option<&'static Profile>,
     body: Body,
 }
@@ -86,6 +87,7 @@ impl Test {
             name,
             alone: false,
             shoal_only: false,
+            slow: false,
             profile: None,
             body: Box::new(|context| body(context).boxed_local()),
         }
@@ -101,6 +103,12 @@ impl Test {
     #[must_use]
     pub fn shoal_only(self) -> Self {
         Self { shoal_only: true, ..self }
+    }
+
+    /// Runs it only under `--ignored` or `--include-ignored`.
+    #[must_use]
+    pub fn slow(self) -> Self {
+        Self { slow: true, ..self }
     }
 
     fn profile(&self) -> &'static Profile {
@@ -147,7 +155,8 @@ fn try_run(setup: Setup, mut tests: Vec<Test>) -> Result<ExitCode> {
     for suite in suites {
         for test in tests.extract_if(.., |test| test.profile().name == suite.profile.name) {
             let (index, suite, runtime) = (trials.len(), suite.clone(), runtime.handle().clone());
-            let (name, is_ignored) = (test.name.clone(), test.shoal_only && manager != Some(ManagerKind::Shoal));
+            let is_ignored = test.slow || (test.shoal_only && manager != Some(ManagerKind::Shoal));
+            let name = test.name.clone();
             let trial = Trial::test(name, move || Ok(runtime.block_on(suite.run(index, test))?));
             trials.push(trial.with_ignored_flag(is_ignored));
         }

@@ -1,5 +1,7 @@
 //! The flags of a shared cluster and its manager.
 
+use std::time::Duration;
+
 use anyhow::Result;
 
 use super::Test;
@@ -18,6 +20,8 @@ pub struct Profile {
     pub runtime_config: &'static [&'static str],
     /// More flags for the API server.
     pub api_server_args: &'static [&'static str],
+    /// How often the nodes renew their Leases.
+    pub heartbeat: Duration,
     /// More flags for stock, or for every worker. It may write files into the cluster's directory.
     pub manager_args: fn(&Cluster) -> Result<Vec<String>>,
 }
@@ -29,6 +33,7 @@ impl Profile {
         feature_gates: &[],
         runtime_config: &[],
         api_server_args: &[],
+        heartbeat: Duration::from_secs(10),
         manager_args: |_| Ok(Vec::new()),
     };
 

@@ -55,7 +55,8 @@ impl Stage {
         let options = ClusterOptions { audit: Audit::Writes, api_server_args, ..ClusterOptions::default() };
         let cluster = Cluster::start(options).await?;
         let args = profile.manager_flags(&cluster)?;
-        let nodes = Nodes::start(&cluster, NodesOptions::default()).await?;
+        let nodes =
+            Nodes::start(&cluster, NodesOptions { heartbeat: profile.heartbeat, ..NodesOptions::default() }).await?;
         let manager = match (binary, manager) {
             (Some(binary), _) => {
                 let options = FleetOptions { worker_args: args, ..FleetOptions::new(binary) };
