@@ -63,6 +63,10 @@ const CONTROLLERS: &[Entry] = entries![
     Entry { name: "endpoints", register: crate::network::endpoints::register },
     Entry { name: "endpointslice", register: crate::network::endpointslice::register },
     Entry { name: "endpointslice-mirroring", register: crate::network::mirroring::register },
+    Entry { name: "endpoints", alias: "endpoint", register: crate::network::endpoints::register },
+    Entry { name: "endpointslice", alias: "endpointslice", register: crate::network::endpointslice::register },
+    Entry { name: "endpointslice-mirroring", alias: "endpointslicemirroring", register: crate::network::mirroring::register },
+    Entry { name: "service-cidr", register: crate::network::service_cidr::register },
 
     // Policy
     Entry { name: "disruption", register: crate::policy::disruption::register },
@@ -87,6 +91,10 @@ const CONTROLLERS: &[Entry] = entries![
     Entry { name: "ephemeral-volume", register: crate::storage::ephemeral::register },
     Entry { name: "resourceclaim", register: crate::storage::resource_claim::register },
     Entry { name: "selinux-warning", register: crate::storage::selinux::register },
+    Entry { name: "node-lifecycle", alias: "nodelifecycle", register: crate::nodes::node_lifecycle::register },
+    Entry { name: "taint-eviction", register: crate::nodes::taint_eviction::register },
+    Entry { name: "node-ipam", register: crate::nodes::node_ipam::register },
+    Entry { name: "ttl", register: crate::nodes::ttl::register },
 
     // Identity
     Entry { name: "serviceaccount", register: crate::identity::service_account::register },

@@ -70,6 +70,10 @@ macro_rules! roles {
 roles! {
     /// Collects cluster-scoped dependents.
     GarbageCollector = "garbage-collector",
+    /// Does the small chores that need no key, such as approving certificates and aggregating ClusterRoles.
+    Housekeeping = "housekeeping",
+    /// Gives each Node the address ranges of its pods.
+    NodeIpam = "node-ipam",
     /// Watches over the health of Nodes.
     NodeLifecycle = "node-lifecycle",
     /// Keeps the cluster's finished pods below a threshold.

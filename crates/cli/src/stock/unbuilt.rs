@@ -4,10 +4,6 @@ use shoal_controllers::{CATALOG, is_built, settings::Gate};
 
 /// Each controller, with how the names of its flags start.
 const FLAGS: &[(&str, &[&str])] = &[
-    // node-lifecycle watches heartbeats only once there is an eviction for them to lead to.
-    ("taint-eviction", &["node-monitor-", "node-startup-", "node-eviction-", "secondary-node-"]),
-    ("taint-eviction", &["unhealthy-zone-", "large-cluster-"]),
-    ("node-ipam", &["allocate-node-cidrs", "cluster-cidr", "service-cluster-ip-range", "node-cidr-mask-size"]),
     ("persistentvolume-binder", &["enable-dynamic-provisioning", "pvclaimbinder-"]),
     ("persistentvolume-attach-detach", &["attach-detach-", "disable-attach-detach-", "disable-force-detach-"]),
     ("ephemeral-volume", &["concurrent-ephemeralvolume-"]),

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
+use ipnet::IpNet;
 use shoal_runtime::Text;
 use smol_str::ToSmolStr;
 
@@ -16,6 +17,11 @@ pub(super) fn canonical(text: &Text) -> Option<(AddressType, Text)> {
     let ip = text.parse().ok().or_else(|| without_padding(text).parse::<IpAddr>().ok())?;
     let ip = ip.to_canonical();
     Some((if ip.is_ipv4() { AddressType::IPv4 } else { AddressType::IPv6 }, ip.to_smolstr()))
+}
+
+/// A range in CIDR notation.
+pub(crate) fn parse_range(text: &str) -> Option<IpNet> {
+    text.parse().or_else(|_| without_padding(text).parse()).ok()
 }
 
 /// Drops each number's leading zeros, which to Kubernetes never mean octal.

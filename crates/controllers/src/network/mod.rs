@@ -3,8 +3,9 @@
 mod backends;
 pub(crate) mod endpoints;
 pub(crate) mod endpointslice;
-mod ip;
+pub(crate) mod ip;
 pub(crate) mod mirroring;
+pub(crate) mod service_cidr;
 mod slices;
 mod subsets;
 #[cfg(test)]

@@ -1,3 +1,24 @@
-//! Controllers that look after Nodes.
+//! Controllers that look after Nodes, and take pods off those that they may not stay on.
 
+mod eviction;
+pub(crate) mod node_ipam;
 pub(crate) mod node_lifecycle;
+pub(crate) mod taint_eviction;
+#[cfg(test)]
+mod testing;
+pub(crate) mod ttl;
+
+use shoal_runtime::{Context, EventType, ObjectKey, Resource, kinds::Node};
+
+/// Stock's one account for node-lifecycle, node-ipam and taint-eviction.
+const ACCOUNT: Option<&str> = Some("node-controller");
+
+/// The only key of a controller that goes over all Nodes in each reconcile.
+fn all_nodes() -> ObjectKey {
+    ObjectKey::cluster_scoped("nodes")
+}
+
+fn announce_status(cx: &Context, node: &Node, status: &'static str) {
+    let message = format!("Node {} status is now: {status}", node.meta.name);
+    cx.event(Node::KIND, &node.meta, EventType::Normal, status, message);
+}

@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    fmt,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,13 +10,12 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Key, Keys, ObjectKey, Patch, Registration, Resource, Result, Scope, Text,
-    Truth,
+    Cache, Change, Context, Controller, Keys, ObjectKey, Patch, Registration, Result, Scope, Text,
     kinds::{Node, Pod},
 };
-use shoal_sharding::{Shard, Slot};
 
 use super::{ACCOUNT, AT_ONCE, awaits_only_finalizers};
+use crate::pods::{SlotKey, disruption_target};
 
 /// Stock's wait for a missing Node to appear, as it does when its kubelet registers late or anew.
 const QUARANTINE: Duration = Duration::from_secs(40);
@@ -75,15 +73,7 @@ fn is_out_of_service(node: &Node) -> bool {
 fn failure(pod: &Pod, plight: Plight, now: Timestamp) -> Value {
     let mut status = json!({"phase": "Failed", "observedGeneration": pod.meta.generation});
     if plight == Plight::NoNode {
-        let disrupted = pod.condition("DisruptionTarget").filter(|condition| condition.status == Truth::True);
-        status["conditions"] = json!([{
-            "type": "DisruptionTarget",
-            "status": "True",
-            "reason": "DeletionByPodGC",
-            "message": "PodGC: node no longer exists",
-            "observedGeneration": pod.meta.generation,
-            "lastTransitionTime": disrupted.and_then(|condition| condition.since).unwrap_or(now),
-        }]);
+        status["conditions"] = json!([disruption_target(pod, "DeletionByPodGC", "PodGC: node no longer exists", now)]);
     }
     json!({"status": status})
 }
@@ -93,13 +83,13 @@ impl AbandonedPods {
         plight(pod, self.nodes.get(&ObjectKey::cluster_scoped(pod.node_name.clone())).as_deref())
     }
 
-    fn inspect(&self, pod: &Pod, keys: &Keys<PodKey>) {
+    fn inspect(&self, pod: &Pod, keys: &Keys<SlotKey>) {
         if self.plight(pod).is_some() {
-            keys.add(PodKey { pod: pod.meta.key(), slot: pod.meta.locate(Pod::KIND, keys.layout()).slot });
+            keys.add(SlotKey::of_pod(pod, keys.layout()));
         }
     }
 
-    fn on_node_change(&self, change: Change<&Node>, keys: &Keys<PodKey>) {
+    fn on_node_change(&self, change: Change<&Node>, keys: &Keys<SlotKey>) {
         let name = &change.latest().meta.name;
         if change.before().is_none() {
             self.missing_since.lock().remove(name);
@@ -131,10 +121,10 @@ impl Controller for AbandonedPods {
     const NAME: &'static str = "pod-garbage-collector";
     const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
     const SCOPE: Scope = Scope::Keyed(None);
-    type Key = PodKey;
+    type Key = SlotKey;
 
-    async fn reconcile(&self, key: &PodKey, cx: &Context) -> Result {
-        let Some(mut pod) = self.pods.get(&key.pod) else { return Ok(()) };
+    async fn reconcile(&self, key: &SlotKey, cx: &Context) -> Result {
+        let Some(mut pod) = self.pods.get(&key.object) else { return Ok(()) };
         let Some(plight) = self.plight(&pod) else { return Ok(()) };
         let is_due = match plight {
             // The server removes most of these itself, an instant after it marks them.
@@ -150,28 +140,6 @@ impl Controller for AbandonedPods {
             pod = api.patch_status(&pod.meta, Patch::Strategic(failure(&pod, plight, Timestamp::now()))).await?;
         }
         if awaits_only_finalizers(&pod.meta) { Ok(()) } else { api.delete(&pod.meta, AT_ONCE).await }
-    }
-}
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct PodKey {
-    pod: ObjectKey,
-    slot: Slot,
-}
-
-impl Key for PodKey {
-    fn object(&self) -> &ObjectKey {
-        &self.pod
-    }
-
-    fn shard(&self) -> Option<Shard> {
-        Some(self.slot.into())
-    }
-}
-
-impl fmt::Display for PodKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.pod.fmt(f)
     }
 }
 

@@ -1,19 +1,29 @@
-//! Keeps each Node's `NoSchedule` taints and deprecated labels in step with what its kubelet reports.
+//! Notices the Nodes that fail, and says so in their conditions, their taints and their pods.
+//!
+//! It has three parts. This one keeps each Node's taints and deprecated labels in step with its conditions. The
+//! [`monitor`] listens to heartbeats, and decides which Nodes are emptied when. [`readiness`] runs in every slot.
 
+mod heartbeats;
 mod labels;
+mod monitor;
+mod readiness;
 mod taints;
+mod zones;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use shoal_runtime::{Cache, Change, Context, Controller, ObjectKey, Patch, Registration, Result, Scope, kinds::Node};
 use shoal_sharding::Role;
 
+use super::ACCOUNT;
 use crate::Settings;
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register(settings: &Settings) -> Registration {
     Registration::new(|setup| NodeLifecycle {
         nodes: setup.watch(|change: Change<&Node>, keys| keys.add_all(change.after().map(|node| node.meta.key()))),
     })
+    .and(monitor::register(settings.nodes.clone()))
+    .and(readiness::register())
 }
 
 struct NodeLifecycle {
@@ -22,7 +32,7 @@ struct NodeLifecycle {
 
 impl Controller for NodeLifecycle {
     const NAME: &'static str = "node-lifecycle";
-    const ACCOUNT: Option<&'static str> = Some("node-controller");
+    const ACCOUNT: Option<&'static str> = ACCOUNT;
     const SCOPE: Scope = Scope::Role(Role::NodeLifecycle);
     type Key = ObjectKey;
 

@@ -1,8 +1,8 @@
-//! The `NoSchedule` taints that mirror a Node's conditions and its cordon. All other taints belong to others.
+//! The taints that mirror a Node's conditions and its cordon. All other taints belong to others.
 
 use jiff::Timestamp;
 use shoal_runtime::{
-    Truth,
+    Text, Truth,
     kinds::{Node, Taint},
 };
 
@@ -13,9 +13,9 @@ enum Cause {
     Cordon,
 }
 
-const TAINTS: [(&str, Cause); 7] = [
-    ("node.kubernetes.io/not-ready", Cause::Condition("Ready", Truth::False)),
-    ("node.kubernetes.io/unreachable", Cause::Condition("Ready", Truth::Unknown)),
+const NO_SCHEDULE_TAINTS: [(&str, Cause); 7] = [
+    (Taint::NOT_READY, Cause::Condition("Ready", Truth::False)),
+    (Taint::UNREACHABLE, Cause::Condition("Ready", Truth::Unknown)),
     ("node.kubernetes.io/memory-pressure", Cause::Condition("MemoryPressure", Truth::True)),
     ("node.kubernetes.io/disk-pressure", Cause::Condition("DiskPressure", Truth::True)),
     ("node.kubernetes.io/pid-pressure", Cause::Condition("PIDPressure", Truth::True)),
@@ -32,46 +32,92 @@ impl Cause {
     }
 }
 
-/// All the taints that `node` should have, if they differ from those that it has.
+/// All the taints that `node` should have, if they differ from those that it has. This never starts an eviction.
 pub(super) fn corrected(node: &Node, now: Timestamp) -> Option<Vec<Taint>> {
-    let mut taints = None;
-    for (key, cause) in &TAINTS {
+    let mut taints = node.taints.clone();
+    for (key, cause) in &NO_SCHEDULE_TAINTS {
         let is_it = |taint: &Taint| taint.key == *key && taint.effect == NO_SCHEDULE;
-        let present = node.taints.iter().any(is_it);
-        if present != cause.holds(node) {
-            let taints = taints.get_or_insert_with(|| node.taints.clone());
-            if present {
-                taints.retain(|taint| !is_it(taint));
-            } else {
-                let (key, effect) = ((*key).into(), NO_SCHEDULE.into());
-                taints.push(Taint { key, effect, time_added: Some(now), ..Taint::default() });
-            }
+        match (taints.iter().any(is_it), cause.holds(node)) {
+            (true, false) => taints.retain(|taint| !is_it(taint)),
+            (false, true) => taints.push(taint(key, NO_SCHEDULE, Some(now))),
+            _ => {}
         }
     }
-    taints
+    let wanted = eviction_key(node);
+    let is_outdated = |taint: &Taint| is_for_eviction(taint) && Some(taint.key.as_str()) != wanted;
+    if let Some(outdated) = node.taints.iter().find(|taint| is_outdated(taint)) {
+        taints.retain(|taint| !is_outdated(taint));
+        if let Some(key) = wanted.filter(|_| !taints.iter().any(is_for_eviction)) {
+            // Tolerations count from this date, and the node has not recovered since.
+            taints.push(taint(key, Taint::NO_EXECUTE, outdated.time_added));
+        }
+    }
+    (taints != node.taints).then_some(taints)
+}
+
+/// Whether `node` has failed, and its pods have not been given notice. Its `NoSchedule` taint comes first, as the two
+/// writes would conflict.
+pub(super) fn awaits_eviction(node: &Node) -> bool {
+    eviction_key(node).is_some_and(|key| node.taints.iter().any(|taint| taint.key == key))
+        && !node.taints.iter().any(is_for_eviction)
+}
+
+/// The taints of a Node that [awaits eviction](awaits_eviction), with the one that starts it.
+pub(super) fn with_eviction(node: &Node, now: Timestamp) -> Vec<Taint> {
+    let added = eviction_key(node).map(|key| taint(key, Taint::NO_EXECUTE, Some(now)));
+    node.taints.iter().cloned().chain(added).collect()
+}
+
+/// The taints of `node` less any that this controller evicts by, if it has one.
+pub(super) fn without_eviction(node: &Node) -> Option<Vec<Taint>> {
+    let others = || node.taints.iter().filter(|taint| !is_for_eviction(taint)).cloned().collect();
+    node.taints.iter().any(is_for_eviction).then(others)
+}
+
+fn eviction_key(node: &Node) -> Option<&'static str> {
+    match node.condition("Ready")?.status {
+        Truth::True => None,
+        Truth::False => Some(Taint::NOT_READY),
+        Truth::Unknown => Some(Taint::UNREACHABLE),
+    }
+}
+
+fn is_for_eviction(taint: &Taint) -> bool {
+    taint.evicts() && matches!(taint.key.as_str(), Taint::NOT_READY | Taint::UNREACHABLE)
+}
+
+fn taint(key: &'static str, effect: &'static str, time_added: Option<Timestamp>) -> Taint {
+    Taint { key: Text::new_static(key), effect: Text::new_static(effect), time_added, ..Taint::default() }
 }
 
 #[cfg(test)]
 mod tests {
-    use shoal_runtime::Condition;
-
     use super::*;
+    use crate::nodes::testing::{node, second, taint};
 
-    fn taint(key: &str, effect: &str) -> Taint {
-        let key = format!("node.kubernetes.io/{key}").into();
-        Taint { key, effect: effect.into(), time_added: Some(Timestamp::UNIX_EPOCH), ..Taint::default() }
+    #[test]
+    fn our_taints_follow_readiness_and_an_eviction_keeps_its_date() {
+        let foreign = taint("node.kubernetes.io/out-of-service", "NoExecute", None);
+        let mut taints = vec![
+            taint(Taint::NOT_READY, NO_SCHEDULE, Some(1)),
+            taint(Taint::NOT_READY, "NoExecute", Some(2)),
+            foreign.clone(),
+        ];
+        taints = corrected(&Node { taints, ..node("a", Truth::Unknown) }, second(9)).unwrap();
+        let unreachable = |effect, added| taint(Taint::UNREACHABLE, effect, Some(added));
+        assert_eq!(taints, [foreign.clone(), unreachable(NO_SCHEDULE, 9), unreachable("NoExecute", 2)]);
+        assert_eq!(corrected(&Node { taints: taints.clone(), ..node("a", Truth::Unknown) }, second(10)), None);
+        assert_eq!(corrected(&Node { taints, ..node("a", Truth::True) }, second(10)), Some(vec![foreign]));
     }
 
     #[test]
-    fn only_our_own_taints_change() {
-        let (evicting, foreign) = (taint("not-ready", "NoExecute"), taint("out-of-service", NO_SCHEDULE));
-        let mut node = Node {
-            conditions: vec![Condition { name: "Ready".into(), status: Truth::Unknown, ..Condition::default() }],
-            taints: vec![taint("not-ready", NO_SCHEDULE), evicting.clone(), foreign.clone()],
-            ..Node::default()
-        };
-        node.taints = corrected(&node, Timestamp::UNIX_EPOCH).unwrap();
-        assert_eq!(node.taints, [evicting, foreign, taint("unreachable", NO_SCHEDULE)]);
-        assert_eq!(corrected(&node, Timestamp::MAX), None);
+    fn a_correction_starts_no_eviction() {
+        let mut node = node("a", Truth::False);
+        node.taints = corrected(&node, second(1)).unwrap();
+        assert!(awaits_eviction(&node) && without_eviction(&node).is_none());
+        let before = node.taints.clone();
+        node.taints = with_eviction(&node, second(2));
+        assert!(!awaits_eviction(&node) && corrected(&node, second(3)).is_none());
+        assert_eq!(without_eviction(&node), Some(before));
     }
 }

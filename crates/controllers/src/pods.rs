@@ -1,0 +1,58 @@
+//! What the controllers share that act on single pods, whoever owns them.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use shoal_runtime::{Condition, Key, ObjectKey, Resource, Truth, kinds::Pod};
+use shoal_sharding::{Layout, Shard, Slot};
+
+/// A key that names its own slot, which for a pod does not follow from its name.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct SlotKey {
+    pub object: ObjectKey,
+    pub slot: Slot,
+}
+
+impl SlotKey {
+    pub fn of_pod(pod: &Pod, layout: &Layout) -> Self {
+        Self { object: pod.meta.key(), slot: slot_of(pod, layout) }
+    }
+}
+
+impl Key for SlotKey {
+    fn object(&self) -> &ObjectKey {
+        &self.object
+    }
+
+    fn shard(&self) -> Option<Shard> {
+        Some(self.slot.into())
+    }
+}
+
+impl fmt::Display for SlotKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.object.fmt(f)
+    }
+}
+
+pub(crate) fn slot_of(pod: &Pod, layout: &Layout) -> Slot {
+    pod.meta.locate(Pod::KIND, layout).slot
+}
+
+/// The condition that says that the pod is being ended through no fault of its own, if it holds.
+pub(crate) fn disruption(pod: &Pod) -> Option<&Condition> {
+    pod.condition("DisruptionTarget").filter(|condition| condition.status == Truth::True)
+}
+
+/// That condition, as an item of a strategic patch.
+pub(crate) fn disruption_target(pod: &Pod, reason: &str, message: &str, now: Timestamp) -> Value {
+    json!({
+        "type": "DisruptionTarget",
+        "status": "True",
+        "reason": reason,
+        "message": message,
+        "observedGeneration": pod.meta.generation,
+        "lastTransitionTime": disruption(pod).and_then(|condition| condition.since).unwrap_or(now),
+    })
+}
