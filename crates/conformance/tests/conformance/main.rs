@@ -9,7 +9,7 @@ mod identity;
 mod kubectl;
 mod namespace;
 mod network;
-mod node_lifecycle;
+mod nodes;
 mod pod_garbage_collector;
 mod policy;
 mod profiles;
@@ -30,7 +30,7 @@ fn main() -> ExitCode {
         kubectl::tests(),
         namespace::tests(),
         network::tests(),
-        node_lifecycle::tests(),
+        nodes::tests(),
         pod_garbage_collector::tests(),
         policy::tests(),
         replicas::tests(),
