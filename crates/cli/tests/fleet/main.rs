@@ -12,6 +12,7 @@ mod garbage;
 mod kubeadm;
 mod labels;
 mod membership;
+mod nodes;
 mod plan;
 mod rig;
 mod secure_port;
@@ -36,6 +37,7 @@ fn main() -> std::process::ExitCode {
         labels::tests(),
         kubeadm::tests(),
         membership::tests(),
+        nodes::tests(),
         plan::tests(),
         secure_port::tests(),
         security::tests(),
