@@ -93,6 +93,7 @@ const CONTROLLERS: &[Entry] = entries![
     Entry { name: "selinux-warning", register: crate::storage::selinux::register },
     Entry { name: "node-lifecycle", alias: "nodelifecycle", register: crate::nodes::node_lifecycle::register },
     Entry { name: "taint-eviction", register: crate::nodes::taint_eviction::register },
+    Entry { name: "device-taint-eviction", register: crate::nodes::device_taint_eviction::register },
     Entry { name: "node-ipam", register: crate::nodes::node_ipam::register },
     Entry { name: "ttl", register: crate::nodes::ttl::register },
 

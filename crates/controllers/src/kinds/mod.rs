@@ -10,6 +10,7 @@ mod deployment;
 pub(crate) mod devices;
 pub(crate) mod devices;
 pub(crate) mod disruption_budget;
+pub(crate) mod devices;
 pub(crate) mod endpoint_slice;
 pub(crate) mod endpoints;
 mod int_or_percent;

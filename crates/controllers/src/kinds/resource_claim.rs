@@ -1,7 +1,9 @@
 //! The ResourceClaim, which asks for devices.
 
 use serde::{Deserialize, Serialize};
-use shoal_runtime::{Kind, Meta, Object, Resource, Term, Text, Uid};
+use shoal_runtime::{Kind, Meta, Object, Resource, Term, Text, Uid, kinds::Toleration};
+
+use super::devices::in_pool;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
@@ -47,7 +49,25 @@ pub(crate) struct ResourceClaimStatus {
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-pub(crate) struct Allocation {}
+#[serde(default)]
+pub(crate) struct Allocation {
+    devices: DeviceAllocation,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct DeviceAllocation {
+    results: Vec<AllocatedDevice>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct AllocatedDevice {
+    pub driver: Text,
+    pub pool: Text,
+    pub device: Text,
+    pub tolerations: Vec<Toleration>,
+}
 
 /// An entry of `status.reservedFor`. It can be written back without loss.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -71,6 +91,11 @@ impl Consumer {
 }
 
 impl ResourceClaim {
+    /// The devices that it holds.
+    pub fn devices(&self) -> &[AllocatedDevice] {
+        self.status.allocation.as_ref().map_or(&[], |allocation| &allocation.devices.results)
+    }
+
     /// The term that finds the claims that are reserved for a consumer.
     pub fn reserved_for(consumer: &Uid) -> Term {
         Term::new("consumer", &[consumer.as_str()])
@@ -84,6 +109,7 @@ impl Object for ResourceClaim {
 
     fn index(&self, terms: &mut Vec<Term>) {
         terms.extend(self.status.reserved_for.iter().map(|consumer| Self::reserved_for(&consumer.uid)));
+        terms.extend(self.devices().iter().map(|held| in_pool(&held.driver, &held.pool)));
     }
 }
 

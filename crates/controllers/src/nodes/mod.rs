@@ -1,5 +1,6 @@
 //! Controllers that look after Nodes, and take pods off those that they may not stay on.
 
+pub(crate) mod device_taint_eviction;
 mod eviction;
 pub(crate) mod node_ipam;
 pub(crate) mod node_lifecycle;

@@ -1,5 +1,6 @@
 //! The controllers that look after Nodes.
 
+mod devices;
 mod eviction;
 mod health;
 mod ipam;
@@ -14,9 +15,11 @@ use shoal_testbed::harness::prelude::*;
 const NOT_READY: &str = "node.kubernetes.io/not-ready";
 const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
 
-/// Short timers, small zones, and room for 32 nodes.
+/// Short timers, small zones, room for 32 nodes, and device taints.
 static HASTY: Profile = Profile {
     name: "nodes",
+    feature_gates: &["DRADeviceTaints=true"],
+    runtime_config: &["resource.k8s.io/v1alpha3=true"],
     heartbeat: Duration::from_millis(500),
     manager_args: |_| {
         let flags = [
@@ -38,7 +41,7 @@ static HASTY: Profile = Profile {
 };
 
 pub fn tests() -> Vec<Test> {
-    let hasty = [service_cidr::tests(), zones::tests(), health::tests(), ipam::tests(), ttl::tests()];
+    let hasty = [service_cidr::tests(), zones::tests(), health::tests(), devices::tests(), ipam::tests(), ttl::tests()];
     let shared = [eviction::tests(), taints::tests()];
     shared.into_iter().chain(hasty.map(|tests| HASTY.of(tests))).flatten().collect()
 }
