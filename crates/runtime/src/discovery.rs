@@ -7,10 +7,13 @@ use http::{
     header::{ETAG, IF_NONE_MATCH},
 };
 use parking_lot::RwLock;
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use tokio::sync::{Mutex, Notify};
 
-use crate::{ApiError, Client, Kind, Text, client::Request};
+use crate::{
+    ApiError, Client, Kind, Text,
+    client::{JSON, Request},
+};
 
 const ACCEPT: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
 
@@ -114,6 +117,52 @@ impl Discovery {
         let catalog = Arc::new(catalog);
         *self.0.catalog.write() = catalog.clone();
         Ok(catalog)
+    }
+
+    /// Asks the server for the kinds of one version of a group, which need not be the preferred one.
+    pub async fn kinds_in(&self, group: &Text, version: &Text) -> Result<Vec<Kind>, ApiError> {
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct List {
+            resources: Vec<Listed>,
+        }
+        #[derive(Deserialize)]
+        struct Listed {
+            name: Text,
+            kind: Text,
+            namespaced: bool,
+        }
+        let list: List = self.describe("", group, version).await?.unwrap_or_default();
+        let kind = |Listed { name: resource, kind: name, namespaced }| Kind {
+            group: group.clone(),
+            version: version.clone(),
+            name,
+            resource,
+            namespaced,
+        };
+        Ok(list.resources.into_iter().filter(|listed| !listed.name.contains('/')).map(kind).collect())
+    }
+
+    /// Asks the server for the OpenAPI v3 document of one version of a group, which can run to megabytes.
+    pub async fn open_api<T: DeserializeOwned>(&self, group: &Text, version: &Text) -> Result<Option<T>, ApiError> {
+        self.describe("/openapi/v3", group, version).await
+    }
+
+    async fn describe<T: DeserializeOwned>(
+        &self,
+        root: &str,
+        group: &Text,
+        version: &Text,
+    ) -> Result<Option<T>, ApiError> {
+        // The names may be anybody's text, and these would lead to another path.
+        if version.is_empty() || group.starts_with('.') || version.starts_with('.') {
+            return Ok(None);
+        }
+        let api = Kind { group: group.clone(), version: version.clone(), ..Kind::cluster_scoped("", "", "", "") };
+        match self.0.client.exchange(&Request::new(Method::GET, root.to_owned() + &api.path("", "", ""), JSON)).await {
+            Err(error) if error.code() == Some(404) => Ok(None),
+            reply => Ok(Some(reply?.json()?)),
+        }
     }
 
     /// Says that the catalog may be out of date, so that [`AllKinds`](crate::AllKinds) refreshes it soon.

@@ -22,6 +22,13 @@ pub enum Patch {
     Merge(Value),
     /// A strategic merge patch, which only built-in kinds take.
     Strategic(Value),
+    /// A server-side apply, which takes these fields from whoever owns them, and removes the manager's others.
+    Apply {
+        /// The field manager.
+        manager: &'static str,
+        /// Everything beside the type and the metadata, such as `{"status": ...}`.
+        fields: Value,
+    },
 }
 
 /// What becomes of a deleted object's dependents.
@@ -93,13 +100,28 @@ impl<'a, K: Decode> Api<'a, K> {
 
     /// Lists objects as they are now, past the cache and whatever their slot labels.
     pub async fn list(&self, query: &Query) -> Result<Vec<K>> {
+        Ok(self.list_with_version(query).await?.0)
+    }
+
+    /// Like [`Api::list`], with the version as of which the list is complete.
+    pub async fn list_with_version(&self, query: &Query) -> Result<(Vec<K>, Version)> {
         let mut objects = Vec::new();
         let list = async {
             let reply = self.session.env.client.send(&query.list(self.kind, K::WIRE, None)).await?;
             reply.items(|payload| objects.push(K::decode(&payload))).await
         };
-        self.session.read(&query.namespace, list).await?;
-        Ok(objects.into_iter().collect::<Result<_, _>>()?)
+        let version = self.session.read(&query.namespace, list).await?;
+        Ok((objects.into_iter().collect::<Result<_, _>>()?, version))
+    }
+
+    /// Sends a review, such as a SubjectAccessReview, which the server answers and does not store.
+    pub async fn submit(&self, fields: &(impl Serialize + Sync)) -> Result<K> {
+        let meta = Meta::default();
+        let request = self.request(Method::POST, &meta, "").body(JSON, &self.body(&meta, fields))?;
+        let mut write = self.session.begin(&meta.namespace).await?;
+        let reply = self.session.send(&mut write, &request, self.priority(Priority::Normal), &meta.namespace).await;
+        write.in_doubt = false;
+        Ok(K::decode(&reply?)?)
     }
 
     /// Replaces an object. `fields` must hold all of it beside its metadata, or the rest is lost: use
@@ -205,9 +227,15 @@ impl<'a, K: Decode> Api<'a, K> {
     }
 
     async fn patch_subresource(&self, meta: &Meta, subresource: &str, patch: Patch) -> Result<Arc<K>> {
+        let mut request = self.request(Method::PATCH, meta, subresource);
         let (content_type, mut patch) = match patch {
             Patch::Merge(patch) => ("application/merge-patch+json", patch),
             Patch::Strategic(patch) => ("application/strategic-merge-patch+json", patch),
+            Patch::Apply { manager, fields } => {
+                request = request.query("fieldManager", manager).query("force", true);
+                let name = Meta { name: meta.name.clone(), ..Meta::default() };
+                ("application/apply-patch+yaml", serde_json::to_value(self.body(&name, &fields))?)
+            }
         };
         let metadata =
             patch.as_object_mut().and_then(|patch| patch.entry("metadata").or_insert(json!({})).as_object_mut());
@@ -217,8 +245,7 @@ impl<'a, K: Decode> Api<'a, K> {
             metadata.insert("resourceVersion".to_owned(), json!(version));
             metadata.insert("uid".to_owned(), json!(meta.uid));
         }
-        let request = self.request(Method::PATCH, meta, subresource).body(content_type, &patch)?;
-        self.modify(meta, subresource, &request).await
+        self.modify(meta, subresource, &request.body(content_type, &patch)?).await
     }
 
     async fn modify(&self, meta: &Meta, subresource: &str, request: &Request) -> Result<Arc<K>> {
