@@ -55,6 +55,7 @@ impl v1::Hello {
             offers: Some(encode_shards(profile.offers)),
             controllers,
             manager_lease,
+            lacks: Default::default(),
             lease_duration_ms: millis(profile.timers.lease()),
             timer_ms: millis(profile.timers.permit()),
             period_ms: millis(profile.timers.period()),

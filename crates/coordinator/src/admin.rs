@@ -1,6 +1,6 @@
 //! The Admin service: the leader's view of the fleet.
 
-use std::time::Instant;
+use std::{collections::BTreeMap, time::Instant};
 
 use shoal_api::{
     Audience,
@@ -36,6 +36,7 @@ impl Admin for Gate {
             workers,
             shards: Shard::all().map(|shard| shard_status(&state, shard, overview.served)).collect(),
             split_namespaces: plan.layout().split_namespaces().map(Into::into).collect(),
+            vacant_roles: vacant_roles(&state),
         }))
     }
 
@@ -55,6 +56,15 @@ impl Admin for Gate {
         let status = shard_status(&state, slot.into(), state.leader.overview(Instant::now()).served);
         Ok(Response::new(v1::Location { slot: slot.0.into(), split: layout.is_split(namespace), status: Some(status) }))
     }
+}
+
+fn vacant_roles(state: &State) -> Vec<v1::VacantRole> {
+    let hellos = || state.sessions.values().map(|session| &session.hello);
+    let mut lacks: BTreeMap<_, _> = hellos().flat_map(|hello| &hello.lacks).collect();
+    for role in hellos().flat_map(|hello| &hello.offers).flat_map(|offers| &offers.roles) {
+        lacks.remove(role);
+    }
+    lacks.into_iter().map(|(role, reason)| v1::VacantRole { role: role.clone(), reason: reason.clone() }).collect()
 }
 
 fn worker_status(state: &State, epoch: Epoch, member: &Member, served: ShardSet, now: Instant) -> v1::WorkerStatus {

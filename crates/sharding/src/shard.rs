@@ -74,6 +74,16 @@ roles! {
     Housekeeping = "housekeeping",
     /// Gives each Node the address ranges of its pods.
     NodeIpam = "node-ipam",
+    /// Signs the tokens in ServiceAccounts' Secrets.
+    TokenSigner = "token-signer",
+    /// Signs the certificates with which people and programs log in to the API server.
+    ClientSigner = "client-signer",
+    /// Signs the certificates with which kubelets log in to the API server.
+    KubeletClientSigner = "kubelet-client-signer",
+    /// Signs the certificates with which kubelets serve.
+    KubeletServingSigner = "kubelet-serving-signer",
+    /// Signs the requests that are left from before requests named a signer.
+    LegacySigner = "legacy-signer",
     /// Watches over the health of Nodes.
     NodeLifecycle = "node-lifecycle",
     /// Keeps the cluster's finished pods below a threshold.

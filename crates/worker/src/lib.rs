@@ -77,7 +77,8 @@ impl Worker {
         let profile = Profile { name: self.name.clone(), instance, offers, timers: self.timers };
         let follower = Follower::new(&profile, self.directory.identity(), Slot::home(self.directory.namespace()));
         let seat = Arc::new(Seat::new(follower, self.engine.clone()));
-        let hello = v1::Hello::new(&profile, self.controllers.clone(), self.manager_lease.clone());
+        let mut hello = v1::Hello::new(&profile, self.controllers.clone(), self.manager_lease.clone());
+        hello.lacks.extend(self.engine.lacks().iter().map(|(role, reason)| (role.name().into(), reason.clone())));
 
         // A task of its own, so that a busy engine cannot starve the heartbeat.
         let engine = self.engine.clone();

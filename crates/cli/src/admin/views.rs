@@ -18,6 +18,7 @@ pub struct StatusView {
     unserved: u32,
     manager_leases: Vec<LeaseView>,
     split_namespaces: Vec<String>,
+    vacant_roles: Vec<VacancyView>,
     workers: Vec<WorkerView>,
 }
 
@@ -28,9 +29,16 @@ struct LeaseView {
     held: bool,
 }
 
+#[derive(Serialize)]
+struct VacancyView {
+    role: String,
+    reason: String,
+}
+
 impl StatusView {
     pub fn new(fleet: String, status: v1::FleetStatus) -> Self {
         let lease = |v1::ManagerLease { name, holder, held }| LeaseView { name, holder, held };
+        let vacancy = |v1::VacantRole { role, reason }| VacancyView { role, reason };
         Self {
             fleet,
             leader: status.leader,
@@ -42,6 +50,7 @@ impl StatusView {
             unserved: status.unserved,
             manager_leases: status.manager_leases.into_iter().map(lease).collect(),
             split_namespaces: status.split_namespaces,
+            vacant_roles: status.vacant_roles.into_iter().map(vacancy).collect(),
             workers: status.workers.into_iter().map(WorkerView::from).collect(),
         }
     }
@@ -73,6 +82,10 @@ impl Show for StatusView {
         }));
         if !self.split_namespaces.is_empty() {
             facts.push(("Split:", self.split_namespaces.join(", ")));
+        }
+        for alike in self.vacant_roles.chunk_by(|a, b| a.reason == b.reason) {
+            let roles: Vec<_> = alike.iter().map(|vacancy| vacancy.role.as_str()).collect();
+            facts.push(("Vacant:", format!("{}: {}", roles.join(", "), alike[0].reason)));
         }
         let facts = table(facts.into_iter().map(|(label, fact)| [label.to_owned(), fact]));
         format!("{facts}\n\n{}", rows(&self.workers, wide))

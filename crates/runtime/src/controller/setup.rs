@@ -1,16 +1,22 @@
 //! How a controller says what it watches, and how the engine gathers that from all of them.
 
-use std::{any::Any, collections::BTreeSet, num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{
+    any::Any,
+    collections::{BTreeMap, BTreeSet},
+    num::NonZeroUsize,
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::{FutureExt, future::BoxFuture};
-use shoal_sharding::{Class, Layout, ShardSet};
+use shoal_sharding::{Class, Layout, Role, ShardSet};
 
 use super::{
     Controller, Key,
     runner::{Inbox, Runner},
 };
 use crate::{
-    AllKinds, AnyObject, Cache, Change, Discovery, ObjectKey, Permission, Resource,
+    AllKinds, AnyObject, Cache, Change, Discovery, Kind, ObjectKey, Permission, Resource,
     cache::{Coverage, Source, Table},
     engine::Env,
     write::{Actor, Authority},
@@ -43,6 +49,19 @@ impl Registration {
         Self { name: C::NAME, concurrency: None, install: Box::new(install) }
     }
 
+    /// A controller with no part yet.
+    pub fn empty(name: &'static str) -> Self {
+        Self { name, concurrency: None, install: Box::new(|_, _| {}) }
+    }
+
+    /// Says why this worker does not offer `role`, though it was asked to run the controller.
+    #[must_use]
+    pub fn lacking(self, role: Role, reason: impl Into<String>) -> Self {
+        let reason = reason.into();
+        let install = move |assembly: &mut Assembly, _| assembly.lacks.extend([(role, reason)]);
+        self.and(Self { install: Box::new(install), ..Self::empty("") })
+    }
+
     /// Adds a part that runs in another scope. The two are turned on and off together, under this one's name.
     #[must_use]
     pub fn and(self, part: Self) -> Self {
@@ -71,7 +90,8 @@ pub(crate) struct Assembly {
     pub(crate) tables: Vec<(Arc<Table>, Coverage)>,
     pub(crate) tasks: Vec<BoxFuture<'static, ()>>,
     pub(crate) permissions: BTreeSet<Permission>,
-    pub(crate) roles: Vec<shoal_sharding::Role>,
+    pub(crate) roles: Vec<Role>,
+    pub(crate) lacks: BTreeMap<Role, String>,
     pub(crate) uses_all_kinds: bool,
 }
 
@@ -83,6 +103,7 @@ impl Assembly {
             tasks: Vec::new(),
             permissions: BTreeSet::new(),
             roles: Vec::new(),
+            lacks: BTreeMap::new(),
             uses_all_kinds: false,
         };
         controllers.into_iter().for_each(|controller| (controller.install)(&mut assembly, controller.concurrency));
@@ -170,6 +191,11 @@ impl<K: Key> Setup<'_, K> {
     pub fn discovery(&mut self) -> Discovery {
         self.assembly.may_read("*", "*");
         self.assembly.env.discovery.clone()
+    }
+
+    /// Asks for what no cache implies: live reads of another kind, or the writes of a controller with no account.
+    pub fn require(&mut self, verbs: &[&str], kind: &Kind) {
+        self.assembly.permissions.extend(verbs.iter().map(|verb| Permission::new(verb, &kind.group, &kind.resource)));
     }
 
     fn key_sink(&self) -> KeySink<K> {

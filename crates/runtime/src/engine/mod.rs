@@ -9,7 +9,7 @@ pub(crate) use env::Env;
 use futures::{FutureExt, future::BoxFuture};
 use holdings::Holdings;
 use parking_lot::Mutex;
-use shoal_sharding::{FleetName, Layout, Shard, ShardSet};
+use shoal_sharding::{FleetName, Layout, Role, Shard, ShardSet};
 use tokio::{
     sync::watch,
     task::JoinSet,
@@ -95,13 +95,15 @@ struct Inner {
     tasks: Mutex<Vec<BoxFuture<'static, ()>>>,
     permissions: Vec<Permission>,
     offers: ShardSet,
+    lacks: BTreeMap<Role, String>,
 }
 
 impl Engine {
     /// Sets up `controllers`. Nothing is sent until [`Engine::run`].
     pub fn start(client: Client, options: EngineOptions, controllers: Vec<Registration>, health: Health) -> Self {
         let env = Arc::new(Env::new(client, &options));
-        let Assembly { tables, mut tasks, permissions, roles, uses_all_kinds, .. } = Assembly::of(&env, controllers);
+        let Assembly { tables, mut tasks, permissions, roles, lacks, uses_all_kinds, .. } =
+            Assembly::of(&env, controllers);
         env.typed_tables.get_or_init(|| tables.iter().map(|(table, _)| table.clone()).collect());
 
         for (table, coverage) in &tables {
@@ -126,6 +128,7 @@ impl Engine {
             tasks: Mutex::new(tasks),
             permissions: permissions.into_iter().collect(),
             offers: ShardSet::all_slots() | roles.into_iter().collect(),
+            lacks,
         }))
     }
 
@@ -137,6 +140,11 @@ impl Engine {
     /// The shards that it can serve: every slot, and the roles of its controllers.
     pub fn offers(&self) -> ShardSet {
         self.0.offers
+    }
+
+    /// The roles that its controllers were meant to have, each with what is missing for it.
+    pub fn lacks(&self) -> &BTreeMap<Role, String> {
+        &self.0.lacks
     }
 
     /// Drives the engine. Call it once. Dropping the future stops everything.
