@@ -11,6 +11,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::TokioExecutor;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 
@@ -105,6 +108,11 @@ impl Cluster {
         &self.0.servers.ca_file
     }
 
+    /// That authority's key.
+    pub fn ca_key_file(&self) -> &Path {
+        &self.0.servers.ca_key_file
+    }
+
     /// The key that signs ServiceAccount tokens.
     pub fn service_account_key_file(&self) -> &Path {
         &self.0.servers.service_account_key
@@ -133,6 +141,34 @@ impl Cluster {
     /// A client for another identity, on a connection of its own.
     pub fn client_for(&self, identity: &Identity) -> Result<kube::Client> {
         transport::kube_client(self.url(), self.authority().client_tls(identity)?)
+    }
+
+    /// A client that logs in with a certificate.
+    pub fn client_with_certificate(&self, certificate: &Certificate) -> Result<kube::Client> {
+        transport::kube_client(self.url(), self.authority().presenting_tls(certificate)?)
+    }
+
+    /// A client that logs in with a bearer token.
+    pub fn client_with_token(&self, token: &str) -> Result<kube::Client> {
+        let anonymous = transport::kube_client(self.url(), self.authority().anonymous_tls()?)?;
+        let bearer = http::HeaderValue::try_from(format!("Bearer {token}"))?;
+        let service = tower::service_fn(move |mut request: http::Request<kube::client::Body>| {
+            request.headers_mut().insert(http::header::AUTHORIZATION, bearer.clone());
+            let anonymous = anonymous.clone();
+            async move { anonymous.send(request).await }
+        });
+        Ok(kube::Client::new(service, "default"))
+    }
+
+    /// Puts an object straight into etcd, under a key such as `pods/NAMESPACE/NAME`. That makes what the API would
+    /// not: an object that is old already, or one that only an earlier release accepted.
+    pub async fn plant(&self, key: &str, object: &serde_json::Value) -> Result<()> {
+        let [key, value] = [format!("/registry/{key}"), object.to_string()].map(|text| BASE64_STANDARD.encode(text));
+        let request = http::Request::post(format!("http://{}/v3/kv/put", self.0.servers.etcd))
+            .body(serde_json::json!({"key": key, "value": value}).to_string())?;
+        let status = Client::builder(TokioExecutor::new()).build_http().request(request).await?.status();
+        ensure!(status.is_success(), "etcd answered {status}");
+        Ok(())
     }
 
     /// An administrator's access to objects of any kind, as JSON.

@@ -93,6 +93,10 @@ impl Authority {
         self.0.pem()
     }
 
+    pub fn key_pem(&self) -> String {
+        self.0.key().serialize_pem()
+    }
+
     pub fn server_certificate(&self, extra_names: &[&str]) -> Result<Certificate> {
         let names: Vec<_> = ["localhost", "127.0.0.1"].iter().chain(extra_names).map(|&name| name.to_owned()).collect();
         let mut params = CertificateParams::new(names)?;
@@ -113,7 +117,11 @@ impl Authority {
     }
 
     pub fn client_tls(&self, identity: &Identity) -> Result<ClientConfig> {
-        let (chain, key) = self.client_certificate(identity)?.to_der()?;
+        self.presenting_tls(&self.client_certificate(identity)?)
+    }
+
+    pub fn presenting_tls(&self, certificate: &Certificate) -> Result<ClientConfig> {
+        let (chain, key) = certificate.to_der()?;
         Ok(self.trusting_client()?.with_client_auth_cert(chain, key)?)
     }
 
