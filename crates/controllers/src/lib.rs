@@ -2,6 +2,7 @@
 //!
 //! There is a folder for each area and a module for each controller. `registry` lists them.
 
+mod api;
 mod catalog;
 mod identity;
 mod kinds;

@@ -100,6 +100,23 @@ const CONTROLLERS: &[Entry] = entries![
     // Identity
     Entry { name: "serviceaccount", register: crate::identity::service_account::register },
     Entry { name: "root-ca-certificate-publisher", register: crate::identity::root_ca_publisher::register },
+    Entry { name: "serviceaccount", alias: "serviceaccount", register: crate::identity::service_account::register },
+    Entry { name: "root-ca-certificate-publisher", alias: "root-ca-cert-publisher", register: crate::identity::root_ca_publisher::register },
+    Entry { name: "serviceaccount-token", register: crate::identity::token::filler::register },
+    Entry { name: "legacy-serviceaccount-token-cleaner", register: crate::identity::token::cleaner::register },
+    Entry { name: "certificatesigningrequest-approving", register: crate::identity::csr::approving::register },
+    Entry { name: "certificatesigningrequest-signing", register: crate::identity::csr::signing::register },
+    Entry { name: "certificatesigningrequest-cleaner", register: crate::identity::csr::cleaner::register },
+    Entry { name: "bootstrap-signer", register: crate::identity::bootstrap::signer::register },
+    Entry { name: "token-cleaner", register: crate::identity::bootstrap::register_cleaner },
+    Entry { name: "clusterrole-aggregation", register: crate::identity::role_aggregation::register },
+    Entry { name: "podcertificaterequest-cleaner", register: crate::identity::pod_certificate_cleaner::register },
+    Entry { name: "kube-apiserver-serving-clustertrustbundle-publisher", register: crate::identity::trust_bundle::register },
+
+    // API
+    Entry { name: "validatingadmissionpolicy-status", register: crate::api::policy_status::register },
+    Entry { name: "storage-version-migrator", register: crate::api::migrator::register },
+    Entry { name: "storageversion-garbage-collector", register: crate::api::storage_versions::register },
 ];
 
 /// Whether shoal has this one of stock's controllers.

@@ -1,5 +1,15 @@
-//! Controllers that give pods and people their identity.
+//! Controllers that give pods, nodes and people their identity.
 
+pub(crate) mod bootstrap;
+mod config_map;
+pub(crate) mod csr;
 mod furnish;
+mod pki;
+pub(crate) mod pod_certificate_cleaner;
+mod reaper;
+pub(crate) mod role_aggregation;
 pub(crate) mod root_ca_publisher;
+mod secret;
 pub(crate) mod service_account;
+pub(crate) mod token;
+pub(crate) mod trust_bundle;

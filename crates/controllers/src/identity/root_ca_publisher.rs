@@ -1,11 +1,12 @@
 //! Keeps the API server's CA bundle in the ConfigMap `kube-root-ca.crt` of every namespace, which pods mount.
 
-use serde::{Deserialize, Serialize};
-use shoal_runtime::{
-    Context, Controller, Kind, Meta, Object, ObjectKey, Registration, Resource, Result, Scope, TextMap,
-};
+use serde::Deserialize;
+use shoal_runtime::{Context, Controller, Kind, Meta, Object, ObjectKey, Registration, Resource, Result, Scope};
 
-use super::furnish::Furnishing;
+use super::{
+    config_map::{CONFIG_MAP, Content},
+    furnish::Furnishing,
+};
 use crate::settings::{FlagError, Settings};
 
 const DESCRIPTION_KEY: &str = "kubernetes.io/description";
@@ -55,15 +56,6 @@ struct RootCaMap {
     content: Content,
 }
 
-/// All of a ConfigMap beside its metadata.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Content {
-    data: TextMap,
-    binary_data: TextMap,
-    immutable: Option<bool>,
-}
-
 impl RootCaMap {
     fn holding(mut self, bundle: &str) -> Self {
         self.meta.annotations.insert(DESCRIPTION_KEY, DESCRIPTION);
@@ -88,7 +80,7 @@ impl Object for RootCaMap {
 }
 
 impl Resource for RootCaMap {
-    const KIND: &'static Kind = &Kind::namespaced("", "v1", "ConfigMap", "configmaps");
+    const KIND: &'static Kind = CONFIG_MAP;
     const FIELD_SELECTOR: Option<&'static str> = Some("metadata.name=kube-root-ca.crt");
 }
 

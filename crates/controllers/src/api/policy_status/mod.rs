@@ -1,0 +1,184 @@
+//! Reports in a ValidatingAdmissionPolicy's status that it has been checked, with a warning for each expression that
+//! names a field which its kinds lack. The warnings are advice: the policy works the same without them.
+
+mod fields;
+mod schema;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use shoal_runtime::{
+    Cache, Context, Controller, Discovery, Kind, Meta, Object, ObjectKey, Patch, Registration, Resource, Result, Scope,
+    Text,
+};
+use shoal_sharding::Role;
+
+use self::schema::{OpenApi, Type};
+use crate::Settings;
+
+/// Stock's bound on the work for one policy.
+const MOST_KINDS: usize = 10;
+
+pub(crate) fn register(_: &Settings) -> Registration {
+    Registration::new(|setup| PolicyStatus { policies: setup.watch_primary(), discovery: setup.discovery() })
+}
+
+struct PolicyStatus {
+    policies: Cache<Policy>,
+    discovery: Discovery,
+}
+
+/// A group and a version.
+type Api = (Text, Text);
+
+impl Controller for PolicyStatus {
+    const NAME: &'static str = "validatingadmissionpolicy-status";
+    const ACCOUNT: Option<&'static str> = Some("validatingadmissionpolicy-status-controller");
+    const SCOPE: Scope = Scope::Role(Role::Housekeeping);
+    /// Each may be reading a large schema.
+    const CONCURRENCY: usize = 2;
+    type Key = ObjectKey;
+
+    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+        let unchecked = |policy: &Policy| policy.metadata.generation > policy.status.observed_generation;
+        let Some(policy) = self.policies.get(key).filter(|policy| unchecked(policy)) else { return Ok(()) };
+        let checking = match self.check(&policy.spec).await {
+            warnings if warnings.is_empty() => json!({}),
+            warnings => json!({"expressionWarnings": warnings}),
+        };
+        let fields = json!({"status": {"observedGeneration": policy.metadata.generation, "typeChecking": checking}});
+        let patch = Patch::Apply { manager: Self::NAME, fields };
+        cx.api::<Policy>().patch_status(&policy.metadata, patch).await.map(drop)
+    }
+}
+
+impl PolicyStatus {
+    /// As in stock, a kind whose schema cannot be had goes unchecked.
+    async fn check(&self, spec: &Spec) -> Vec<Value> {
+        let kinds = self.matched_kinds(spec).await;
+        let parameters = spec.param_kind.as_ref().filter(|_| !kinds.is_empty()).map(|it| (it.api(), it.kind.clone()));
+        let apis: BTreeSet<_> = kinds.iter().chain(&parameters).map(|(api, _)| api.clone()).collect();
+        let mut documents = BTreeMap::<Api, OpenApi>::new();
+        for api in apis {
+            if let Ok(Some(document)) = self.discovery.open_api(&api.0, &api.1).await {
+                documents.insert(api, document);
+            }
+        }
+        let type_of = |(api, kind): &(Api, Text)| documents.get(api)?.root(&api.0, &api.1, kind);
+        let objects: Vec<_> = kinds.iter().filter_map(|kind| Some((kind, type_of(kind)?))).collect();
+        warnings(&spec.validations, &objects, parameters.as_ref().and_then(type_of))
+    }
+
+    /// The kinds that the policy names outright.
+    async fn matched_kinds(&self, spec: &Spec) -> BTreeSet<(Api, Text)> {
+        let mut wanted = BTreeMap::<Api, BTreeSet<&Text>>::new();
+        for rule in &spec.match_constraints.resource_rules {
+            for group in rule.api_groups.iter().filter(|group| *group != "*") {
+                for version in rule.api_versions.iter().filter(|version| *version != "*") {
+                    wanted.entry((group.clone(), version.clone())).or_default().extend(&rule.resources);
+                }
+            }
+        }
+        let mut kinds = Vec::new();
+        for (api, resources) in wanted.into_iter().take(MOST_KINDS) {
+            let offered = self.discovery.kinds_in(&api.0, &api.1).await.unwrap_or_default();
+            let named = offered.into_iter().filter(|kind| resources.contains(&kind.resource));
+            kinds.extend(named.map(|kind| (api.clone(), kind.name)));
+        }
+        kinds.into_iter().take(MOST_KINDS).collect()
+    }
+}
+
+fn warnings(validations: &[Validation], objects: &[(&(Api, Text), Type)], parameters: Option<Type>) -> Vec<Value> {
+    let mut warnings = Vec::new();
+    for (index, validation) in validations.iter().enumerate() {
+        for (field, source) in
+            [("expression", &validation.expression), ("messageExpression", &validation.message_expression)]
+        {
+            let mut complaints = Vec::new();
+            for &(((group, version), kind), object) in objects {
+                let variables = [("object", Some(object)), ("oldObject", Some(object)), ("params", parameters)];
+                let errors = fields::undefined(source, &variables).join("\n");
+                complaints.extend((!errors.is_empty()).then(|| format!("{group}/{version}, Kind={kind}: {errors}\n")));
+            }
+            if !complaints.is_empty() {
+                let field = format!("spec.validations[{index}].{field}");
+                warnings.push(json!({"fieldRef": field, "warning": complaints.join("\n")}));
+            }
+        }
+    }
+    warnings
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Policy {
+    metadata: Meta,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    match_constraints: Constraints,
+    param_kind: Option<ParamKind>,
+    validations: Vec<Validation>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Constraints {
+    resource_rules: Vec<Rule>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Rule {
+    api_groups: Vec<Text>,
+    api_versions: Vec<Text>,
+    resources: Vec<Text>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ParamKind {
+    api_version: Text,
+    kind: Text,
+}
+
+impl ParamKind {
+    fn api(&self) -> Api {
+        let (group, version) = self.api_version.split_once('/').unwrap_or(("", &self.api_version));
+        (group.into(), version.into())
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Validation {
+    expression: String,
+    message_expression: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    observed_generation: i64,
+}
+
+impl Object for Policy {
+    fn meta(&self) -> &Meta {
+        &self.metadata
+    }
+}
+
+impl Resource for Policy {
+    const KIND: &'static Kind = &Kind::cluster_scoped(
+        "admissionregistration.k8s.io",
+        "v1",
+        "ValidatingAdmissionPolicy",
+        "validatingadmissionpolicies",
+    );
+}

@@ -1,0 +1,161 @@
+//! Takes out of StorageVersions the entries of API servers that have gone, and deletes one that has none left.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use shoal_runtime::{
+    Cache, Change, Context, Controller, Deletion, Kind, Meta, Object, ObjectKey, Opaque, Registration, Resource,
+    Result, Scope, Text, Truth, kinds::Lease,
+};
+use shoal_sharding::Role;
+
+use crate::Settings;
+
+const AGREEMENT: &str = "AllEncodingVersionsEqual";
+
+pub(crate) fn register(_: &Settings) -> Registration {
+    Registration::new(|setup| {
+        let versions = setup.watch_primary::<StorageVersion>();
+        let all = versions.clone();
+        let leases = setup.watch(move |change: Change<&SystemLease>, keys| {
+            if change.before().is_some_and(SystemLease::is_server)
+                && !change.after().is_some_and(SystemLease::is_server)
+            {
+                keys.add_all(all.all().iter().map(|version| version.metadata.key()));
+            }
+        });
+        Collector { versions, leases }
+    })
+}
+
+struct Collector {
+    versions: Cache<StorageVersion>,
+    leases: Cache<SystemLease>,
+}
+
+impl Controller for Collector {
+    const NAME: &'static str = "storageversion-garbage-collector";
+    const ACCOUNT: Option<&'static str> = Some("storage-version-garbage-collector");
+    const SCOPE: Scope = Scope::Role(Role::Housekeeping);
+    type Key = ObjectKey;
+
+    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+        let Some(version) = self.versions.get(key) else { return Ok(()) };
+        let mut living = Vec::new();
+        for entry in &version.status.storage_versions {
+            if self.lives(&entry.server, cx).await? {
+                living.push(entry.clone());
+            }
+        }
+        let (api, meta) = (cx.api::<StorageVersion>(), &version.metadata);
+        if living.len() == version.status.storage_versions.len() || (living.is_empty() && meta.is_terminating()) {
+            Ok(())
+        } else if living.is_empty() {
+            api.delete(meta, Deletion { only_if_unchanged: true, ..Deletion::default() }).await
+        } else {
+            api.update_status(meta, &version.status.of(living, meta.generation, Timestamp::now())).await.map(drop)
+        }
+    }
+}
+
+impl Collector {
+    /// A server that has just started may have its entries in the cache before its Lease.
+    async fn lives(&self, server: &Text, cx: &Context) -> Result<bool> {
+        let key = ObjectKey::new("kube-system", server.clone());
+        Ok(self.leases.get(&key).is_some_and(|lease| lease.is_server())
+            || cx.api::<SystemLease>().get(&key).await?.is_some_and(|lease| lease.is_server()))
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct StorageVersion {
+    metadata: Meta,
+    status: Status,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    storage_versions: Vec<Opaque<Entry>>,
+    common_encoding_version: Option<Text>,
+    conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Entry {
+    #[serde(rename = "apiServerID")]
+    server: Text,
+    encoding_version: Text,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Condition {
+    #[serde(rename = "type")]
+    name: Text,
+    status: Truth,
+    reason: Text,
+    message: String,
+    observed_generation: i64,
+    last_transition_time: Option<Timestamp>,
+}
+
+impl Status {
+    /// What this becomes when only `entries` are left.
+    fn of(&self, entries: Vec<Opaque<Entry>>, observed_generation: i64, now: Timestamp) -> Self {
+        let first = entries.first().map(|entry| entry.encoding_version.clone());
+        let common = first.filter(|first| entries.iter().all(|entry| entry.encoding_version == *first));
+        let (reason, message) = match common {
+            Some(_) => ("CommonEncodingVersionSet", "Common encoding version set"),
+            None => ("CommonEncodingVersionUnset", "Common encoding version unset"),
+        };
+        let (old, mut conditions): (Vec<_>, Vec<_>) =
+            self.conditions.iter().cloned().partition(|it| it.name == AGREEMENT);
+        let status = Truth::from(common.is_some());
+        let unchanged = old.first().filter(|old| old.status == status && common == self.common_encoding_version);
+        conditions.push(Condition {
+            name: AGREEMENT.into(),
+            status,
+            reason: reason.into(),
+            message: message.into(),
+            observed_generation,
+            last_transition_time: unchanged.map_or(Some(now), |old| old.last_transition_time),
+        });
+        Self { storage_versions: entries, common_encoding_version: common, conditions }
+    }
+}
+
+impl Object for StorageVersion {
+    fn meta(&self) -> &Meta {
+        &self.metadata
+    }
+}
+
+impl Resource for StorageVersion {
+    const KIND: &'static Kind =
+        &Kind::cluster_scoped("internal.apiserver.k8s.io", "v1alpha1", "StorageVersion", "storageversions");
+    const OPTIONAL: bool = true;
+}
+
+#[derive(Deserialize)]
+struct SystemLease {
+    metadata: Meta,
+}
+
+impl SystemLease {
+    fn is_server(&self) -> bool {
+        self.metadata.labels.get("apiserver.kubernetes.io/identity") == Some("kube-apiserver")
+    }
+}
+
+impl Object for SystemLease {
+    fn meta(&self) -> &Meta {
+        &self.metadata
+    }
+}
+
+impl Resource for SystemLease {
+    const KIND: &'static Kind = Lease::KIND;
+    const FIELD_SELECTOR: Option<&'static str> = Some("metadata.namespace=kube-system");
+}

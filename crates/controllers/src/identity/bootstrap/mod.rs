@@ -1,0 +1,78 @@
+//! The tokens with which nodes join. One controller signs `cluster-info` with them, and one deletes the expired.
+
+pub(crate) mod signer;
+
+use jiff::Timestamp;
+use serde::Deserialize;
+use shoal_runtime::{Kind, Meta, Object, Registration, Resource};
+
+use super::{
+    reaper::{self, Perishable},
+    secret::{SECRET, SecretData},
+};
+use crate::Settings;
+
+pub(crate) fn register_cleaner(_: &Settings) -> Registration {
+    reaper::register::<BootstrapToken>()
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct BootstrapToken {
+    metadata: Meta,
+    data: SecretData,
+}
+
+impl Perishable for BootstrapToken {
+    const CLEANER: &'static str = "token-cleaner";
+    const ACCOUNT: &'static str = "token-cleaner";
+
+    /// The API server counts a token as expired if it cannot read its expiration, and so do we.
+    fn expiry(&self) -> Option<Timestamp> {
+        let text = self.data.get("expiration");
+        (!text.is_empty()).then(|| rfc_3339(&text).unwrap_or(Timestamp::UNIX_EPOCH))
+    }
+}
+
+/// Go takes just this one of the many forms that jiff does.
+fn rfc_3339(text: &[u8]) -> Option<Timestamp> {
+    let has = |at: usize, separator: u8| text.get(at) == Some(&separator);
+    let zoned = text.ends_with(b"Z") || matches!(text, [.., b'+' | b'-', _, _, b':', _, _]);
+    let text = str::from_utf8(text).ok().filter(|_| has(10, b'T') && has(13, b':') && has(16, b':') && zoned)?;
+    // The last day of the year 9999, which people write for never, is past the last timestamp.
+    text.parse().ok().or(text.starts_with("9999-12-3").then_some(Timestamp::MAX))
+}
+
+impl Object for BootstrapToken {
+    fn meta(&self) -> &Meta {
+        &self.metadata
+    }
+}
+
+impl Resource for BootstrapToken {
+    const KIND: &'static Kind = SECRET;
+    const FIELD_SELECTOR: Option<&'static str> =
+        Some("metadata.namespace=kube-system,type=bootstrap.kubernetes.io/token");
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_expiration_is_read_as_go_reads_it() {
+        let expiry = |text: &str| {
+            let mut token = BootstrapToken::default();
+            token.data.set("expiration", text);
+            token.expiry().map(|time| time.as_second())
+        };
+        assert_eq!(expiry(""), None);
+        for text in ["1970-01-02T00:00:00Z", "1970-01-02T01:00:00.5+01:00"] {
+            assert_eq!(expiry(text), Some(86_400), "{text}");
+        }
+        for text in ["soon", "2999-01-01", "2999-01-01 00:00:00Z", "2999-01-01T00:00Z", "2999-01-01T00:00:00+0100"] {
+            assert_eq!(expiry(text), Some(0), "{text}");
+        }
+        assert_eq!(expiry("9999-12-31T23:59:59Z"), Some(Timestamp::MAX.as_second()));
+    }
+}

@@ -1,0 +1,21 @@
+//! A ConfigMap's content, for the controllers that each watch one by name.
+
+use serde::{Deserialize, Serialize};
+use shoal_runtime::{Kind, TextMap};
+
+pub(super) const CONFIG_MAP: &Kind = &Kind::namespaced("", "v1", "ConfigMap", "configmaps");
+
+/// All of a ConfigMap beside its metadata.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct Content {
+    pub data: TextMap,
+    binary_data: TextMap,
+    immutable: Option<bool>,
+}
+
+impl Content {
+    pub(super) fn with_data(&self, data: TextMap) -> Self {
+        Self { data, ..self.clone() }
+    }
+}

@@ -1,0 +1,246 @@
+//! What a PKCS #10 request asks for, as far as a signer grants it.
+//!
+//! Whoever approved the request read it with Go. So nothing is taken from it that Go would not have shown them, which
+//! is why it is read here and not with a more lenient parser. The API server has checked its signature.
+
+use rustls::pki_types::pem::SectionKind;
+use yasna::{
+    ASN1Result, BERReader, DERWriter, PCBit, Tag, TagClass,
+    models::{ObjectIdentifier, TaggedDerValue},
+    tags,
+};
+
+use super::{blocks, occurrences};
+
+const EXTENSION_REQUEST: &[u64] = &[1, 2, 840, 113_549, 1, 9, 14];
+pub(super) const SUBJECT_ALT_NAME: &[u64] = &[2, 5, 29, 17];
+
+/// A subject's attributes are known here by the last number of their identifiers, which all begin with 2.5.4.
+const COMMON_NAME: u64 = 3;
+const SERIAL_NUMBER: u64 = 5;
+const ORGANIZATION: u64 = 10;
+/// The ones that stock carries over, in its order: country, province, locality, street, postal code and so on.
+const GRANTED: [u64; 9] = [6, 8, 7, 9, 17, ORGANIZATION, 11, COMMON_NAME, SERIAL_NUMBER];
+
+/// A kind of alternative name, numbered by its tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AltName {
+    Email = 1,
+    Dns = 2,
+    Uri = 6,
+    Ip = 7,
+}
+
+impl AltName {
+    /// In the order in which stock checks and writes them.
+    pub(crate) const ALL: [Self; 4] = [Self::Dns, Self::Email, Self::Ip, Self::Uri];
+
+    fn tag(self) -> Tag {
+        Tag::context(self as u64)
+    }
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Malformed {
+    /// With several, Go might have passed over the one that we read.
+    #[error("the request must be exactly one PEM block, of type CERTIFICATE REQUEST")]
+    Pem,
+    #[error("the request is not valid PKCS #10")]
+    Der,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Request {
+    subject: Vec<(u64, String)>,
+    alt_names: Vec<TaggedDerValue>,
+    /// A DER `SubjectPublicKeyInfo`, of any algorithm.
+    pub(super) public_key_info: Vec<u8>,
+}
+
+impl Request {
+    pub(crate) fn from_pem(text: &[u8]) -> Result<Self, Malformed> {
+        match blocks(text).as_deref() {
+            Ok([(SectionKind::Csr, der)]) if occurrences(text, "-----BEGIN") == 1 => {
+                yasna::parse_der(der, Self::read).map_err(|_| Malformed::Der)
+            }
+            _ => Err(Malformed::Pem),
+        }
+    }
+
+    pub(crate) fn common_name(&self) -> &str {
+        self.values(COMMON_NAME).first().copied().unwrap_or_default()
+    }
+
+    pub(crate) fn organizations(&self) -> Vec<&str> {
+        self.values(ORGANIZATION)
+    }
+
+    pub(crate) fn has(&self, kind: AltName) -> bool {
+        self.alt_names.iter().any(|name| name.tag() == kind.tag())
+    }
+
+    pub(super) fn has_subject(&self) -> bool {
+        GRANTED.into_iter().any(|attribute| !self.values(attribute).is_empty())
+    }
+
+    pub(super) fn write_subject(&self, der: DERWriter) {
+        der.write_sequence(|name| {
+            for (attribute, values) in GRANTED.map(|attribute| (attribute, self.values(attribute))) {
+                if !values.is_empty() {
+                    name.next().write_set_of(|set| {
+                        values.iter().for_each(|value| write_attribute(set.next(), attribute, value));
+                    });
+                }
+            }
+        });
+    }
+
+    pub(super) fn write_alt_names(&self, der: DERWriter) {
+        der.write_sequence(|names| {
+            for kind in AltName::ALL {
+                let alike = self.alt_names.iter().filter(|name| name.tag() == kind.tag());
+                alike.for_each(|name| names.next().write_tagged_der(name));
+            }
+        });
+    }
+
+    /// Of an attribute that can have only one value, the last counts.
+    fn values(&self, attribute: u64) -> Vec<&str> {
+        let mut values = self.subject.iter().filter(|(id, _)| *id == attribute).map(|(_, value)| value.as_str());
+        match attribute {
+            COMMON_NAME | SERIAL_NUMBER => values.next_back().into_iter().filter(|value| !value.is_empty()).collect(),
+            _ => values.collect(),
+        }
+    }
+
+    fn read(der: BERReader) -> ASN1Result<Self> {
+        der.read_sequence(|signed| {
+            let request = signed.next().read_sequence(|info| {
+                info.next().read_i64()?;
+                let subject = info.next().collect_sequence_of(|part| read_set(part, tags::TAG_SET, read_attribute))?;
+                let public_key_info = info.next().read_der()?;
+                let attributes = read_set(info.next(), Tag::context(0), |attribute| attribute.read_der())?;
+                let alt_names = attributes.iter().find_map(|der| yasna::parse_der(der, read_alt_names).ok().flatten());
+                let subject = subject.into_iter().flatten().flatten().collect();
+                Ok(Self { subject, alt_names: alt_names.unwrap_or_default(), public_key_info })
+            })?;
+            let (_algorithm, _signature) = (signed.next().read_der()?, signed.next().read_der()?);
+            Ok(request)
+        })
+    }
+}
+
+/// Reads a set in whatever order it is, as Go does.
+fn read_set<T>(der: BERReader, tag: Tag, read: impl FnMut(BERReader) -> ASN1Result<T>) -> ASN1Result<Vec<T>> {
+    der.read_tagged_implicit(tag, |set| set.collect_sequence_of(read))
+}
+
+fn read_attribute(der: BERReader) -> ASN1Result<Option<(u64, String)>> {
+    let (id, value) = der.read_sequence(|pair| Ok((pair.next().read_oid()?, pair.next().read_tagged_der()?)))?;
+    let (&[2, 5, 4, attribute], PCBit::Primitive) = (id.components().as_slice(), value.pcbit()) else {
+        return Ok(None);
+    };
+    let bytes = value.value();
+    let text = match value.tag() {
+        tags::TAG_UTF8STRING | tags::TAG_PRINTABLESTRING | tags::TAG_IA5STRING | tags::TAG_NUMERICSTRING => {
+            String::from_utf8(bytes.to_vec()).ok()
+        }
+        tags::TAG_TELETEXSTRING => Some(bytes.iter().copied().map(char::from).collect()),
+        tags::TAG_BMPSTRING => {
+            let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(u16::from_be_bytes).collect();
+            String::from_utf16(units.strip_suffix(&[0]).unwrap_or(&units)).ok()
+        }
+        _ => None,
+    };
+    Ok(text.map(|text| (attribute, text)))
+}
+
+/// The alternative names in one of the request's attributes, if it is the one that has them.
+fn read_alt_names(der: BERReader) -> ASN1Result<Option<Vec<TaggedDerValue>>> {
+    let read_extension = |extension: BERReader| {
+        extension.read_sequence(|fields| {
+            let id = fields.next().read_oid()?;
+            let _critical = fields.read_optional(|field| field.read_bool())?;
+            Ok((id, fields.next().read_bytes()?))
+        })
+    };
+    let (id, values) = der.read_sequence(|attribute| {
+        let id = attribute.next().read_oid()?;
+        Ok((id, read_set(attribute.next(), tags::TAG_SET, |value| value.collect_sequence_of(read_extension))?))
+    })?;
+    let mut extensions = values.into_iter().take(1).flatten().filter(|_| id.components() == EXTENSION_REQUEST);
+    let Some((_, names)) = extensions.find(|(id, _)| id.components() == SUBJECT_ALT_NAME) else { return Ok(None) };
+    let mut names = yasna::parse_der(&names, |names| names.collect_sequence_of(|name| name.read_tagged_der()))?;
+    names.retain(|name| name.pcbit() == PCBit::Primitive && name.tag().tag_class == TagClass::ContextSpecific);
+    Ok(Some(names))
+}
+
+fn write_attribute(der: DERWriter, attribute: u64, value: &str) {
+    let printable = value.chars().all(|c| c.is_ascii_alphanumeric() || " '()+,-./:=?".contains(c));
+    let tag = if printable { tags::TAG_PRINTABLESTRING } else { tags::TAG_UTF8STRING };
+    der.write_sequence(|pair| {
+        pair.next().write_oid(&ObjectIdentifier::from_slice(&[2, 5, 4, attribute]));
+        pair.next().write_tagged_der(&TaggedDerValue::from_tag_and_bytes(tag, value.into()));
+    });
+}
+
+#[cfg(test)]
+impl Request {
+    pub(crate) fn named(common_name: &str, organizations: &[&str], alt_names: &[AltName]) -> Self {
+        let organizations = organizations.iter().map(|name| (ORGANIZATION, (*name).to_owned()));
+        Self {
+            subject: organizations.chain([(COMMON_NAME, common_name.to_owned())]).collect(),
+            alt_names: alt_names
+                .iter()
+                .map(|kind| TaggedDerValue::from_tag_and_bytes(kind.tag(), vec![1; 4]))
+                .collect(),
+            ..Self::default()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::sample, *};
+
+    /// The sample, with the byte that stands `before` bytes ahead of `phrase` replaced.
+    fn altered(phrase: &str, before: usize, byte: u8) -> Request {
+        let block = pem::parse(sample("greedy.csr")).unwrap();
+        let mut der = block.contents().to_vec();
+        let at = der.windows(phrase.len()).position(|window| window == phrase.as_bytes()).unwrap();
+        der[at - before] = byte;
+        Request::from_pem(pem::encode(&pem::Pem::new(block.tag(), der)).as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn every_group_and_the_last_common_name_are_read() {
+        let request = Request::from_pem(&sample("greedy.csr")).unwrap();
+        assert_eq!((request.common_name(), request.organizations()), ("zoë", vec!["ops", "dev"]));
+        assert!(AltName::ALL.into_iter().all(|kind| request.has(kind)));
+    }
+
+    #[test]
+    fn what_go_passes_over_is_not_granted() {
+        let (context_specific_12, constructed_2) = (0x8c, 0xa2);
+        assert_eq!(altered("ops", 2, context_specific_12).organizations(), ["dev"]);
+        assert!(!altered("zoe.example.com", 2, constructed_2).has(AltName::Dns));
+        let hidden = [b"#", &sample("greedy.csr")[..], &sample("greedy.csr")].concat();
+        assert_eq!(Request::from_pem(&hidden).unwrap_err(), Malformed::Pem);
+    }
+
+    #[test]
+    fn no_damage_causes_a_panic() {
+        let block = pem::parse(sample("greedy.csr")).unwrap();
+        let parse = |der: &[u8]| Request::from_pem(pem::encode(&pem::Pem::new(block.tag(), der)).as_bytes());
+        let mut random = fastrand::Rng::with_seed(1);
+        for at in 1..block.contents().len() {
+            assert_eq!(parse(&block.contents()[..at]).unwrap_err(), Malformed::Der);
+            let mut der = block.contents().to_vec();
+            der[at] = random.u8(..);
+            if let Ok(request) = parse(&der) {
+                yasna::construct_der(|der| request.write_subject(der));
+                yasna::construct_der(|der| request.write_alt_names(der));
+            }
+        }
+    }
+}

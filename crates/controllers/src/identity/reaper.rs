@@ -1,0 +1,44 @@
+//! Deletes objects when their time is up. The time follows from the object alone, so a handoff changes nothing.
+
+use jiff::Timestamp;
+use shoal_runtime::{Cache, Context, Controller, Deletion, ObjectKey, Registration, Resource, Result, Scope};
+use shoal_sharding::Role;
+
+/// A kind whose objects expire.
+pub(super) trait Perishable: Resource {
+    /// The name of the controller that deletes them.
+    const CLEANER: &'static str;
+    /// Its account.
+    const ACCOUNT: &'static str;
+
+    /// When the object is to go, if ever.
+    fn expiry(&self) -> Option<Timestamp>;
+}
+
+pub(super) fn register<R: Perishable>() -> Registration {
+    Registration::new(|setup| Reaper::<R>(setup.watch_primary()))
+}
+
+struct Reaper<R>(Cache<R>);
+
+impl<R: Perishable> Controller for Reaper<R> {
+    const NAME: &'static str = R::CLEANER;
+    const ACCOUNT: Option<&'static str> = Some(R::ACCOUNT);
+    const SCOPE: Scope = Scope::Role(Role::Housekeeping);
+    type Key = ObjectKey;
+
+    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+        let Some(object) = self.0.get(key).filter(|object| !object.meta().is_terminating()) else { return Ok(()) };
+        match object.expiry() {
+            // A change that we have not seen yet may have given it more time.
+            Some(expiry) if expiry <= Timestamp::now() => {
+                cx.api::<R>()
+                    .delete(object.meta(), Deletion { only_if_unchanged: true, ..Deletion::default() })
+                    .await?;
+            }
+            Some(expiry) => cx.wake_at(expiry),
+            None => {}
+        }
+        Ok(())
+    }
+}

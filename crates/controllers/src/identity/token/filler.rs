@@ -1,0 +1,129 @@
+//! Fills token Secrets, and deletes them with their ServiceAccounts. It runs only on a worker that has the key.
+
+use std::fmt;
+
+use shoal_runtime::{
+    Cache, Change, Context, Controller, Deletion, Key, ObjectKey, Registration, Resource, Result, Scope,
+};
+use shoal_sharding::Role;
+
+use super::{ACCOUNT_UID, Holder, ServiceAccount, TokenSecret, jwt::TokenSigner};
+use crate::{Settings, identity::pki::FlagFile, settings::FlagError};
+
+const KEY_FLAG: &str = "service-account-private-key-file";
+
+pub(crate) fn register(settings: &Settings) -> Result<Registration, FlagError> {
+    let Some(path) = settings.identity.service_account_private_key_file.clone() else {
+        return Ok(Registration::empty(Filler::NAME).lacking(Role::TokenSigner, format!("no worker has --{KEY_FLAG}")));
+    };
+    let (signer, root_ca) =
+        (TokenSigner::open(&FlagFile { flag: KEY_FLAG.into(), path })?, settings.identity.root_ca()?);
+    Ok(Registration::new(|setup| {
+        setup.require(&["update", "delete"], TokenSecret::KIND);
+        setup.require(&["update"], ServiceAccount::KIND);
+        let secrets = setup.watch(|change: Change<&TokenSecret>, keys| keys.add(Token::of(change.latest())));
+        let held = secrets.clone();
+        let accounts = setup.watch(move |change: Change<&ServiceAccount>, keys| {
+            if let Change::Added(account) | Change::Deleted(account) | Change::Vanished(account) = change {
+                let secrets = held.indexed(TokenSecret::held_by(&account.metadata.key()));
+                keys.add_all(secrets.iter().map(|secret| Token::of(secret)));
+            }
+        });
+        Filler { signer, root_ca, secrets, accounts }
+    }))
+}
+
+/// Names a Secret, and the account that may still list it once it has gone.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Token {
+    secret: ObjectKey,
+    holder: Holder,
+}
+
+impl Token {
+    fn of(secret: &TokenSecret) -> Self {
+        Self { secret: secret.metadata.key(), holder: secret.holder() }
+    }
+}
+
+impl Key for Token {
+    fn object(&self) -> &ObjectKey {
+        &self.secret
+    }
+}
+
+impl fmt::Display for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.secret.fmt(f)
+    }
+}
+
+struct Filler {
+    signer: TokenSigner,
+    root_ca: Option<String>,
+    secrets: Cache<TokenSecret>,
+    accounts: Cache<ServiceAccount>,
+}
+
+impl Controller for Filler {
+    const NAME: &'static str = "serviceaccount-token";
+    // Stock has no account for this either: it is the controller that accounts used to depend on.
+    const ACCOUNT: Option<&'static str> = None;
+    const SCOPE: Scope = Scope::Role(Role::TokenSigner);
+    type Key = Token;
+
+    async fn reconcile(&self, token: &Token, cx: &Context) -> Result {
+        let cached = self.accounts.get(&token.holder.key).filter(|account| token.holder.is(account));
+        let secret = match self.secrets.get(&token.secret) {
+            // A Secret that names another holder by now has a key of its own.
+            Some(secret) if secret.holder() != token.holder || secret.metadata.is_terminating() => return Ok(()),
+            Some(secret) if cached.is_some() && !self.needs_filling(&secret) => return Ok(()),
+            Some(secret) => secret,
+            None => match cached.filter(|account| account.lists(&token.secret.name)) {
+                Some(account) => return unlist(&account, &token.secret.name, cx).await,
+                None => return Ok(()),
+            },
+        };
+        // The cache may lack a new account, or hold its namesake, whose UID would doom the Secret.
+        let live = cx.api::<ServiceAccount>().get(&token.holder.key).await?;
+        let api = cx.api::<TokenSecret>();
+        match live.filter(|account| token.holder.is(account)) {
+            None => api.delete(&secret.metadata, Deletion { only_if_unchanged: true, ..Deletion::default() }).await,
+            Some(account) if self.needs_filling(&secret) => {
+                let TokenSecret { metadata, content } = self.filled(&secret, &account)?;
+                api.update(&metadata, &content).await.map(drop)
+            }
+            Some(_) => Ok(()),
+        }
+    }
+}
+
+impl Filler {
+    fn needs_filling(&self, secret: &TokenSecret) -> bool {
+        let data = &secret.content.data;
+        let wrong_ca = self.root_ca.as_ref().is_some_and(|root_ca| data.get("ca.crt") != root_ca.as_bytes());
+        wrong_ca || data.get("namespace").is_empty() || data.get("token").is_empty()
+    }
+
+    /// A token that is there is never replaced, as somebody may be using it.
+    fn filled(&self, secret: &TokenSecret, account: &ServiceAccount) -> Result<TokenSecret> {
+        let TokenSecret { mut metadata, mut content } = secret.clone();
+        if let Some(root_ca) = &self.root_ca {
+            content.data.set("ca.crt", root_ca);
+        }
+        if content.data.get("namespace").is_empty() {
+            content.data.set("namespace", &metadata.namespace);
+        }
+        if content.data.get("token").is_empty() {
+            content.data.set("token", &self.signer.sign(&account.metadata, &metadata.name)?);
+        }
+        metadata.annotations.insert(ACCOUNT_UID, account.metadata.uid.as_str());
+        Ok(TokenSecret { metadata, content })
+    }
+}
+
+async fn unlist(account: &ServiceAccount, secret: &str, cx: &Context) -> Result {
+    let mut content = account.content.clone();
+    content.secrets.retain(|reference| reference["name"] != secret);
+    cx.api::<ServiceAccount>().update(&account.metadata, &content).await.map(drop)
+}

@@ -1,0 +1,105 @@
+//! The Secrets that hold long-lived ServiceAccount tokens, and the controllers that fill and retire them.
+
+pub(crate) mod cleaner;
+pub(crate) mod filler;
+mod jwt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use shoal_runtime::{Kind, Meta, Object, ObjectKey, Resource, Term, Text};
+
+use super::secret::{SECRET, SecretData};
+
+const ACCOUNT_NAME: &str = "kubernetes.io/service-account.name";
+const ACCOUNT_UID: &str = "kubernetes.io/service-account.uid";
+
+/// A whole Secret of type `kubernetes.io/service-account-token`.
+#[derive(Clone, Deserialize)]
+struct TokenSecret {
+    metadata: Meta,
+    #[serde(flatten)]
+    content: SecretContent,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct SecretContent {
+    #[serde(rename = "type")]
+    secret_type: Text,
+    data: SecretData,
+    immutable: Option<bool>,
+}
+
+/// The ServiceAccount that a token is for.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Holder {
+    key: ObjectKey,
+    /// Empty until the Secret is filled, unless its author gave one.
+    uid: Text,
+}
+
+impl Holder {
+    fn is(&self, account: &ServiceAccount) -> bool {
+        self.uid.is_empty() || self.uid == account.metadata.uid.0
+    }
+}
+
+impl TokenSecret {
+    fn holder(&self) -> Holder {
+        let annotation = |key| self.metadata.annotations.get(key).unwrap_or_default();
+        let key = ObjectKey::new(self.metadata.namespace.clone(), annotation(ACCOUNT_NAME));
+        Holder { key, uid: annotation(ACCOUNT_UID).into() }
+    }
+
+    fn held_by(account: &ObjectKey) -> Term {
+        Term::new("holder", &[&account.namespace, &account.name])
+    }
+}
+
+impl Object for TokenSecret {
+    fn meta(&self) -> &Meta {
+        &self.metadata
+    }
+
+    fn index(&self, terms: &mut Vec<Term>) {
+        terms.push(Self::held_by(&self.holder().key));
+    }
+}
+
+impl Resource for TokenSecret {
+    const KIND: &'static Kind = SECRET;
+    const FIELD_SELECTOR: Option<&'static str> = Some("type=kubernetes.io/service-account-token");
+}
+
+/// A whole ServiceAccount.
+#[derive(Deserialize)]
+struct ServiceAccount {
+    metadata: Meta,
+    #[serde(flatten)]
+    content: AccountContent,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct AccountContent {
+    secrets: Vec<Value>,
+    image_pull_secrets: Vec<Value>,
+    automount_service_account_token: Option<bool>,
+}
+
+impl ServiceAccount {
+    /// Kubernetes used to list the tokens that it generated, so this tells those from the ones that people made.
+    fn lists(&self, secret: &str) -> bool {
+        self.content.secrets.iter().any(|reference| reference["name"] == secret)
+    }
+}
+
+impl Object for ServiceAccount {
+    fn meta(&self) -> &Meta {
+        &self.metadata
+    }
+}
+
+impl Resource for ServiceAccount {
+    const KIND: &'static Kind = &Kind::namespaced("", "v1", "ServiceAccount", "serviceaccounts");
+}
