@@ -9,6 +9,7 @@ mod batch;
 mod coordinators;
 mod demo;
 mod garbage;
+mod keys;
 mod kubeadm;
 mod labels;
 mod membership;
@@ -36,6 +37,7 @@ fn main() -> std::process::ExitCode {
         garbage::tests(),
         labels::tests(),
         kubeadm::tests(),
+        keys::tests(),
         membership::tests(),
         nodes::tests(),
         plan::tests(),

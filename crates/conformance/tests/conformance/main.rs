@@ -2,6 +2,7 @@
 //!
 //! A test counts only once it passes against stock. To add an area, add a module and list its tests below.
 
+mod api;
 mod batch;
 mod extensions;
 mod garbage_collector;
@@ -25,6 +26,7 @@ fn main() -> ExitCode {
     #[rustfmt::skip]
     let areas = [
         batch::tests(),
+        api::tests(),
         garbage_collector::tests(),
         identity::tests(),
         kubectl::tests(),

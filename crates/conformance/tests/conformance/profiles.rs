@@ -6,9 +6,11 @@ use shoal_testbed::harness::prelude::*;
 #[rustfmt::skip]
 pub static SHARED: Profile = Profile {
     name: "shared",
-    manager_args: |_cluster| Ok(vec![
+    manager_args: |cluster| Ok(vec![
         "--horizontal-pod-autoscaler-sync-period=1s".into(),
         "--controllers=*,selinux-warning-controller".into(),
+        format!("--cluster-signing-cert-file={}", cluster.ca_file().display()),
+        format!("--cluster-signing-key-file={}", cluster.ca_key_file().display()),
     ]),
     ..Profile::PLAIN
 };
