@@ -3,6 +3,7 @@
 mod approval;
 mod bootstrap;
 mod gated;
+mod join;
 mod namespaces;
 mod requests;
 mod roles;
@@ -49,8 +50,13 @@ pub static KEYED: Profile = Profile {
             [("cert", certificate), ("key", key)]
                 .map(|(part, file)| format!("--cluster-signing-{signer}-{part}-file={}", file.display()))
         });
-        let others =
-            ["--cluster-signing-duration=48h", "--controllers=*,bootstrapsigner,tokencleaner", tokens::SHORT_PERIOD];
+        let others = [
+            "--allocate-node-cidrs",
+            "--cluster-cidr=10.244.0.0/16",
+            "--cluster-signing-duration=48h",
+            "--controllers=*,bootstrapsigner,tokencleaner",
+            tokens::SHORT_PERIOD,
+        ];
         Ok(files.chain(others.map(String::from)).collect())
     },
 };
@@ -60,6 +66,7 @@ pub fn tests() -> Vec<Test> {
         approval::tests,
         bootstrap::tests,
         gated::tests,
+        join::tests,
         namespaces::tests,
         roles::tests,
         signing::tests,
