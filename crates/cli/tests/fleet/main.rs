@@ -22,6 +22,7 @@ mod sets;
 mod split;
 mod stock;
 mod stock_flags;
+mod storage;
 mod watches;
 mod workloads;
 
@@ -46,6 +47,7 @@ fn main() -> std::process::ExitCode {
         sets::tests(),
         split::tests(),
         stock::tests(),
+        storage::tests(),
         watches::tests(),
         workloads::tests(),
         stock_flags::tests(),
