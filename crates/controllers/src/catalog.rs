@@ -37,9 +37,6 @@ impl Listing {
     }
 }
 
-/// The controllers that need a cloud provider. Stock 1.34 takes their names, and runs none of them.
-pub(crate) const CLOUD: [&str; 3] = ["service-lb", "node-route", "cloud-node-lifecycle"];
-
 /// Every controller of stock.
 pub const CATALOG: &[Listing] = &[
     // Workloads

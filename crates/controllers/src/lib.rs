@@ -10,14 +10,11 @@ mod lifecycle;
 mod network;
 mod nodes;
 mod pods;
-mod pods;
 mod policy;
-#[allow(dead_code, reason = "not every part has a caller yet")]
 mod quantity;
 mod registry;
 mod requests;
 pub mod settings;
-#[allow(dead_code, reason = "not every part has a caller yet")]
 mod storage;
 mod workloads;
 

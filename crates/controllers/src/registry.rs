@@ -3,7 +3,7 @@
 use shoal_runtime::Registration;
 
 use crate::{
-    catalog::{CATALOG, CLOUD, Listing},
+    catalog::{CATALOG, Listing},
     settings::{FlagError, Settings},
 };
 
@@ -63,9 +63,6 @@ const CONTROLLERS: &[Entry] = entries![
     Entry { name: "endpoints", register: crate::network::endpoints::register },
     Entry { name: "endpointslice", register: crate::network::endpointslice::register },
     Entry { name: "endpointslice-mirroring", register: crate::network::mirroring::register },
-    Entry { name: "endpoints", alias: "endpoint", register: crate::network::endpoints::register },
-    Entry { name: "endpointslice", alias: "endpointslice", register: crate::network::endpointslice::register },
-    Entry { name: "endpointslice-mirroring", alias: "endpointslicemirroring", register: crate::network::mirroring::register },
     Entry { name: "service-cidr", register: crate::network::service_cidr::register },
 
     // Policy
@@ -80,6 +77,10 @@ const CONTROLLERS: &[Entry] = entries![
 
     // Nodes
     Entry { name: "node-lifecycle", register: crate::nodes::node_lifecycle::register },
+    Entry { name: "taint-eviction", register: crate::nodes::taint_eviction::register },
+    Entry { name: "device-taint-eviction", register: crate::nodes::device_taint_eviction::register },
+    Entry { name: "node-ipam", register: crate::nodes::node_ipam::register },
+    Entry { name: "ttl", register: crate::nodes::ttl::register },
 
     // Storage
     Entry { name: "persistentvolume-binder", register: crate::storage::binder::register },
@@ -91,17 +92,10 @@ const CONTROLLERS: &[Entry] = entries![
     Entry { name: "ephemeral-volume", register: crate::storage::ephemeral::register },
     Entry { name: "resourceclaim", register: crate::storage::resource_claim::register },
     Entry { name: "selinux-warning", register: crate::storage::selinux::register },
-    Entry { name: "node-lifecycle", alias: "nodelifecycle", register: crate::nodes::node_lifecycle::register },
-    Entry { name: "taint-eviction", register: crate::nodes::taint_eviction::register },
-    Entry { name: "device-taint-eviction", register: crate::nodes::device_taint_eviction::register },
-    Entry { name: "node-ipam", register: crate::nodes::node_ipam::register },
-    Entry { name: "ttl", register: crate::nodes::ttl::register },
 
     // Identity
     Entry { name: "serviceaccount", register: crate::identity::service_account::register },
     Entry { name: "root-ca-certificate-publisher", register: crate::identity::root_ca_publisher::register },
-    Entry { name: "serviceaccount", alias: "serviceaccount", register: crate::identity::service_account::register },
-    Entry { name: "root-ca-certificate-publisher", alias: "root-ca-cert-publisher", register: crate::identity::root_ca_publisher::register },
     Entry { name: "serviceaccount-token", register: crate::identity::token::filler::register },
     Entry { name: "legacy-serviceaccount-token-cleaner", register: crate::identity::token::cleaner::register },
     Entry { name: "certificatesigningrequest-approving", register: crate::identity::csr::approving::register },
@@ -138,9 +132,7 @@ pub fn select(choices: &[String], settings: &Settings) -> Result<Vec<Registratio
                 let registration = (entry.register)(settings)?;
                 selected.extend(registration.map(|it| it.with_concurrency(settings.concurrency(name))));
             }
-            (None, None) if CLOUD.contains(&name) => tracing::warn!("{name} stays off, as it does in stock"),
-            (None, None) if is_named => return Err(FlagError::new("controllers", format!("shoal lacks {name}"))),
-            (None, None) => tracing::warn!("shoal lacks the controller {name}, which stock would run"),
+            (None, None) => tracing::warn!("{name} stays off, as it does in stock: it needs a cloud"),
         }
     }
     Ok(selected)
@@ -170,6 +162,8 @@ fn chosen(choices: &[String]) -> Result<Vec<(&'static Listing, bool)>, FlagError
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    const CLOUD: [&str; 3] = ["service-lb", "node-route", "cloud-node-lifecycle"];
 
     fn words(choices: &str) -> Vec<String> {
         choices.split(',').map(str::to_owned).collect()
@@ -201,6 +195,7 @@ mod tests {
             let rows: Vec<_> = rows.clone().filter(|row| row.contains(&format!("`{}`", listing.name))).collect();
             let [row] = rows[..] else { panic!("{} is in {} rows", listing.name, rows.len()) };
             assert_eq!(row.contains("| Not built |"), !is_built(listing), "{}", listing.name);
+            assert_eq!(is_built(listing), !CLOUD.contains(&listing.name), "{}", listing.name);
         }
     }
 

@@ -58,7 +58,7 @@ pub(super) const FOREIGN: &[Flag] = &[
     flag("leader-migration-config", EMPTY, Warn, NO_MIGRATION),
     flag("emulated-version", Text(&["", "1.34", "kube=1.34"]), Refuse, "shoal behaves only as 1.34 does"),
     flag("use-service-account-credentials", Switch(true), Warn, "each controller always writes as its own account"),
-    flag("kube-api-content-type", NONE, Warn, "shoal reads pods, nodes and Leases as protobuf, and uses JSON for the rest"),
+    flag("kube-api-content-type", Text(&["application/json"]), Warn, "shoal sends every request as JSON"),
     flag("controller-start-interval", Text(&["0", "0s"]), Warn, "controllers start together, as shards arrive"),
     flag("min-resync-period", NONE, Warn, NO_RESYNC),
     flag("namespace-sync-period", NONE, Warn, NO_RESYNC),

@@ -5,12 +5,11 @@
 mod foreign;
 #[cfg(test)]
 mod tests;
-mod unbuilt;
 
-use std::{collections::BTreeSet, ffi::OsString};
+use std::ffi::OsString;
 
 use clap::{ArgMatches, Args, Command, FromArgMatches, parser::ValueSource};
-use shoal_controllers::settings::{FeatureGates, Gate, Settings, go};
+use shoal_controllers::settings::{FeatureGates, Gate, go};
 
 use self::foreign::FOREIGN;
 use crate::secure::SecureFlags;
@@ -41,11 +40,6 @@ pub fn review(matches: &ArgMatches, default_port: u16) -> Result<Vec<String>, St
     for flag in FOREIGN.iter().filter(|flag| is_given(flag.name)) {
         warnings.extend(flag.judge(matches)?);
     }
-    let settings = Settings::augment_args(Command::new("settings"));
-    for name in settings.get_arguments().filter(|arg| is_given(arg.get_id().as_str())).filter_map(clap::Arg::get_long) {
-        let lacking = unbuilt::reader_of_flag(name);
-        warnings.extend(lacking.map(|controller| no_effect(name, &format!("shoal lacks the controller {controller}"))));
-    }
     warnings.extend(review_gates(&FeatureGates::from_arg_matches(matches).map_err(|error| error.to_string())?)?);
 
     if is_given("kube_api_burst") && !is_given("kube_api_qps") {
@@ -66,10 +60,7 @@ fn review_gates(gates: &FeatureGates) -> Result<Option<String>, String> {
         let (name, default) = (gate.name(), gate.is_on_by_default());
         return Err(format!("--feature-gates is refused: shoal's controllers work only with {name}={default}"));
     }
-    let idle = Gate::ALL.iter().filter(is_changed).filter(|gate| unbuilt::is_idle(**gate)).map(|gate| gate.name());
-    let mut others: BTreeSet<&str> = idle.collect();
-    others.extend(gates.others());
-    let others = Vec::from_iter(others).join(", ");
+    let others = Vec::from_iter(gates.others()).join(", ");
     Ok((!others.is_empty())
         .then(|| format!("--feature-gates has no effect for {others}: shoal has no controller that asks")))
 }

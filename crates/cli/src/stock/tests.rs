@@ -182,7 +182,7 @@ fn a_gate_is_honoured_warned_of_or_refused() {
         assert!(set(gate.is_on_by_default()).unwrap().is_empty());
         match set(!gate.is_on_by_default()) {
             Ok(warnings) => {
-                assert!(warnings.len() == usize::from(super::unbuilt::is_idle(*gate)) && !Gate::FIXED.contains(gate))
+                assert!(warnings.is_empty() && !Gate::FIXED.contains(gate))
             }
             Err(error) => assert!(error.to_string().contains(gate.name()) && Gate::FIXED.contains(gate)),
         }

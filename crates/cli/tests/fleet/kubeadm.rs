@@ -28,8 +28,7 @@ async fn kubeadms_command(t: &Context, dir: &Path, port: u16) -> Result<Vec<Stri
         "kubernetesVersion": "v1.34.3",
         "certificatesDir": dir.join("pki"),
         "networking": {"podSubnet": "10.244.0.0/16", "serviceSubnet": "10.96.0.0/16"},
-        // By default kubeadm also names bootstrap-signer and token-cleaner, which shoal lacks and so refuses.
-        "controllerManager": {"extraArgs": [{"name": "secure-port", "value": port.to_string()}, {"name": "controllers", "value": "*"}]},
+        "controllerManager": {"extraArgs": [{"name": "secure-port", "value": port.to_string()}]},
     });
     let documents = [node, cluster].map(|it| it.with(json!({"apiVersion": "kubeadm.k8s.io/v1beta4"})).to_string());
     let config = dir.join("kubeadm.yaml");

@@ -7,8 +7,8 @@ mod metadata;
 mod node;
 mod pod;
 mod resource_claim;
-mod volume;
 mod taint;
+mod volume;
 
 use bytes::Bytes;
 pub use demands::{ContainerDemands, Demands, Requirements, Resizing, Stage};
@@ -18,8 +18,8 @@ pub use metadata::Metadata;
 pub use node::Node;
 pub use pod::{ClaimVolume, Container, ContainerPort, Exit, Phase, Pod, RestartPolicy};
 pub use resource_claim::{ClaimOrigin, PodResourceClaim};
-pub use volume::{AttachedVolume, FibreChannel, InlineSource, InlineVolume, Iscsi};
 pub use taint::{Taint, Toleration};
+pub use volume::{AttachedVolume, FibreChannel, InlineSource, InlineVolume, Iscsi};
 
 use crate::{Condition, Meta, OwnerReference, Text, Truth, Uid, Version, wire::pb};
 

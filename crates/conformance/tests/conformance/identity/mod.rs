@@ -59,6 +59,7 @@ pub static KEYED: Profile = Profile {
         ];
         Ok(files.chain(others.map(String::from)).collect())
     },
+    ..Profile::PLAIN
 };
 
 pub fn tests() -> Vec<Test> {
