@@ -10,6 +10,9 @@ const DOMAIN: &str = "shoal.dev";
 /// Leaves room for the longest suffix within the 63 characters of a DNS label.
 const MAX_LENGTH: usize = 40;
 
+/// Is part of the message with which the fence refuses a write.
+pub const FENCE_REFUSAL: &str = "shoal's fence admits only";
+
 /// The name of a fleet. Fleets with different names share nothing, even in one namespace.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct FleetName(Arc<str>);

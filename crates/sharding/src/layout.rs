@@ -2,11 +2,9 @@
 //!
 //! The answer never depends on a label, and it is a stored format: every release must give the same one.
 
-use std::collections::BTreeSet;
-
 use serde::{Deserialize, Serialize};
 
-use crate::Slot;
+use crate::{Namespaces, ShardSet, Slot};
 
 /// A name has at most 253 characters, so a Deployment's name is cut to this length to make room for a hyphen and a
 /// ten-character template hash. Hashing no more than this keeps such a family together.
@@ -121,13 +119,27 @@ impl Location {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Layout {
-    split: BTreeSet<String>,
+    split: Namespaces,
+}
+
+/// A layout, and how far a change to it has come.
+///
+/// Before namespaces are split or merged, every worker halts in them. The layout then changes, and the workers watch
+/// them unfiltered until their labels are right again.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Arrangement {
+    /// Where objects live.
+    pub layout: Layout,
+    /// No slot may act in a namespace that has one of these as its home.
+    pub halted: ShardSet,
+    /// The namespaces whose labels may follow an earlier layout.
+    pub relabelling: Namespaces,
 }
 
 impl Layout {
     /// The layout in which just these namespaces are split.
     pub fn splitting(namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { split: namespaces.into_iter().map(Into::into).collect() }
+        Self { split: namespaces.into_iter().collect() }
     }
 
     /// Whether `namespace` is split.
@@ -135,9 +147,14 @@ impl Layout {
         self.split.contains(namespace)
     }
 
-    /// The split namespaces, in order.
+    /// The split namespaces.
+    pub fn split(&self) -> &Namespaces {
+        &self.split
+    }
+
+    /// Their names, in order. [`Namespaces::ALL`] may be one.
     pub fn split_namespaces(&self) -> impl Iterator<Item = &str> {
-        self.split.iter().map(String::as_str)
+        self.split.names()
     }
 
     /// The slot of a workload, which its name alone decides.
@@ -178,6 +195,8 @@ fn spread(namespace: &str, stem: &str) -> Slot {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
 
     fn locate(class: Class, name: &str, controller: Option<(Class, &str)>) -> Location {

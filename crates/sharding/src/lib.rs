@@ -6,12 +6,14 @@ mod fleet;
 pub mod handoff;
 mod layout;
 mod lease;
+mod namespaces;
 mod plan;
 mod planner;
 mod shard;
 
-pub use fleet::{FleetName, InvalidFleetName, is_slot_label};
-pub use layout::{Class, Identity, Layout, Location, OwnerIdentity};
+pub use fleet::{FENCE_REFUSAL, FleetName, InvalidFleetName, is_slot_label};
+pub use layout::{Arrangement, Class, Identity, Layout, Location, OwnerIdentity};
 pub use lease::{InvalidTimers, LeaseObserver, LeaseRecord, Timers, Vacancy};
+pub use namespaces::Namespaces;
 pub use plan::{DecodePlanError, Epoch, Instance, MAX_COUNTER, Member, Placement, Plan};
 pub use shard::{ParseShardError, Role, Shard, ShardSet, Slot};
