@@ -15,6 +15,7 @@ pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 pub struct Error {
     cause: Cause,
     pub(crate) remedy: Remedy,
+    in_doubt: bool,
 }
 
 #[derive(Debug)]
@@ -37,7 +38,7 @@ pub(crate) enum Remedy {
 impl Error {
     /// A failure, to be logged and retried with a back-off.
     pub fn failed(reason: impl fmt::Display) -> Self {
-        Self { cause: Cause::Other(reason.to_string()), remedy: Remedy::BackOff }
+        Self { cause: Cause::Other(reason.to_string()), remedy: Remedy::BackOff, in_doubt: false }
     }
 
     /// A live read has shown that a cache is behind. This is no failure: the key runs again on its next trigger, or
@@ -54,14 +55,25 @@ impl Error {
         Self { remedy, ..self }
     }
 
+    pub(crate) fn with_doubt(self, in_doubt: bool) -> Self {
+        Self { in_doubt, ..self }
+    }
+
+    /// Whether an attempt at this write may have been stored, whatever the answer to the last one.
+    pub fn is_in_doubt(&self) -> bool {
+        self.in_doubt
+    }
+
     /// Whether something went wrong that deserves a condition or an Event. A stale cache or a lost shard does not.
     pub fn is_failure(&self) -> bool {
         matches!(self.remedy, Remedy::BackOff)
     }
 
-    /// Whether the server turned this very request down, as a policy does. It changed nothing, and others may pass.
+    /// Whether the server turned this very request down, as a policy or a broken webhook does. It changed nothing, and
+    /// others may pass.
     pub fn is_refusal(&self) -> bool {
-        matches!(self.code(), Some(400 | 403 | 422))
+        let Cause::Api(error) = &self.cause else { return false };
+        matches!(self.code(), Some(400 | 403 | 422 | 500)) && !error.leaves_outcome_unknown() && !self.in_doubt
     }
 
     /// The API server's answer, if that is the cause.
@@ -95,7 +107,7 @@ impl Error {
 
 impl From<ApiError> for Error {
     fn from(error: ApiError) -> Self {
-        Self { cause: Cause::Api(Box::new(error)), remedy: Remedy::BackOff }
+        Self { cause: Cause::Api(Box::new(error)), remedy: Remedy::BackOff, in_doubt: false }
     }
 }
 
@@ -121,3 +133,12 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+#[test]
+fn a_refusal_is_known_to_have_changed_nothing() {
+    let answer = |code, message: &str| {
+        Error::from(ApiError::Refused(Status { code, message: message.into(), ..Status::default() }))
+    };
+    assert!(answer(403, "").is_refusal() && answer(500, "failed calling webhook").is_refusal());
+    assert!(!answer(403, "").with_doubt(true).is_refusal() && !answer(500, "etcd timed out").is_refusal());
+}

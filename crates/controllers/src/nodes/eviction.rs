@@ -5,7 +5,9 @@ use std::sync::LazyLock;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 use shoal_runtime::{
-    Context, Deletion, EventType, Patch, Priority, Resource, Result, kinds::Pod, metrics::IntCounterVec,
+    Context, Deletion, EventType, Patch, Priority, Resource, Result,
+    kinds::{Pod, Taint},
+    metrics::IntCounterVec,
 };
 
 use crate::pods::{disruption, disruption_target};
@@ -16,6 +18,11 @@ pub(super) fn expiry(start: Timestamp, seconds: i64) -> Timestamp {
         ..=0 => Timestamp::MIN,
         _ => start.checked_add(SignedDuration::from_secs(seconds.saturating_add(1))).unwrap_or(Timestamp::MAX),
     }
+}
+
+/// Whether this is one of the two taints by which a failed Node is emptied.
+pub(super) fn is_for_failure(taint: &Taint) -> bool {
+    taint.evicts() && matches!(taint.key.as_str(), Taint::NOT_READY | Taint::UNREACHABLE)
 }
 
 /// Whether an eviction would add nothing. A pod that is going for another reason still gets the condition, by which

@@ -72,6 +72,9 @@ impl Decode for Node {
         };
         let condition =
             |it: &pb::NodeCondition| super::condition(&it.r#type, &it.status, &it.reason, it.last_transition_time);
+        // The server stores any text. Taken for `Unknown`, it would cost the Node its pods.
+        let is_legible =
+            |it: &&pb::NodeCondition| it.r#type != "Ready" || matches!(&it.status[..], b"True" | b"False" | b"Unknown");
         let ready = status.conditions.iter().find(|it| it.r#type == "Ready");
         let cpu =
             status.allocatable.into_iter().find(|amount| amount.resource == "cpu").and_then(|amount| amount.quantity);
@@ -80,7 +83,7 @@ impl Decode for Node {
             unschedulable: spec.unschedulable,
             taints: spec.taints.iter().map(taint).collect(),
             pod_cidrs: spec.pod_cidrs.iter().map(Text::from).collect(),
-            conditions: status.conditions.iter().map(condition).collect(),
+            conditions: status.conditions.iter().filter(is_legible).map(condition).collect(),
             heartbeat: ready.and_then(|ready| super::time(ready.last_heartbeat_time)),
             allocatable_cpu: cpu.unwrap_or_default().text.into(),
             volumes_attached: status.volumes_attached.iter().map(AttachedVolume::decode).collect(),

@@ -109,7 +109,7 @@ impl Session {
 
             attempts += 1;
             if attempts == ATTEMPTS || !(error.leaves_outcome_unknown() || error.code() == Some(429)) {
-                return Err(error.into());
+                return Err(Error::from(error).with_doubt(write.in_doubt));
             }
             match error.status().and_then(|status| status.retry_after) {
                 Some(wait) => self.while_granted(tokio::time::sleep(wait.min(LONGEST_RETRY))).await?,

@@ -13,6 +13,7 @@ const REPORTED: [&str; 4] = ["Ready", "MemoryPressure", "DiskPressure", "PIDPres
 
 pub fn tests() -> Vec<Test> {
     tests![
+        a_garbled_ready_status_brings_no_taint,
         a_silent_node_is_marked_emptied_and_forgiven,
         a_node_that_never_reports_has_the_startup_grace,
         either_kind_of_heartbeat_suffices,
@@ -118,4 +119,17 @@ async fn arrivals_and_departures_are_announced(t: Context) -> Result<()> {
     wait_message(&t, "node", &node, "RegisteredNode", &message("Registered", "in")).await?;
     t.nodes().remove(&node).await?;
     wait_message(&t, "node", &node, "RemovingNode", &message("Removing", "from")).await.map(drop)
+}
+
+/// The pressure taint shows that the manager has seen the status.
+async fn a_garbled_ready_status_brings_no_taint(t: Context) -> Result<()> {
+    let node = t.unique("a");
+    let conditions = json!([{"type": "Ready", "status": "true"}, {"type": "DiskPressure", "status": "True"}]);
+    t.create(bare_node(&node).with(json!({"status": {"conditions": conditions}}))).await?;
+    let is_under_pressure_alone = |node: &Value| {
+        let taints = node["spec"]["taints"].as_array().into_iter().flatten();
+        taints.map(|taint| &taint["key"]).eq(["node.kubernetes.io/disk-pressure"])
+    };
+    let outcome = t.wait_for("node", &node, is_under_pressure_alone).await;
+    t.delete("node", &node).await.and(outcome.map(drop))
 }

@@ -77,15 +77,18 @@ async fn nothing_is_emptied(t: &Context) -> Result<()> {
 }
 
 /// The healthy nodes are made not to count. If they failed, stock might taint one just as it lifts the other taints.
+/// One of them shares the failed node's zone, as stock sees an outage begin only when some zone's state changes.
 async fn a_full_outage_calls_evictions_off(t: Context) -> Result<()> {
-    report(&t, &add_zone(&t, 1).await?, false).await?;
+    let zone = add_zone(&t, 2).await?;
+    report(&t, &zone[..1], false).await?;
     wait_evictions(&t, 1).await?;
 
-    t.kubectl("label nodes node-0 node-1 node-2 node.kubernetes.io/exclude-disruption=").await?;
+    let exclude = format!("label nodes node-0 node-1 node-2 {} node.kubernetes.io/exclude-disruption", zone[1]);
+    t.kubectl(&format!("{exclude}=")).await?;
     eventually("the taint is lifted", || nothing_is_emptied(&t)).await?;
     consistently(Duration::from_secs(3), "evictions are halted", || nothing_is_emptied(&t)).await?;
 
-    t.kubectl("label nodes node-0 node-1 node-2 node.kubernetes.io/exclude-disruption-").await?;
+    t.kubectl(&format!("{exclude}-")).await?;
     wait_evictions(&t, 1).await.map(drop)
 }
 

@@ -22,6 +22,9 @@ use crate::{Settings, network::ip::parse_range, settings::FlagError};
 /// A Node runs no pod without a range, so a failure must not back off for long.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
+/// The API server gives up on a request after this long.
+const LONGEST_DOUBT: Duration = Duration::from_secs(60);
+
 /// How often a Node that finds no range is told so. Events expire after an hour.
 const REMINDER: Duration = Duration::from_secs(600);
 
@@ -55,8 +58,17 @@ struct Progress {
     cursors: [u128; 2],
     /// The Node of the last write. It stays first in line, even if one of the same age turns up.
     current: Uid,
+    /// The Node of the last write that had no answer, and when that was.
+    doubt: Option<(Uid, Instant)>,
     /// When each waiting Node was last told that the pools are empty.
     told: HashMap<Uid, Instant>,
+}
+
+impl Progress {
+    /// Whether an earlier write may yet land on the current Node, so that a later one's refusal frees nothing.
+    fn is_in_doubt(&self) -> bool {
+        self.doubt.as_ref().is_some_and(|(node, since)| *node == self.current && since.elapsed() < LONGEST_DOUBT)
+    }
 }
 
 impl Controller for NodeIpam {
@@ -97,8 +109,13 @@ impl Controller for NodeIpam {
                     progress.cursors.iter_mut().zip(blocks).for_each(|(cursor, block)| *cursor = block + 1);
                     offer = None;
                 }
-                Err(error) if error.is_refusal() => outcome = Err(error),
-                Err(error) => return Err(error),
+                Err(error) if error.is_refusal() && !progress.is_in_doubt() => outcome = Err(error),
+                Err(error) => {
+                    if error.is_in_doubt() {
+                        progress.doubt = Some((progress.current.clone(), Instant::now()));
+                    }
+                    return Err(error);
+                }
             }
         }
         outcome
@@ -117,4 +134,17 @@ impl NodeIpam {
         }
         assigned.map(drop)
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn doubt_is_about_one_node_and_ends() {
+    let doubting = |current: &str| Progress {
+        current: current.into(),
+        doubt: Some(("a".into(), Instant::now())),
+        ..Progress::default()
+    };
+    let progress = doubting("a");
+    assert!(progress.is_in_doubt() && !doubting("b").is_in_doubt());
+    tokio::time::advance(LONGEST_DOUBT).await;
+    assert!(!progress.is_in_doubt());
 }

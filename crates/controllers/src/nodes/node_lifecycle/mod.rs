@@ -3,6 +3,7 @@
 //! It has three parts. This one keeps each Node's taints and deprecated labels in step with its conditions. The
 //! [`monitor`] listens to heartbeats, and decides which Nodes are emptied when. [`readiness`] runs in every slot.
 
+mod arrivals;
 mod heartbeats;
 mod labels;
 mod monitor;

@@ -6,7 +6,6 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use parking_lot::Mutex;
 use serde_json::json;
 use shoal_runtime::{
     Cache, Change, Context, Controller, EventType, Meta, ObjectKey, Patch, Priority, Registration, Resource, Result,
@@ -17,6 +16,7 @@ use shoal_sharding::Role;
 use tokio::time::Instant;
 
 use super::{
+    arrivals::Arrivals,
     heartbeats::{Heartbeat, Pulse, is_unknown, unknown_status},
     taints,
     zones::{EVICTIONS, Gauges, Pace, Survey, Zone},
@@ -32,11 +32,12 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) fn register(settings: NodeSettings) -> Registration {
     Registration::new(move |setup| {
-        let arrivals = Arc::new(Mutex::new(Vec::new()));
+        let arrivals =
+            Arc::new(Arrivals::new(settings.node_monitor_period.saturating_add(settings.node_monitor_grace_period)));
         let for_trigger = arrivals.clone();
         let nodes = setup.watch(move |change: Change<&Node>, keys| {
             if let Change::Added(node) = change {
-                for_trigger.lock().push(node.meta.clone());
+                for_trigger.add(node.meta.clone());
             }
             keys.add_all(change.before().is_none().then(all_nodes));
         });
@@ -48,8 +49,7 @@ struct Monitor {
     settings: NodeSettings,
     nodes: Cache<Node>,
     leases: Cache<Heartbeat>,
-    /// The new Nodes that are yet to be announced. A handoff adds none.
-    arrivals: Arc<Mutex<Vec<Meta>>>,
+    arrivals: Arc<Arrivals>,
     vigil: Tenure<Vigil>,
 }
 
@@ -104,7 +104,7 @@ impl Monitor {
         let announce = |meta: &Meta, reason, what: String| {
             cx.event(Node::KIND, meta, EventType::Normal, reason, format!("Node {} event: {what}", meta.name));
         };
-        for meta in self.arrivals.lock().drain(..) {
+        for meta in self.arrivals.take() {
             announce(&meta, "RegisteredNode", format!("Registered Node {} in Controller", meta.name));
         }
         let mut known = std::mem::take(&mut vigil.nodes);
@@ -162,18 +162,28 @@ impl Monitor {
         }
 
         let mut due = Vec::new();
-        for (name, zone) in &survey.zones {
-            let turn = vigil.turns.entry(name.clone()).or_insert(vigil.began);
+        for name in survey.zones.keys() {
+            vigil.turns.entry(name.clone()).or_insert(vigil.began);
+        }
+        for (name, turn) in &mut vigil.turns {
+            let Some(zone) = survey.zones.get(name) else { continue };
             match survey.pace(zone, &self.settings) {
                 // Nodes then have one interval in which to come back, once evictions resume.
                 Pace::Halted => *turn = now,
                 Pace::Every(interval) if !zone.waiting.is_empty() => {
-                    if turn.elapsed() >= interval {
-                        *turn = Instant::now();
-                        due.push(empty_next(name, zone, cx));
-                    }
+                    let previous = (turn.elapsed() >= interval).then(|| std::mem::replace(turn, Instant::now()));
                     let next = now.elapsed().saturating_add(interval.saturating_sub(turn.elapsed()));
                     vigil.pause = vigil.pause.min(next.max(SHORTEST_PAUSE));
+                    if let Some(previous) = previous {
+                        due.push(async move {
+                            empty_next(name, zone, cx).await.inspect_err(|error| {
+                                // A Node that has just changed or gone does not cost its zone the turn.
+                                if matches!(error.code(), Some(404 | 409)) && !error.is_in_doubt() {
+                                    *turn = previous;
+                                }
+                            })
+                        });
+                    }
                 }
                 Pace::Every(_) | Pace::Doubtful => {}
             }
@@ -197,7 +207,7 @@ async fn empty_next(name: &str, zone: &Zone, cx: &Context) -> Result {
                 break;
             }
             Err(error) if error.is_refusal() => outcome = Err(error),
-            // The write may have landed, so the zone's turn is spent.
+            // The write may have landed, so no other Node may follow it.
             Err(error) => return Err(error),
         }
     }

@@ -6,6 +6,8 @@ use shoal_runtime::{
     kinds::{Node, Taint},
 };
 
+use crate::nodes::eviction::is_for_failure;
+
 const NO_SCHEDULE: &str = "NoSchedule";
 
 enum Cause {
@@ -44,10 +46,10 @@ pub(super) fn corrected(node: &Node, now: Timestamp) -> Option<Vec<Taint>> {
         }
     }
     let wanted = eviction_key(node);
-    let is_outdated = |taint: &Taint| is_for_eviction(taint) && Some(taint.key.as_str()) != wanted;
+    let is_outdated = |taint: &Taint| is_for_failure(taint) && Some(taint.key.as_str()) != wanted;
     if let Some(outdated) = node.taints.iter().find(|taint| is_outdated(taint)) {
         taints.retain(|taint| !is_outdated(taint));
-        if let Some(key) = wanted.filter(|_| !taints.iter().any(is_for_eviction)) {
+        if let Some(key) = wanted.filter(|_| !taints.iter().any(is_for_failure)) {
             // Tolerations count from this date, and the node has not recovered since.
             taints.push(taint(key, Taint::NO_EXECUTE, outdated.time_added));
         }
@@ -59,7 +61,7 @@ pub(super) fn corrected(node: &Node, now: Timestamp) -> Option<Vec<Taint>> {
 /// writes would conflict.
 pub(super) fn awaits_eviction(node: &Node) -> bool {
     eviction_key(node).is_some_and(|key| node.taints.iter().any(|taint| taint.key == key))
-        && !node.taints.iter().any(is_for_eviction)
+        && !node.taints.iter().any(is_for_failure)
 }
 
 /// The taints of a Node that [awaits eviction](awaits_eviction), with the one that starts it.
@@ -70,8 +72,8 @@ pub(super) fn with_eviction(node: &Node, now: Timestamp) -> Vec<Taint> {
 
 /// The taints of `node` less any that this controller evicts by, if it has one.
 pub(super) fn without_eviction(node: &Node) -> Option<Vec<Taint>> {
-    let others = || node.taints.iter().filter(|taint| !is_for_eviction(taint)).cloned().collect();
-    node.taints.iter().any(is_for_eviction).then(others)
+    let others = || node.taints.iter().filter(|taint| !is_for_failure(taint)).cloned().collect();
+    node.taints.iter().any(is_for_failure).then(others)
 }
 
 fn eviction_key(node: &Node) -> Option<&'static str> {
@@ -80,10 +82,6 @@ fn eviction_key(node: &Node) -> Option<&'static str> {
         Truth::False => Some(Taint::NOT_READY),
         Truth::Unknown => Some(Taint::UNREACHABLE),
     }
-}
-
-fn is_for_eviction(taint: &Taint) -> bool {
-    taint.evicts() && matches!(taint.key.as_str(), Taint::NOT_READY | Taint::UNREACHABLE)
 }
 
 fn taint(key: &'static str, effect: &'static str, time_added: Option<Timestamp>) -> Taint {

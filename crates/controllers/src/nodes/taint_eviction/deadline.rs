@@ -1,4 +1,7 @@
-//! When a pod must leave its Node. It follows from times stored in the two, so every worker finds the same.
+//! When a pod must leave its Node. It follows from times stored in the two, so every worker finds the same,
+//! but for the respite that a failed Node gets.
+
+use std::time::Duration;
 
 use jiff::Timestamp;
 use shoal_runtime::{
@@ -6,29 +9,46 @@ use shoal_runtime::{
     kinds::{Node, Pod, Taint},
 };
 
-use crate::nodes::eviction::expiry;
+use crate::nodes::eviction::{expiry, is_for_failure};
+
+/// The taints that pods must leave for. One of failure does not count on a Node that has recovered, however long it
+/// takes to be lifted.
+pub(super) fn evicting_taints(node: &Node) -> impl Iterator<Item = &Taint> {
+    node.taints.iter().filter(|taint| taint.evicts() && !(is_for_failure(taint) && node.is_ready()))
+}
 
 /// A pod's time on a Node that it cannot stay on for ever.
 #[derive(Debug, PartialEq)]
 pub(super) struct Countdown {
     pub deadline: Timestamp,
+    /// When this worker began to count.
+    began: Timestamp,
     /// The date that was taken for each taint that is tolerated for a while, by its key.
     dates: Vec<(Text, Timestamp)>,
 }
 
 impl Countdown {
     /// `earlier` and then `now` supply the date of a taint that has none, or one in the future.
-    pub fn of(pod: &Pod, node: &Node, earlier: Option<&Self>, now: Timestamp) -> Option<Self> {
+    ///
+    /// A toleration may have run out while the control plane was down, and no kubelet could report. So one for a failed
+    /// Node goes on for `respite` after the count begins, or for its own length if that is less.
+    pub fn of(pod: &Pod, node: &Node, earlier: Option<&Self>, respite: Duration, now: Timestamp) -> Option<Self> {
+        let began = earlier.map_or(now, |earlier| earlier.began);
         let (mut deadlines, mut dates) = (Vec::new(), Vec::new());
-        for taint in node.taints.iter().filter(|taint| taint.evicts()) {
+        for taint in evicting_taints(node) {
             let Some(seconds) = patience(pod, taint) else { continue };
             let remembered = || earlier?.date_of(taint);
             let date = taint.time_added.filter(|added| *added <= now).or_else(remembered).unwrap_or(now);
             let later = [arrival(pod), swap_time(pod, node, taint, seconds)].into_iter().flatten();
-            deadlines.push(expiry(later.fold(date, Timestamp::max), seconds));
+            let mut deadline = expiry(later.fold(date, Timestamp::max), seconds);
+            if seconds > 0 && is_for_failure(taint) {
+                let respite = respite.min(Duration::from_secs(seconds.unsigned_abs()));
+                deadline = deadline.max(began.checked_add(respite).unwrap_or(Timestamp::MAX));
+            }
+            deadlines.push(deadline);
             dates.extend((seconds > 0).then(|| (taint.key.clone(), date)));
         }
-        Some(Self { deadline: deadlines.into_iter().min()?, dates })
+        Some(Self { deadline: deadlines.into_iter().min()?, began, dates })
     }
 
     /// The Node's taints with this countdown's dates filled in, if it has had to make one up since `earlier`.
@@ -77,6 +97,7 @@ mod tests {
     use crate::nodes::testing::{node, second, taint};
 
     const NOW: i64 = 1000;
+    const RESPITE: Duration = Duration::from_secs(50);
 
     fn pod(tolerations: &[(&str, Option<i64>)]) -> Pod {
         let toleration = |&(key, toleration_seconds): &(&str, Option<i64>)| Toleration {
@@ -94,7 +115,7 @@ mod tests {
     }
 
     fn deadline(pod: &Pod, node: &Node) -> Option<Timestamp> {
-        Countdown::of(pod, node, None, second(NOW)).map(|countdown| countdown.deadline)
+        Countdown::of(pod, node, None, Duration::ZERO, second(NOW)).map(|countdown| countdown.deadline)
     }
 
     #[test]
@@ -118,27 +139,48 @@ mod tests {
 
     #[test]
     fn a_swap_of_taints_restarts_only_a_shorter_toleration() {
-        let mut node = tainted(&[(Taint::UNREACHABLE, Some(100))]);
+        let mut node = tainted(&[(Taint::UNREACHABLE, Some(800))]);
         node.conditions[0].since = Some(second(900));
         let bearing = |not_ready| pod(&[(Taint::NOT_READY, not_ready), (Taint::UNREACHABLE, Some(300))]);
-        assert_eq!(deadline(&bearing(Some(300)), &node), Some(second(401)));
+        assert_eq!(deadline(&bearing(Some(300)), &node), Some(second(1101)));
         assert_eq!(deadline(&bearing(None), &node), Some(second(1201)));
     }
 
     #[test]
     fn a_missing_date_is_written_once_and_then_serves_a_successor() {
         let (pod, undated) = (pod(&[("a", Some(60)), ("b", None)]), tainted(&[("a", None), ("b", None)]));
-        let first = Countdown::of(&pod, &undated, None, second(NOW)).unwrap();
+        let first = Countdown::of(&pod, &undated, None, RESPITE, second(NOW)).unwrap();
         let dated = tainted(&[("a", Some(NOW)), ("b", None)]);
         assert_eq!(first.dated_taints(&undated, None).as_ref(), Some(&dated.taints));
-        assert_eq!(Countdown::of(&pod, &dated, None, second(NOW + 30)).as_ref(), Some(&first));
+        assert_eq!(Countdown::of(&pod, &dated, None, RESPITE, second(NOW + 30)).unwrap().deadline, first.deadline);
 
-        let stripped = Countdown::of(&pod, &undated, Some(&first), second(NOW + 30)).unwrap();
+        let stripped = Countdown::of(&pod, &undated, Some(&first), RESPITE, second(NOW + 30)).unwrap();
         assert_eq!((stripped.deadline, stripped.dated_taints(&undated, Some(&first))), (first.deadline, None));
     }
 
     #[test]
     fn a_date_in_the_future_puts_nothing_off() {
         assert_eq!(deadline(&pod(&[("a", Some(60))]), &tainted(&[("a", Some(NOW * 9))])), Some(second(NOW + 61)));
+    }
+
+    #[test]
+    fn an_overdue_pod_waits_for_its_kubelet_to_report() {
+        let count = |key, seconds, earlier: Option<&Countdown>, now| {
+            let node = tainted(&[(key, Some(100))]);
+            Countdown::of(&pod(&[("", Some(seconds))]), &node, earlier, RESPITE, second(now)).unwrap()
+        };
+        let first = count(Taint::UNREACHABLE, 300, None, NOW);
+        assert_eq!(first.deadline, second(NOW + 50));
+        assert_eq!(count(Taint::UNREACHABLE, 300, Some(&first), NOW + 40).deadline, first.deadline);
+        assert_eq!(count(Taint::NOT_READY, 5, None, NOW).deadline, second(NOW + 5));
+        assert_eq!(count(Taint::NOT_READY, 0, None, NOW).deadline, Timestamp::MIN);
+        assert_eq!(count("drain", 300, None, NOW).deadline, second(401));
+    }
+
+    #[test]
+    fn a_recovered_node_keeps_its_pods_before_its_taint_is_lifted() {
+        let recovered = |key| Node { taints: tainted(&[(key, Some(100))]).taints, ..node("a", Truth::True) };
+        assert_eq!(deadline(&pod(&[]), &recovered(Taint::UNREACHABLE)), None);
+        assert_eq!(deadline(&pod(&[]), &recovered("drain")), Some(Timestamp::MIN));
     }
 }

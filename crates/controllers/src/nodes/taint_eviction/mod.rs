@@ -2,7 +2,10 @@
 
 mod deadline;
 
-use std::sync::{Arc, LazyLock};
+use std::{
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use deadline::Countdown;
 use jiff::Timestamp;
@@ -28,9 +31,10 @@ static EVICTOR: Evictor = Evictor {
     }),
 };
 
-pub(crate) fn register(_: &Settings) -> Registration {
-    Registration::new(|setup| {
-        let this = TaintEviction { pods: setup.cache(), nodes: setup.cache(), countdowns: Arc::default() };
+pub(crate) fn register(settings: &Settings) -> Registration {
+    let respite = settings.nodes.node_monitor_grace_period;
+    Registration::new(move |setup| {
+        let this = TaintEviction { pods: setup.cache(), nodes: setup.cache(), countdowns: Arc::default(), respite };
         let (for_pods, for_nodes) = (this.clone(), this.clone());
         setup.watch(move |change: Change<&Pod>, keys| for_pods.on_pod_change(change, keys));
         setup.watch(move |change: Change<&Node>, keys| for_nodes.on_node_change(change, keys));
@@ -44,10 +48,11 @@ struct TaintEviction {
     nodes: Cache<Node>,
     /// They tell when an eviction is called off, and hold the dates that a Node would not take.
     countdowns: Arc<Memory<Countdown>>,
+    respite: Duration,
 }
 
 fn evicting_taints(node: Option<&Node>) -> impl Iterator<Item = &Taint> {
-    node.into_iter().flat_map(|node| &node.taints).filter(|taint| taint.evicts())
+    node.into_iter().flat_map(deadline::evicting_taints)
 }
 
 impl TaintEviction {
@@ -95,7 +100,7 @@ impl Controller for TaintEviction {
         let is_ours = |pod: &Arc<Pod>| slot_of(pod, &cx.layout()) == key.slot && !is_evicted(pod);
         let Some(pod) = self.pods.get(&key.object).filter(is_ours) else { return Ok(()) };
         let (earlier, now) = (self.countdowns.recall(&pod.meta), Timestamp::now());
-        let count = |node: &Node| Countdown::of(&pod, node, earlier.as_deref(), now);
+        let count = |node: &Node| Countdown::of(&pod, node, earlier.as_deref(), self.respite, now);
 
         let Some((countdown, node)) = self.node_of(&pod).and_then(|node| Some((count(&node)?, node))) else {
             if earlier.is_some() {
