@@ -8,7 +8,7 @@ use shoal_runtime::{
     Cache, Change, Context, Controller, Kind, Meta, Object, ObjectKey, Patch, Registration, Resource, Result, Scope,
     Selector, Term,
 };
-use shoal_sharding::Role;
+use shoal_sharding::{Role, is_slot_label};
 
 use crate::Settings;
 
@@ -62,7 +62,24 @@ struct ClusterRole {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct AggregationRule {
-    cluster_role_selectors: Vec<Selector>,
+    cluster_role_selectors: Vec<RoleSelector>,
+}
+
+/// `None` if it asks for a slot label, which no role bears. A [`Selector`] drops that demand, and could select them all.
+#[derive(Deserialize)]
+#[serde(try_from = "Value")]
+struct RoleSelector(Option<Selector>);
+
+impl TryFrom<Value> for RoleSelector {
+    type Error = serde_json::Error;
+
+    fn try_from(selector: Value) -> Result<Self, Self::Error> {
+        let labels = selector["matchLabels"].as_object().into_iter().flat_map(|labels| labels.keys());
+        let expressions = selector["matchExpressions"].as_array().into_iter().flatten();
+        let demands = expressions.filter(|it| it["operator"] == "In" || it["operator"] == "Exists");
+        let mut required = labels.map(String::as_str).chain(demands.filter_map(|it| it["key"].as_str()));
+        Ok(Self(Some(Selector::deserialize(&selector)?).filter(|_| !required.any(is_slot_label))))
+    }
 }
 
 impl ClusterRole {
@@ -71,7 +88,7 @@ impl ClusterRole {
     }
 
     fn selectors(&self) -> impl Iterator<Item = &Selector> {
-        self.aggregation_rule.iter().flat_map(|rule| &rule.cluster_role_selectors)
+        self.aggregation_rule.iter().flat_map(|rule| &rule.cluster_role_selectors).filter_map(|it| it.0.as_ref())
     }
 
     fn selects(&self, other: &Self) -> bool {
@@ -133,5 +150,16 @@ mod tests {
             role("other", "c", &["delete"]),
         ];
         assert_eq!(roles[0].gather(roles.clone()), ["get", "watch", "list"].map(|verb| json!({"verbs": [verb]})));
+    }
+
+    #[test]
+    fn asking_for_a_slot_label_selects_no_role() {
+        let selects = |selector: Value| {
+            let rule = json!({"metadata": {"name": "all"}, "aggregationRule": {"clusterRoleSelectors": [selector]}});
+            serde_json::from_value::<ClusterRole>(rule).unwrap().selects(&role("admin", "a", &["*"]))
+        };
+        let by = |operator: &str| json!({"matchExpressions": [{"key": "shoal.dev/slot", "operator": operator}]});
+        assert!(!selects(json!({"matchLabels": {"shoal.dev/slot": "3"}})) && !selects(by("Exists")));
+        assert!(selects(json!({})) && selects(by("DoesNotExist")));
     }
 }

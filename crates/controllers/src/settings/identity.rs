@@ -1,6 +1,7 @@
 use std::{num::NonZeroUsize, time::Duration};
 
 use clap::Args;
+use rustls::pki_types::{CertificateDer, pem::PemObject};
 
 use super::{FlagError, go};
 
@@ -64,9 +65,27 @@ impl IdentitySettings {
         let refuse = |problem| FlagError::new("root-ca-file", problem);
         let pem = std::fs::read_to_string(path).map_err(|error| refuse(format!("cannot read {path:?}: {error}")))?;
         // It is published to everyone in the cluster.
-        if !pem.contains("-----BEGIN CERTIFICATE-----") || pem.contains("PRIVATE KEY-----") {
+        if !is_bundle(&pem) || pem.contains("PRIVATE KEY-----") {
             return Err(refuse(format!("{path:?} must hold PEM certificates and no key")));
         }
         Ok(Some(pem))
+    }
+}
+
+/// Whether `pem` has a certificate, and none that is cut short or damaged.
+fn is_bundle(pem: &str) -> bool {
+    let certificates = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
+    certificates
+        .is_ok_and(|all| !all.is_empty() && all.iter().all(|der| x509_parser::parse_x509_certificate(der).is_ok()))
+}
+
+#[test]
+fn a_damaged_bundle_is_no_bundle() {
+    let whole = include_str!("../../../../testdata/pki/ed25519.crt");
+    let half = &whole[..whole.len() / 2];
+    assert!(is_bundle(whole) && is_bundle(&whole.repeat(2)));
+    let hollow = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n";
+    for damaged in ["", half, &format!("{whole}{half}"), hollow] {
+        assert!(!is_bundle(damaged), "{damaged}");
     }
 }

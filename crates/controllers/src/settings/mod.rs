@@ -142,4 +142,30 @@ mod tests {
         let settings = Settings::parse(["--root-ca-file=a", "--root-ca-file=", "--cluster-cidr="]);
         assert!(settings.identity.root_ca_file.is_none() && settings.nodes.cluster_cidr.is_empty());
     }
+
+    #[test]
+    fn each_syncs_flag_reaches_the_one_controller_that_it_names() {
+        let command = Settings::augment_args(clap::Command::new("shoal"));
+        let flags = command.get_arguments().filter_map(|arg| arg.get_long()).filter(|flag| flag.ends_with("-syncs"));
+        let mut count = 0;
+        for flag in flags {
+            let settings = Settings::parse([format!("--{flag}=7").as_str()]);
+            let names = crate::CATALOG.iter().map(|listing| listing.name);
+            let reached: Vec<_> = names.filter(|name| settings.concurrency(name) == NonZeroUsize::new(7)).collect();
+            let [controller] = reached[..] else { panic!("--{flag} reaches {reached:?}") };
+            let squeeze = |name: &str| name.replace('-', "");
+            let expected = match squeeze(flag).replace("concurrent", "").trim_end_matches("syncs") {
+                "rc" => "replicationcontroller",
+                "gc" => "garbagecollector",
+                "endpoint" => "endpoints",
+                "serviceendpoint" => "endpointslice",
+                "mirroringserviceendpoint" => "endpointslicemirroring",
+                name => name,
+            }
+            .to_owned();
+            assert_eq!(squeeze(controller), expected);
+            count += 1;
+        }
+        assert_eq!(count, 18);
+    }
 }

@@ -36,6 +36,10 @@ impl Perishable for BootstrapToken {
 
 /// Go takes just this one of the many forms that jiff does.
 fn rfc_3339(text: &[u8]) -> Option<Timestamp> {
+    // Go also takes an hour of one digit.
+    if text.get(12) == Some(&b':') && text[11].is_ascii_digit() {
+        return rfc_3339(&[&text[..11], b"0", &text[11..]].concat());
+    }
     let has = |at: usize, separator: u8| text.get(at) == Some(&separator);
     let zoned = text.ends_with(b"Z") || matches!(text, [.., b'+' | b'-', _, _, b':', _, _]);
     let text = str::from_utf8(text).ok().filter(|_| has(10, b'T') && has(13, b':') && has(16, b':') && zoned)?;
@@ -67,7 +71,7 @@ mod tests {
             token.expiry().map(|time| time.as_second())
         };
         assert_eq!(expiry(""), None);
-        for text in ["1970-01-02T00:00:00Z", "1970-01-02T01:00:00.5+01:00"] {
+        for text in ["1970-01-02T00:00:00Z", "1970-01-02T0:00:00Z", "1970-01-02T01:00:00.5+01:00"] {
             assert_eq!(expiry(text), Some(86_400), "{text}");
         }
         for text in ["soon", "2999-01-01", "2999-01-01 00:00:00Z", "2999-01-01T00:00Z", "2999-01-01T00:00:00+0100"] {

@@ -18,6 +18,9 @@ const SHORTEST_LIFETIME: SignedDuration = SignedDuration::from_mins(10);
 
 pub(crate) fn register(settings: &Settings) -> Result<Registration, FlagError> {
     let longest = settings.identity.cluster_signing_duration.try_into().unwrap_or(SignedDuration::MAX);
+    if let Some((given, missing)) = KeyFlags::shared(&settings.identity).half() {
+        tracing::warn!("--{given} has no effect without --{missing}");
+    }
     let mut all = Registration::empty("certificatesigningrequest-signing");
     let parts = [Signing::<0>::register, Signing::<1>::register, Signing::<2>::register, Signing::<3>::register];
     for (signer, register) in Signer::ALL.into_iter().zip(parts) {
@@ -48,6 +51,10 @@ impl KeyFlags {
         Self { certificate: flag("cert", certificate), key: flag("key", key) }
     }
 
+    fn shared(settings: &IdentitySettings) -> Self {
+        Self::new("", &settings.cluster_signing_cert_file, &settings.cluster_signing_key_file)
+    }
+
     #[rustfmt::skip]
     fn own(signer: Signer, it: &IdentitySettings) -> Self {
         match signer {
@@ -60,18 +67,28 @@ impl KeyFlags {
 
     /// As in stock, either all signers share one pair, or each has its own or none.
     fn choose(signer: Signer, settings: &IdentitySettings) -> Result<Self, FlagError> {
-        let shared = Self::new("", &settings.cluster_signing_cert_file, &settings.cluster_signing_key_file);
+        let shared = Self::shared(settings);
         let specific = Signer::ALL.into_iter().find_map(|signer| Self::own(signer, settings).given());
         let own = Self::own(signer, settings);
-        match (specific, shared.given(), &own.certificate, &own.key) {
+        match (specific, shared.given(), own.half()) {
             (None, ..) => Ok(shared),
             (Some(specific), Some(general), ..) => {
                 Err(FlagError::new(specific, format!("a signer cannot have files of its own beside --{general}")))
             }
-            (_, _, (given, Some(_)), (missing, None)) | (_, _, (missing, None), (given, Some(_))) => {
+            (_, _, Some((given, missing))) => {
                 Err(FlagError::new(missing, format!("--{given} needs the other file of its pair")))
             }
             _ => Ok(own),
+        }
+    }
+
+    /// The flag that was given and the one that was not, if it is so.
+    fn half(&self) -> Option<(String, String)> {
+        match (&self.certificate, &self.key) {
+            ((given, Some(_)), (missing, None)) | ((missing, None), (given, Some(_))) => {
+                Some((given.clone(), missing.clone()))
+            }
+            _ => None,
         }
     }
 

@@ -5,7 +5,7 @@
 
 use rustls::pki_types::pem::SectionKind;
 use yasna::{
-    ASN1Result, BERReader, DERWriter, PCBit, Tag, TagClass,
+    ASN1Error, ASN1ErrorKind, ASN1Result, BERReader, DERWriter, PCBit, Tag, TagClass,
     models::{ObjectIdentifier, TaggedDerValue},
     tags,
 };
@@ -120,9 +120,9 @@ impl Request {
                 let subject = info.next().collect_sequence_of(|part| read_set(part, tags::TAG_SET, read_attribute))?;
                 let public_key_info = info.next().read_der()?;
                 let attributes = read_set(info.next(), Tag::context(0), |attribute| attribute.read_der())?;
-                let alt_names = attributes.iter().find_map(|der| yasna::parse_der(der, read_alt_names).ok().flatten());
+                let alt_names = read_alt_names(&attributes)?;
                 let subject = subject.into_iter().flatten().flatten().collect();
-                Ok(Self { subject, alt_names: alt_names.unwrap_or_default(), public_key_info })
+                Ok(Self { subject, alt_names, public_key_info })
             })?;
             let (_algorithm, _signature) = (signed.next().read_der()?, signed.next().read_der()?);
             Ok(request)
@@ -155,8 +155,30 @@ fn read_attribute(der: BERReader) -> ASN1Result<Option<(u64, String)>> {
     Ok(text.map(|text| (attribute, text)))
 }
 
-/// The alternative names in one of the request's attributes, if it is the one that has them.
-fn read_alt_names(der: BERReader) -> ASN1Result<Option<Vec<TaggedDerValue>>> {
+/// The list of extensions that an attribute asks for, as DER, if it is one that does.
+///
+/// Go passes over an attribute that is not in its shortest encoding, which our parser would read.
+fn read_extension_request(attribute: &[u8]) -> ASN1Result<Option<Vec<u8>>> {
+    let (id, values) = yasna::parse_der(attribute, |der| {
+        der.read_sequence(|pair| Ok((pair.next().read_oid()?, pair.next().read_der()?)))
+    })?;
+    if id.components() != EXTENSION_REQUEST {
+        return Ok(None);
+    }
+    let values = yasna::parse_der(&values, |set| read_set(set, tags::TAG_SET, |value| value.read_tagged_der()))?;
+    let shortest = yasna::construct_der(|der| {
+        der.write_sequence(|pair| {
+            pair.next().write_oid(&id);
+            pair.next().write_set_of(|set| values.iter().for_each(|value| set.next().write_tagged_der(value)));
+        });
+    });
+    if shortest != attribute {
+        return Err(ASN1Error::new(ASN1ErrorKind::Invalid));
+    }
+    Ok(values.first().map(|value| yasna::construct_der(|der| der.write_tagged_der(value))))
+}
+
+fn read_alt_names(attributes: &[Vec<u8>]) -> ASN1Result<Vec<TaggedDerValue>> {
     let read_extension = |extension: BERReader| {
         extension.read_sequence(|fields| {
             let id = fields.next().read_oid()?;
@@ -164,15 +186,18 @@ fn read_alt_names(der: BERReader) -> ASN1Result<Option<Vec<TaggedDerValue>>> {
             Ok((id, fields.next().read_bytes()?))
         })
     };
-    let (id, values) = der.read_sequence(|attribute| {
-        let id = attribute.next().read_oid()?;
-        Ok((id, read_set(attribute.next(), tags::TAG_SET, |value| value.collect_sequence_of(read_extension))?))
-    })?;
-    let mut extensions = values.into_iter().take(1).flatten().filter(|_| id.components() == EXTENSION_REQUEST);
-    let Some((_, names)) = extensions.find(|(id, _)| id.components() == SUBJECT_ALT_NAME) else { return Ok(None) };
-    let mut names = yasna::parse_der(&names, |names| names.collect_sequence_of(|name| name.read_tagged_der()))?;
+    let requests = attributes.iter().filter_map(|attribute| read_extension_request(attribute).transpose());
+    let extensions = match requests.collect::<ASN1Result<Vec<_>>>()?.as_slice() {
+        [] => Vec::new(),
+        [list] => yasna::parse_der(list, |list| list.collect_sequence_of(read_extension))?,
+        _ => return Err(ASN1Error::new(ASN1ErrorKind::Extra)),
+    };
+    let Some((_, names)) = extensions.iter().find(|(id, _)| id.components() == SUBJECT_ALT_NAME) else {
+        return Ok(Vec::new());
+    };
+    let mut names = yasna::parse_der(names, |names| names.collect_sequence_of(|name| name.read_tagged_der()))?;
     names.retain(|name| name.pcbit() == PCBit::Primitive && name.tag().tag_class == TagClass::ContextSpecific);
-    Ok(Some(names))
+    Ok(names)
 }
 
 fn write_attribute(der: DERWriter, attribute: u64, value: &str) {
@@ -226,6 +251,28 @@ mod tests {
         assert!(!altered("zoe.example.com", 2, constructed_2).has(AltName::Dns));
         let hidden = [b"#", &sample("greedy.csr")[..], &sample("greedy.csr")].concat();
         assert_eq!(Request::from_pem(&hidden).unwrap_err(), Malformed::Pem);
+    }
+
+    #[test]
+    fn extensions_that_go_might_read_otherwise_fail_the_request() {
+        let wrap = |header: &[u8], content: &[u8]| [header, &[content.len() as u8], content].concat();
+        let oid = |id| yasna::construct_der(|der| der.write_oid(&ObjectIdentifier::from_slice(id)));
+        let attribute = |id, set: &[u8], value: &[u8]| wrap(&[0x30], &[oid(id), wrap(set, value)].concat());
+        let names = wrap(&[0x04], &wrap(&[0x30], &wrap(&[0x82], b"a.example.com")));
+        let list = wrap(&[0x30], &wrap(&[0x30], &[oid(SUBJECT_ALT_NAME), names].concat()));
+        let count = |attributes: &[Vec<u8>]| read_alt_names(attributes).ok().map(|names| names.len());
+
+        let plain = attribute(EXTENSION_REQUEST, &[0x31], &list);
+        assert_eq!(count(&[attribute(&[1, 2, 3], &[0x31], &[0x05, 0]), plain.clone()]), Some(1));
+        assert_eq!(count(&[plain.clone(), plain]), None);
+        assert_eq!(count(&[attribute(EXTENSION_REQUEST, &[0x31], &[0x05, 0])]), None);
+
+        // Our parser takes a padded length only from 128 up.
+        let filler = [&[0x30, 0x81, 0x80][..], &[0x05, 0].repeat(0x40)].concat();
+        let long = |set: &[u8]| {
+            wrap(&[0x30, 0x81], &[oid(EXTENSION_REQUEST), wrap(set, &[&list[..], &filler].concat())].concat())
+        };
+        assert_eq!((count(&[long(&[0x31, 0x81])]), count(&[long(&[0x31, 0x82, 0])])), (Some(1), None));
     }
 
     #[test]

@@ -84,6 +84,10 @@ impl Controller for Filler {
                 None => return Ok(()),
             },
         };
+        // Stock cannot ask for an account of such a name, and so never finds it missing.
+        if !fits_in_a_path(&token.holder.key.name) {
+            return Ok(());
+        }
         // The cache may lack a new account, or hold its namesake, whose UID would doom the Secret.
         let live = cx.api::<ServiceAccount>().get(&token.holder.key).await?;
         let api = cx.api::<TokenSecret>();
@@ -120,6 +124,10 @@ impl Filler {
         metadata.annotations.insert(ACCOUNT_UID, account.metadata.uid.as_str());
         Ok(TokenSecret { metadata, content })
     }
+}
+
+fn fits_in_a_path(name: &str) -> bool {
+    !matches!(name, "" | "." | "..") && !name.contains(['/', '%'])
 }
 
 async fn unlist(account: &ServiceAccount, secret: &str, cx: &Context) -> Result {
