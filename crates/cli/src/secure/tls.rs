@@ -12,10 +12,10 @@ use std::{
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 use rustls::{
-    DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme, SupportedCipherSuite,
+    CertificateError, DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme, SupportedCipherSuite,
     client::danger::HandshakeSignatureValid,
     crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
-    pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
+    pki_types::{CertificateDer, PrivateKeyDer, SubjectPublicKeyInfoDer, UnixTime, pem::PemObject},
     server::{
         ClientHello, ResolvesServerCert,
         danger::{ClientCertVerified, ClientCertVerifier},
@@ -30,6 +30,26 @@ use super::{SecureFlags, flags::TlsVersion};
 /// How soon a renewed certificate is served.
 const REREAD: Duration = Duration::from_secs(1);
 
+/// The suites that Go has and we lack. Naming one does no harm.
+const LACKING: [&str; 16] = [
+    "TLS_ECDHE_ECDSA_WITH_AES_128_CBC_SHA",
+    "TLS_ECDHE_ECDSA_WITH_AES_128_CBC_SHA256",
+    "TLS_ECDHE_ECDSA_WITH_AES_256_CBC_SHA",
+    "TLS_ECDHE_ECDSA_WITH_RC4_128_SHA",
+    "TLS_ECDHE_RSA_WITH_AES_128_CBC_SHA",
+    "TLS_ECDHE_RSA_WITH_AES_128_CBC_SHA256",
+    "TLS_ECDHE_RSA_WITH_AES_256_CBC_SHA",
+    "TLS_ECDHE_RSA_WITH_RC4_128_SHA",
+    "TLS_ECDHE_RSA_WITH_3DES_EDE_CBC_SHA",
+    "TLS_RSA_WITH_3DES_EDE_CBC_SHA",
+    "TLS_RSA_WITH_AES_128_CBC_SHA",
+    "TLS_RSA_WITH_AES_128_CBC_SHA256",
+    "TLS_RSA_WITH_AES_128_GCM_SHA256",
+    "TLS_RSA_WITH_AES_256_CBC_SHA",
+    "TLS_RSA_WITH_AES_256_GCM_SHA384",
+    "TLS_RSA_WITH_RC4_128_SHA",
+];
+
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds with no extra tools")]
 pub(super) fn provider() -> CryptoProvider {
     crypto::ring::default_provider()
@@ -40,6 +60,13 @@ pub(super) fn server_config(flags: &SecureFlags) -> Result<ServerConfig> {
     let mut versions = vec![&TLS13];
     if flags.tls_min_version != Some(TlsVersion::Tls13) {
         narrow(&mut provider.cipher_suites, &flags.tls_cipher_suites)?;
+        let takes_ecdsa = |suite: &SupportedCipherSuite| suite.suite().as_str().is_some_and(|it| it.contains("ECDSA"));
+        if flags.tls_cert_file.is_none() && !provider.cipher_suites.iter().any(takes_ecdsa) {
+            tracing::warn!(
+                "--tls-cipher-suites has no ECDSA suite, which a certificate that shoal signs itself needs for TLS 1.2; \
+                 add one, or set --tls-cert-file"
+            );
+        }
         versions.push(&TLS12);
     }
     let clients = Arc::new(AnyClient(provider.signature_verification_algorithms));
@@ -55,10 +82,16 @@ fn narrow(suites: &mut Vec<SupportedCipherSuite>, names: &[String]) -> Result<()
         return Ok(());
     }
     // Go also takes the ChaCha20 suites without their hash, and rustls has a prefix of its own for TLS 1.3.
-    let is_named = |suite: &SupportedCipherSuite| {
+    let is_called = |suite: &SupportedCipherSuite, name: &str| {
         let ours = suite.suite().as_str().unwrap_or_default().replace("TLS13_", "TLS_");
-        names.iter().any(|name| *name == ours || format!("{name}_SHA256") == ours)
+        name == ours || (name.ends_with("POLY1305") && format!("{name}_SHA256") == ours)
     };
+    let is_known =
+        |name: &str| name.is_empty() || LACKING.contains(&name) || suites.iter().any(|it| is_called(it, name));
+    if let Some(name) = names.iter().find(|name| !is_known(name)) {
+        return Err(FlagError::new("tls-cipher-suites", format!("there is no suite {name:?}")));
+    }
+    let is_named = |suite: &SupportedCipherSuite| names.iter().any(|name| is_called(suite, name));
     if !suites.iter().any(is_named) {
         return Err(FlagError::new(
             "tls-cipher-suites",
@@ -71,7 +104,10 @@ fn narrow(suites: &mut Vec<SupportedCipherSuite>, names: &[String]) -> Result<()
 
 fn certificate(flags: &SecureFlags) -> Result<Arc<dyn ResolvesServerCert>> {
     let self_signed = || {
-        let made = rcgen::generate_simple_self_signed(["localhost".to_owned(), "127.0.0.1".to_owned()])?;
+        let mut names = vec!["localhost".to_owned(), "127.0.0.1".to_owned()];
+        names.extend((!flags.bind_address.is_unspecified()).then(|| flags.bind_address.to_string()));
+        names.dedup();
+        let made = rcgen::generate_simple_self_signed(names)?;
         anyhow::Ok((made.cert.pem(), made.signing_key.serialize_pem()))
     };
     match (&flags.tls_cert_file, &flags.tls_private_key_file, &flags.cert_dir) {
@@ -180,7 +216,9 @@ impl ClientCertVerifier for AnyClient {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        // rustls checks against a bare key only by the rules of TLS 1.3, which are the stricter.
         crypto::verify_tls12_signature(message, certificate, signature, &self.0)
+            .or_else(|_| self.verify_tls13_signature(message, certificate, signature))
     }
 
     fn verify_tls13_signature(
@@ -189,7 +227,11 @@ impl ClientCertVerifier for AnyClient {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, certificate, signature, &self.0)
+        // rustls cannot read an X.509 v1 certificate, whose holder may still probe, or show a token.
+        let (_, parsed) =
+            x509_parser::parse_x509_certificate(certificate).map_err(|_| CertificateError::BadEncoding)?;
+        let key = SubjectPublicKeyInfoDer::from(parsed.public_key().raw);
+        crypto::verify_tls13_signature_with_raw_key(message, &key, signature, &self.0)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -209,6 +251,7 @@ fn named_suites_narrow_only_tls_1_2() {
     assert_eq!(narrowed(&["TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305", "TLS_RSA_WITH_RC4_128_SHA"]), Some((3, 1)));
     assert_eq!(narrowed(&["TLS_AES_128_GCM_SHA256"]), Some((3, 0)));
     assert_eq!(narrowed(&["TLS_RSA_WITH_RC4_128_SHA"]), None);
+    assert_eq!(narrowed(&["TLS_AES_128_GCM_SHA256", "TLS_AES_256_GCM"]), None);
 }
 
 #[test]
@@ -227,4 +270,46 @@ fn a_client_older_than_the_least_version_is_turned_away() {
         server.process_new_packets().is_ok()
     };
     assert!(takes_tls_1_2("--tls-min-version=VersionTLS10") && !takes_tls_1_2("--tls-min-version=VersionTLS13"));
+}
+
+#[test]
+fn a_client_with_a_version_1_certificate_needs_only_its_key() {
+    let [ours, theirs] = [(); 2].map(|()| rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap());
+    let key = |of: &rcgen::CertifiedKey<rcgen::KeyPair>| PrivateKeyDer::Pkcs8(of.signing_key.serialize_der().into());
+    let mut old = theirs.cert.der().to_vec();
+    let version = old.windows(5).position(|field| field == [0xa0, 3, 2, 1, 2]).unwrap();
+    old[version + 4] = 0;
+
+    let shakes_hands = |version, signer| {
+        let clients = Arc::new(AnyClient(provider().signature_verification_algorithms));
+        let server = ServerConfig::builder_with_provider(provider().into()).with_protocol_versions(&[version]).unwrap();
+        let server =
+            server.with_client_cert_verifier(clients).with_single_cert(vec![ours.cert.der().clone()], key(&ours));
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add(ours.cert.der().clone()).unwrap();
+        let shown =
+            CertifiedKey::new(vec![old.clone().into()], provider().key_provider.load_private_key(key(signer)).unwrap());
+        let client = rustls::ClientConfig::builder_with_provider(provider().into()).with_protocol_versions(&[version]);
+        let client = client
+            .unwrap()
+            .with_root_certificates(roots)
+            .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(shown)));
+        let mut client = rustls::ClientConnection::new(client.into(), "localhost".try_into().unwrap()).unwrap();
+        let mut server = rustls::ServerConnection::new(server.unwrap().into()).unwrap();
+        while server.is_handshaking() {
+            let (mut sent, mut answer) = (Vec::<u8>::new(), Vec::<u8>::new());
+            client.write_tls(&mut sent).unwrap();
+            server.read_tls(&mut sent.as_slice()).unwrap();
+            if sent.is_empty() || server.process_new_packets().is_err() {
+                return false;
+            }
+            server.write_tls(&mut answer).unwrap();
+            client.read_tls(&mut answer.as_slice()).unwrap();
+            client.process_new_packets().unwrap();
+        }
+        true
+    };
+    for version in [&TLS12, &TLS13] {
+        assert!(shakes_hands(version, &theirs) && !shakes_hands(version, &ours), "{version:?}");
+    }
 }

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Api;
+use parking_lot::Mutex;
 use rustls::{
     RootCertStore,
     pki_types::{CertificateDer, UnixTime, pem::PemObject},
@@ -95,6 +96,8 @@ pub(super) struct TrustSource {
     flags: SecureFlags,
     lookup: Option<Api<ConfigMap>>,
     latest: Memo<(), Arc<Trust>>,
+    /// It stands in while a file is half written, or the API server is away.
+    last_good: Mutex<Option<Arc<Trust>>>,
 }
 
 impl TrustSource {
@@ -102,24 +105,59 @@ impl TrustSource {
         let Trust { clients, proxies } = Trust::from_files(flags)?;
         let is_needed = (clients.is_none() || proxies.is_none()) && !flags.authentication_skip_lookup;
         let lookup = client.filter(|_| is_needed).map(|client| Api::namespaced(client, "kube-system"));
-        Ok(Self { flags: flags.clone(), lookup, latest: Memo::new() })
+        Ok(Self { flags: flags.clone(), lookup, latest: Memo::new(), last_good: Mutex::default() })
     }
 
     pub async fn current(&self) -> Result<Arc<Trust>> {
         if let Some(trust) = self.latest.get(&()) {
             return Ok(trust);
         }
+        let trust = match self.read().await {
+            Ok(trust) => self.last_good.lock().insert(trust.into()).clone(),
+            Err(error) => self.stand_in(error)?,
+        };
+        Ok(self.latest.keep((), trust, REREAD))
+    }
+
+    async fn read(&self) -> Result<Trust> {
         let mut trust = Trust::from_files(&self.flags)?;
         if let Some(lookup) = &self.lookup {
             let completed = match lookup.get_opt(PUBLISHED).await {
                 Ok(published) => trust.complete(&published.and_then(|it| it.data).unwrap_or_default()),
                 Err(error) => Err(error.into()),
             };
-            match completed.with_context(|| format!("cannot use ConfigMap kube-system/{PUBLISHED}")) {
-                Err(error) if self.flags.authentication_tolerate_lookup_failure => tracing::warn!("{error:#}"),
-                other => other?,
-            }
+            completed.with_context(|| format!("cannot use ConfigMap kube-system/{PUBLISHED}"))?;
         }
-        Ok(self.latest.keep((), trust.into(), REREAD))
+        Ok(trust)
+    }
+
+    fn stand_in(&self, error: anyhow::Error) -> Result<Arc<Trust>> {
+        let last_good = self.last_good.lock().clone();
+        let trust = match last_good {
+            Some(trust) => trust,
+            None if self.flags.authentication_tolerate_lookup_failure => Trust::from_files(&self.flags)?.into(),
+            None => return Err(error),
+        };
+        tracing::warn!("the secure port goes on with the client CAs that it has: {error:#}");
+        Ok(trust)
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_last_good_authorities_outlast_a_damaged_file() {
+    use clap::{Args, Command, FromArgMatches};
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let made = rcgen::generate_simple_self_signed(["ca".to_owned()]).unwrap();
+    std::fs::write(&file, made.cert.pem()).unwrap();
+    let flag = format!("--client-ca-file={}", file.path().display());
+    let matches = SecureFlags::augment_args(Command::new("shoal")).get_matches_from(["shoal", &flag]);
+    let source = TrustSource::new(&SecureFlags::from_arg_matches(&matches).unwrap(), None).unwrap();
+    let first = source.current().await.unwrap();
+
+    for (content, is_kept) in [(String::new(), true), (made.cert.pem(), false)] {
+        std::fs::write(&file, content).unwrap();
+        tokio::time::advance(REREAD).await;
+        assert_eq!(Arc::ptr_eq(&source.current().await.unwrap(), &first), is_kept);
     }
 }

@@ -188,7 +188,7 @@ fn a_gate_is_honoured_warned_of_or_refused() {
         }
     }
     let warnings = parse("worker", &["--feature-gates=KubeletPSI=true,EnvFiles=true"]).unwrap();
-    assert!(warnings.len() == 1 && warnings[0].contains("EnvFiles, KubeletPSI"), "{warnings:?}");
+    assert!(warnings.len() == 1 && warnings[0].contains("KubeletPSI, EnvFiles"), "{warnings:?}");
 }
 
 #[test]
