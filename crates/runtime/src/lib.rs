@@ -24,7 +24,9 @@ pub use cache::{Cache, Change, Term};
 pub use client::{ApiError, Client, ClientOptions, ConnectError, Permission, PreflightError, Query, Status};
 pub use controller::{Context, Controller, Key, Keys, Memory, Registration, Scope, Setup, Tenure};
 pub use discovery::{ApiResource, Catalog, Discovery};
-pub use engine::{Engine, EngineError, EngineOptions, EngineStatus, Handoff, Versions};
+pub use engine::{
+    Census, Engine, EngineError, EngineOptions, EngineStatus, Handoff, NamespaceCensus, ShardCensus, Versions,
+};
 pub use error::{Error, Result};
 pub use informer::{AllKinds, AnyObject};
 pub use object::{

@@ -12,7 +12,7 @@ use std::{marker::PhantomData, sync::Arc};
 pub use change::Change;
 pub use index::Term;
 use progress::Progress;
-pub(crate) use share::{Coverage, FeedId, Share, Source};
+pub(crate) use share::{Coverage, FeedId, Share, Source, Width};
 use store::Store;
 pub(crate) use store::Stored;
 pub(crate) use table::{Observation, Table, Trigger};

@@ -1,8 +1,8 @@
 //! Which objects of a kind this worker keeps, and how it asks the server for just those.
 
-use std::{any::TypeId, collections::BTreeSet, sync::Arc};
+use std::{any::TypeId, collections::BTreeMap, sync::Arc};
 
-use shoal_sharding::{Class, Layout, ShardSet, Slot};
+use shoal_sharding::{Class, Layout, Namespaces, ShardSet, Slot};
 
 use super::Stored;
 use crate::{Decode, DecodeError, Kind, Meta, Payload, Query, Resource, Text, Wire, kinds::Metadata};
@@ -62,6 +62,11 @@ impl Source {
         }
     }
 
+    /// Whether a worker is sent only some of these objects in a split namespace, even if it holds the home slot.
+    pub(crate) fn is_spread(&self) -> bool {
+        self.slot_label.is_some() && self.kind.class() != Class::Other
+    }
+
     /// The slot that an object's label claims for it.
     pub(crate) fn claimed_slot(&self, meta: &Meta) -> Option<Slot> {
         Slot::from_label(meta.slot_labels.get(self.slot_label.as_ref()?)?)
@@ -100,13 +105,26 @@ enum Extent {
     Everything,
 }
 
+/// How much a watch shows, and how much of that is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Width {
+    /// It leaves out what bears the label of another worker's slot.
+    Filtered,
+    /// It shows everything, and our slots' objects are kept.
+    Unfiltered,
+    /// It shows everything, and everything is kept.
+    Whole,
+}
+
 /// The part of a kind that this worker keeps.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Share {
     extent: Extent,
     pub(crate) layout: Arc<Layout>,
+    /// Where labels may follow an earlier layout, so that no filter can be trusted.
+    pub(crate) relabelling: Arc<Namespaces>,
     /// The namespaces that have an unfiltered watch of their own, as their only source.
-    widened: BTreeSet<Text>,
+    widened: BTreeMap<Text, Width>,
 }
 
 /// Names one of a cache's watches: a widened namespace's, or the main one.
@@ -115,25 +133,44 @@ pub(crate) type FeedId = Option<Text>;
 impl Share {
     pub(crate) fn new(source: &Source, coverage: Coverage, held: ShardSet, layout: Arc<Layout>) -> Self {
         let slots = held & ShardSet::all_slots();
+        let homes = coverage.homes && source.is_spread() && !slots.is_empty();
         let whole_kind = coverage.slots && (!source.kind.namespaced || slots == ShardSet::all_slots());
-        let extent = if whole_kind || !(coverage.roles & held).is_empty() {
+        let extent = if whole_kind || !(coverage.roles & held).is_empty() || (homes && layout.split().is_all()) {
             Extent::Everything
         } else if coverage.slots && !slots.is_empty() {
             Extent::Slots(slots)
         } else {
             Extent::Nothing
         };
-        let widens = coverage.homes && matches!(extent, Extent::Slots(_)) && source.kind.class() != Class::Other;
-        let homes = layout.split_namespaces().filter(|namespace| widens && held.contains(Slot::home(namespace)));
-        Self { extent, widened: homes.map(Text::from).collect(), layout }
+        let share = Self { extent, layout: layout.clone(), ..Self::default() };
+        share.whole_in(source, layout.split_namespaces().filter(|_| homes).map(Text::from))
+    }
+
+    /// Also keeps all of those `namespaces` whose home slot is ours.
+    pub(crate) fn whole_in(mut self, source: &Source, namespaces: impl IntoIterator<Item = Text>) -> Self {
+        if let Some(slots) = self.labelled_slots(source) {
+            let homes = namespaces.into_iter().filter(|namespace| slots.contains(Slot::home(namespace)));
+            self.widened.extend(homes.map(|namespace| (namespace, Width::Whole)));
+        }
+        self
+    }
+
+    /// Watches `namespaces` with no filter.
+    pub(crate) fn relabelling(mut self, source: &Source, namespaces: Arc<Namespaces>) -> Self {
+        if self.labelled_slots(source).is_some() && !namespaces.is_all() {
+            for namespace in namespaces.names() {
+                self.widened.entry(namespace.into()).or_insert(Width::Unfiltered);
+            }
+        }
+        Self { relabelling: namespaces, ..self }
     }
 
     pub(crate) fn keeps(&self, source: &Source, meta: &Meta) -> bool {
         let Extent::Slots(slots) = self.extent else { return self.extent == Extent::Everything };
         let location = meta.locate(&source.kind, &self.layout);
         // In a split namespace, any slot may have use for an object that no filter would keep from it.
-        let unfiltered = || source.slot_label.is_none() || self.widened.contains(&meta.namespace);
-        slots.contains(location.slot) || location.shared || (self.layout.is_split(&meta.namespace) && unfiltered())
+        let whole = || source.slot_label.is_none() || self.widened.get(&meta.namespace) == Some(&Width::Whole);
+        slots.contains(location.slot) || location.shared || (self.layout.is_split(&meta.namespace) && whole())
     }
 
     /// Whether an object's label keeps our watches from showing it.
@@ -144,50 +181,60 @@ impl Share {
 
     /// The slots to which the watch that serves `namespace` is filtered, if it is.
     pub(crate) fn filter(&self, source: &Source, namespace: &str) -> Option<ShardSet> {
-        match self.extent {
-            Extent::Slots(slots) if source.slot_label.is_some() && !self.widened.contains(namespace) => Some(slots),
-            _ => None,
-        }
+        self.labelled_slots(source).filter(|_| !self.relabelling.is_all() && !self.widened.contains_key(namespace))
     }
 
     /// The watch that is the source for `namespace`.
     pub(crate) fn feed_of(&self, namespace: &str) -> FeedId {
-        self.widened.get(namespace).cloned()
-    }
-
-    /// Whether the same watches serve the same namespaces, so that they can go on from where they are.
-    pub(super) fn has_same_feeds(&self, other: &Self) -> bool {
-        let idle = |share: &Self| share.extent == Extent::Nothing;
-        (idle(self), &self.layout, &self.widened) == (idle(other), &other.layout, &other.widened)
+        self.widened.get_key_value(namespace).map(|(namespace, _)| namespace.clone())
     }
 
     /// The watches that together show everything that we keep.
-    pub(crate) fn feeds(&self, source: &Source) -> Vec<(FeedId, Query)> {
-        if self.extent == Extent::Nothing {
-            return Vec::new();
+    pub(crate) fn feeds(&self) -> impl Iterator<Item = FeedId> {
+        (self.extent != Extent::Nothing).then_some(None).into_iter().chain(self.widened.keys().cloned().map(Some))
+    }
+
+    /// How much a watch shows, if there is such a watch.
+    pub(crate) fn width(&self, source: &Source, feed: &FeedId) -> Option<Width> {
+        match (feed, self.extent) {
+            (Some(namespace), _) => self.widened.get(namespace).copied(),
+            (None, Extent::Nothing) => None,
+            (None, Extent::Slots(_)) if self.filter(source, "").is_some() => Some(Width::Filtered),
+            (None, Extent::Slots(_)) => Some(Width::Unfiltered),
+            (None, Extent::Everything) => Some(Width::Whole),
         }
+    }
+
+    /// Whether the two differ in nothing but which namespaces are widened.
+    pub(super) fn has_same_basis(&self, other: &Self) -> bool {
+        (self.extent, &self.layout, self.relabelling.is_all())
+            == (other.extent, &other.layout, other.relabelling.is_all())
+    }
+
+    /// What one of its watches asks for.
+    pub(crate) fn query(&self, source: &Source, feed: &FeedId) -> Query {
         let spare_heartbeats = source.kind.is("coordination.k8s.io", "leases")
             && matches!(self.extent, Extent::Slots(slots) if !slots.contains(Slot::home(HEARTBEAT_NAMESPACE)));
         let heartbeats = spare_heartbeats.then(|| format!("metadata.namespace!={HEARTBEAT_NAMESPACE}"));
         let fields = source.field_selector.map(str::to_owned).into_iter().chain(heartbeats).reduce(|a, b| a + "," + &b);
-
-        let main =
-            Query { labels: self.foreign_labels(source, "", "notin"), fields: fields.clone(), ..Query::default() };
-        let widened = |namespace: &Text| Query { fields: fields.clone(), ..Query::in_namespace(namespace.clone()) };
-        let widened = self.widened.iter().map(|namespace| (Some(namespace.clone()), widened(namespace)));
-        std::iter::once((None, main)).chain(widened).collect()
+        match feed {
+            Some(namespace) => Query { fields, ..Query::in_namespace(namespace.clone()) },
+            None => Query { labels: self.label_filter(source), fields, ..Query::default() },
+        }
     }
 
-    /// The query for what the filter hides in `namespace`, if it hides anything.
-    pub(crate) fn blind_spot(&self, source: &Source, namespace: &Text) -> Option<Query> {
-        let labels = self.foreign_labels(source, namespace, "in")?;
-        Some(Query { labels: Some(labels), ..Query::in_namespace(namespace.clone()) })
+    /// Our slots, if labels are what keeps the objects of other slots away.
+    fn labelled_slots(&self, source: &Source) -> Option<ShardSet> {
+        match self.extent {
+            Extent::Slots(slots) if source.slot_label.is_some() => Some(slots),
+            _ => None,
+        }
     }
 
-    fn foreign_labels(&self, source: &Source, namespace: &str, operator: &str) -> Option<String> {
-        let foreign = ShardSet::all_slots() - self.filter(source, namespace)?;
+    fn label_filter(&self, source: &Source) -> Option<String> {
+        let foreign = ShardSet::all_slots() - self.filter(source, "")?;
         let values: Vec<_> = foreign.slots().map(|slot| slot.to_string()).collect();
-        Some(format!("{} {operator} ({})", source.slot_label.as_ref()?, values.join(",")))
+        Some(format!("{} notin ({})", source.slot_label.as_ref()?, values.join(",")))
     }
 }
 
@@ -221,8 +268,7 @@ mod tests {
     #[test]
     fn the_filter_names_the_slots_of_others() {
         let share = Share::new(&source::<Pod>(), SLOTS, all_but(&[Slot(3), Slot(200)]), Arc::default());
-        let [(None, query)] = &share.feeds(&source::<Pod>())[..] else { panic!("one main feed") };
-        assert_eq!(query.labels.as_deref(), Some("shoal.dev/slot notin (3,200)"));
+        assert_eq!(share.query(&source::<Pod>(), &None).labels.as_deref(), Some("shoal.dev/slot notin (3,200)"));
     }
 
     #[test]
@@ -241,16 +287,26 @@ mod tests {
         let home = ShardSet::from_iter([Slot::home("shop")]);
         let narrow = Share::new(&pods, SLOTS, home, layout.clone());
         let wide = Share::new(&pods, Coverage { homes: true, ..SLOTS }, home, layout);
-        assert_eq!((narrow.keeps(&pods, &pod("shop", "")), narrow.feeds(&pods).len()), (false, 1));
+        assert_eq!((narrow.keeps(&pods, &pod("shop", "")), narrow.feeds().count()), (false, 1));
         assert!(wide.keeps(&pods, &pod("shop", "")));
-        assert_eq!(wide.feeds(&pods)[1], (Some("shop".into()), Query::in_namespace("shop")));
+        assert_eq!(wide.query(&pods, &wide.feed_of("shop")), Query::in_namespace("shop"));
+    }
+
+    #[test]
+    fn relabelling_lifts_the_filter_and_keeps_no_more() {
+        let (pods, layout) = (source::<Pod>(), Arc::new(Layout::splitting(["shop"])));
+        let share = Share::new(&pods, SLOTS, ShardSet::from_iter([Slot::home("shop")]), layout);
+        for (names, feeds) in [("shop", 2), (Namespaces::ALL, 1)] {
+            let share = share.clone().relabelling(&pods, Arc::new(Namespaces::from_iter([names])));
+            assert_eq!((share.query(&pods, &share.feed_of("shop")).labels, share.feeds().count()), (None, feeds));
+            assert!(!share.keeps(&pods, &pod("shop", "")));
+        }
     }
 
     #[test]
     fn heartbeats_go_only_to_their_home_slot() {
-        let fields = |held| {
-            Share::new(&source::<Lease>(), SLOTS, held, Arc::default()).feeds(&source::<Lease>()).remove(0).1.fields
-        };
+        let fields =
+            |held| Share::new(&source::<Lease>(), SLOTS, held, Arc::default()).query(&source::<Lease>(), &None).fields;
         assert_eq!(fields(all_but(&[Slot::home(HEARTBEAT_NAMESPACE)])).unwrap(), "metadata.namespace!=kube-node-lease");
         assert_eq!(fields(all_but(&[Slot::home("shop")])), None);
     }
@@ -265,7 +321,7 @@ mod tests {
     #[test]
     fn nothing_is_watched_without_a_use_for_it() {
         let feeds =
-            |source: Source, coverage, held| Share::new(&source, coverage, held, Arc::default()).feeds(&source).len();
+            |source: Source, coverage, held| Share::new(&source, coverage, held, Arc::default()).feeds().count();
         let role = ShardSet::from_iter([Role::NodeLifecycle]);
         let for_role = Coverage { roles: role, ..Coverage::default() };
         assert_eq!(feeds(source::<Pod>(), SLOTS, ShardSet::EMPTY), 0);

@@ -4,7 +4,7 @@
 //! nothing goes back: a newer version is never replaced by an older one, and what we deleted does not return.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
@@ -25,6 +25,8 @@ pub(crate) struct Store {
     index: BTreeSet<(Term, usize)>,
     /// What our own writes removed, until the watch agrees.
     buried: BTreeMap<ObjectKey, Stored>,
+    /// When a watch saw objects go while a list was on its way, which may be older and still have them.
+    pub(super) departed: HashMap<ObjectKey, Version>,
     /// The changes that no trigger has been told of yet.
     pub(super) changes: Vec<Change<Stored>>,
 }
@@ -62,6 +64,9 @@ impl Store {
     /// Takes in a version of an object, unless something newer is known under its name.
     pub(super) fn observe(&mut self, new: Stored) {
         let (meta, key) = (new.meta(), new.meta().key());
+        if self.departed.get(&key).is_some_and(|&departure| meta.resource_version <= departure) {
+            return;
+        }
         if let Some(buried) = self.buried.get(&key) {
             if buried.meta().uid == meta.uid || !supersedes(meta, buried.meta()) {
                 return;
@@ -106,10 +111,13 @@ impl Store {
 
     /// Takes in a list, made at `version`, of the objects that `covers` accepts.
     pub(super) fn replace(&mut self, listed: Vec<Stored>, version: Version, covers: impl Fn(&ObjectKey) -> bool) {
-        let present: HashSet<_> = listed.iter().map(|object| &object.meta().uid).collect();
-        // What we wrote after the list was made is not in it.
+        let present: HashMap<_, _> = listed.iter().map(|it| (&it.meta().uid, it.meta().resource_version)).collect();
+        // What we wrote after the list was made is not in it. For the rest it is right even if it goes back, as it
+        // does after a restore from a snapshot.
         let missing = |key: &ObjectKey, meta: &Meta| {
-            covers(key) && !present.contains(&meta.uid) && version.known().is_none_or(|at| meta.resource_version <= at)
+            covers(key)
+                && present.get(&meta.uid).is_none_or(|&listed| listed < meta.resource_version)
+                && version.known().is_none_or(|at| meta.resource_version <= at)
         };
         self.buried.retain(|key, object| !missing(key, object.meta()));
         let vanished = self.take_if(missing);
@@ -221,6 +229,16 @@ mod tests {
         store.replace(Vec::new(), Version(5), |_| true);
         assert_eq!(contents(store.all()), only("2", 7));
         assert!(matches!(store.changes.last(), Some(Change::Vanished(gone)) if gone.meta().name == "old"));
+    }
+
+    #[test]
+    fn a_later_list_may_take_an_object_back() {
+        let mut store = Store::default();
+        store.observe(object("a", "1", 9));
+        store.replace(vec![object("a", "1", 4)], Version(8), |_| true);
+        assert_eq!(contents(store.all()), only("1", 9));
+        store.replace(vec![object("a", "1", 4)], Version(1000), |_| true);
+        assert_eq!(contents(store.all()), only("1", 4));
     }
 
     #[test]

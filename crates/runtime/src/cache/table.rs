@@ -4,13 +4,13 @@ use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use prometheus::IntGauge;
-use shoal_sharding::{Shard, ShardSet};
+use shoal_sharding::{Shard, ShardSet, Slot};
 use tokio::{
     sync::{OnceCell, oneshot},
     time::Instant,
 };
 
-use super::{Change, FeedId, Progress, Share, Source, Store, Stored};
+use super::{Change, FeedId, Progress, Share, Source, Store, Stored, Width, store::Farewell};
 use crate::{Meta, ObjectKey, Text, Uid, Version, metrics};
 
 /// Is told of each change, with the shards whose keys it should queue. It must not block.
@@ -31,7 +31,7 @@ pub(crate) struct Table {
 #[derive(Default)]
 pub(crate) struct State {
     pub(crate) store: Store,
-    pub(crate) share: Share,
+    pub(crate) share: Arc<Share>,
     pub(crate) progress: Progress,
     /// The serial of the last view that the cache has caught up with.
     pub(crate) synced_to: u64,
@@ -50,6 +50,8 @@ pub(crate) enum Observation {
         version: Version,
         current: Stored,
     },
+    /// Something happened in a namespace for which another feed is the source.
+    Foreign(Stored),
     /// Nothing but that the watch has come this far.
     Bookmark(Version),
 }
@@ -68,31 +70,58 @@ impl Table {
         self.triggers.write().push(trigger);
     }
 
-    /// Shows every object to the triggers, for the sake of `shards`.
-    pub(crate) fn replay(&self, shards: ShardSet) {
-        let existing: Vec<_> = self.read().store.all().cloned().map(Change::Existing).collect();
+    /// Shows the triggers every object, except in namespaces whose home is not in `homes`, for the sake of `shards`.
+    pub(crate) fn replay(&self, shards: ShardSet, homes: ShardSet) {
+        let shown = |object: &&Stored| {
+            let namespace = &object.meta().namespace;
+            namespace.is_empty() || homes.contains(Slot::home(namespace))
+        };
+        let existing: Vec<_> = self.read().store.all().filter(shown).cloned().map(Change::Existing).collect();
         self.announce(&existing, shards);
     }
 
-    /// Changes what is kept. With `relist`, every feed must list before it watches again.
-    pub(crate) fn reshare(&self, share: Share, relist: bool) {
-        self.edit(|state| {
-            if relist || !share.has_same_feeds(&state.share) {
-                let feeds = share.feeds(&self.source);
-                state.progress.lose_all(|feed| feeds.iter().any(|(id, _)| id == feed));
-            }
-            if share != state.share {
-                state.store.retain(|meta| share.keeps(&self.source, meta));
-                state.share = share;
-            }
-        });
+    /// Forgets all that the server has said, and tells nobody.
+    pub(crate) fn wipe(&self) {
+        self.edit(|state| *state = State { synced_to: state.synced_to, ..State::default() });
     }
 
-    pub(crate) fn apply_list(&self, feed: &FeedId, objects: Vec<Stored>, version: Version, consistent: bool) {
+    /// Changes what is kept. With `relist`, every feed must list. Returns the feeds that must be started afresh.
+    pub(crate) fn reshare(&self, share: Share, relist: bool) -> Vec<FeedId> {
+        self.edit(|State { store, share: current, progress, .. }| {
+            let (source, old) = (&self.source, std::mem::replace(current, Arc::new(share)));
+            let rebased = !current.has_same_basis(&old);
+            let narrowed: Vec<_> = old.feeds().filter(|feed| current.width(source, feed).is_none()).collect();
+            let mut restarts = Vec::new();
+            for feed in current.feeds() {
+                let grows = current.width(source, &feed) > old.width(source, &feed);
+                if grows {
+                    progress.widen(&feed);
+                } else if relist {
+                    progress.relist(&feed);
+                }
+                // The main feed may be in the midst of passing over a namespace that now falls to it.
+                if grows || relist || rebased || (feed.is_none() && !narrowed.is_empty()) {
+                    restarts.push(feed);
+                }
+            }
+            narrowed.iter().for_each(|feed| progress.narrow(feed));
+            if rebased || old.feeds().any(|feed| current.width(source, &feed) < old.width(source, &feed)) {
+                store.retain(|meta| current.keeps(source, meta));
+            }
+            restarts
+        })
+    }
+
+    pub(crate) fn apply_list(&self, feed: &FeedId, mut objects: Vec<Stored>, version: Version, consistent: bool) {
         self.edit(|State { store, share, progress, stray_searches, absent, .. }| {
-            store.replace(objects, version, |key| share.feed_of(&key.namespace) == *feed);
-            progress.listed(feed, version, consistent);
-            stray_searches.clear();
+            let covers = |namespace: &Text| share.feed_of(namespace) == *feed;
+            // The share may have shrunk since they arrived.
+            objects.retain(|object| covers(&object.meta().namespace) && share.keeps(&self.source, object.meta()));
+            store.replace(objects, version, |key| covers(&key.namespace));
+            progress.listed(feed, version, consistent, share.width(&self.source, feed) == Some(Width::Filtered));
+            if feed.is_none() {
+                stray_searches.clear();
+            }
             *absent = false;
         });
     }
@@ -101,43 +130,59 @@ impl Table {
     pub(crate) fn apply_absence(&self, feed: &FeedId) {
         self.edit(|state| {
             state.store.retain(|_| false);
-            state.progress.listed(feed, Version::NONE, true);
+            state.progress.listed(feed, Version::NONE, true, false);
             state.absent = true;
         });
     }
 
     pub(crate) fn apply_event(&self, feed: &FeedId, observation: Observation) {
-        self.edit(|state| match observation {
-            Observation::Applied(object) => {
-                state.progress.watched(feed, object.meta().resource_version);
-                state.take_in(&self.source, object);
-            }
-            Observation::Deleted(object) => {
-                let meta = object.meta();
-                state.progress.watched(feed, meta.resource_version);
-                state.store.forget(meta, Change::Deleted);
+        self.edit(|state| {
+            let (version, object) = match &observation {
+                Observation::Bookmark(version) => return state.progress.bookmarked(feed, *version),
+                Observation::Hidden { version, current } => (*version, current),
+                Observation::Applied(it) | Observation::Deleted(it) | Observation::Foreign(it) => {
+                    (it.meta().resource_version, it)
+                }
+            };
+            let (meta, source) = (object.meta(), state.share.feed_of(&object.meta().namespace));
+            if source != *feed {
+                state.progress.left_to(&source, version);
+            } else if state.progress.is_repeat(&meta.namespace, version) {
+                // The cache has moved on from this.
+            } else if matches!(observation, Observation::Deleted(_)) {
+                state.see_off(meta, Change::Deleted);
                 if state.store.in_namespace(&meta.namespace).next().is_none() {
                     state.stray_searches.remove(&meta.namespace);
                 }
+            } else if !matches!(observation, Observation::Foreign(_)) {
+                state.take_in(&self.source, object.clone());
             }
-            Observation::Hidden { version, current } => {
-                state.progress.watched(feed, version);
-                state.take_in(&self.source, current);
-            }
-            Observation::Bookmark(version) => state.progress.bookmarked(feed, version),
+            state.progress.watched(feed, version);
+            state.prune_departures(feed);
         });
     }
 
-    /// Takes in one of our objects that the watch does not show.
-    pub(crate) fn adopt_stray(&self, object: Stored) {
-        self.edit(|state| state.take_in(&self.source, object));
+    /// Takes in one of our objects from a live read, if the watch does not show it or has yet to.
+    pub(crate) fn adopt(&self, object: Stored) {
+        self.edit(|state| {
+            let meta = object.meta();
+            // A feed that has just been widened has yet to list what its predecessor hid.
+            let feed = state.share.feed_of(&meta.namespace);
+            let unseen = feed.is_some()
+                && state.progress.unfiltered_since(&feed).is_none()
+                && self.source.is_stray(meta, &state.share.layout);
+            if unseen || state.share.hides(&self.source, meta) || state.is_news(meta) {
+                state.take_in(&self.source, object);
+            }
+        });
     }
 
     /// Takes in the reply to a write of ours.
     pub(crate) fn record(&self, object: Stored) {
         self.edit(|State { store, share, progress, .. }| {
-            let meta = object.meta();
-            if !progress.wrote(&share.feed_of(&meta.namespace), meta.resource_version) {
+            let (meta, version) = (object.meta(), object.meta().resource_version);
+            if !progress.wrote(&share.feed_of(&meta.namespace), version) || progress.is_repeat(&meta.namespace, version)
+            {
                 return;
             }
             if share.keeps(&self.source, meta) { store.observe(object) } else { store.bury(meta, Change::Vanished) }
@@ -188,6 +233,11 @@ impl Table {
         self.state.write().stray_searches.entry(namespace.clone()).or_default().clone()
     }
 
+    /// Whether `namespace` has been searched for strays since the last list.
+    pub(crate) fn is_searched(&self, namespace: &Text) -> bool {
+        self.read().stray_searches.get(namespace).is_some_and(|search| search.initialized())
+    }
+
     /// Whether the watch has yet to show a removal that we made in `shards`.
     pub(crate) fn awaits_removal(&self, shards: ShardSet) -> bool {
         let state = self.read();
@@ -203,11 +253,11 @@ impl Table {
     }
 
     /// Changes the state, and tells the triggers once the lock is free, as they read caches.
-    pub(crate) fn edit(&self, edit: impl FnOnce(&mut State)) {
-        let changes = {
+    pub(crate) fn edit<T>(&self, edit: impl FnOnce(&mut State) -> T) -> T {
+        let (result, changes) = {
             let mut state = self.state.write();
             let before = state.store.len();
-            edit(&mut state);
+            let result = edit(&mut state);
             self.size.add(state.store.len() as i64 - before as i64);
             let changes = std::mem::take(&mut state.store.changes);
             if !state.waiters.is_empty() {
@@ -215,9 +265,10 @@ impl Table {
                     state.waiters.remove(&change.clone().latest().meta().key());
                 }
             }
-            changes
+            (result, changes)
         };
         self.announce(&changes, ShardSet::ALL);
+        result
     }
 
     fn announce(&self, changes: &[Change<Stored>], shards: ShardSet) {
@@ -239,7 +290,30 @@ impl State {
         if self.share.keeps(source, object.meta()) {
             self.store.observe(object);
         } else {
-            self.store.forget(object.meta(), Change::Vanished);
+            self.see_off(object.meta(), Change::Vanished);
+        }
+    }
+
+    /// Whether the watch has yet to reach this version of an object.
+    fn is_news(&self, meta: &Meta) -> bool {
+        meta.resource_version > self.progress.horizon(&self.share.feed_of(&meta.namespace), &meta.namespace)
+    }
+
+    fn see_off(&mut self, meta: &Meta, farewell: Farewell) {
+        self.store.forget(meta, farewell);
+        if self.progress.listed_at(&self.share.feed_of(&meta.namespace)).is_none() {
+            let departure = self.store.departed.entry(meta.key()).or_default();
+            *departure = meta.resource_version.max(*departure);
+        }
+    }
+
+    /// A departure is remembered until the watch that follows the list has passed it.
+    fn prune_departures(&mut self, feed: &FeedId) {
+        let Self { store, share, progress, .. } = self;
+        if !store.departed.is_empty() && progress.listed_at(feed).is_some() {
+            store.departed.retain(|key, departure| {
+                share.feed_of(&key.namespace) != *feed || *departure > progress.horizon(feed, &key.namespace)
+            });
         }
     }
 }
@@ -255,5 +329,82 @@ impl Drop for ExpectedRemoval<'_> {
         if let Some(at) = removals.iter().position(|uid| *uid == self.uid) {
             removals.swap_remove(at);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        cache::Coverage,
+        kinds::{Metadata, Pod},
+    };
+
+    fn object(name: &str, version: u64) -> Stored {
+        let (name, uid, resource_version) = (name.into(), name.into(), Version(version));
+        Arc::new(Metadata { meta: Meta { name, namespace: "shop".into(), uid, resource_version, ..Meta::default() } })
+    }
+
+    fn share(table: &Table) -> Share {
+        let coverage = Coverage { slots: true, ..Coverage::default() };
+        Share::new(&table.source, coverage, ShardSet::from_iter([Slot::home("shop")]), Arc::default())
+    }
+
+    /// A table that has listed `a` at version 5.
+    fn listed() -> Table {
+        let table = Table::new(Source::typed::<Pod>(Some(&"shoal.dev/slot".into())));
+        table.reshare(share(&table), true);
+        table.apply_list(&None, vec![object("a", 1)], Version(5), false);
+        table
+    }
+
+    fn names(table: &Table) -> Vec<String> {
+        table.read().store.in_namespace(&"shop".into()).map(|object| object.meta().name.to_string()).collect()
+    }
+
+    #[test]
+    fn an_older_list_does_not_undo_what_was_watched_meanwhile() {
+        let table = listed();
+        table.reshare(share(&table), true);
+        assert_eq!(table.read().progress.resume_point(&None), Some(Version(5)));
+        let events = || {
+            [
+                Observation::Applied(object("a", 7)),
+                Observation::Deleted(object("a", 8)),
+                Observation::Applied(object("b", 9)),
+            ]
+        };
+        events().into_iter().for_each(|event| table.apply_event(&None, event));
+        table.apply_list(&None, vec![object("a", 1)], Version(6), false);
+        for event in events() {
+            assert_eq!(names(&table), ["b"]);
+            table.apply_event(&None, event);
+        }
+        assert!(table.read().store.departed.is_empty());
+    }
+
+    #[test]
+    fn widening_disturbs_no_other_feed_and_narrowing_brings_nothing_back() {
+        let (table, shop) = (listed(), Some(Text::from("shop")));
+        let restarts = table.reshare(share(&table).whole_in(&table.source, shop.clone()), false);
+        assert_eq!(restarts, std::slice::from_ref(&shop));
+        table.record(object("ours", 7));
+        table.apply_list(&shop, vec![object("a", 1)], Version(5), false);
+        table.apply_event(&shop, Observation::Deleted(object("a", 9)));
+
+        table.reshare(share(&table), false);
+        table.apply_event(&None, Observation::Applied(object("a", 8)));
+        assert_eq!((names(&table), table.read().progress.is_listed()), (vec!["ours".to_owned()], true));
+    }
+
+    #[test]
+    fn a_wiped_table_believes_lower_versions() {
+        let table = listed();
+        table.record(object("b", 9));
+        table.wipe();
+        table.reshare(share(&table), false);
+        assert_eq!((table.read().progress.floor(), table.read().progress.resume_point(&None)), (None, None));
+        table.apply_list(&None, vec![object("a", 1)], Version(2), true);
+        assert_eq!(names(&table), ["a"]);
     }
 }

@@ -13,7 +13,7 @@ pub use context::Context;
 pub use memory::Memory;
 pub(crate) use setup::Assembly;
 pub use setup::{Keys, Registration, Setup};
-use shoal_sharding::{Class, Layout, Role, Shard, ShardSet, Slot};
+use shoal_sharding::{Class, Layout, Role, Shard, ShardSet};
 pub use tenure::Tenure;
 
 use crate::{ObjectKey, Result, cache::Coverage};
@@ -85,7 +85,7 @@ impl Scope {
         let ObjectKey { namespace, name } = key.object();
         match self {
             Self::Slot(class) => Some(layout.workload_slot(class, namespace, name).into()),
-            Self::Home => Some(Slot::home(if namespace.is_empty() { name } else { namespace }).into()),
+            Self::Home => Some(key.object().home().into()),
             Self::Role(role) => Some(role.into()),
             Self::Keyed(_) => key.shard(),
         }

@@ -67,7 +67,9 @@ impl<C: Controller> Runner<C> {
     /// Runs for ever. Reconciles are polled by this one task, so dropping it stops them all.
     pub(super) async fn run(self, concurrency: usize) {
         let (mut running, mut held) = (FuturesUnordered::new(), FuturesUnordered::new());
+        let mut pauses = self.env.pauses.subscribe();
         loop {
+            let concurrency = if self.env.authority.is_paused(self.actor.controller) { 0 } else { concurrency };
             let timer = {
                 let mut queue = self.inbox.queue.lock();
                 while running.len() < concurrency
@@ -83,6 +85,7 @@ impl<C: Controller> Runner<C> {
                     None => self.finish(report),
                 },
                 Some(report) = held.next() => self.finish(report),
+                _ = pauses.changed() => {}
                 () = self.inbox.arrived.notified() => {}
                 () = async { sleep_until(timer.unwrap_or_else(Instant::now)).await }, if timer.is_some() => {}
             }
@@ -96,8 +99,7 @@ impl<C: Controller> Runner<C> {
     }
 
     async fn reconcile(&self, key: C::Key, deferring_since: Option<Instant>) -> Report<C::Key> {
-        let authority = &self.env.authority;
-        let Some(grant) = C::SCOPE.shard(&key, &authority.layout()).and_then(|shard| authority.grant(shard)) else {
+        let Some(grant) = self.env.authority.grant(key.object(), |layout| C::SCOPE.shard(&key, layout)) else {
             return Report { key, outcome: Outcome::Dropped, agenda: Agenda::default(), caught_up: None };
         };
         let span = tracing::info_span!("reconcile", controller = C::NAME, %key, shard = %grant.shard);

@@ -38,7 +38,8 @@ impl Registration {
             let inbox = Arc::new(Inbox::new(C::NAME, C::SCOPE));
             let mut setup = Setup { assembly, inbox: inbox.clone(), pods: None };
             let controller = build(&mut setup);
-            let actor = Arc::new(Actor::new(C::COMPONENT, C::ACCOUNT, setup.pods));
+            let pods = setup.pods;
+            let actor = Arc::new(Actor::new(assembly.installing, C::COMPONENT, C::ACCOUNT, pods));
             assembly.permissions.extend(actor.permissions(&assembly.env));
             assembly.roles.extend(C::SCOPE.role());
             let concurrency = concurrency.map_or(C::CONCURRENCY, NonZeroUsize::get);
@@ -87,6 +88,8 @@ impl Registration {
 /// All that the controllers of one engine have declared.
 pub(crate) struct Assembly {
     env: Arc<Env>,
+    /// The name of the controller whose parts are being set up.
+    installing: &'static str,
     pub(crate) tables: Vec<(Arc<Table>, Coverage)>,
     pub(crate) tasks: Vec<BoxFuture<'static, ()>>,
     pub(crate) permissions: BTreeSet<Permission>,
@@ -99,6 +102,7 @@ impl Assembly {
     pub(crate) fn of(env: &Arc<Env>, controllers: Vec<Registration>) -> Self {
         let mut assembly = Self {
             env: env.clone(),
+            installing: "",
             tables: Vec::new(),
             tasks: Vec::new(),
             permissions: BTreeSet::new(),
@@ -106,7 +110,10 @@ impl Assembly {
             lacks: BTreeMap::new(),
             uses_all_kinds: false,
         };
-        controllers.into_iter().for_each(|controller| (controller.install)(&mut assembly, controller.concurrency));
+        for controller in controllers {
+            assembly.installing = controller.name;
+            (controller.install)(&mut assembly, controller.concurrency);
+        }
         assembly
     }
 

@@ -30,6 +30,8 @@ pub(crate) struct Env {
     pub(crate) view: watch::Sender<View>,
     /// Has the engine look at whether it can serve more, or must stop.
     pub(crate) attention: Notify,
+    /// Has the controllers look at whether they are paused.
+    pub(crate) pauses: watch::Sender<()>,
     /// `None` when labels are turned off.
     pub(crate) slot_label: Option<Text>,
     pub(crate) epoch_key: String,
@@ -54,6 +56,7 @@ impl Env {
             typed_tables: OnceLock::new(),
             view,
             attention: Notify::new(),
+            pauses: watch::Sender::default(),
             slot_label: options.label_objects.then(|| options.fleet.slot_label().into()),
             epoch_key,
             epoch_header,

@@ -1,13 +1,15 @@
 //! Takes each shard from acquired, through listed, to served, and back.
 //!
-//! A shard is served only under a permit, and only after a list that began under that same permit.
+//! A shard is served only under a permit, and only after a list that began under that same permit. A
+//! namespace that was split or merged is served only after a consistent list that began under the new layout.
 
 use std::sync::Arc;
 
-use shoal_sharding::{Layout, ShardSet};
+use shoal_sharding::{Arrangement, ShardSet};
 use tokio::time::Instant;
 
 use super::{Env, Versions};
+use crate::informer::View;
 
 #[derive(Default)]
 pub(super) struct Holdings {
@@ -16,6 +18,12 @@ pub(super) struct Holdings {
     leaving: ShardSet,
     /// Shards that wait for the caches to sync to a serial.
     listing: Vec<(u64, ShardSet)>,
+    /// The homes that the arrangement halts.
+    halted: ShardSet,
+    /// The homes of split or merged namespaces, which wait for the caches to sync to a serial.
+    rearranged: Vec<(u64, ShardSet)>,
+    /// No slots were listed since the layout changed, and no previous owner's report covers what others wrote before.
+    layout_unlisted: bool,
 }
 
 impl Holdings {
@@ -61,19 +69,51 @@ impl Holdings {
         self.stop(env, ShardSet::ALL);
     }
 
-    pub(super) fn set_layout(&mut self, env: &Env, layout: Arc<Layout>) {
-        if layout != env.authority.layout() {
-            // Objects change slots, so every cache and every key is in question.
-            self.stop(env, ShardSet::ALL);
-            env.authority.set_layout(layout.clone());
-            env.view.send_modify(|view| view.layout = layout);
-            if env.authority.deadline().is_some() {
-                self.list(env, self.acquired, None);
+    pub(super) fn arrange(&mut self, env: &Env, Arrangement { layout, halted, relabelling }: Arrangement) {
+        self.pause_if_lapsed(env);
+        let (layout, relabelling) = (Arc::new(layout), Arc::new(relabelling));
+        let moved = env.authority.layout().split().differences(layout.split()).homes();
+        self.halted = halted;
+        env.authority.set_halted(env.authority.halted() | halted | moved);
+        env.authority.set_layout(layout.clone(), relabelling.clone());
+
+        self.layout_unlisted |= !moved.is_empty();
+        let relisted = self.acquired & ShardSet::all_slots();
+        let relists = !moved.is_empty() && !relisted.is_empty() && env.authority.deadline().is_some();
+        env.view.send_if_modified(|view| {
+            let changed = (&view.layout, &view.relabelling) != (&layout, &relabelling);
+            (view.layout, view.relabelling) = (layout, relabelling);
+            if relists {
+                self.demand_list(view, relisted, None);
+                self.rearranged.push((view.serial, moved));
             }
-        }
+            changed
+        });
     }
 
-    /// Serves the shards whose lists are in. Says whether some wait only for the writes of an earlier grant.
+    /// The halted homes in whose namespaces no write may still land.
+    pub(super) fn at_rest(&self, env: &Env) -> ShardSet {
+        if self.halted.is_empty() { self.halted } else { self.halted - env.authority.unsettled_homes() }
+    }
+
+    /// The homes whose namespaces the caches may still hold as an earlier layout had it.
+    pub(super) fn rearranging(&self) -> ShardSet {
+        self.rearranged.iter().fold(ShardSet::EMPTY, |all, (_, homes)| all | *homes)
+    }
+
+    pub(super) fn forget_caches(&mut self, env: &Env) {
+        self.pause_if_lapsed(env);
+        self.stop(env, ShardSet::ALL);
+        env.view.send_modify(|view| {
+            self.demand_list(view, self.acquired, None);
+            view.reset_at = view.serial;
+            if env.authority.deadline().is_some() {
+                self.listing.push((view.serial, self.acquired));
+            }
+        });
+    }
+
+    /// Serves the shards and the namespaces whose lists are in. Says whether anything waits only for writes to end.
     pub(super) fn advance(&mut self, env: &Env, synced_to: u64) -> bool {
         self.pause_if_lapsed(env);
         let listed = (self.listing.iter())
@@ -83,9 +123,17 @@ impl Holdings {
         if !ready.is_empty() {
             self.unlist(ready);
             env.authority.begin_grants(ready);
-            env.tables().iter().for_each(|table| table.replay(ready));
+            env.tables().iter().for_each(|table| table.replay(ready, ShardSet::ALL));
         }
-        ready != listed
+
+        self.rearranged.retain(|(serial, _)| *serial > synced_to);
+        let free = env.authority.halted() - self.halted - self.rearranging();
+        let resumed = if free.is_empty() { free } else { free - env.authority.busy_homes() };
+        if !resumed.is_empty() {
+            env.authority.set_halted(env.authority.halted() - resumed);
+            env.tables().iter().for_each(|table| table.replay(ShardSet::all_slots(), resumed));
+        }
+        ready != listed || resumed != free || self.at_rest(env) != self.halted
     }
 
     fn pause_if_lapsed(&mut self, env: &Env) {
@@ -97,12 +145,17 @@ impl Holdings {
     fn list(&mut self, env: &Env, gained: ShardSet, versions: Option<Versions>) {
         if !gained.is_empty() {
             env.view.send_modify(|view| {
-                view.serial += 1;
-                (view.held, view.gained, view.versions) =
-                    (self.acquired | self.leaving, gained, versions.map(Arc::new));
+                self.demand_list(view, gained, versions);
                 self.listing.push((view.serial, gained));
             });
         }
+    }
+
+    fn demand_list(&mut self, view: &mut View, shards: ShardSet, versions: Option<Versions>) {
+        let distrusted = shards.slots().next().is_some() && std::mem::take(&mut self.layout_unlisted);
+        view.serial += 1;
+        (view.held, view.gained) = (self.acquired | self.leaving, shards);
+        view.versions = versions.filter(|_| !distrusted).map(Arc::new);
     }
 
     fn stop(&mut self, env: &Env, shards: ShardSet) {

@@ -1,15 +1,21 @@
 //! Runs a set of controllers for whichever shards it is told to. It knows nothing of plans or coordinators.
 
+mod census;
 mod env;
 mod holdings;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
+pub use census::{Census, NamespaceCensus, ShardCensus};
 pub(crate) use env::Env;
 use futures::{FutureExt, future::BoxFuture};
 use holdings::Holdings;
 use parking_lot::Mutex;
-use shoal_sharding::{FleetName, Layout, Role, Shard, ShardSet};
+use shoal_sharding::{Arrangement, FleetName, Layout, Role, Shard, ShardSet};
 use tokio::{
     sync::watch,
     task::JoinSet,
@@ -18,6 +24,7 @@ use tokio::{
 
 use crate::{
     Client, Health, Permission, RateLimit, Registration,
+    cache::Table,
     controller::Assembly,
     informer,
     write::{Labeler, Recorder},
@@ -91,6 +98,10 @@ struct Inner {
     env: Arc<Env>,
     holdings: Mutex<Holdings>,
     status: watch::Sender<EngineStatus>,
+    /// What [`Engine::halted`] was when `status` was last poked.
+    at_rest: Mutex<ShardSet>,
+    /// The caches that hold the objects of slots.
+    counted: Vec<Arc<Table>>,
     health: Health,
     tasks: Mutex<Vec<BoxFuture<'static, ()>>>,
     permissions: Vec<Permission>,
@@ -112,6 +123,8 @@ impl Engine {
             }
             tasks.push(informer::run(env.clone(), table.clone(), *coverage).boxed());
         }
+        let counted = tables.iter().filter(|(table, coverage)| coverage.slots && table.source.kind.namespaced);
+        let counted = counted.map(|(table, _)| table.clone()).collect();
         if uses_all_kinds {
             let whole =
                 tables.into_iter().filter(|(table, coverage)| coverage.slots && table.source.field_selector.is_none());
@@ -124,6 +137,8 @@ impl Engine {
             env,
             holdings: Mutex::default(),
             status: watch::Sender::default(),
+            at_rest: Mutex::default(),
+            counted,
             health,
             tasks: Mutex::new(tasks),
             permissions: permissions.into_iter().collect(),
@@ -173,14 +188,50 @@ impl Engine {
         self.0.status.subscribe()
     }
 
-    /// Sets which namespaces are split. After a change, every shard is listed anew before it is served again.
+    /// Sets which namespaces are split, with none halted or being relabelled. See [`Engine::arrange`].
     pub fn set_layout(&self, layout: Layout) {
-        self.command(|holdings, env| holdings.set_layout(env, Arc::new(layout)));
+        self.arrange(Arrangement { layout, ..Arrangement::default() });
     }
 
-    /// Sets the epoch that writes carry.
+    /// Follows a step of a split or a merge. A namespace that the layout moves stays halted here until it has been
+    /// listed anew, and the others go on being served.
+    pub fn arrange(&self, arrangement: Arrangement) {
+        self.command(|holdings, env| holdings.arrange(env, arrangement));
+    }
+
+    /// The homes that the arrangement halts, and in whose namespaces no write is under way or in doubt.
+    /// [`Engine::status`] signals a change.
+    pub fn halted(&self) -> ShardSet {
+        self.0.holdings.lock().at_rest(&self.0.env)
+    }
+
+    /// Sets the epoch that writes carry from now on. One that the fence refuses for an earlier epoch is sent again.
     pub fn set_epoch(&self, epoch: u64) {
         self.0.env.authority.set_epoch(epoch);
+    }
+
+    /// Sets what goes before the epoch's number in a write.
+    pub fn set_epoch_prefix(&self, prefix: String) {
+        self.0.env.authority.set_epoch_prefix(prefix);
+    }
+
+    /// Pauses just these controllers, by name. `*` is all of them, and the writing of slot labels too.
+    ///
+    /// A paused controller starts no key and no write. Its keys stay queued, and its shards count as served.
+    pub fn set_paused(&self, controllers: BTreeSet<String>) {
+        self.0.env.authority.set_paused(controllers);
+        self.0.env.pauses.send_replace(());
+    }
+
+    /// Whether no write is under way or in doubt.
+    pub fn is_quiet(&self) -> bool {
+        self.0.env.authority.is_quiet()
+    }
+
+    /// Empties every cache, and serves nothing until they are filled by consistent lists. It is for when
+    /// resourceVersions have gone back, as after etcd is restored from a snapshot.
+    pub fn forget_caches(&self) {
+        self.command(Holdings::forget_caches);
     }
 
     /// Takes on more shards. They are served once they are listed: no older than `versions`, or else consistently.
@@ -244,6 +295,12 @@ impl Engine {
         counts
     }
 
+    /// Counts the objects and the work of the shards that are served. It looks at every cached object.
+    pub fn census(&self) -> Census {
+        let rearranging = self.0.holdings.lock().rearranging();
+        Census::take(&self.0.env.authority, &self.0.counted, rearranging)
+    }
+
     fn command(&self, change: impl FnOnce(&mut Holdings, &Env)) {
         self.update(|holdings| change(holdings, &self.0.env));
         self.0.env.attention.notify_one();
@@ -253,7 +310,10 @@ impl Engine {
         let mut holdings = self.0.holdings.lock();
         let result = change(&mut holdings);
         let serving = self.0.env.authority.serving();
-        self.0.status.send_if_modified(|status| std::mem::replace(&mut status.serving, serving) != serving);
+        let at_rest = holdings.at_rest(&self.0.env);
+        let halts_changed = std::mem::replace(&mut *self.0.at_rest.lock(), at_rest) != at_rest;
+        (self.0.status)
+            .send_if_modified(|status| std::mem::replace(&mut status.serving, serving) != serving || halts_changed);
         result
     }
 }

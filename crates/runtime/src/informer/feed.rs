@@ -4,7 +4,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt};
 use http::Method;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     ApiError, Decode, Payload, Query, Status, Version,
@@ -28,13 +28,15 @@ const HEALTHY_WATCH: Duration = Duration::from_secs(1);
 /// How often to look for an optional kind that the server lacks. It is stock's period for looking for new kinds.
 const ABSENCE_CHECK: Duration = Duration::from_secs(30);
 
+/// A list that takes longer than this gets a watch beside it, so that what is being served does not stall.
+const QUICK_LIST: Duration = Duration::from_millis(50);
+
 /// How many departures from the filter are checked at once. The events behind them wait, which keeps the order.
 const CONFIRMATIONS: usize = 16;
 
 pub(super) struct Feed<'a> {
     env: &'a Env,
     table: &'a Arc<Table>,
-    share: &'a Share,
     id: FeedId,
     query: Query,
     resource: String,
@@ -62,22 +64,40 @@ impl From<ApiError> for End {
 }
 
 impl<'a> Feed<'a> {
-    pub(super) fn new(env: &'a Env, table: &'a Arc<Table>, share: &'a Share, id: FeedId, query: Query) -> Self {
-        Self { env, table, share, id, query, resource: table.source.kind.to_string() }
+    pub(super) fn new(env: &'a Env, table: &'a Arc<Table>, id: FeedId) -> Self {
+        let query = table.read().share.query(&table.source, &id);
+        Self { env, table, id, query, resource: table.source.kind.to_string() }
     }
 
-    /// Lists, unless the feed can watch on from where it is. Returns the version to watch from.
-    pub(super) async fn fill(&self, mut floor: Option<Version>) -> Version {
+    /// Lists when it must, the first time no older than `floor`, and watches. It calls `listed` after each list.
+    /// It may be dropped at any point, as its position is kept in the table.
+    pub(super) async fn run(self, mut floor: Option<Version>, listed: impl Fn()) {
+        let mut retries = (Backoff::reconnect(), Complaint::default());
+        loop {
+            if self.table.read().progress.listed_at(&self.id).is_none() {
+                tokio::select! {
+                    () = self.fill(floor) => listed(),
+                    () = self.bridge() => {}
+                }
+            }
+            if self.table.read().absent {
+                sleep(ABSENCE_CHECK).await;
+                self.table.edit(|state| state.progress.lose(&self.id));
+            } else {
+                self.follow(&mut retries).await;
+            }
+            floor = self.table.read().progress.floor();
+        }
+    }
+
+    async fn fill(&self, mut floor: Option<Version>) {
         let (mut backoff, mut complaint) = (Backoff::reconnect(), Complaint::default());
         loop {
-            if let Some(version) = self.table.read().progress.resume_point(&self.id) {
-                return version;
-            }
             match self.list(floor).await {
-                Ok(()) => {}
+                Ok(()) => return,
                 // This server's cache cannot reach the floor, but etcd is always past it.
                 Err(error) if floor.is_some() && matches!(error.code(), Some(410 | 504)) => floor = None,
-                Err(error) if self.means_absent(&error) => self.table.apply_absence(&self.id),
+                Err(error) if self.means_absent(&error) => return self.table.apply_absence(&self.id),
                 Err(error) => {
                     complaint.log(&self.resource, "list", &error);
                     backoff.wait().await;
@@ -86,41 +106,50 @@ impl<'a> Feed<'a> {
         }
     }
 
-    /// Watches for ever. It may be dropped at any point, as its position is kept in the table.
-    pub(super) async fn follow(&self) {
-        let (mut backoff, mut complaint) = (Backoff::reconnect(), Complaint::default());
-        loop {
-            let floor = self.table.read().progress.floor();
-            let version = self.fill(floor).await;
-            if self.table.read().absent {
-                tokio::time::sleep(ABSENCE_CHECK).await;
-                self.table.edit(|state| state.progress.lose(&self.id));
-                continue;
-            }
-            let opened = Instant::now();
-            let cause = match self.watch(version).await.unwrap_or_else(End::from) {
-                End::Closed => "closed",
-                End::Silent => "silent",
-                End::Expired => {
-                    self.table.edit(|state| state.progress.lose(&self.id));
-                    "expired"
-                }
-                End::Broken(error) if self.means_absent(&error) => {
-                    self.table.apply_absence(&self.id);
-                    "absent"
-                }
-                End::Broken(error) => {
-                    complaint.log(&self.resource, "watch", &error);
-                    "broken"
-                }
-            };
-            metrics::WATCH_RESTARTS.with_label_values(&[&self.resource, cause]).inc();
-            if opened.elapsed() < HEALTHY_WATCH {
-                backoff.wait().await;
-            } else {
-                backoff.reset();
-            }
+    /// Watches on from the old position while a list is on its way. It never returns.
+    async fn bridge(&self) {
+        sleep(QUICK_LIST).await;
+        let mut retries = (Backoff::reconnect(), Complaint::default());
+        while self.table.read().progress.resume_point(&self.id).is_some_and(|version| version.known().is_some()) {
+            self.follow(&mut retries).await;
         }
+        std::future::pending().await
+    }
+
+    /// Watches until that ends, and then waits if it ended too soon.
+    async fn follow(&self, (backoff, complaint): &mut (Backoff, Complaint)) {
+        let (version, opened) = (self.table.read().progress.resume_point(&self.id), Instant::now());
+        let end = match version {
+            Some(version) => self.watch(version).await.unwrap_or_else(End::from),
+            None => End::Expired,
+        };
+        let cause = match end {
+            End::Closed => "closed",
+            End::Silent => "silent",
+            End::Expired => {
+                self.table.edit(|state| state.progress.lose(&self.id));
+                "expired"
+            }
+            End::Broken(error) if self.means_absent(&error) => {
+                self.table.edit(|state| state.progress.lose(&self.id));
+                "absent"
+            }
+            End::Broken(error) => {
+                complaint.log(&self.resource, "watch", &error);
+                "broken"
+            }
+        };
+        metrics::WATCH_RESTARTS.with_label_values(&[&self.resource, cause]).inc();
+        if opened.elapsed() < HEALTHY_WATCH {
+            backoff.wait().await;
+        } else {
+            backoff.reset();
+        }
+    }
+
+    /// The share as it is now. Namespaces are widened while a feed runs.
+    fn share(&self) -> Arc<Share> {
+        self.table.read().share.clone()
     }
 
     fn means_absent(&self, error: &ApiError) -> bool {
@@ -144,9 +173,9 @@ impl<'a> Feed<'a> {
 
     /// The copy of a listed object to keep, if any. An unchanged one is shared with the cache, to keep the peak low.
     fn admit(&self, object: Stored) -> Option<Stored> {
-        self.env.labeler.inspect(self.table, &object, &self.share.layout);
+        self.env.labeler.inspect(self.table, &object);
         let meta = object.meta();
-        if !self.share.keeps(&self.table.source, meta) {
+        if !self.share().keeps(&self.table.source, meta) {
             return None;
         }
         let cached = self.table.read().store.get(&meta.key()).cloned();
@@ -195,16 +224,21 @@ impl<'a> Feed<'a> {
         match event_type {
             EventType::Error => Err(ApiError::Refused(Status::decode(&payload)?)),
             EventType::Bookmark => bookmark(),
-            EventType::Applied => match self.decode(&payload).filter(|object| self.sources(object)) {
-                Some(object) => {
-                    self.env.labeler.inspect(self.table, &object, &self.share.layout);
+            EventType::Applied => match self.decode(&payload) {
+                Some(object) if self.sources(&object) => {
+                    self.env.labeler.inspect(self.table, &object);
                     Ok(Observation::Applied(object))
                 }
+                Some(object) => Ok(Observation::Foreign(object)),
                 None => bookmark(),
             },
             EventType::Deleted => {
                 let object: Stored = Arc::new(Metadata::decode(&payload)?);
-                if self.sources(&object) { self.confirm_deletion(object).await } else { bookmark() }
+                if self.sources(&object) {
+                    self.confirm_deletion(object).await
+                } else {
+                    Ok(Observation::Foreign(object))
+                }
             }
         }
     }
@@ -212,15 +246,15 @@ impl<'a> Feed<'a> {
     /// An object that leaves a label filter arrives as deleted. Believing that of a pod would have it replaced.
     async fn confirm_deletion(&self, object: Stored) -> Result<Observation, ApiError> {
         let (source, meta) = (&self.table.source, object.meta());
-        let in_doubt = self.share.filter(source, &meta.namespace).is_some()
+        let in_doubt = self.query.labels.is_some()
             && !meta.is_finalized()
-            && self.share.keeps(source, meta)
+            && self.share().keeps(source, meta)
             && !self.table.is_our_removal(meta);
         if in_doubt
             && let Some(payload) = self.env.client.fetch(&source.kind, source.wire, &meta.key()).await?
             && let Some(current) = self.decode(&payload).filter(|current| current.meta().uid == meta.uid)
         {
-            self.env.labeler.inspect(self.table, &current, &self.share.layout);
+            self.env.labeler.inspect(self.table, &current);
             return Ok(Observation::Hidden { version: meta.resource_version, current });
         }
         Ok(Observation::Deleted(object))
@@ -228,7 +262,7 @@ impl<'a> Feed<'a> {
 
     /// Whether this feed is the source for the object's namespace.
     fn sources(&self, object: &Stored) -> bool {
-        self.share.feed_of(&object.meta().namespace) == self.id
+        self.table.read().share.feed_of(&object.meta().namespace) == self.id
     }
 
     fn decode(&self, payload: &Payload) -> Option<Stored> {

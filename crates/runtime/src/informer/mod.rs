@@ -3,16 +3,21 @@
 mod all_kinds;
 mod feed;
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 pub use all_kinds::{AllKinds, AnyObject};
 use feed::Feed;
-use futures::future::join_all;
-use shoal_sharding::{Layout, ShardSet};
+use futures::{
+    StreamExt,
+    future::{AbortHandle, abortable},
+    stream::FuturesUnordered,
+};
+use shoal_sharding::{Layout, Namespaces, ShardSet};
+use tokio::sync::Notify;
 
 use crate::{
     Version, Versions,
-    cache::{Coverage, Share, Table},
+    cache::{Coverage, FeedId, Share, Table},
     engine::Env,
 };
 
@@ -23,6 +28,9 @@ pub(crate) struct View {
     pub(crate) serial: u64,
     pub(crate) held: ShardSet,
     pub(crate) layout: Arc<Layout>,
+    pub(crate) relabelling: Arc<Namespaces>,
+    /// A cache that has not synced to this serial is from before the server's versions went back.
+    pub(crate) reset_at: u64,
     /// The shards of the gain that set `serial`.
     pub(crate) gained: ShardSet,
     /// What their previous owners reported.
@@ -41,38 +49,66 @@ impl View {
     }
 }
 
-/// Feeds `table` for ever.
+/// Feeds `table` for ever. All of its feeds are polled by this one task, so none moves while the share changes.
 pub(crate) async fn run(env: Arc<Env>, table: Arc<Table>, coverage: Coverage) {
-    let (source, mut views) = (&table.source, env.view.subscribe());
+    let (mut views, listed) = (env.view.subscribe(), Notify::new());
+    let (mut feeds, mut stoppers) = (FuturesUnordered::new(), HashMap::new());
     loop {
         let view = views.borrow_and_update().clone();
-        let (synced_to, own_floor, blank) = {
-            let state = table.read();
-            (state.synced_to, state.progress.floor(), state.progress.is_blank())
-        };
-        let (gained, reported) = view.gain_since(synced_to, &source.id());
-        let relist = coverage.concerns(source, gained);
-        // A list must show the previous owner's writes, and be no older than what the cache has shown already.
-        let floor = match (relist, blank) {
-            (true, true) => reported,
-            (true, false) => reported.zip(own_floor).map(|(theirs, ours)| theirs.max(ours)),
-            (false, _) => own_floor,
-        };
-
-        let share = Share::new(source, coverage, view.held, view.layout);
-        table.reshare(share.clone(), relist);
-        let feeds = share.feeds(source).into_iter().map(|(id, query)| Feed::new(&env, &table, &share, id, query));
-        let feeds: Vec<_> = feeds.collect();
+        let was_relabelling = table.read().share.relabelling.clone();
+        let (floor, restarts) = reshare(&table, coverage, &view);
+        let share = table.read().share.clone();
+        let stale = |id: &FeedId| share.width(&table.source, id).is_none();
+        stoppers.extract_if(|id, _| stale(id)).for_each(|(_, stopper): (_, AbortHandle)| stopper.abort());
+        for id in restarts {
+            let (feed, stopper) = abortable(Feed::new(&env, &table, id.clone()).run(floor, || listed.notify_one()));
+            feeds.push(feed);
+            stoppers.insert(id, stopper).inspect(AbortHandle::abort);
+        }
+        if was_relabelling != view.relabelling {
+            env.labeler.inspect_all(&table);
+        }
 
         // Lists run to their end, so that a series of moves cannot keep a worker from ever serving.
-        join_all(feeds.iter().map(|feed| feed.fill(floor))).await;
-        table.edit(|state| state.synced_to = view.serial);
-        env.attention.notify_one();
-
-        // The sender lives in `env`, so this cannot fail. Without feeds there is only the view to wait for.
+        let round = async {
+            while !table.read().progress.is_listed() {
+                listed.notified().await;
+            }
+            table.edit(|state| state.synced_to = view.serial);
+            env.attention.notify_one();
+            // The sender lives in `env`, so this cannot fail.
+            let _ = views.changed().await;
+        };
+        let drive = async {
+            while feeds.next().await.is_some() {}
+            std::future::pending().await
+        };
         tokio::select! {
-            _ = views.changed() => {}
-            _ = join_all(feeds.iter().map(Feed::follow)), if !feeds.is_empty() => {}
+            () = round => {}
+            () = drive => {}
         }
     }
+}
+
+/// Gives `table` its share of `view`. Returns the feeds to start, and the version that their lists must reach.
+fn reshare(table: &Table, coverage: Coverage, view: &View) -> (Option<Version>, Vec<FeedId>) {
+    let (source, synced_to) = (&table.source, table.read().synced_to);
+    let reset = synced_to < view.reset_at;
+    if reset {
+        table.wipe();
+    }
+    let (own_floor, blank) = {
+        let progress = &table.read().progress;
+        (progress.floor(), progress.is_blank())
+    };
+    let (gained, reported) = view.gain_since(synced_to, &source.id());
+    let relist = coverage.concerns(source, gained);
+    // A list must show the previous owner's writes, and be no older than what the cache has shown already.
+    let floor = match (relist, blank) {
+        (true, true) => reported.filter(|_| !reset),
+        (true, false) => reported.zip(own_floor).map(|(theirs, ours)| theirs.max(ours)),
+        (false, _) => own_floor,
+    };
+    let share = Share::new(source, coverage, view.held, view.layout.clone());
+    (floor, table.reshare(share.relabelling(source, view.relabelling.clone()), relist))
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser::SerializeMap};
-use shoal_sharding::{Class, Identity, Layout, Location, OwnerIdentity, is_slot_label};
+use shoal_sharding::{Class, Identity, Layout, Location, OwnerIdentity, Slot, is_slot_label};
 
 use super::{Kind, Text, TextMap};
 
@@ -85,6 +85,15 @@ impl ObjectKey {
     /// The key of a cluster-scoped object.
     pub fn cluster_scoped(name: impl Into<Text>) -> Self {
         Self::new("", name)
+    }
+
+    /// The namespace that the object is in, or that it is.
+    pub(crate) fn territory(&self) -> &Text {
+        if self.namespace.is_empty() { &self.name } else { &self.namespace }
+    }
+
+    pub(crate) fn home(&self) -> Slot {
+        Slot::home(self.territory())
     }
 }
 

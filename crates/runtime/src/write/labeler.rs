@@ -1,4 +1,5 @@
 //! Keeps the slot labels true: stamps objects that lack one, and removes one that hides an object from its owner.
+//! After a split or a merge, each object's owner corrects its label instead.
 //!
 //! Labels are only an index, so all of this is done in idle time, at a limited rate, and may fail.
 
@@ -11,13 +12,13 @@ use std::{
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde_json::json;
-use shoal_sharding::{Layout, ShardSet, Slot};
+use shoal_sharding::{Class, ShardSet, Slot};
 use tokio::{
     sync::Notify,
-    time::{Instant, sleep_until, timeout_at},
+    time::{Instant, sleep, sleep_until, timeout_at},
 };
 
-use super::{Actor, Api, EventType, Patch, Priority, Session};
+use super::{Actor, Api, Authority, EventType, Patch, Priority, Session};
 use crate::{
     Error, Meta, Object, ObjectKey, Result, Uid, Version,
     cache::{Source, Stored, Table},
@@ -25,6 +26,9 @@ use crate::{
     kinds::Metadata,
     metrics,
 };
+
+/// The source of its Events. No controller has this name, so it is paused only with all of them.
+const NAME: &str = "shoal";
 
 /// A new object is left alone for this long, so that its stamp does not collide with its creator's next write.
 const SETTLING: Duration = Duration::from_secs(5);
@@ -35,12 +39,14 @@ const INTERVAL: Duration = Duration::from_millis(20);
 /// An object that is younger than this, and than the worker, has been through the admission rules that are in force.
 const FRESH: Duration = Duration::from_secs(600);
 
-/// How long a stray waits after its label could not be removed.
+/// How long an object waits after its wrong label could not be removed or corrected.
 const RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(crate) struct Labeler {
     strays: Mutex<Backlog<Stored>>,
+    /// Ours, with labels from before a split or a merge.
+    outdated: Mutex<Backlog<ObjectKey>>,
     unstamped: Mutex<Backlog<ObjectKey>>,
     arrived: Notify,
 }
@@ -92,90 +98,132 @@ impl Labeler {
     pub(crate) fn attach(env: &Arc<Env>, table: &Arc<Table>) {
         let (env, weak_table) = (Arc::downgrade(env), Arc::downgrade(table));
         table.add_trigger(Arc::new(move |table, change, shards| {
-            if let Some(object) =
-                change.clone().after().filter(|object| table.source.claimed_slot(object.meta()).is_none())
-                && let Some((env, table)) = env.upgrade().zip(weak_table.upgrade())
-                && wanted_stamp(&table.source, &*object, &env.authority.layout(), shards & env.authority.serving())
-                    .is_some()
+            if let Some(object) = change.clone().after()
+                && let Some((env, shared)) = env.upgrade().zip(weak_table.upgrade())
+                && due_label(&env.authority, &table.source, &*object, shards).is_some()
             {
-                env.labeler.unstamped.lock().push(&table, &object.meta().uid, object.meta().key(), SETTLING);
-                env.labeler.arrived.notify_one();
+                let (meta, labeler) = (object.meta(), &env.labeler);
+                match table.source.claimed_slot(meta) {
+                    Some(_) => labeler.outdated.lock().push(&shared, &meta.uid, meta.key(), RETRY),
+                    None => labeler.unstamped.lock().push(&shared, &meta.uid, meta.key(), SETTLING),
+                }
+                labeler.arrived.notify_one();
             }
         }));
     }
 
     /// Looks at the label of an object that has arrived, ours or not. Its owner may be unable to see it.
-    pub(crate) fn inspect(&self, table: &Arc<Table>, object: &Stored, layout: &Layout) {
-        if table.source.is_stray(object.meta(), layout) {
-            self.strays.lock().push(table, &object.meta().uid, object.clone(), Duration::ZERO);
+    pub(crate) fn inspect(&self, table: &Arc<Table>, object: &Stored) {
+        let (meta, share) = (object.meta(), table.read().share.clone());
+        if table.source.is_stray(meta, &share.layout) && !share.relabelling.contains(&meta.namespace) {
+            self.strays.lock().push(table, &meta.uid, object.clone(), Duration::ZERO);
             self.arrived.notify_one();
         }
     }
 
+    /// Looks at every label in `table`. Those that are still wrong when a relabelling ends are strays.
+    pub(crate) fn inspect_all(&self, table: &Arc<Table>) {
+        let objects: Vec<_> = table.read().store.all().cloned().collect();
+        objects.iter().for_each(|object| self.inspect(table, object));
+    }
+
     pub(crate) async fn run(env: Arc<Env>) {
-        let session = Session::new(env.clone(), Arc::new(Actor::new("shoal", None, None)), None);
+        let session = Session::new(env.clone(), Arc::new(Actor::new(NAME, NAME, None, None)), None);
         let (labeler, started) = (&env.labeler, Timestamp::now());
         loop {
             let next_write = Instant::now() + INTERVAL;
-            let stray = labeler.strays.lock().pop_due();
-            if let Some(Chore { table, uid, object, .. }) = stray {
-                if let Err(error) = unlabel(&session, &table, object.meta()).await {
-                    let refreshed = refresh(&session, &table, object.meta()).await;
-                    tracing::debug!(%error, ?refreshed, object = %object.meta().key(), "a wrong slot label stays");
-                    labeler.strays.lock().push(&table, &uid, object, RETRY);
-                }
-                sleep_until(next_write).await;
+            if env.authority.is_paused(NAME) {
+                sleep(RETRY).await;
                 continue;
             }
-            let unstamped = labeler.unstamped.lock().pop_due();
-            match unstamped {
-                Some(chore) if stamp(&session, &chore, started).await => sleep_until(next_write).await,
-                Some(_) => tokio::task::coop::consume_budget().await,
-                None => labeler.until_due().await,
-            }
+            let stray = labeler.strays.lock().pop_due();
+            let next_own = || labeler.outdated.lock().pop_due().or_else(|| labeler.unstamped.lock().pop_due());
+            let sent = if let Some(stray) = stray {
+                labeler.free(&session, stray).await
+            } else if let Some(own) = next_own() {
+                labeler.stamp(&session, own, started).await
+            } else {
+                labeler.until_due().await;
+                false
+            };
+            if sent { sleep_until(next_write).await } else { tokio::task::coop::consume_budget().await }
         }
     }
 
+    /// Removes a stray's label. Says whether a request was sent.
+    async fn free(&self, session: &Session, Chore { table, uid, object, .. }: Chore<Stored>) -> bool {
+        let (authority, meta) = (&session.env.authority, object.meta());
+        if !table.source.is_stray(meta, &authority.layout()) {
+            return false;
+        }
+        if authority.relabelling().contains(&meta.namespace) {
+            self.outdated.lock().push(&table, &uid, meta.key(), RETRY);
+            return false;
+        }
+        // Other workers may be ahead of this one, and have labelled it for the next layout.
+        if authority.halted().contains(Slot::home(&meta.namespace)) {
+            self.strays.lock().push(&table, &uid, object, RETRY);
+            return false;
+        }
+        if let Err(error) = unlabel(session, &table, meta).await {
+            let refreshed = refresh(session, &table, meta).await;
+            tracing::debug!(%error, ?refreshed, object = %meta.key(), "a wrong slot label stays");
+            self.strays.lock().push(&table, &uid, object, RETRY);
+        }
+        true
+    }
+
+    /// Gives one of our objects the label that is due. Says whether a request was sent.
+    async fn stamp(&self, session: &Session, chore: Chore<ObjectKey>, started: Timestamp) -> bool {
+        let Chore { table, uid, object: key, .. } = chore;
+        let Some(object) = table.read().store.get(&key).cloned() else { return false };
+        let Some(slot) = due_label(&session.env.authority, &table.source, &*object, ShardSet::ALL) else {
+            return false;
+        };
+        let (meta, api) = (object.meta(), || api(session, &table, Priority::Idle));
+        let stamped = async {
+            // A stamp is an update like any other. A newer admission rule could rewrite the spec, and so restart pods.
+            if matches!(table.source.kind.class(), Class::Pod | Class::ReplicaSet | Class::Job | Class::Workload)
+                && meta.creation_timestamp < Some(started.max(Timestamp::now() - FRESH))
+                && api().dry_run().patch(meta, labelling(&table, slot)).await?.meta.generation != meta.generation
+            {
+                return Err(Error::failed("admission would change its spec"));
+            }
+            api().patch(meta, labelling(&table, slot)).await
+        };
+        match stamped.await {
+            Ok(_) => metrics::LABEL_WRITES.with_label_values(&[if slot.is_some() { "stamp" } else { "remove" }]).inc(),
+            Err(error) => {
+                tracing::debug!(%error, object = %key, "an object was not stamped");
+                // One with no label can wait for its next change.
+                if table.source.claimed_slot(meta).is_some() {
+                    self.outdated.lock().push(&table, &uid, key, RETRY);
+                }
+            }
+        }
+        true
+    }
+
     async fn until_due(&self) {
-        let due = [self.strays.lock().next_due(), self.unstamped.lock().next_due()].into_iter().flatten().min();
-        match due {
+        let due = [self.strays.lock().next_due(), self.outdated.lock().next_due(), self.unstamped.lock().next_due()];
+        match due.into_iter().flatten().min() {
             Some(due) => drop(timeout_at(due, self.arrived.notified()).await),
             None => self.arrived.notified().await,
         }
     }
 }
 
-/// The label to give an object, if it has none and giving it one falls to `shards`.
-fn wanted_stamp(source: &Source, object: &dyn Object, layout: &Layout, shards: ShardSet) -> Option<Slot> {
-    let meta = object.meta();
-    let eligible = object.accepts_stamp() && !meta.is_terminating() && source.claimed_slot(meta).is_none();
-    meta.locate(&source.kind, layout).label().filter(|&slot| eligible && shards.contains(slot))
-}
-
-/// Says whether a request was sent. After a failure, the object's next change brings it back here.
-async fn stamp(session: &Session, Chore { table, object: key, .. }: &Chore<ObjectKey>, started: Timestamp) -> bool {
-    let authority = &session.env.authority;
-    let Some(object) = table.read().store.get(key).cloned() else { return false };
-    let Some(slot) = wanted_stamp(&table.source, &*object, &authority.layout(), authority.serving()) else {
-        return false;
-    };
-    let (meta, api) = (object.meta(), || api(session, table, Priority::Idle));
-    let stamped = async {
-        // A stamp is an update like any other. A newer admission rule could rewrite the spec, and so restart pods.
-        // A slice runs none, and its generation counts changes of labels too.
-        if !table.source.kind.is("discovery.k8s.io", "endpointslices")
-            && meta.creation_timestamp < Some(started.max(Timestamp::now() - FRESH))
-            && api().dry_run().patch(meta, labelling(table, Some(slot))).await?.meta.generation != meta.generation
-        {
-            return Err(Error::failed("admission would change its spec"));
-        }
-        api().patch(meta, labelling(table, Some(slot))).await
-    };
-    match stamped.await {
-        Ok(_) => metrics::LABEL_WRITES.with_label_values(&["stamp"]).inc(),
-        Err(error) => tracing::debug!(%error, object = %key, "an object was not stamped"),
+/// The label, or the lack of one, to give an object, if it needs that and it falls to those of `shards` that we serve.
+fn due_label(authority: &Authority, source: &Source, object: &dyn Object, shards: ShardSet) -> Option<Option<Slot>> {
+    let (meta, claimed) = (object.meta(), source.claimed_slot(object.meta()));
+    if claimed.is_some() && !authority.relabelling().contains(&meta.namespace) {
+        return None;
     }
-    true
+    let location = meta.locate(&source.kind, &authority.layout());
+    let wanted = location.label().filter(|_| object.accepts_stamp() && !meta.is_terminating());
+    let ours = (shards & authority.serving()).contains(location.slot)
+        && !authority.halted().contains(Slot::home(&meta.namespace));
+    (ours && claimed != location.label() && claimed != wanted).then_some(wanted)
 }
 
 async fn unlabel(session: &Session, table: &Arc<Table>, meta: &Meta) -> Result {
@@ -209,7 +257,7 @@ async fn refresh(session: &Session, table: &Table, meta: &Meta) -> Result {
     }
     let payload = session.read(&key.namespace, session.env.client.fetch(&source.kind, source.wire, &key)).await?;
     match payload.as_ref().map(source.decode).transpose()?.filter(|current| current.meta().uid == meta.uid) {
-        Some(current) if source.is_stray(current.meta(), &session.env.authority.layout()) => table.adopt_stray(current),
+        Some(current) if source.is_stray(current.meta(), &session.env.authority.layout()) => table.adopt(current),
         Some(_) => {}
         None => table.record_removal(meta),
     }

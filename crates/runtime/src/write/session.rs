@@ -3,11 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use http::{HeaderName, HeaderValue};
+use shoal_sharding::FENCE_REFUSAL;
 use tokio::time::Instant;
 
 use super::{Grant, Priority, authority::Tracked, throttle::Admission};
 use crate::{
-    ApiError, Error, Payload, Permission, Result, Text, backoff::Backoff, cache::Table, client::Request, engine::Env,
+    ApiError, Error, Meta, Payload, Permission, Query, Result, Text, backoff::Backoff, cache::Table, client::Request,
+    engine::Env,
 };
 
 const IMPERSONATE_USER: HeaderName = HeaderName::from_static("impersonate-user");
@@ -22,6 +24,8 @@ const LONGEST_RETRY: Duration = Duration::from_secs(5);
 
 /// Who writes.
 pub(crate) struct Actor {
+    /// The name by which it is paused.
+    pub(crate) controller: &'static str,
     pub(super) component: &'static str,
     account: Option<&'static str>,
     user: Option<HeaderValue>,
@@ -30,13 +34,18 @@ pub(crate) struct Actor {
 }
 
 impl Actor {
-    pub(crate) fn new(component: &'static str, account: Option<&'static str>, pods: Option<Arc<Table>>) -> Self {
+    pub(crate) fn new(
+        controller: &'static str,
+        component: &'static str,
+        account: Option<&'static str>,
+        pods: Option<Arc<Table>>,
+    ) -> Self {
         // A name that no header can carry must fail, and not fall back to the worker's own rights.
         let user = |account| {
             HeaderValue::try_from(format!("system:serviceaccount:{ACCOUNT_NAMESPACE}:{account}"))
                 .unwrap_or(HeaderValue::from_static("system:anonymous"))
         };
-        Self { component, account, user: account.map(user), pods }
+        Self { controller, component, account, user: account.map(user), pods }
     }
 
     pub(crate) fn permissions(&self, env: &Env) -> Vec<Permission> {
@@ -77,6 +86,8 @@ impl Session {
         if let Some(pods) = self.actor.pods.as_ref().filter(|_| self.grant.is_some() && !namespace.is_empty()) {
             self.rule_out_strays(pods, namespace).await?;
         }
+        // A write that cannot leave must not unsettle a shard that has come to rest.
+        self.clearance()?;
         Ok(self.env.authority.track(self.grant.as_ref()))
     }
 
@@ -91,11 +102,11 @@ impl Session {
         let (mut backoff, mut attempts) = (Backoff::new(FIRST_RETRY, LONGEST_RETRY), 0);
         loop {
             let admission = self.admit(priority, namespace).await?;
-            let epoch = self.env.authority.clearance(self.grant.as_ref()).ok_or_else(Error::revoked)?;
+            let epoch = self.clearance()?;
 
+            let signed = self.sign(request, &epoch)?;
             // Set while the request is out, in case this future is dropped.
             let was_in_doubt = std::mem::replace(&mut write.in_doubt, true);
-            let signed = self.sign(request, epoch);
             let is_refused = |reply: &Result<_, ApiError>| reply.as_ref().is_err_and(|error| error.code() == Some(429));
             let reply = admission.write(self.env.client.exchange(&signed), is_refused).await;
             let error = match reply {
@@ -106,6 +117,12 @@ impl Session {
                 Err(error) => error,
             };
             write.in_doubt = was_in_doubt || error.leaves_outcome_unknown();
+            if error.status().is_some_and(|status| status.code == 403 && status.message.contains(FENCE_REFUSAL)) {
+                if self.clearance()? == epoch {
+                    return Err(Error::stale("the fence does not admit this worker's epoch"));
+                }
+                continue;
+            }
 
             attempts += 1;
             if attempts == ATTEMPTS || !(error.leaves_outcome_unknown() || error.code() == Some(429)) {
@@ -118,13 +135,14 @@ impl Session {
         }
     }
 
-    fn sign(&self, request: &Request, epoch: u64) -> Request {
-        match &self.actor.user {
-            Some(user) => (request.clone())
-                .header(IMPERSONATE_USER, user.clone())
-                .header(self.env.epoch_header.clone(), epoch.into()),
-            None => request.clone(),
-        }
+    fn clearance(&self) -> Result<String> {
+        self.env.authority.clearance(self.grant.as_ref(), self.actor.controller)
+    }
+
+    fn sign(&self, request: &Request, epoch: &str) -> Result<Request> {
+        let Some(user) = &self.actor.user else { return Ok(request.clone()) };
+        let epoch = HeaderValue::from_str(epoch).map_err(|_| Error::failed("the epoch's prefix fits no header"))?;
+        Ok(request.clone().header(IMPERSONATE_USER, user.clone()).header(self.env.epoch_header.clone(), epoch))
     }
 
     async fn admit(&self, priority: Priority, namespace: &Text) -> Result<Admission> {
@@ -139,36 +157,43 @@ impl Session {
     }
 
     /// A list does not show a pod that bears another worker's label, and it would be replaced as missing. So after
-    /// each list, the first write in a namespace waits for a look into the filter's blind spot.
+    /// each filtered list, the first write in a namespace waits for a look at all of its pods.
     async fn rule_out_strays(&self, pods: &Arc<Table>, namespace: &Text) -> Result {
-        if pods.read().share.filter(&pods.source, namespace).is_none() {
-            return Ok(());
-        }
-        let search = pods.stray_search(namespace);
-        match search.get_or_try_init(|| self.adopt_strays(pods, namespace)).await? {
-            Some(found) if *found >= self.started => Err(Error::stale("pods with a wrong slot label were found")),
+        let unfiltered_since = {
+            let state = pods.read();
+            state.progress.unfiltered_since(&state.share.feed_of(namespace))
+        };
+        let complete_since = match unfiltered_since {
+            Some(since) if since < self.started || !pods.is_searched(namespace) => Some(since),
+            _ => *pods.stray_search(namespace).get_or_try_init(|| self.adopt_strays(pods, namespace)).await?,
+        };
+        match complete_since {
+            Some(since) if since >= self.started => Err(Error::stale("a slot label may have hidden pods")),
             _ => Ok(()),
         }
     }
 
+    /// Says when it was done, if the cache may have lacked a pod until then. One that has changed since the list may
+    /// have been hidden from that, and have lost its label since.
     async fn adopt_strays(&self, pods: &Arc<Table>, namespace: &Text) -> Result<Option<Instant>> {
         let source = &pods.source;
-        let (share, floor) = {
+        let (share, floor, listed) = {
             let state = pods.read();
-            (state.share.clone(), state.progress.floor())
+            (state.share.clone(), state.progress.floor(), state.progress.listed_at(&state.share.feed_of(namespace)))
         };
-        let Some(query) = share.blind_spot(source, namespace) else { return Ok(None) };
-        let mut strays = Vec::new();
-        let collect =
-            |payload| strays.extend((source.decode)(&payload).ok().filter(|pod| share.keeps(source, pod.meta())));
-        let list =
-            async { self.env.client.send(&query.list(&source.kind, source.wire, floor)).await?.items(collect).await };
+        let is_suspect = |meta: &Meta| {
+            share.keeps(source, meta) && (source.is_stray(meta, &share.layout) || Some(meta.resource_version) > listed)
+        };
+        let mut suspects = Vec::new();
+        let collect = |payload| suspects.extend((source.decode)(&payload).ok().filter(|pod| is_suspect(pod.meta())));
+        let request = Query::in_namespace(namespace.clone()).list(&source.kind, source.wire, floor);
+        let list = async { self.env.client.send(&request).await?.items(collect).await };
         // Urgent writes may be waiting for this.
         self.admit(Priority::Urgent, namespace).await?.read(list).await?;
-        for stray in &strays {
-            pods.adopt_stray(stray.clone());
-            self.env.labeler.inspect(pods, stray, &share.layout);
+        for suspect in &suspects {
+            pods.adopt(suspect.clone());
+            self.env.labeler.inspect(pods, suspect);
         }
-        Ok((!strays.is_empty()).then(Instant::now))
+        Ok((!suspects.is_empty()).then(Instant::now))
     }
 }

@@ -1,0 +1,69 @@
+//! What a worker holds and does, for the planner and for admins.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use shoal_sharding::{Class, Shard, ShardSet, Slot};
+
+use crate::{Text, cache::Table, write::Authority};
+
+/// An engine's load. An object counts only where its own slot is served, so sums over workers are exact.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Census {
+    /// Every served shard.
+    pub shards: BTreeMap<Shard, ShardCensus>,
+    /// Every namespace with objects, in order.
+    pub namespaces: Vec<NamespaceCensus>,
+}
+
+/// The load of one shard.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ShardCensus {
+    /// Its objects in the typed caches. A role has none.
+    pub objects: u64,
+    /// The reconciles that this engine has begun for it, ever.
+    pub reconciles: u64,
+}
+
+/// The part of one namespace that is in served slots.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NamespaceCensus {
+    /// The namespace.
+    pub name: String,
+    /// Its pods.
+    pub pods: u64,
+    /// Its objects in the typed caches, pods included.
+    pub objects: u64,
+    /// Those whose label hides them from a slot that must see them. From a split or a merge until the namespace has
+    /// been listed anew, every object counts, as those of other slots may be on their way here.
+    pub mislabelled: u64,
+}
+
+impl Census {
+    /// Counts `tables`. The namespaces whose homes are in `rearranging` are not yet held as the layout has it.
+    pub(super) fn take(authority: &Authority, tables: &[Arc<Table>], rearranging: ShardSet) -> Self {
+        let (layout, reconciles) = (authority.layout(), authority.reconciles());
+        let empty = |shard| ShardCensus { objects: 0, reconciles: reconciles.get(&shard).copied().unwrap_or(0) };
+        let mut shards: BTreeMap<_, _> = authority.serving().iter().map(|shard| (shard, empty(shard))).collect();
+        let mut namespaces = BTreeMap::<Text, NamespaceCensus>::new();
+        for table in tables {
+            let (source, state) = (&table.source, table.read());
+            for meta in state.store.all().map(|object| object.meta()) {
+                let Some(shard) = shards.get_mut(&meta.locate(&source.kind, &layout).slot.into()) else { continue };
+                shard.objects += 1;
+                let namespace = namespaces.entry(meta.namespace.clone()).or_default();
+                namespace.objects += 1;
+                namespace.pods += u64::from(source.kind.class() == Class::Pod);
+                namespace.mislabelled += u64::from(source.is_stray(meta, &layout));
+            }
+        }
+        let finish = |(name, counts): (Text, NamespaceCensus)| NamespaceCensus {
+            mislabelled: if rearranging.contains(Slot::home(&name)) { counts.objects } else { counts.mislabelled },
+            name: name.into(),
+            ..counts
+        };
+        Self { shards, namespaces: namespaces.into_iter().map(finish).collect() }
+    }
+}
