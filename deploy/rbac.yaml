@@ -26,6 +26,14 @@ rules:
   - apiGroups: [authentication.k8s.io]
     resources: [userextras/shoal.dev/epoch]
     verbs: [impersonate]
+  # The fence. RBAC cannot limit a creation by name. Without these two rules the fleet falls back to its timer.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
+    verbs: [create]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
+    resourceNames: [shoal-fence]
+    verbs: [update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -4,6 +4,7 @@
 
 use std::{error::Error, fmt::Debug, time::Duration};
 
+use http::{Method, header::CONTENT_TYPE};
 use k8s_openapi::{NamespaceResourceScope, api::core::v1::ConfigMap};
 use kube::{
     Api, Resource,
@@ -11,12 +12,15 @@ use kube::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use shoal_sharding::{DecodePlanError, FleetName, Plan};
+use shoal_sharding::{DecodePlanError, FleetName, Orders, Plan};
 
-use crate::{LeaseHandle, split_manager_lease_key};
+use crate::{FenceHandle, LeaseHandle, MANAGER_NAMESPACE, manager_lease_key, split_manager_lease_key};
 
 /// The key of the plan in its ConfigMap.
 pub const PLAN_KEY: &str = "plan.json";
+
+/// The key of the orders, beside the plan.
+pub const ORDERS_KEY: &str = "orders.json";
 
 /// A call to the API server failed.
 #[derive(Debug, thiserror::Error)]
@@ -48,6 +52,8 @@ pub fn root_cause(mut error: &dyn Error) -> String {
 pub struct StoredPlan {
     /// What it holds.
     pub plan: Result<Plan, DecodePlanError>,
+    /// The orders beside it, unless they are damaged.
+    pub orders: Option<Orders>,
     /// Its resourceVersion.
     pub version: String,
 }
@@ -82,6 +88,21 @@ impl Directory {
         format!("shoal:{}/{}", self.namespace, self.fleet)
     }
 
+    /// What precedes the number in the epoch that a write carries. It keeps namesakes in other namespaces apart.
+    pub fn epoch_prefix(&self) -> String {
+        if self.namespace == MANAGER_NAMESPACE { String::new() } else { format!("{}/", self.namespace) }
+    }
+
+    /// The admission policy that bars former epochs.
+    pub fn fence(&self) -> FenceHandle<'_> {
+        FenceHandle::new(self)
+    }
+
+    /// Whether a Namespace exists.
+    pub async fn has_namespace(&self, name: &str) -> Result<bool, ClusterError> {
+        Ok(self.fetch(&format!("/api/v1/namespaces/{name}"), &format!("Namespace {name}")).await?.is_some())
+    }
+
     /// The Lease that the leading coordinator holds.
     pub fn coordinator_lease(&self) -> LeaseHandle {
         LeaseHandle::new(self.clone(), self.fleet.object_name("coordinator"))
@@ -91,6 +112,11 @@ impl Directory {
     pub fn manager_lease(&self, key: &str) -> LeaseHandle {
         let (namespace, name) = split_manager_lease_key(key);
         LeaseHandle::new(Self { namespace: namespace.into(), ..self.clone() }, name.into())
+    }
+
+    /// The key of the manager Lease that the fleet holds when it takes part in no election.
+    pub fn private_lease(&self) -> String {
+        manager_lease_key(&self.namespace, &self.fleet.object_name("manager"))
     }
 
     /// The name of the plan's ConfigMap.
@@ -104,14 +130,27 @@ impl Directory {
             let text = stored.data.as_ref().and_then(|data| data.get(PLAN_KEY));
             let missing = || DecodePlanError::Damaged(format!("it has no key {PLAN_KEY}"));
             let plan = text.ok_or_else(missing).and_then(|text| Plan::decode(text));
-            StoredPlan { plan, version: stored.metadata.resource_version.unwrap_or_default() }
+            let orders = stored.data.as_ref().and_then(|data| data.get(ORDERS_KEY));
+            let orders = orders.map_or(Some(Orders::default()), |text| serde_json::from_str(text).ok());
+            StoredPlan { plan, orders, version: stored.metadata.resource_version.unwrap_or_default() }
         }))
     }
 
     /// Stores the plan if the stored one is still at `version`, or is still missing. Returns the new version.
     pub async fn write_plan(&self, plan: &Plan, version: Option<&str>) -> Result<String, ClusterError> {
-        let content = json!({"data": {PLAN_KEY: plan.encode()}});
-        let stored = self.write::<ConfigMap>(&self.plan_name(), version, content).await?;
+        self.write_parts(Some(plan), None, version).await
+    }
+
+    /// The same for the plan, the orders or both.
+    pub async fn write_parts(
+        &self,
+        plan: Option<&Plan>,
+        orders: Option<&Orders>,
+        version: Option<&str>,
+    ) -> Result<String, ClusterError> {
+        let parts = [(PLAN_KEY, plan.map(Plan::encode)), (ORDERS_KEY, orders.map(|orders| json!(orders).to_string()))];
+        let data: Value = parts.into_iter().filter_map(|(key, text)| Some((key, text?))).collect();
+        let stored = self.write::<ConfigMap>(&self.plan_name(), version, json!({"data": data})).await?;
         Ok(stored.metadata.resource_version.unwrap_or_default())
     }
 
@@ -133,10 +172,10 @@ impl Directory {
         let (api, what) = (Api::<K>::namespaced(self.client.clone(), &self.namespace), self.describe::<K>(name));
         let write = async {
             let written = if let Some(version) = version {
-                content["metadata"] = json!({"resourceVersion": version});
+                content["metadata"]["resourceVersion"] = json!(version);
                 api.patch(name, &PatchParams::default(), &Patch::Merge(content)).await
             } else {
-                content["metadata"] = json!({"name": name});
+                content["metadata"]["name"] = json!(name);
                 api.create(&PostParams::default(), &serde_json::from_value(content).map_err(kube::Error::SerdeError)?)
                     .await
             };
@@ -151,11 +190,32 @@ impl Directory {
         })
     }
 
+    /// Reads whatever is at `path`, if anything.
+    pub(crate) async fn fetch(&self, path: &str, what: &str) -> Result<Option<Value>, ClusterError> {
+        let fetch = async {
+            match self.send(Method::GET, path, None).await {
+                Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
+                other => other.map(Some),
+            }
+        };
+        self.bounded(what, fetch).await
+    }
+
+    pub(crate) async fn send(&self, method: Method, path: &str, body: Option<&Value>) -> kube::Result<Value> {
+        let request = http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, "application/json");
+        let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
+        self.client.request(request.body(body).map_err(kube::Error::HttpError)?).await
+    }
+
     fn describe<K: Resource<DynamicType = ()>>(&self, name: &str) -> String {
         format!("{} {}/{name}", K::kind(&()), self.namespace)
     }
 
-    async fn bounded<T>(&self, what: &str, call: impl Future<Output = kube::Result<T>>) -> Result<T, ClusterError> {
+    pub(crate) async fn bounded<T>(
+        &self,
+        what: &str,
+        call: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, ClusterError> {
         let Ok(result) = tokio::time::timeout(self.timeout, call).await else {
             return Err(ClusterError::Unavailable(what.into(), format!("no answer within {:?}", self.timeout)));
         };

@@ -3,13 +3,16 @@
 use std::time::Duration;
 
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
-use serde_json::json;
-use shoal_sharding::LeaseRecord;
+use serde_json::{Value, json};
+use shoal_sharding::{Hold, LeaseRecord, Memo, Sighting};
 
 use crate::{ClusterError, Directory};
 
 /// Where stock keeps its Lease.
 pub const MANAGER_NAMESPACE: &str = "kube-system";
+
+/// Where the fleet keeps its [`Memo`]. Stock leaves annotations as they are.
+const MEMO_ANNOTATION: &str = "shoal.dev/custody";
 
 /// What a manager Lease is called within a fleet: `NAMESPACE/NAME`, or just `NAME` in stock's namespace.
 pub fn manager_lease_key(namespace: &str, name: &str) -> String {
@@ -35,6 +38,19 @@ pub struct StoredLease {
     pub record: LeaseRecord,
     version: String,
     transitions: i32,
+    memo: Memo,
+}
+
+impl StoredLease {
+    /// Its resourceVersion.
+    pub fn version(&self) -> &str {
+        &self.version
+    }
+
+    /// All that decides what to do with a manager Lease.
+    pub fn sighting(&self) -> Sighting {
+        Sighting { record: self.record.clone(), transitions: self.transitions, memo: self.memo }
+    }
 }
 
 impl LeaseHandle {
@@ -54,6 +70,22 @@ impl LeaseHandle {
         holder: &str,
         duration: Duration,
     ) -> Result<StoredLease, ClusterError> {
+        self.write(seen, holder, duration, json!({})).await
+    }
+
+    /// The same for a manager Lease, with a note for whoever leads next.
+    pub async fn hold_noting(&self, seen: Option<&StoredLease>, hold: &Hold) -> Result<StoredLease, ClusterError> {
+        let metadata = json!({"annotations": {MEMO_ANNOTATION: json!(hold.memo).to_string()}});
+        self.write(seen, &hold.holder, hold.duration, metadata).await
+    }
+
+    async fn write(
+        &self,
+        seen: Option<&StoredLease>,
+        holder: &str,
+        duration: Duration,
+        metadata: Value,
+    ) -> Result<StoredLease, ClusterError> {
         let now = MicroTime(jiff::Timestamp::now());
         let seconds = duration.as_millis().div_ceil(1000) as u64;
         let mut spec = json!({"holderIdentity": holder, "leaseDurationSeconds": seconds, "renewTime": now});
@@ -62,7 +94,10 @@ impl LeaseHandle {
             spec["leaseTransitions"] = json!(seen.map_or(0, |seen| seen.transitions.saturating_add(1)));
         }
         let version = seen.map(|seen| seen.version.as_str());
-        self.directory.write::<Lease>(&self.name, version, json!({"spec": spec})).await.map(StoredLease::from)
+        self.directory
+            .write::<Lease>(&self.name, version, json!({"metadata": metadata, "spec": spec}))
+            .await
+            .map(StoredLease::from)
     }
 
     /// Gives up the Lease, if it is still as it was `seen`.
@@ -76,7 +111,9 @@ impl From<Lease> for StoredLease {
     fn from(lease: Lease) -> Self {
         let spec = lease.spec.unwrap_or_default();
         let seconds = spec.lease_duration_seconds.and_then(|seconds| seconds.try_into().ok()).unwrap_or(0);
+        let memo = lease.metadata.annotations.as_ref().and_then(|annotations| annotations.get(MEMO_ANNOTATION));
         Self {
+            memo: memo.and_then(|memo| serde_json::from_str(memo).ok()).unwrap_or_default(),
             record: LeaseRecord {
                 holder: spec.holder_identity.unwrap_or_default(),
                 renewal: spec.renew_time.map_or(0, |time| time.0.as_microsecond()),

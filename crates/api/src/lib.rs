@@ -3,16 +3,18 @@
 
 mod dial;
 mod directory;
+mod fence;
 mod lease;
 mod wire;
 
 /// The types generated from `proto/`.
-#[allow(missing_docs, clippy::allow_attributes_without_reason, reason = "generated code")]
+#[allow(missing_docs, clippy::large_enum_variant, clippy::allow_attributes_without_reason, reason = "generated code")]
 pub mod v1 {
     tonic::include_proto!("shoal.v1");
 }
 
 pub use dial::{Audience, Credentials, DialError, LeaderAddress, SERVER_NAME};
-pub use directory::{ClusterError, Directory, PLAN_KEY, StoredPlan, root_cause};
+pub use directory::{ClusterError, Directory, ORDERS_KEY, PLAN_KEY, StoredPlan, root_cause};
+pub use fence::{FenceHandle, StoredFence};
 pub use lease::{LeaseHandle, MANAGER_NAMESPACE, StoredLease, manager_lease_key, split_manager_lease_key};
-pub use wire::{Malformed, PROTOCOL};
+pub use wire::{MAX_WEIGHT, Malformed, PROTOCOL, is_namespace};

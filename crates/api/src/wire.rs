@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use shoal_sharding::{
-    Epoch, Instance, Layout, MAX_COUNTER, Shard, ShardSet, Slot, Timers,
-    handoff::{Baseline, Condition, Grant, Handoff, Profile, Report},
+    Arrangement, Epoch, Instance, Layout, MAX_COUNTER, Shard, ShardSet, Slot, Timers,
+    handoff::{Baseline, Census, Condition, Grant, Handoff, NamespaceLoad, Profile, Report, ShardLoad},
 };
 
 use crate::v1;
@@ -14,6 +14,12 @@ pub const PROTOCOL: u32 = 1;
 
 /// As long as the name of a Pod or a host can be.
 const MAX_NAME: usize = 253;
+
+/// More than any worker holds, and so little that no sum or product of loads can overflow.
+const MAX_LOAD: u64 = 1 << 32;
+
+/// The heaviest that a worker can be.
+pub const MAX_WEIGHT: u32 = 1000;
 
 /// A message makes no sense.
 #[derive(Debug, thiserror::Error)]
@@ -45,7 +51,7 @@ fn decode_shards(shards: Option<v1::Shards>) -> Result<ShardSet, Malformed> {
 
 impl v1::Hello {
     /// The greeting of a worker.
-    pub fn new(profile: &Profile, controllers: Vec<String>, manager_lease: String) -> Self {
+    pub fn new(profile: &Profile, controllers: Vec<String>) -> Self {
         let millis = |time: Duration| time.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u32::MAX);
         Self {
             protocol: PROTOCOL,
@@ -54,7 +60,10 @@ impl v1::Hello {
             version: env!("CARGO_PKG_VERSION").into(),
             offers: Some(encode_shards(profile.offers)),
             controllers,
-            manager_lease,
+            manager_lease: profile.manager_lease.clone(),
+            level: profile.level,
+            weight: profile.weight,
+            flags: Default::default(),
             lacks: Default::default(),
             lease_duration_ms: millis(profile.timers.lease()),
             timer_ms: millis(profile.timers.permit()),
@@ -80,8 +89,49 @@ impl v1::Hello {
             instance: Instance(self.instance),
             offers: decode_shards(self.offers.clone())?,
             timers: Timers::new(lease, timer, period).map_err(|error| Malformed(error.to_string()))?,
+            weight: self.weight.clamp(1, MAX_WEIGHT),
+            level: self.level,
+            manager_lease: self.manager_lease.clone(),
         })
     }
+}
+
+impl From<Census> for v1::Load {
+    fn from(Census { revision, shards, namespaces }: Census) -> Self {
+        let by_shard =
+            |figure: fn(&ShardLoad) -> u64| shards.iter().map(move |(shard, load)| (shard.to_string(), figure(load)));
+        let namespace = |(name, NamespaceLoad { pods, objects, mislabelled })| {
+            (name, v1::NamespaceLoad { pods, objects, mislabelled })
+        };
+        Self {
+            objects: by_shard(|load| load.objects).collect(),
+            reconciles_per_minute: by_shard(|load| load.reconciles_per_minute).filter(|(_, rate)| *rate > 0).collect(),
+            namespaces: namespaces.into_iter().map(namespace).collect(),
+            revision,
+        }
+    }
+}
+
+impl From<v1::Load> for Census {
+    fn from(load: v1::Load) -> Self {
+        let shard = |(name, objects): (&String, &u64)| {
+            let reconciles_per_minute = load.reconciles_per_minute.get(name).map_or(0, |rate| MAX_LOAD.min(*rate));
+            Some((name.parse().ok()?, ShardLoad { objects: MAX_LOAD.min(*objects), reconciles_per_minute }))
+        };
+        let shards = load.objects.iter().filter_map(shard).collect();
+        // A name may get into the plan, and from there into a URL.
+        let namespaces = load.namespaces.into_iter().filter(|(name, _)| is_namespace(name));
+        let namespace = |(name, v1::NamespaceLoad { pods, objects, mislabelled })| {
+            (name, NamespaceLoad { pods, objects, mislabelled })
+        };
+        Self { revision: load.revision, shards, namespaces: namespaces.map(namespace).collect() }
+    }
+}
+
+/// Whether a Namespace can have this name.
+pub fn is_namespace(name: &str) -> bool {
+    let plain = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
+    (1..=63).contains(&name.len()) && name.bytes().all(plain) && name.trim_matches('-') == name
 }
 
 impl From<Baseline> for v1::Baseline {
@@ -121,6 +171,8 @@ impl From<Report> for v1::Report {
             holding: Some(encode_shards(report.holding)),
             serving: Some(encode_shards(report.serving)),
             handoffs: report.handoffs.into_iter().map(handoff).collect(),
+            halted: Some(encode_shards(report.halted)),
+            orders: report.orders,
         }
     }
 }
@@ -148,6 +200,8 @@ impl TryFrom<v1::Report> for Report {
             holding: decode_shards(report.holding)?,
             serving: decode_shards(report.serving)?,
             handoffs: report.handoffs.into_iter().map(handoff).collect::<Result<_, Malformed>>()?,
+            halted: decode_shards(report.halted)?,
+            orders: report.orders,
         })
     }
 }
@@ -162,7 +216,10 @@ impl From<Grant> for v1::Grant {
             shards: Some(shards),
             releasing: Some(encode_shards(grant.releasing)),
             baselines: grant.baselines.into_iter().map(Into::into).collect(),
-            split_namespaces: grant.layout.split_namespaces().map(Into::into).collect(),
+            split_namespaces: grant.arrangement.layout.split_namespaces().map(Into::into).collect(),
+            write_epoch: grant.write_epoch.0,
+            halted: Some(encode_shards(grant.arrangement.halted)),
+            relabelling_namespaces: grant.arrangement.relabelling.names().map(Into::into).collect(),
         }
     }
 }
@@ -178,7 +235,12 @@ impl TryFrom<v1::Grant> for Grant {
             newer_roles: Vec::new(),
             releasing: decode_shards(grant.releasing)?,
             baselines: grant.baselines.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
-            layout: Layout::splitting(grant.split_namespaces),
+            write_epoch: Epoch(grant.write_epoch),
+            arrangement: Arrangement {
+                layout: Layout::splitting(grant.split_namespaces),
+                halted: decode_shards(grant.halted)?,
+                relabelling: grant.relabelling_namespaces.into_iter().collect(),
+            },
         })
     }
 }
@@ -190,7 +252,7 @@ mod tests {
     use super::*;
 
     fn profile() -> Profile {
-        Profile { name: "a".into(), instance: Instance(7), offers: Shard::all().collect(), timers: Timers::default() }
+        Profile { weight: 3, ..Profile::new("a", Instance(7)) }
     }
 
     #[test]
@@ -208,14 +270,29 @@ mod tests {
             holding: some,
             serving: role,
             handoffs,
+            halted: some,
+            orders: 6,
         };
         assert_eq!(Report::try_from(v1::Report::from(report.clone())).unwrap(), report);
 
         let (baselines, layout) = (vec![clean], Layout::splitting(["shop"]));
-        let grant =
-            Grant { epoch, revision: 4, shards: some, newer_roles: Vec::new(), releasing: role, baselines, layout };
+        let arrangement = Arrangement { layout, halted: some, relabelling: ["blog"].into_iter().collect() };
+        let grant = Grant {
+            epoch,
+            write_epoch: Epoch(5),
+            revision: 4,
+            shards: some,
+            newer_roles: Vec::new(),
+            releasing: role,
+            baselines,
+            arrangement,
+        };
+        let shards = [(Slot(1).into(), ShardLoad { objects: 2, reconciles_per_minute: 3 })].into();
+        let namespaces = [("shop".into(), NamespaceLoad { pods: 4, objects: 5, mislabelled: 6 })].into();
+        let census = Census { revision: 7, shards, namespaces };
+        assert_eq!(Census::from(v1::Load::from(census.clone())), census);
         assert_eq!(Grant::try_from(v1::Grant::from(grant.clone())).unwrap(), grant);
-        assert_eq!(v1::Hello::new(&profile(), Vec::new(), "lease".into()).profile().unwrap(), profile());
+        assert_eq!(v1::Hello::new(&profile(), Vec::new()).profile().unwrap(), profile());
     }
 
     #[test]
@@ -234,7 +311,7 @@ mod tests {
             |hello| hello.offers = Some(v1::Shards { slots: vec![256], roles: Vec::new() }),
         ];
         for edit in edits {
-            let mut hello = v1::Hello::new(&profile(), Vec::new(), "lease".into());
+            let mut hello = v1::Hello::new(&profile(), Vec::new());
             edit(&mut hello);
             assert!(hello.profile().is_err(), "{hello:?}");
         }

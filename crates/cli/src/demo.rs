@@ -102,7 +102,7 @@ impl Demo {
                 elsewhere = Some(name);
             }
         }
-        heading(&format!("Killing {victim}, which serves shop; its shards wait out its 10 s timer"));
+        heading(&format!("Killing {victim}, which serves shop; the fence bars its writes, and its shards move"));
         let killed = Instant::now();
         self.fleet.kill(&victim).await?;
         if let Some(name) = elsewhere {

@@ -1,12 +1,12 @@
 //! The flags that several commands share, and the checks on their values. Those that stock has keep its spelling.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use anyhow::anyhow;
-use clap::Args;
-use shoal_api::{Directory, MANAGER_NAMESPACE, manager_lease_key};
+use clap::{ArgMatches, Args, Command, ValueEnum, parser::ValueSource};
+use shoal_api::{Directory, MANAGER_NAMESPACE, MAX_WEIGHT, is_namespace, manager_lease_key};
 use shoal_controllers::settings::{Settings, go};
-use shoal_coordinator::STOCK_LEASE;
+use shoal_coordinator::{Fencing, STOCK_LEASE};
 use shoal_runtime::{Client, ClientOptions, ConnectError};
 use shoal_sharding::{FleetName, Timers};
 
@@ -90,6 +90,7 @@ impl ProcessFlags {
 }
 
 #[derive(Args)]
+#[command(mut_args = go::conventions)]
 pub struct CoordinatorFlags {
     /// Serve gRPC here; the default suits only a fleet on one machine
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:0", value_parser = listen_address)]
@@ -101,6 +102,46 @@ pub struct CoordinatorFlags {
     /// How long the fleet's certificates last
     #[arg(long, hide = true, default_value = "2160h", value_parser = certificate_lifetime)]
     pub certificate_lifetime: Duration,
+    /// How a failed worker is stopped before its shards get a new owner
+    #[arg(long, value_enum, value_name = "KIND", default_value_t = FenceKind::Admission)]
+    fence: FenceKind,
+    /// How long every API server is given to take up an edit of the fence; 0s suits a cluster that has only one
+    #[arg(long, value_name = "DURATION", default_value = "1250ms", value_parser = fence_margin)]
+    fence_margin: Duration,
+    /// Do not take the manager Lease, even if it is free, until `shoal takeover`
+    #[arg(long)]
+    pub standby: bool,
+    /// What a slot holds
+    #[arg(long, value_enum, value_name = "UNIT", default_value_t = ShardBy::Namespace)]
+    pub shard_by: ShardBy,
+    /// Split a namespace that has more pods than this, and merge it again below half as many
+    #[arg(long, value_name = "PODS", value_parser = clap::value_parser!(u64).range(1..))]
+    pub split_above: Option<u64>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum FenceKind {
+    /// An admission policy refuses its writes; without the right to edit policies, the timer
+    Admission,
+    /// Its timer runs out
+    Timer,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum ShardBy {
+    /// Whole namespaces, but for those that are split
+    Namespace,
+    /// Workloads: every namespace is split
+    Object,
+}
+
+impl CoordinatorFlags {
+    pub fn fencing(&self) -> Fencing {
+        match self.fence {
+            FenceKind::Admission => Fencing::Admission { margin: self.fence_margin },
+            FenceKind::Timer => Fencing::Timer,
+        }
+    }
 }
 
 #[derive(Args)]
@@ -112,6 +153,9 @@ pub struct WorkerFlags {
     /// Label objects with their slot, so that each worker is sent only its own
     #[arg(long, default_value = "true")]
     pub label_objects: bool,
+    /// This worker's share of the load, against the weights of the others
+    #[arg(long, default_value = "1", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_WEIGHT)))]
+    pub weight: u32,
     /// Limit this worker's controllers to so many requests a second [default: adapt to the API server]
     #[arg(long, value_name = "RATE", value_parser = rate)]
     pub kube_api_qps: Option<f64>,
@@ -134,6 +178,23 @@ pub struct WorkerFlags {
     pub settings: Settings,
     #[command(flatten, next_help_heading = "Secure port")]
     pub secure: SecureFlags,
+    /// See [`shared_by_workers`].
+    #[arg(skip)]
+    pub given: BTreeMap<String, String>,
+}
+
+/// The flags on a worker's command line that bear on what its controllers do, with their values. None is a secret.
+pub fn shared_by_workers(matches: &ArgMatches) -> BTreeMap<String, String> {
+    let settings = Settings::augment_args(Command::new("settings"));
+    let settings = settings.get_arguments().filter_map(|arg| Some((arg.get_id().as_str(), arg.get_long()?.to_owned())));
+    let others = matches.ids().map(|id| (id.as_str(), id.as_str().replace('_', "-"))).filter(|(_, flag)| {
+        ["controllers", "label-objects", "kube-api-qps", "kube-api-burst"].contains(&flag.as_str())
+            || flag.starts_with("leader-elect")
+    });
+    let given = settings.chain(others).filter(|(id, _)| matches.value_source(id) == Some(ValueSource::CommandLine));
+    let value =
+        |id| matches.get_raw(id).into_iter().flatten().map(|it| it.to_string_lossy()).collect::<Vec<_>>().join(",");
+    given.map(|(id, flag)| (flag, value(id))).collect()
 }
 
 impl WorkerFlags {
@@ -141,7 +202,7 @@ impl WorkerFlags {
     pub fn manager_lease(&self, directory: &Directory) -> String {
         match self.leader_elect {
             true => manager_lease_key(&self.leader_elect_resource_namespace, &self.leader_elect_resource_name),
-            false => manager_lease_key(directory.namespace(), &directory.fleet().object_name("manager")),
+            false => directory.private_lease(),
         }
     }
 }
@@ -153,17 +214,13 @@ pub struct Advertised {
     pub port: Option<u16>,
 }
 
-fn dns_name(text: &str, longest: usize, separators: &[char]) -> bool {
-    let inner = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || separators.contains(&c);
-    (1..=longest).contains(&text.len()) && text.chars().all(inner) && text.trim_matches(separators) == text
-}
-
 pub fn namespace(text: &str) -> Result<String, &'static str> {
-    dns_name(text, 63, &['-']).then(|| text.into()).ok_or("use up to 63 lower-case letters, digits and inner hyphens")
+    is_namespace(text).then(|| text.into()).ok_or("use up to 63 lower-case letters, digits and inner hyphens")
 }
 
 fn object_name(text: &str) -> Result<String, &'static str> {
-    let valid = dns_name(text, 253, &['-', '.']);
+    let inner = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-' || c == '.';
+    let valid = (1..=253).contains(&text.len()) && text.chars().all(inner) && text.trim_matches(['-', '.']) == text;
     valid.then(|| text.into()).ok_or("use up to 253 lower-case letters, digits, and inner hyphens and dots")
 }
 
@@ -193,6 +250,10 @@ fn advertised(text: &str) -> Result<Advertised, &'static str> {
 fn certificate_lifetime(text: &str) -> Result<Duration, &'static str> {
     let allowed = Duration::from_secs(3)..=Duration::from_secs(87_600 * 60 * 60);
     go::period(text).ok().filter(|lifetime| allowed.contains(lifetime)).ok_or("use a duration from 3s to 87600h")
+}
+
+fn fence_margin(text: &str) -> Result<Duration, &'static str> {
+    go::duration(text).ok().filter(|margin| margin.as_secs() < 3600).ok_or("use a duration below 1h, such as 2s")
 }
 
 /// As in stock, a negative rate is no limit.

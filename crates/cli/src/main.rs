@@ -13,7 +13,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind}
 use tracing_subscriber::EnvFilter;
 
 use crate::{
-    admin::{Format, Target},
+    admin::{Format, Target, Waiting},
     flags::{CoordinatorFlags, FleetFlags, ProcessFlags, WorkerFlags},
 };
 
@@ -78,13 +78,85 @@ enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Move a worker's shards to the others, and give it no more
+    Drain {
+        /// The worker's name
+        worker: String,
+        #[command(flatten)]
+        waiting: Waiting,
+    },
+    /// Give a drained worker its share again
+    Undrain {
+        /// The worker's name
+        worker: String,
+        #[command(flatten)]
+        waiting: Waiting,
+    },
+    /// Relieve overloaded workers now
+    Rebalance {
+        /// Only print the moves and their effect
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        waiting: Waiting,
+    },
+    /// Spread a namespace's workloads over all workers
+    Split {
+        /// The namespace
+        #[arg(value_name = "NAMESPACE", value_parser = flags::namespace)]
+        name: String,
+        #[command(flatten)]
+        waiting: Waiting,
+    },
+    /// Bring a split namespace back to one worker
+    Merge {
+        /// The namespace
+        #[arg(value_name = "NAMESPACE", value_parser = flags::namespace, required_unless_present = "all")]
+        name: Option<String>,
+        /// End sharding by object; namespaces that were split by name stay so
+        #[arg(long, conflicts_with = "name")]
+        all: bool,
+        #[command(flatten)]
+        waiting: Waiting,
+    },
+    /// Take the cluster from kube-controller-manager, which stays as the lifeboat
+    Takeover {
+        /// Go ahead even if a controller would go unserved
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        waiting: Waiting,
+    },
+    /// Give the cluster back to kube-controller-manager, and stand by
+    Handback(Waiting),
+    /// Stop one controller or all, and keep kube-controller-manager out meanwhile
+    Pause {
+        /// The controller [default: all]
+        #[arg(value_parser = admin::controller)]
+        controller: Option<String>,
+        #[command(flatten)]
+        waiting: Waiting,
+    },
+    /// Start what was paused
+    Resume {
+        /// The controller [default: all]
+        #[arg(value_parser = admin::controller)]
+        controller: Option<String>,
+        #[command(flatten)]
+        waiting: Waiting,
+    },
 }
 
 impl Arguments {
     /// Parses a command line, and returns a warning for each flag that will have no effect.
     fn read(words: impl IntoIterator<Item = OsString>) -> Result<(Self, Vec<String>), clap::Error> {
         let matches = Self::command().try_get_matches_from(stock::respell(words))?;
-        let arguments = Self::from_arg_matches(&matches)?;
+        let mut arguments = Self::from_arg_matches(&matches)?;
+        if let (Command::Worker { worker, .. } | Command::Standalone { worker, .. }, Some((_, flags))) =
+            (&mut arguments.command, matches.subcommand())
+        {
+            worker.given = flags::shared_by_workers(flags);
+        }
         let warnings = match (&arguments.command, matches.subcommand()) {
             (Command::Worker { .. }, Some((_, flags))) => stock::review(flags, serve::default_secure_port(false)),
             (Command::Standalone { .. }, Some((_, flags))) => stock::review(flags, serve::default_secure_port(true)),
@@ -129,6 +201,15 @@ async fn run(Arguments { command, fleet }: Arguments, warnings: &[String]) -> an
         Command::Workers(format) => admin::workers(&fleet, format).await,
         Command::Shards(format) => admin::shards(&fleet, format).await,
         Command::Locate { target, within, format } => admin::locate(&fleet, &target, &within, format).await,
+        Command::Drain { worker, waiting } => admin::drain(&fleet, worker, waiting).await,
+        Command::Undrain { worker, waiting } => admin::undrain(&fleet, worker, waiting).await,
+        Command::Rebalance { dry_run, waiting } => admin::rebalance(&fleet, dry_run, waiting).await,
+        Command::Split { name, waiting } => admin::split(&fleet, name, waiting).await,
+        Command::Merge { name, all: _, waiting } => admin::merge(&fleet, name, waiting).await,
+        Command::Takeover { force, waiting } => admin::takeover(&fleet, force, waiting).await,
+        Command::Handback(waiting) => admin::handback(&fleet, waiting).await,
+        Command::Pause { controller, waiting } => admin::pause(&fleet, controller, waiting).await,
+        Command::Resume { controller, waiting } => admin::resume(&fleet, controller, waiting).await,
     }
 }
 

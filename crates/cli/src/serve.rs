@@ -17,7 +17,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
-    flags::{Advertised, CoordinatorFlags, FleetFlags, ProcessFlags, WorkerFlags},
+    flags::{Advertised, CoordinatorFlags, FleetFlags, ProcessFlags, ShardBy, WorkerFlags},
     secure::{self, SecurePort},
 };
 
@@ -137,6 +137,8 @@ impl Process {
             timers: self.timers,
             engine: Engine::start(self.client.clone(), options, controllers, self.health.clone()),
             controllers: names,
+            weight: flags.weight,
+            flags: flags.given,
             health: self.health.clone(),
         })
     }
@@ -146,7 +148,7 @@ impl Process {
             anyhow!("cannot listen on {}: {error}; free that address, or choose another with --listen", flags.listen)
         })?;
         let bound = listener.local_addr()?;
-        let address = match flags.advertise_address {
+        let address = match &flags.advertise_address {
             Some(Advertised { host, port }) => format!("{host}:{}", port.unwrap_or(bound.port())),
             None if bound.ip().is_unspecified() => {
                 let outward = outward_address(self.client.server().host().unwrap_or_default(), bound).await;
@@ -159,6 +161,10 @@ impl Process {
             identity: LeaderAddress { name: self.name.clone(), address },
             timers: self.timers,
             certificate_lifetime: flags.certificate_lifetime,
+            fencing: flags.fencing(),
+            standby: flags.standby,
+            shard_by_object: flags.shard_by == ShardBy::Object,
+            split_above: flags.split_above,
             health: self.health.clone(),
         };
         Ok((coordinator, listener))

@@ -32,7 +32,8 @@ impl Listing {
         Self { gates, ..self }
     }
 
-    pub(crate) fn answers_to(&self, name: &str) -> bool {
+    /// Whether `name` is one of its spellings.
+    pub fn answers_to(&self, name: &str) -> bool {
         self.name == name.strip_suffix("-controller").unwrap_or(name) || self.alias == Some(name)
     }
 }

@@ -54,7 +54,7 @@ impl<'a> Election<'a> {
         }
     }
 
-    /// Renews the Lease. Returns when another has it, or might soon.
+    /// Renews the Lease. Returns when another has it, or it could not be renewed for a whole timer.
     pub async fn keep(&mut self, victory: Victory) {
         let timers = self.coordinator.timers;
         let (mut lease, mut renewed, mut attempted) = (victory.lease, victory.at, victory.at);
@@ -62,7 +62,7 @@ impl<'a> Election<'a> {
             sleep_until(attempted + timers.period()).await;
             attempted = Instant::now();
             let renew = async {
-                match self.lease.hold(Some(&lease), &self.identity, timers.lease()).await {
+                match self.lease.hold(Some(&lease), &self.identity, timers.leadership()).await {
                     Ok(lease) => Ok(Claim::Won { lease, created: false }),
                     Err(_) => self.claim().await,
                 }
@@ -97,7 +97,7 @@ impl<'a> Election<'a> {
             if let Vacancy::Taken { until } = self.observer.observe(&self.identity, record, Instant::now().into_std()) {
                 return Ok(Claim::Taken { until: until.into() });
             }
-            let lease = self.lease.hold(seen.as_ref(), &self.identity, self.coordinator.timers.lease()).await?;
+            let lease = self.lease.hold(seen.as_ref(), &self.identity, self.coordinator.timers.leadership()).await?;
             self.ever_seen = true;
             Ok(Claim::Won { lease, created: seen.is_none() })
         };

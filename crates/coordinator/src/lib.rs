@@ -5,8 +5,10 @@
 
 mod admin;
 mod election;
+mod fence;
 mod manager;
 mod metrics;
+mod namespaces;
 mod pki;
 mod server;
 mod session;
@@ -20,6 +22,7 @@ use shoal_runtime::{Health, Permission};
 use shoal_sharding::{DecodePlanError, Timers};
 use tokio::{net::TcpListener, sync::watch};
 
+pub use crate::fence::Fencing;
 use crate::{election::Election, pki::Pki, store::PlanStore, term::Term};
 
 /// The name of stock's Lease, and so the usual manager Lease.
@@ -53,12 +56,20 @@ pub struct Coordinator {
     pub timers: Timers,
     /// How long certificates last. They are replaced after two thirds of this.
     pub certificate_lifetime: Duration,
+    /// How a former owner is stopped.
+    pub fencing: Fencing,
+    /// Leave even a free manager Lease alone, until a takeover.
+    pub standby: bool,
+    /// Split every namespace.
+    pub shard_by_object: bool,
+    /// Split a namespace that has more pods than this.
+    pub split_above: Option<u64>,
     /// Where it says whether it can reach the API server.
     pub health: Health,
 }
 
 impl Coordinator {
-    /// The rights that it needs.
+    /// The rights that it cannot do without.
     pub fn permissions(&self) -> Vec<Permission> {
         let own = self.directory.namespace();
         let leases = "coordination.k8s.io";
@@ -102,12 +113,17 @@ impl Coordinator {
         let (mut store, mut pki) = (PlanStore::new(self), Pki::new(self));
         // The plan goes first: if it is a newer release's, so are the certificates.
         let plan = store.take_up(first_ever).await?;
-        let term = Arc::new(Term::new(self, plan, pki.establish().await?));
+        let (trust, fence) = (pki.establish().await?, self.directory.fence().read().await);
+        let term = Arc::new(Term::new(self, plan, store.orders().clone(), trust));
+        // Also with the timer: an earlier leader's policy may bar the epochs that this one would give out.
+        fence.iter().for_each(|stored| term.state().leader.fence_stored(&stored.fence));
         current.send_replace(Some(term.clone()));
         tokio::select! {
             result = term.steer(&mut store) => result,
             result = pki.rotate(&term) => result,
-            never = manager::keep(&self.directory, &term) => Ok(never),
+            never = manager::keep(self, &term) => Ok(never),
+            never = fence::keep(self, &term) => Ok(never),
+            never = namespaces::prune(&self.directory, &term) => Ok(never),
         }
     }
 }

@@ -1,67 +1,70 @@
 //! The manager Lease, which keeps the fleet and stock from acting together.
 //!
-//! Workers name the Lease that they need. It is taken only when it is free or has expired, and kept only while a synced
-//! worker is connected, so a fleet with no workers leaves the cluster to stock.
+//! Workers name the Lease that they need. It is kept only while a synced worker is connected, so a fleet with no
+//! workers leaves the cluster to stock.
 
-use std::{
-    collections::BTreeMap,
-    convert::Infallible,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, convert::Infallible, time::Instant};
 
 use shoal_api::{
     ClusterError, Directory, LeaseHandle, StoredLease,
     v1::{self, coordinator_message::Body},
 };
-use shoal_sharding::{LeaseObserver, Vacancy, handoff::Condition};
+use shoal_sharding::{Custodian, Situation, Timers, handoff::Condition};
 use tokio::time::timeout_at;
 
 use crate::{
-    metrics,
+    Coordinator, metrics,
     term::{State, Term},
 };
 
 /// Renewals come a little faster than workers read, so that each read sees one and no worker steps in needlessly.
 const RENEWAL_SHARE_OF_PERIOD: f64 = 0.9;
 
-pub(crate) async fn keep(directory: &Directory, term: &Term) -> Infallible {
-    let mut keepers = BTreeMap::<String, Keeper>::new();
+pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
+    let (directory, mut keepers) = (&coordinator.directory, BTreeMap::<String, Keeper>::new());
     loop {
         let started = Instant::now();
-        let wanted = wanted(&term.state(), started);
+        let (wanted, orders, all_served) = {
+            let state = term.state();
+            (wanted(&state, started), state.orders.clone(), state.leader.overview(started).unserved.is_empty())
+        };
         keepers.retain(|name, _| wanted.contains_key(name));
         let mut wake = started + term.timers.period();
-        for (name, needs) in &wanted {
+        for (name, &timers) in &wanted {
             let keeper = keepers.entry(name.clone()).or_insert_with(|| Keeper::new(directory, name));
-            wake = wake.min(started + needs.period.mul_f64(RENEWAL_SHARE_OF_PERIOD));
-            match keeper.turn(needs.duration).await {
-                Ok(Some(expiry)) => wake = wake.min(expiry),
-                Ok(None) => prompt_waiting_workers(&term.state()),
+            // No other manager would come for a Lease of the fleet's own.
+            let all_served = all_served || *name == directory.private_lease();
+            match keeper.turn(Situation { order: orders.lease, standby: coordinator.standby, timers, all_served }).await
+            {
+                Ok(()) if keeper.status.held && !orders.hand_back() => prompt_waiting_workers(&term.state()),
+                Ok(()) => {}
                 Err(error) => tracing::warn!(%error, "cannot keep the manager Lease"),
             }
+            let due = keeper.custodian.due().filter(|due| *due > started);
+            wake = due
+                .into_iter()
+                .fold(wake.min(started + timers.period().mul_f64(RENEWAL_SHARE_OF_PERIOD)), Instant::min);
         }
         let leases: Vec<_> = keepers.values().map(|keeper| keeper.status.clone()).collect();
         metrics::MANAGER_LEASE.set((!leases.is_empty() && leases.iter().all(|lease| lease.held)).into());
-        term.state().manager_leases = leases;
+        {
+            let mut state = term.state();
+            (state.manager_leases, state.orders_followed) = (leases, orders.serial);
+        }
         timeout_at(wake.into(), term.lease_wanted.notified()).await.ok();
     }
 }
 
-/// What suits every worker that names a Lease.
-struct Needs {
-    duration: Duration,
-    period: Duration,
-}
-
-fn wanted(state: &State, now: Instant) -> BTreeMap<String, Needs> {
-    let mut wanted = BTreeMap::new();
+/// Each Lease, with timers that suit every worker that names it.
+fn wanted(state: &State, now: Instant) -> BTreeMap<String, Timers> {
+    let mut wanted = BTreeMap::<String, Timers>::new();
     for (instance, session) in &state.sessions {
         if state.leader.report(*instance, now).is_some_and(|report| report.condition != Condition::Starting) {
-            let timers = session.profile.timers;
-            let own = Needs { duration: timers.lease(), period: timers.period() };
-            let needs = wanted.entry(session.hello.manager_lease.clone()).or_insert(own);
-            needs.duration = needs.duration.max(timers.lease());
-            needs.period = needs.period.min(timers.period());
+            let own = session.profile.timers;
+            wanted
+                .entry(session.profile.manager_lease.clone())
+                .and_modify(|all| *all = all.suiting(own))
+                .or_insert(own);
         }
     }
     wanted
@@ -79,7 +82,7 @@ fn prompt_waiting_workers(state: &State) {
 struct Keeper {
     lease: LeaseHandle,
     identity: String,
-    observer: LeaseObserver,
+    custodian: Custodian,
     /// Our last write, which saves a read as long as nobody else writes.
     written: Option<StoredLease>,
     status: v1::ManagerLease,
@@ -90,30 +93,32 @@ impl Keeper {
         Self {
             lease: directory.manager_lease(name),
             identity: directory.identity(),
-            observer: LeaseObserver::default(),
+            custodian: Custodian::new(directory.identity()),
             written: None,
             status: v1::ManagerLease { name: name.into(), ..Default::default() },
         }
     }
 
-    /// Renews or takes the Lease. If another has it, returns when it will expire.
-    async fn turn(&mut self, duration: Duration) -> Result<Option<Instant>, ClusterError> {
-        if let Some(written) = self.written.take() {
-            self.written = self.lease.hold(Some(&written), &self.identity, duration).await.ok();
+    async fn turn(&mut self, situation: Situation) -> Result<(), ClusterError> {
+        if let Some(written) = self.written.take()
+            && self.act_on(Some(written), situation).await.is_ok()
+        {
+            return Ok(());
         }
-        if self.written.is_none() {
-            let seen = self.lease.read().await?;
-            let record = seen.as_ref().map(|seen| &seen.record);
-            if let Vacancy::Taken { until } = self.observer.observe(&self.identity, record, Instant::now()) {
-                self.note(record.map(|record| record.holder.clone()).unwrap_or_default());
-                return Ok(Some(until));
-            }
-            let written = self.lease.hold(seen.as_ref(), &self.identity, duration).await?;
-            self.observer = LeaseObserver::default();
+        let seen = self.lease.read().await?;
+        self.act_on(seen, situation).await
+    }
+
+    async fn act_on(&mut self, mut seen: Option<StoredLease>, situation: Situation) -> Result<(), ClusterError> {
+        let sighting = seen.as_ref().map(StoredLease::sighting);
+        if let Some(hold) = self.custodian.turn(sighting.as_ref(), situation, Instant::now()) {
+            let written = self.lease.hold_noting(seen.as_ref(), &hold).await?;
+            self.custodian.note(&written.sighting(), Instant::now());
             self.written = Some(written);
-            self.note(self.identity.clone());
+            seen.clone_from(&self.written);
         }
-        Ok(None)
+        self.note(seen.map(|seen| seen.record.holder).unwrap_or_default());
+        Ok(())
     }
 
     fn note(&mut self, holder: String) {
@@ -121,8 +126,13 @@ impl Keeper {
             let (held, lease) = (holder == self.identity, &self.status.name);
             if held {
                 tracing::info!(lease, "the fleet holds the manager Lease");
+            } else if self.status.held && Custodian::is_fleet(&self.identity, &holder) {
+                tracing::error!(
+                    lease,
+                    "shards have been unserved for too long: leaving the cluster to another manager"
+                );
             } else {
-                tracing::info!(lease, ?holder, "standing by: another manager holds the Lease");
+                tracing::info!(lease, ?holder, "standing by");
             }
             (self.status.holder, self.status.held) = (holder, held);
         }

@@ -1,15 +1,12 @@
 //! The Fleet service: one stream for each worker. Whatever goes wrong on a stream ends only that stream.
 
-use std::{collections::BTreeMap, sync::Arc, time::Instant};
+use std::{sync::Arc, time::Instant};
 
 use shoal_api::{
     Audience, PROTOCOL,
     v1::{self, coordinator_message, fleet_server::Fleet, worker_message},
 };
-use shoal_sharding::{
-    Shard,
-    handoff::{Condition, Leader, Profile, Report},
-};
+use shoal_sharding::handoff::{Condition, Leader, Profile, Report};
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
@@ -26,7 +23,6 @@ type Outbox = mpsc::Sender<Result<v1::CoordinatorMessage, Status>>;
 pub(crate) struct Session {
     pub hello: v1::Hello,
     pub profile: Profile,
-    pub objects: BTreeMap<Shard, u64>,
     outbox: Outbox,
     closed: CancellationToken,
     /// The revision of the last grant that was sent.
@@ -82,7 +78,7 @@ impl Fleet for Gate {
         let (outbox, messages) = mpsc::channel(OUTBOX);
         let closed = term.ended.child_token();
         let stream = Stream { term: term.clone(), profile: profile.clone(), outbox: outbox.clone() };
-        let session = Session { hello, profile, objects: BTreeMap::new(), outbox, closed: closed.clone(), told: None };
+        let session = Session { hello, profile, outbox, closed: closed.clone(), told: None };
         if let Some(replaced) = term.state().sessions.insert(session.profile.instance, session) {
             replaced.close();
         }
@@ -107,10 +103,8 @@ impl Stream {
             match message.body {
                 Some(worker_message::Body::Report(report)) => self.hear(report.try_into()?)?,
                 Some(worker_message::Body::Load(load)) => {
-                    if let Some(session) = self.term.state().sessions.get_mut(&self.profile.instance) {
-                        let known = |(shard, count): (String, u64)| Some((shard.parse().ok()?, count));
-                        session.objects = load.objects.into_iter().filter_map(known).collect();
-                    }
+                    self.term.state().leader.count(self.profile.instance, load.into());
+                    self.term.news.notify_one();
                 }
                 Some(worker_message::Body::Hello(_)) => return Err(Status::invalid_argument("a second Hello")),
                 None => {}

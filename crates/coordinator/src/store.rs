@@ -1,7 +1,7 @@
 //! The leader's hold on the stored plan: every write is a compare-and-swap, and a plan that was lost is rebuilt.
 
 use shoal_api::{ClusterError, StoredPlan};
-use shoal_sharding::{DecodePlanError, Layout, Plan};
+use shoal_sharding::{DecodePlanError, Layout, Orders, Plan};
 
 use crate::{Coordinator, Error, STOCK_LEASE, metrics};
 
@@ -9,12 +9,16 @@ pub(crate) struct PlanStore<'a> {
     coordinator: &'a Coordinator,
     /// The resourceVersion at which the ConfigMap was last seen, if it existed.
     version: Option<String>,
+    /// The last that could be read. If the ConfigMap is lost, they go into the next.
+    orders: Orders,
 }
 
 /// What a look at the stored plan found.
 pub(crate) enum Finding {
     /// It is what the leader last stored.
     Unchanged,
+    /// It is that too, but something beside it was written, such as the orders.
+    Touched,
     /// It is the proposal whose write seemed to fail.
     Proposal,
     /// It was something else, and this has replaced it. Whatever the leader knew is void.
@@ -25,7 +29,11 @@ pub(crate) enum Finding {
 
 impl<'a> PlanStore<'a> {
     pub fn new(coordinator: &'a Coordinator) -> Self {
-        Self { coordinator, version: None }
+        Self { coordinator, version: None, orders: Orders::default() }
+    }
+
+    pub fn orders(&self) -> &Orders {
+        &self.orders
     }
 
     /// Stores the first plan of a term. `first_ever` says that no coordinator is known to have led before.
@@ -42,6 +50,7 @@ impl<'a> PlanStore<'a> {
                 Ok((stored, pristine))
             };
             if let Some((stored, pristine)) = noting_failure(attempt.await) {
+                self.take_orders(stored.as_ref());
                 let empty = Plan::new(Layout::default());
                 let plan = if pristine { empty.in_next_term() } else { self.successor(stored, &empty)? };
                 if self.write(&plan).await {
@@ -54,7 +63,8 @@ impl<'a> PlanStore<'a> {
 
     /// Returns whether `plan` is known to be stored. If not, it may still be.
     pub async fn write(&mut self, plan: &Plan) -> bool {
-        let written = self.coordinator.directory.write_plan(plan, self.version.as_deref()).await;
+        let orders = Some(&self.orders).filter(|orders| self.version.is_none() && orders.serial > 0);
+        let written = self.coordinator.directory.write_parts(Some(plan), orders, self.version.as_deref()).await;
         let Some(version) = noting_failure(written) else { return false };
         self.version = Some(version);
         metrics::PLAN_WRITES.inc();
@@ -66,11 +76,13 @@ impl<'a> PlanStore<'a> {
         let Some(stored) = noting_failure(self.coordinator.directory.read_plan().await) else {
             return Ok(Finding::Unknown);
         };
-        if let Some(StoredPlan { plan: Ok(plan), version }) = &stored
+        self.take_orders(stored.as_ref());
+        if let Some(StoredPlan { plan: Ok(plan), version, .. }) = &stored
             && (plan == known || Some(plan) == proposal)
         {
-            self.version = Some(version.clone());
-            return Ok(if plan == known { Finding::Unchanged } else { Finding::Proposal });
+            let touched = self.version.replace(version.clone()).as_ref() != Some(version);
+            let same = if touched { Finding::Touched } else { Finding::Unchanged };
+            return Ok(if plan == known { same } else { Finding::Proposal });
         }
         // Until the replacement is stored, no proposal built on `known` may be.
         let trusted = self.version.clone();
@@ -80,6 +92,12 @@ impl<'a> PlanStore<'a> {
         }
         self.version = trusted;
         Ok(Finding::Unknown)
+    }
+
+    fn take_orders(&mut self, stored: Option<&StoredPlan>) {
+        if let Some(orders) = stored.and_then(|stored| stored.orders.as_ref()) {
+            self.orders.clone_from(orders);
+        }
     }
 
     /// The plan with which to take over from `stored`, given the newest one `known` to have existed.
@@ -104,5 +122,9 @@ impl<'a> PlanStore<'a> {
 }
 
 fn noting_failure<T>(result: Result<T, ClusterError>) -> Option<T> {
-    result.inspect_err(|error| tracing::warn!(%error, "cannot keep the plan")).ok()
+    match &result {
+        Ok(_) | Err(ClusterError::Conflict(_)) => {}
+        Err(error) => tracing::warn!(%error, "cannot keep the plan"),
+    }
+    result.ok()
 }

@@ -3,9 +3,18 @@
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Instant};
 
 use parking_lot::{Mutex, MutexGuard};
-use shoal_api::v1;
-use shoal_sharding::{Instance, Placement, Plan, Timers, handoff::Leader};
-use tokio::{sync::Notify, time::timeout_at};
+use shoal_api::{
+    Directory,
+    v1::{self, coordinator_message::Body},
+};
+use shoal_sharding::{
+    Instance, Orders, Placement, Plan, Timers,
+    handoff::{Leader, Policy},
+};
+use tokio::{
+    sync::{Notify, watch},
+    time::timeout_at,
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -16,12 +25,18 @@ use crate::{
 };
 
 pub(crate) struct Term {
-    pub leader_name: String,
+    pub directory: Directory,
+    pub policy: Policy,
+    pub standby: bool,
     pub timers: Timers,
     /// A worker has news that may change the plan.
     pub news: Notify,
     /// A worker has begun to wait for the manager Lease.
     pub lease_wanted: Notify,
+    /// The stored plan calls for a tighter fence.
+    pub epoch_ended: Notify,
+    /// Ticks whenever the leader has nothing more to store.
+    pub turns: watch::Sender<()>,
     pub ended: CancellationToken,
     state: Mutex<State>,
 }
@@ -30,19 +45,41 @@ pub(crate) struct State {
     pub leader: Leader,
     pub sessions: BTreeMap<Instance, Session>,
     pub manager_leases: Vec<v1::ManagerLease>,
+    pub orders: Orders,
+    /// The serial of the orders under which the manager Lease is being kept.
+    pub orders_followed: u64,
+    /// Why the admission fence is not in force.
+    pub fence_lack: Option<String>,
+    /// How often the stored plan has turned out to be another, which voids all that the leader was asked.
+    pub replacements: u64,
     pub trust: Arc<Trust>,
 }
 
 impl Term {
-    pub fn new(coordinator: &Coordinator, plan: Plan, trust: Arc<Trust>) -> Self {
-        let leader = Leader::new(plan, coordinator.timers, Instant::now());
+    pub fn new(coordinator: &Coordinator, plan: Plan, orders: Orders, trust: Arc<Trust>) -> Self {
+        let Coordinator { shard_by_object: by_object, split_above, standby, .. } = *coordinator;
+        let policy = Policy { coordinator: coordinator.identity.name.clone(), by_object, split_above };
+        let state = State {
+            leader: Leader::new(plan, coordinator.timers, Instant::now()).with_policy(policy.clone()),
+            sessions: BTreeMap::new(),
+            manager_leases: Vec::new(),
+            orders,
+            orders_followed: 0,
+            fence_lack: Some("the admission fence is not confirmed yet".into()),
+            replacements: 0,
+            trust,
+        };
         Self {
-            leader_name: coordinator.identity.name.clone(),
+            directory: coordinator.directory.clone(),
+            policy,
+            standby,
             timers: coordinator.timers,
             news: Notify::new(),
             lease_wanted: Notify::new(),
+            epoch_ended: Notify::new(),
+            turns: watch::Sender::new(()),
             ended: CancellationToken::new(),
-            state: Mutex::new(State { leader, sessions: BTreeMap::new(), manager_leases: Vec::new(), trust }),
+            state: Mutex::new(state),
         }
     }
 
@@ -70,15 +107,21 @@ impl Term {
             let proposal = self.state().leader.propose(Instant::now());
             let doubtful = match proposal {
                 Some(plan) if store.write(&plan).await => {
-                    self.state().adopt(plan);
+                    self.adopt(plan);
                     continue;
                 }
                 doubtful => doubtful,
             };
             if doubtful.is_some() || verify_at <= Instant::now() {
+                let retry = doubtful.is_some();
                 self.verify(store, doubtful).await?;
+                self.follow(store.orders());
                 verify_at = Instant::now() + self.timers.period();
+                if retry {
+                    continue;
+                }
             }
+            self.turns.send_replace(());
             let wake = {
                 let (state, now) = (self.state(), Instant::now());
                 metrics::publish(&state.leader, now);
@@ -93,13 +136,15 @@ impl Term {
         let known = self.state().leader.plan().clone();
         loop {
             match (store.verify(&known, proposal.as_ref()).await?, &proposal) {
-                (Finding::Proposal, Some(proposal)) => self.state().adopt(proposal.clone()),
+                (Finding::Proposal, Some(proposal)) => self.adopt(proposal.clone()),
                 // The write was refused, and the next would be too if it followed at once.
                 (Finding::Unchanged, Some(_)) => tokio::time::sleep(self.timers.heartbeat()).await,
-                (Finding::Unchanged | Finding::Proposal, None) => {}
+                (Finding::Touched, _) | (Finding::Unchanged | Finding::Proposal, None) => {}
                 (Finding::Replaced(plan), _) => {
                     let mut state = self.state();
-                    state.leader = Leader::new(*plan, self.timers, Instant::now());
+                    state.leader = Leader::new(*plan, self.timers, Instant::now()).with_policy(self.policy.clone());
+                    state.replacements += 1;
+                    self.epoch_ended.notify_one();
                     state.sessions.values().for_each(Session::close);
                 }
                 (Finding::Unknown, _) => {
@@ -111,23 +156,40 @@ impl Term {
             return Ok(());
         }
     }
-}
 
-impl State {
-    fn adopt(&mut self, plan: Plan) {
-        log_membership(self.leader.plan(), &plan);
-        self.leader.stored(plan, Instant::now());
-        self.sessions.values_mut().for_each(|session| session.update(&self.leader));
+    fn adopt(&self, plan: Plan) {
+        let State { leader, sessions, .. } = &mut *self.state();
+        log_changes(leader.plan(), &plan);
+        if !leader.plan().fence().covers(&plan.fence()) {
+            self.epoch_ended.notify_one();
+        }
+        leader.stored(plan, Instant::now());
+        sessions.values_mut().for_each(|session| session.update(leader));
+    }
+
+    fn follow(&self, orders: &Orders) {
+        let mut state = self.state();
+        if state.orders != *orders {
+            tracing::info!(lease = ?orders.lease, paused = ?orders.paused, "following new orders");
+            state.orders.clone_from(orders);
+            state.sessions.values().for_each(|session| session.send(Body::Recheck(v1::Recheck {})));
+            self.lease_wanted.notify_one();
+        }
     }
 }
 
-fn log_membership(before: &Plan, after: &Plan) {
+fn log_changes(before: &Plan, after: &Plan) {
+    let moving = |plan: &Plan| plan.select(|placement| matches!(placement, Placement::Moving { .. }));
+    metrics::MOVES.inc_by((moving(after) - moving(before)).len() as u64);
+    for namespace in before.layout().split().differences(after.layout().split()).names() {
+        tracing::info!(namespace, split = after.layout().is_split(namespace), "the layout has changed");
+    }
     for (epoch, member) in before.members().iter().filter(|(epoch, _)| !after.members().contains_key(epoch)) {
         let waiting = after.select(|placement| matches!(placement, Placement::Waiting(_)));
         match (before.shards_of(*epoch) & waiting).len() {
             0 => tracing::info!(worker = ?member.name, %epoch, "a worker left"),
             shards => {
-                tracing::warn!(worker = ?member.name, %epoch, shards, "a worker's shards must wait out the timer");
+                tracing::warn!(worker = ?member.name, %epoch, shards, "a worker failed: its shards wait until it can no longer write");
                 metrics::REVOCATIONS.inc();
             }
         }

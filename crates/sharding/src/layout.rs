@@ -173,12 +173,8 @@ impl Layout {
         }
         let slot_of = |owner: OwnerIdentity| spread(namespace, owner.class.stem(owner.name));
         let controller = owners.clone().find(|owner| owner.controller);
-        let slot = match (class, controller) {
-            (Class::Pod | Class::ControllerRevision, Some(owner)) if owner.class.is_workload() => slot_of(owner),
-            (Class::Pod, Some(_)) => spread(namespace, name),
-            (Class::Pod | Class::ControllerRevision | Class::Other, _) => Slot::home(namespace),
-            (Class::ReplicaSet | Class::Job | Class::Workload, _) => spread(namespace, class.stem(name)),
-        };
+        let slot =
+            hashed_name(class, name, controller).map_or_else(|| Slot::home(namespace), |it| spread(namespace, it));
         let owned_from_elsewhere = owners.any(|owner| match owner.class {
             Class::Other => false,
             // Their slots depend on their own owners, which a reference does not tell.
@@ -186,6 +182,39 @@ impl Layout {
             Class::ReplicaSet | Class::Job | Class::Workload => slot_of(owner) != slot,
         });
         Location { slot, shared: owned_from_elsewhere || (class.is_adoptable() && controller.is_none()) }
+    }
+
+    /// Why an object lives where it does, for people.
+    pub fn explain<'a, Owners>(&self, object: &Identity<'a, Owners>) -> String
+    where
+        Owners: Iterator<Item = OwnerIdentity<'a>> + Clone,
+    {
+        let (namespace, controller) = (object.namespace, object.owners.clone().find(|owner| owner.controller));
+        let is_dependent = matches!(object.class, Class::Pod | Class::ControllerRevision);
+        let leader = controller.filter(|owner| is_dependent && owner.class.is_workload());
+        match (hashed_name(object.class, object.name, controller), leader) {
+            _ if !self.is_split(namespace) => format!("{namespace} is not split, so all of it is in its home slot"),
+            (Some(stem), Some(leader)) => {
+                format!("it follows its controller {}, which hashes as {namespace}/{stem}", leader.name)
+            }
+            (Some(stem), None) => format!("{namespace} is split, and it hashes as {namespace}/{stem}"),
+            (None, _) if is_dependent => {
+                format!("no workload controls it, so it stays in the home slot of {namespace}")
+            }
+            (None, _) => format!("its kind stays in the home slot of {namespace}"),
+        }
+    }
+}
+
+/// What places an object in a split namespace, unless it stays in the home slot.
+fn hashed_name<'a>(class: Class, name: &'a str, controller: Option<OwnerIdentity<'a>>) -> Option<&'a str> {
+    match (class, controller) {
+        (Class::Pod | Class::ControllerRevision, Some(owner)) if owner.class.is_workload() => {
+            Some(owner.class.stem(owner.name))
+        }
+        (Class::Pod, Some(_)) => Some(name),
+        (Class::Pod | Class::ControllerRevision | Class::Other, _) => None,
+        (Class::ReplicaSet | Class::Job | Class::Workload, _) => Some(class.stem(name)),
     }
 }
 

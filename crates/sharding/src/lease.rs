@@ -21,6 +21,9 @@ const PERIODS_PER_PERMIT: u32 = 5;
 const LONGEST_SILENCE: Duration = Duration::from_secs(5);
 const HEARTBEATS_PER_SILENCE: u32 = 5;
 
+/// A minute by default: longer than any handoff, restart or burst of work.
+const LEASES_PER_PATIENCE: u32 = 4;
+
 /// Every interval of a fleet, derived from stock's three leader election settings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Timers {
@@ -52,6 +55,16 @@ impl Timers {
         Ok(Self { lease, permit, period: retry.min(permit / PERIODS_PER_PERMIT).max(SHORTEST_PERIOD) })
     }
 
+    /// Timers under which a Lease serves the holders of both: the longer duration, renewed at the quicker pace.
+    #[must_use]
+    pub fn suiting(self, other: Self) -> Self {
+        Self {
+            lease: self.lease.max(other.lease),
+            permit: self.permit.min(other.permit),
+            period: self.period.min(other.period),
+        }
+    }
+
     /// How long others must see a Lease unchanged before they take it.
     pub fn lease(self) -> Duration {
         self.lease
@@ -70,6 +83,17 @@ impl Timers {
     /// How long a worker may be silent or paused before it counts as failed.
     pub fn silence(self) -> Duration {
         (self.permit / 2).min(LONGEST_SILENCE)
+    }
+
+    /// How long the coordinator Lease lasts: three renewals. It can be short, as safety does not rest on it, and
+    /// must be, so that a new leader renews the manager Lease before the workers' timers run out.
+    pub fn leadership(self) -> Duration {
+        self.permit * 3 / PERIODS_PER_PERMIT
+    }
+
+    /// How long a trouble must last before the fleet does something costly about it.
+    pub fn patience(self) -> Duration {
+        self.lease * LEASES_PER_PATIENCE
     }
 
     /// How often a worker reports when nothing changes.

@@ -110,6 +110,12 @@ impl Shard {
         Slot::all().map(Self::Slot).chain(Role::ALL.iter().copied().map(Self::Role))
     }
 
+    /// Whether the fence is enough to stop a former owner. It is not for the roles that allocate by update, nor for
+    /// the one whose writes carry no epoch.
+    pub fn is_fenced(self) -> bool {
+        !matches!(self, Self::Role(Role::NodeIpam | Role::Storage | Role::TokenSigner))
+    }
+
     /// The shard's position in [`Shard::all`]. For tables in memory; never store it.
     pub fn index(self) -> usize {
         match self {

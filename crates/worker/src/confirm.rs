@@ -34,7 +34,15 @@ impl<'a> Confirmer<'a> {
         let (plan, lease) = tokio::join!(self.worker.directory.read_plan(), self.lease.read());
 
         let mut trouble = plan.as_ref().err().or(lease.as_ref().err()).map(ToString::to_string);
-        let plan = match plan.ok().flatten().map(|stored| stored.plan) {
+        let stored = plan.ok().flatten();
+        let versions =
+            [stored.as_ref().map(|it| it.version.as_str()), lease.iter().flatten().next().map(StoredLease::version)];
+        let versions = versions.map(|version| version?.parse().ok());
+        let orders = stored.as_ref().and_then(|stored| stored.orders.clone());
+        if stored.is_some() && orders.is_none() {
+            trouble = Some("the orders are damaged: `shoal resume` replaces them".into());
+        }
+        let plan = match stored.map(|stored| stored.plan) {
             Some(Ok(plan)) => Some(plan),
             Some(Err(newer @ DecodePlanError::Newer(_))) => {
                 trouble = Some(format!("cannot use the plan, because {newer}"));
@@ -50,7 +58,9 @@ impl<'a> Confirmer<'a> {
 
         let mut neglected = false;
         self.seat.step(|follower| {
-            let mut actions = plan.as_ref().map(|plan| follower.read_plan(check, plan)).unwrap_or_default();
+            let mut actions = follower.read_versions(versions);
+            actions.extend(orders.iter().flat_map(|orders| follower.read_orders(orders)));
+            actions.extend(plan.iter().flat_map(|plan| follower.read_plan(check, plan)));
             if let Ok(lease) = &lease {
                 let (permit, renew) = follower.read_lease(check, lease.as_ref().map(|lease| lease.record.clone()));
                 actions.push(permit);

@@ -2,12 +2,13 @@
 //!
 //! It needs a coordinator only to gain or lose shards. Its right to write comes from its own reads of the API server.
 
+mod census;
 mod confirm;
 mod link;
 mod metrics;
 mod seat;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use shoal_api::{Audience, Directory, split_manager_lease_key, v1};
 use shoal_runtime::{Engine, EngineError, Health, Permission};
@@ -49,6 +50,10 @@ pub struct Worker {
     pub engine: Engine,
     /// Their names, for `shoal workers`.
     pub controllers: Vec<String>,
+    /// Its share of the load, against the weights of the others.
+    pub weight: u32,
+    /// The flags that all workers should share, for `shoal status` to show where they do not.
+    pub flags: BTreeMap<String, String>,
     /// Where it says what keeps it from working.
     pub health: Health,
 }
@@ -74,10 +79,18 @@ impl Worker {
     /// Serves until `shutdown`, then hands off its shards. If that fails, it gives up after about as long as its timer.
     pub async fn run(&self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
         let (instance, offers) = (Instance(fastrand::u64(..MAX_COUNTER)), self.engine.offers());
-        let profile = Profile { name: self.name.clone(), instance, offers, timers: self.timers };
+        let profile = Profile {
+            offers,
+            timers: self.timers,
+            weight: self.weight,
+            manager_lease: self.manager_lease.clone(),
+            ..Profile::new(&self.name, instance)
+        };
+        self.engine.set_epoch_prefix(self.directory.epoch_prefix());
         let follower = Follower::new(&profile, self.directory.identity(), Slot::home(self.directory.namespace()));
         let seat = Arc::new(Seat::new(follower, self.engine.clone()));
-        let mut hello = v1::Hello::new(&profile, self.controllers.clone(), self.manager_lease.clone());
+        let mut hello = v1::Hello::new(&profile, self.controllers.clone());
+        hello.flags.extend(self.flags.clone());
         hello.lacks.extend(self.engine.lacks().iter().map(|(role, reason)| (role.name().into(), reason.clone())));
 
         // A task of its own, so that a busy engine cannot starve the heartbeat.
@@ -113,6 +126,6 @@ impl Worker {
         if timeout(self.timers.period() * 2, link.reached()).await.is_ok() {
             tokio::time::sleep(self.timers.permit()).await;
         }
-        tracing::warn!("stopping without a handoff: this worker's shards will wait out the timer");
+        tracing::warn!("stopping without a handoff: this worker's shards will be taken as after a crash");
     }
 }

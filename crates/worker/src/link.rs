@@ -14,7 +14,7 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
-use crate::{Error, Worker, seat::Seat};
+use crate::{Error, Worker, census::CensusTaker, seat::Seat};
 
 /// Several tries fit in the half second for which a coordinator forgives a closed stream.
 const FIRST_RETRY: Duration = Duration::from_millis(25);
@@ -22,7 +22,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(25);
 /// A coordinator that is this many messages behind is not reading.
 const OUTBOX: usize = 64;
 
-/// Load is only shown to people, and counting has a cost.
+/// Counting has a cost, and the planner wants no more. While a split waits for a count, one goes with each heartbeat.
 const HEARTBEATS_PER_LOAD: u32 = 5;
 
 #[derive(Debug, thiserror::Error)]
@@ -95,17 +95,20 @@ impl<'a> Link<'a> {
         let mut status = self.worker.engine.status();
         let heartbeat = self.worker.timers.heartbeat();
         let (mut sent, mut report_due, mut load_due) = (Report::default(), Instant::now(), Instant::now());
+        let mut census = CensusTaker::default();
         loop {
             let (report, now) = (self.seat.report(), Instant::now());
             sent.sequence = report.sequence;
             if report != sent || report_due <= now {
                 // A closed outbox is explained by the inbox, which has the coordinator's reason.
                 if !outbox.is_closed() {
-                    if report.serving != sent.serving || load_due <= now {
-                        send(Body::Load(self.load()))?;
-                        load_due = now + heartbeat * HEARTBEATS_PER_LOAD;
-                    }
                     send(Body::Report(report.clone().into()))?;
+                    if report.serving != sent.serving || load_due <= now {
+                        let (revision, arrangement) = self.seat.ask(|follower| follower.arrangement());
+                        send(Body::Load(census.take(&self.worker.engine, revision, &arrangement.layout).into()))?;
+                        load_due =
+                            now + heartbeat * if arrangement.relabelling.is_empty() { HEARTBEATS_PER_LOAD } else { 1 };
+                    }
                 }
                 (sent, report_due) = (report, now + heartbeat);
             }
@@ -128,10 +131,5 @@ impl<'a> Link<'a> {
             self.worker.health.set("membership", Ok(()));
         }
         self.seat.step(|follower| follower.follow(grant));
-    }
-
-    fn load(&self) -> v1::Load {
-        let objects = self.worker.engine.objects_by_shard().into_iter().filter(|(_, count)| *count > 0);
-        v1::Load { objects: objects.map(|(shard, count)| (shard.to_string(), count)).collect() }
     }
 }

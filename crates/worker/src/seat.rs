@@ -3,10 +3,10 @@
 use std::{sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
-use shoal_runtime::Engine;
+use shoal_runtime::{Engine, EngineStatus};
 use shoal_sharding::{
     Epoch,
-    handoff::{Action, Condition, Follower, Release, Report},
+    handoff::{Action, Condition, Follower, Progress, Release, Report},
 };
 use tokio::{sync::Notify, task::JoinSet};
 
@@ -66,9 +66,13 @@ impl Seat {
     }
 
     fn observe(&self, state: &mut State) {
-        let status = self.engine.status();
-        let status = status.borrow();
-        state.follower.observe(status.synced, status.serving);
+        let EngineStatus { synced, serving } = *self.engine.status().borrow();
+        state.follower.observe(Progress {
+            synced,
+            serving,
+            halted: self.engine.halted(),
+            quiet: self.engine.is_quiet(),
+        });
     }
 
     fn act(self: &Arc<Self>, state: &mut State, action: Action) {
@@ -85,10 +89,12 @@ impl Seat {
             Action::Enter(epoch) => {
                 tracing::info!(%epoch, "joined the fleet");
                 state.epoch = epoch;
-                self.engine.set_epoch(epoch.0);
                 self.recheck.notify_one();
             }
-            Action::Arrange(layout) => self.engine.set_layout(layout),
+            Action::Sign(epoch) => self.engine.set_epoch(epoch.0),
+            Action::Forget => self.engine.forget_caches(),
+            Action::Pause(controllers) => self.engine.set_paused(controllers),
+            Action::Arrange(arrangement) => self.engine.arrange(arrangement),
             Action::Release(release) => {
                 tracing::info!(shards = release.shards.len(), "releasing shards");
                 while state.releases.try_join_next().is_some() {}

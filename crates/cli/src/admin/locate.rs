@@ -11,7 +11,11 @@ use kube::{
 };
 use shoal_api::{root_cause, v1};
 
-use super::{Format, REQUEST_TIMEOUT, bounded, connect, refusal, views::LocationView};
+use super::{
+    Format, Remote,
+    remote::{bounded, refusal},
+    views::LocationView,
+};
 use crate::flags::{self, FleetFlags};
 
 #[derive(Clone)]
@@ -40,8 +44,8 @@ pub async fn locate(fleet: &FleetFlags, target: &Target, within: &str, format: F
 }
 
 async fn find(fleet: &FleetFlags, Target { kind, name }: &Target, within: &str) -> Result<LocationView> {
-    let client = fleet.client().await?;
-    let mut admin = connect(&fleet.directory(&client, REQUEST_TIMEOUT)).await?;
+    let remote = Remote::new(fleet).await?;
+    let (client, mut admin) = (&remote.client, remote.reader().await?);
     let resource = match kind.as_str() {
         "namespace" | "namespaces" | "ns" => None,
         _ => Some(resolve(&client.kube(), kind).await?),
@@ -63,7 +67,15 @@ async fn find(fleet: &FleetFlags, Target { kind, name }: &Target, within: &str) 
     }
     let v1::ShardStatus { worker, state, .. } = location.status.unwrap_or_default();
     let object = format!("{}/{name}", kind.to_lowercase());
-    Ok(LocationView { object, namespace: request.namespace, slot: location.slot, worker, state, split: location.split })
+    Ok(LocationView {
+        object,
+        namespace: request.namespace,
+        slot: location.slot,
+        worker,
+        state,
+        split: location.split,
+        reason: location.reason,
+    })
 }
 
 /// The namespaced resource that `wanted` names, which is `NAME` or `NAME.GROUP`.

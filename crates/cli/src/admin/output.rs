@@ -65,6 +65,10 @@ pub fn printable(text: &str) -> String {
 }
 
 impl Format {
+    pub fn is_for_people(self) -> bool {
+        matches!(self.output, Output::Table | Output::Wide)
+    }
+
     pub fn print(self, value: &impl Show) -> Result<()> {
         let text = match self.output {
             Output::Table | Output::Wide => value.show(self.output == Output::Wide),

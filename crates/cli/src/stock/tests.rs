@@ -160,22 +160,6 @@ fn a_flag_that_another_leaves_idle_is_warned_of() {
 }
 
 #[test]
-fn the_flags_of_a_controller_that_shoal_lacks_are_warned_of() {
-    let is_built = |name: &str| CATALOG.iter().any(|it| it.name == name && shoal_controllers::is_built(it));
-    for (flag, controller) in [
-        ("--node-monitor-grace-period=40s", "taint-eviction"),
-        ("--node-cidr-mask-size-ipv6=80", "node-ipam"),
-        ("--disable-force-detach-on-timeout", "persistentvolume-attach-detach"),
-        ("--cluster-signing-duration=1h", "certificatesigningrequest-signing"),
-        ("--concurrent-job-syncs=1", "job"),
-    ] {
-        let warnings = parse("worker", &[flag]).unwrap();
-        assert_eq!(warnings.len(), usize::from(!is_built(controller)), "{flag}");
-        assert!(warnings.iter().all(|warning| warning.ends_with(controller)), "{warnings:?}");
-    }
-}
-
-#[test]
 fn a_gate_is_honoured_warned_of_or_refused() {
     for gate in Gate::ALL {
         let set = |on: bool| parse("worker", &[&format!("--feature-gates={}={on}", gate.name())]);

@@ -11,7 +11,7 @@ pub fn tests() -> Vec<Test> {
     tests![
         a_joiner_takes_its_share_and_nothing_else_moves,
         a_worker_hands_off_before_it_exits,
-        a_crashed_workers_shards_wait_out_the_timer,
+        with_no_policy_a_crashed_workers_shards_wait_out_the_timer,
         a_frozen_worker_is_replaced_and_rejoins,
         a_second_worker_with_the_same_name_is_refused,
         standalone_processes_form_a_fleet,
@@ -43,8 +43,10 @@ async fn a_worker_hands_off_before_it_exits(t: Context) -> Result<()> {
     rig.finish()
 }
 
-async fn a_crashed_workers_shards_wait_out_the_timer(t: Context) -> Result<()> {
-    let rig = Rig::start(&t, idle_options(&t, 1, 3)).await?;
+async fn with_no_policy_a_crashed_workers_shards_wait_out_the_timer(t: Context) -> Result<()> {
+    let mut options = idle_options(&t, 1, 3);
+    options.coordinator_args.push("--fence=timer".into());
+    let rig = Rig::start(&t, options).await?;
     let (before, leader) = (rig.owners().await?, rig.leader().await?);
     let lost = before.values().filter(|owner| *owner == "worker-1").count();
     let killed = Instant::now();

@@ -67,16 +67,16 @@ async fn a_new_leader_rebuilds_a_plan_that_it_never_saw(t: Context) -> Result<()
 }
 
 async fn a_plan_in_a_newer_format_is_left_alone(t: Context) -> Result<()> {
-    const NEWER: &str = r#"{"format":2,"anything":[]}"#;
+    const NEWER: &str = r#"{"format":3,"anything":[]}"#;
     let rig = Rig::start(&t, idle_options(&t, 1, 1)).await?;
-    let (worker, message) = (rig.member("worker-0")?, ["shoal-plan", "format 2", "newer release"]);
+    let (worker, message) = (rig.member("worker-0")?, ["shoal-plan", "format 3", "newer release"]);
     let good = stored_text(&t).await?;
     overwrite(&t, NEWER).await?;
     expect_failure(&rig.member("coordinator-0")?.process(), &message).await?;
     expect_failure(&rig.restart("coordinator-0").await?.process(), &message).await?;
     wait_metric(&worker, "shoal_worker_active", 0.0).await?;
     let (code, text) = worker.get("/readyz").await?;
-    ensure!(code == 503 && text.contains("format 2"), "{text}");
+    ensure!(code == 503 && text.contains("format 3"), "{text}");
     ensure!(stored_text(&t).await? == NEWER);
 
     overwrite(&t, &good).await?;
@@ -87,13 +87,13 @@ async fn a_plan_in_a_newer_format_is_left_alone(t: Context) -> Result<()> {
 
 async fn what_a_newer_release_added_to_the_plan_survives(t: Context) -> Result<()> {
     let seed: Value = serde_json::from_str(&Plan::new(Layout::splitting(["shop"])).encode())?;
-    let seed = seed.with(json!({"paused": ["job"], "shards": {"time-travel": {"waitMs": 1}}}));
+    let seed = seed.with(json!({"frozen": ["job"], "shards": {"time-travel": {"waitMs": 1}}}));
     t.create(fixtures::config_map(PLAN).with(json!({"data": {PLAN_KEY: seed.to_string()}}))).await?;
     let rig = Rig::start(&t, idle_options(&t, 1, 1)).await?;
     rig.add(MemberSpec::worker("joiner"))?;
     rig.wait_all_serving().await?;
     let stored: Value = serde_json::from_str(&stored_text(&t).await?)?;
-    for path in ["/paused", "/shards/time-travel", "/split"] {
+    for path in ["/frozen", "/shards/time-travel", "/split"] {
         ensure!(stored.pointer(path) == seed.pointer(path), "{path} changed: {stored}");
     }
     rig.finish()

@@ -5,7 +5,7 @@ use shoal_api::{
     Audience, Credentials, Directory, SERVER_NAME,
     v1::{self, admin_client::AdminClient, fleet_client::FleetClient, worker_message::Body},
 };
-use shoal_sharding::{Instance, ShardSet, Timers, handoff::Profile};
+use shoal_sharding::{Instance, ShardSet, handoff::Profile};
 use shoal_testbed::{FleetOptions, harness::prelude::*};
 use tonic::{
     Code, Status,
@@ -17,6 +17,7 @@ use crate::rig::{Rig, idle_options};
 pub fn tests() -> Vec<Test> {
     tests![
         each_certificate_opens_only_its_own_service,
+        a_viewer_changes_nothing,
         a_caller_without_the_fleets_certificate_is_refused,
         a_bad_message_ends_only_its_own_stream,
         certificates_are_rotated_and_repaired_under_a_running_fleet,
@@ -35,9 +36,10 @@ async fn join(channel: Channel, bodies: Vec<Body>) -> Result<Status> {
 }
 
 fn hello() -> v1::Hello {
-    let profile =
-        Profile { name: "guest".into(), instance: Instance(1), offers: ShardSet::EMPTY, timers: Timers::default() };
-    v1::Hello::new(&profile, Vec::new(), "guest".into())
+    v1::Hello::new(
+        &Profile { offers: ShardSet::EMPTY, manager_lease: "guest".into(), ..Profile::new("guest", Instance(1)) },
+        Vec::new(),
+    )
 }
 
 async fn accepts(directory: &Directory, credentials: &Credentials) -> Result<bool> {
@@ -55,6 +57,32 @@ async fn each_certificate_opens_only_its_own_service(t: Context) -> Result<()> {
     let refusal =
         get_status(rig.directory.dial(Audience::Worker).await?).await.err().context("a worker may not ask")?;
     ensure!(refusal.code() == Code::PermissionDenied, "{refusal}");
+    rig.finish()
+}
+
+async fn a_viewer_changes_nothing(t: Context) -> Result<()> {
+    let rig = Rig::start(&t, idle_options(&t, 1, 2)).await?;
+    let before = rig.plan().await?;
+    let (worker, namespace) =
+        (v1::WorkerName { name: "worker-0".into() }, v1::NamespaceName { name: "default".into() });
+    for audience in [Audience::Viewer, Audience::Worker] {
+        let mut admin = AdminClient::new(rig.directory.dial(audience).await?);
+        let refusals = [
+            admin.drain(worker.clone()).await.err(),
+            admin.undrain(worker.clone()).await.err(),
+            admin.split(namespace.clone()).await.err(),
+            admin.merge(namespace.clone()).await.err(),
+            admin.rebalance(v1::RebalanceRequest { dry_run: false }).await.err(),
+        ];
+        ensure!(
+            refusals.iter().all(|it| it.as_ref().map(Status::code) == Some(Code::PermissionDenied)),
+            "{refusals:?}"
+        );
+        ensure!(
+            admin.rebalance(v1::RebalanceRequest { dry_run: true }).await.is_ok() == (audience == Audience::Viewer)
+        );
+    }
+    ensure!(rig.plan().await? == before);
     rig.finish()
 }
 

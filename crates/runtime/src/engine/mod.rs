@@ -205,6 +205,11 @@ impl Engine {
         self.0.holdings.lock().at_rest(&self.0.env)
     }
 
+    /// Whether the caches hold every namespace as the present layout has it.
+    pub fn is_arranged(&self) -> bool {
+        self.0.holdings.lock().rearranging().is_empty()
+    }
+
     /// Sets the epoch that writes carry from now on. One that the fence refuses for an earlier epoch is sent again.
     pub fn set_epoch(&self, epoch: u64) {
         self.0.env.authority.set_epoch(epoch);

@@ -2,10 +2,10 @@
 //!
 //! A follower never goes back to an older epoch or revision, so a deposed leader cannot return a shard to it.
 
-use std::time::Instant;
+use std::{collections::BTreeSet, time::Instant};
 
 use super::{Baseline, Condition, Grant, Handoff, Profile, Report, Versions, permit::Permit};
-use crate::{Epoch, Instance, Layout, LeaseRecord, Plan, ShardSet, Slot};
+use crate::{Arrangement, Epoch, Instance, LeaseRecord, Orders, Plan, ShardSet, Slot};
 
 /// What the worker must do, in order and before anything else.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,14 +14,33 @@ pub enum Action {
     Permit(Option<Instant>),
     /// Drop these shards at once, and forget any release under way.
     Abandon(ShardSet),
-    /// Write under this epoch.
+    /// Drop every cache, which may hold versions from before a restore of etcd.
+    Forget,
+    /// This is the worker's epoch from now on.
     Enter(Epoch),
-    /// Place objects by this layout.
-    Arrange(Layout),
+    /// Write under this epoch.
+    Sign(Epoch),
+    /// Have just these controllers do nothing.
+    Pause(BTreeSet<String>),
+    /// Place objects by this layout, and halt where it says.
+    Arrange(Arrangement),
     /// Finish with these shards, then call [`Follower::released`].
     Release(Release),
     /// List these shards and serve them. Without versions, the list must be consistent.
     Acquire(ShardSet, Option<Versions>),
+}
+
+/// How far the worker's controllers have come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Progress {
+    /// The cluster-wide caches have synced.
+    pub synced: bool,
+    /// The shards that are listed and being reconciled.
+    pub serving: ShardSet,
+    /// The home slots in whose namespaces no write can land any more.
+    pub halted: ShardSet,
+    /// No write at all is under way or in doubt.
+    pub quiet: bool,
 }
 
 /// A release that is under way.
@@ -51,14 +70,17 @@ pub struct Follower {
     permit: Permit,
     sequence: u64,
     epoch: Epoch,
+    write_epoch: Epoch,
     revision: u64,
     revoked: bool,
-    synced: bool,
+    progress: Progress,
+    orders: Orders,
+    /// The resourceVersions at which the plan and the manager Lease were last read.
+    versions: [u64; 2],
     leaving: bool,
-    layout: Layout,
+    arrangement: Arrangement,
     granted: ShardSet,
     releasing: ShardSet,
-    serving: ShardSet,
     handoffs: Vec<Handoff>,
 }
 
@@ -72,21 +94,23 @@ impl Follower {
             permit: Permit::new(profile.timers.permit(), identity),
             sequence: 0,
             epoch: Epoch::default(),
+            write_epoch: Epoch::default(),
             revision: 0,
             revoked: false,
-            synced: false,
+            progress: Progress::default(),
+            orders: Orders::default(),
+            versions: [0; 2],
             leaving: false,
-            layout: Layout::default(),
+            arrangement: Arrangement::default(),
             granted: ShardSet::EMPTY,
             releasing: ShardSet::EMPTY,
-            serving: ShardSet::EMPTY,
             handoffs: Vec::new(),
         }
     }
 
     /// Takes in the state of the caches.
-    pub fn observe(&mut self, synced: bool, serving: ShardSet) {
-        (self.synced, self.serving) = (synced, serving);
+    pub fn observe(&mut self, progress: Progress) {
+        self.progress = progress;
     }
 
     /// Asks to be relieved of every shard.
@@ -99,20 +123,25 @@ impl Follower {
         let mut actions = Vec::new();
         if grant.epoch > self.epoch {
             actions = self.drop_everything();
+            // A worker that was away cannot tell whether etcd was restored meanwhile.
+            actions.extend((self.epoch != Epoch::default()).then_some(Action::Forget));
             actions.push(Action::Enter(grant.epoch));
+            self.write_epoch = Epoch::default();
             (self.epoch, self.revoked) = (grant.epoch, false);
         } else if grant.epoch < self.epoch || grant.revision <= self.revision || self.revoked {
             return actions;
         }
         self.revision = grant.revision;
+        actions.extend(self.sign(grant.write_epoch.max(grant.epoch)));
         self.handoffs.retain(|handoff| !((handoff.clean.shards | handoff.unsettled) & grant.releasing).is_empty());
-        if grant.layout != self.layout {
-            self.layout = grant.layout.clone();
-            actions.push(Action::Arrange(grant.layout));
+        if grant.arrangement != self.arrangement {
+            self.progress.halted = ShardSet::EMPTY;
+            self.arrangement = grant.arrangement.clone();
+            actions.push(Action::Arrange(grant.arrangement));
         }
         let (lost, gained) = (self.granted - grant.shards, grant.shards - self.granted);
         if !lost.is_empty() {
-            let (epoch, revision, listed) = (self.epoch, self.revision, lost & self.serving);
+            let (epoch, revision, listed) = (self.epoch, self.revision, lost & self.progress.serving);
             actions.push(Action::Release(Release { shards: lost, epoch, revision, listed }));
         }
         if !gained.is_empty() {
@@ -120,7 +149,7 @@ impl Follower {
         }
         self.granted = grant.shards;
         self.releasing = self.releasing | lost;
-        self.serving = self.serving - lost - gained;
+        self.progress.serving = self.progress.serving - lost - gained;
         actions
     }
 
@@ -138,6 +167,30 @@ impl Follower {
         Check { started: now, epoch: self.epoch }
     }
 
+    /// Takes in the resourceVersions of the plan and the manager Lease, before what they say. One that has gone back
+    /// shows that etcd was restored. The worker then gives up its epoch, which has the leader rebuild the plan.
+    pub fn read_versions(&mut self, versions: [Option<u64>; 2]) -> Vec<Action> {
+        let mut went_back = false;
+        for (known, version) in self.versions.iter_mut().zip(versions) {
+            went_back |= version.is_some_and(|version| version < std::mem::replace(known, version));
+        }
+        if !went_back {
+            return Vec::new();
+        }
+        self.revoked = self.epoch != Epoch::default();
+        self.drop_everything().into_iter().chain([Action::Forget]).collect()
+    }
+
+    /// Takes in the orders that were stored with a plan, before that plan.
+    pub fn read_orders(&mut self, orders: &Orders) -> Vec<Action> {
+        if *orders == self.orders {
+            return Vec::new();
+        }
+        (self.orders, self.progress.quiet) = (orders.clone(), false);
+        self.permit.hand_back(orders.hand_back());
+        vec![Action::Pause(orders.paused.clone()), Action::Permit(self.permit.deadline())]
+    }
+
     /// Takes in the stored plan. One that is missing or unreadable confirms nothing, and needs no call.
     pub fn read_plan(&mut self, check: Check, plan: &Plan) -> Vec<Action> {
         // A read that began before the epoch was granted may be older than the epoch.
@@ -149,7 +202,8 @@ impl Follower {
             return self.drop_everything();
         }
         self.permit.confirm_plan(check.started);
-        vec![Action::Permit(self.permit.deadline())]
+        let sign = plan.members().get(&self.epoch).and_then(|member| self.sign(member.write_epoch));
+        sign.into_iter().chain([Action::Permit(self.permit.deadline())]).collect()
     }
 
     /// Takes in the manager Lease, as read or as just renewed. Also returns whether this worker should renew it.
@@ -162,7 +216,7 @@ impl Follower {
     pub fn condition(&self, now: Instant) -> Condition {
         if self.revoked {
             Condition::Revoked
-        } else if !self.synced {
+        } else if !self.progress.synced {
             Condition::Starting
         } else if self.permit.deadline().is_some_and(|deadline| now < deadline) {
             Condition::Active
@@ -178,6 +232,11 @@ impl Follower {
         self.granted | self.releasing
     }
 
+    /// The revision that it follows, and what that says of splits.
+    pub fn arrangement(&self) -> (u64, Arrangement) {
+        (self.revision, self.arrangement.clone())
+    }
+
     /// The next report to send.
     pub fn report(&mut self, now: Instant) -> Report {
         self.sequence += 1;
@@ -188,16 +247,25 @@ impl Follower {
             condition: self.condition(now),
             leaving: self.leaving,
             holding: self.holding(),
-            serving: self.serving & self.granted,
+            serving: self.progress.serving & self.granted,
             handoffs: self.handoffs.clone(),
+            halted: self.progress.halted & self.arrangement.halted,
+            orders: if self.progress.quiet || !self.orders.stop_everything() { self.orders.serial } else { 0 },
         }
+    }
+
+    fn sign(&mut self, write_epoch: Epoch) -> Option<Action> {
+        (write_epoch > self.write_epoch).then(|| {
+            self.write_epoch = write_epoch;
+            Action::Sign(write_epoch)
+        })
     }
 
     fn drop_everything(&mut self) -> Vec<Action> {
         let actions = vec![Action::Permit(None), Action::Abandon(self.holding())];
         self.permit.forget_plan();
         self.handoffs.clear();
-        [self.granted, self.releasing, self.serving] = [ShardSet::EMPTY; 3];
+        [self.granted, self.releasing, self.progress.serving] = [ShardSet::EMPTY; 3];
         actions
     }
 }
@@ -218,7 +286,7 @@ fn common_versions(shards: ShardSet, baselines: &[Baseline]) -> Option<Versions>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Timers;
+    use crate::{Layout, LeaseOrder};
 
     fn slots(slots: impl IntoIterator<Item = u8>) -> ShardSet {
         slots.into_iter().map(Slot).collect()
@@ -229,7 +297,7 @@ mod tests {
     }
 
     fn holder_of(shards: ShardSet) -> Follower {
-        let profile = Profile { name: "a".into(), instance: Instance(1), offers: shards, timers: Timers::default() };
+        let profile = Profile { offers: shards, ..Profile::new("a", Instance(1)) };
         let mut follower = Follower::new(&profile, "fleet".into(), Slot(0));
         follower.follow(grant(1, 5, shards));
         follower
@@ -242,7 +310,7 @@ mod tests {
     #[test]
     fn a_shard_is_held_until_its_release_ends_and_an_old_grant_cannot_return_it() {
         let mut follower = holder_of(slots(0..3));
-        follower.observe(true, slots([0, 1]));
+        follower.observe(Progress { synced: true, serving: slots([0, 1]), ..Progress::default() });
         let [Action::Release(release)] = follower.follow(grant(1, 6, slots([0])))[..] else { panic!() };
         assert_eq!(follower.holding(), slots(0..3));
         follower.released(release, versions([("pods", 9)]), ShardSet::EMPTY);
@@ -255,8 +323,38 @@ mod tests {
     #[test]
     fn a_new_epoch_starts_with_no_permit_and_none_of_the_old_shards() {
         let actions = holder_of(slots([0])).follow(grant(2, 1, slots([1])));
-        let (stop, enter) = (Action::Permit(None), Action::Enter(Epoch(2)));
-        assert_eq!(actions, [stop, Action::Abandon(slots([0])), enter, Action::Acquire(slots([1]), None)]);
+        assert_eq!(actions[..3], [Action::Permit(None), Action::Abandon(slots([0])), Action::Forget]);
+        assert_eq!(actions[3..], [Action::Enter(Epoch(2)), Action::Sign(Epoch(2)), Action::Acquire(slots([1]), None)]);
+    }
+
+    #[test]
+    fn a_write_epoch_only_grows_and_costs_no_shard() {
+        let mut follower = holder_of(slots([0]));
+        assert_eq!(
+            follower.follow(Grant { write_epoch: Epoch(4), ..grant(1, 6, slots([0])) }),
+            [Action::Sign(Epoch(4))]
+        );
+        assert_eq!(follower.follow(grant(1, 7, slots([0]))), [], "an earlier release's leader names none");
+    }
+
+    #[test]
+    fn a_version_that_goes_back_ends_the_epoch_and_the_caches() {
+        let mut follower = holder_of(slots([0]));
+        assert_eq!([[Some(5), Some(9)], [Some(5), None]].map(|versions| follower.read_versions(versions)), [[], []]);
+        let actions = follower.read_versions([Some(5), Some(8)]);
+        assert_eq!(actions, [Action::Permit(None), Action::Abandon(slots([0])), Action::Forget]);
+        assert_eq!(follower.condition(Instant::now()), Condition::Revoked);
+    }
+
+    #[test]
+    fn a_handback_is_acknowledged_once_no_write_can_land() {
+        let (mut follower, mut orders) = (holder_of(slots([0])), Orders::default());
+        (orders.serial, orders.lease) = (3, Some(LeaseOrder::Handback));
+        follower.observe(Progress { quiet: true, ..Progress::default() });
+        assert!(follower.read_orders(&orders).contains(&Action::Permit(None)));
+        assert_eq!(follower.report(Instant::now()).orders, 0);
+        follower.observe(Progress { quiet: true, ..Progress::default() });
+        assert_eq!(follower.report(Instant::now()).orders, 3);
     }
 
     #[test]

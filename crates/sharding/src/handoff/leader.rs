@@ -3,19 +3,22 @@
 //! A leader acts only on the plan that it knows to be stored. Its caller stores each proposal by compare-and-swap and
 //! then calls [`Leader::stored`], so two leaders at once can delay each other but never disagree.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, Instant},
-};
+mod balance;
+mod requests;
+mod reshape;
 
+use std::time::{Duration, Instant};
+
+pub use self::{
+    balance::Move,
+    requests::{Refusal, Request},
+    reshape::Policy,
+};
 use super::{
-    Baseline, Condition, Grant, Profile, Report,
+    Baseline, Census, Condition, Grant, Profile, Report,
     roster::{NameTaken, Peer, Roster},
 };
-use crate::{
-    Epoch, Instance, Placement, Plan, Shard, ShardSet, Timers,
-    planner::{self, Candidate},
-};
+use crate::{Epoch, Fence, Instance, Loads, Placement, Plan, Shard, ShardSet, Timers};
 
 /// Workers that start together become fit within this of each other, and then share one round of moves.
 const GATHER_JOINERS: Duration = Duration::from_millis(150);
@@ -38,6 +41,14 @@ pub struct Overview {
     pub settled: bool,
 }
 
+/// What the last proposal was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Proposed {
+    /// The next plan, which carries out the first so many requests.
+    Successor(usize),
+    Rebuild,
+}
+
 /// A leading coordinator's state in the protocol.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Leader {
@@ -46,6 +57,17 @@ pub struct Leader {
     roster: Roster,
     /// When this leader learned that each shard's present placement was stored. By [`Shard::index`].
     placed_at: Vec<Instant>,
+    /// For a shard that waits, the epoch which the fence must bar to end the wait early. By [`Shard::index`].
+    awaits_bar: Vec<Option<Epoch>>,
+    /// All that the fence is known to have been told, and what it is known to enforce.
+    fence_told: Fence,
+    fence_in_force: Fence,
+    policy: Policy,
+    loads: Loads,
+    scales: balance::Scales,
+    clocks: reshape::Clocks,
+    requests: Vec<Request>,
+    proposed: Proposed,
     gathering_until: Instant,
     last_turn: Instant,
 }
@@ -53,8 +75,29 @@ pub struct Leader {
 impl Leader {
     /// Leads from a plan that was stored by `now`. Every wait in it starts afresh.
     pub fn new(plan: Plan, timers: Timers, now: Instant) -> Self {
-        let (roster, placed_at) = (Roster::new(timers, now), vec![now; Shard::COUNT]);
-        Self { plan, timers, roster, placed_at, gathering_until: now, last_turn: now }
+        Self {
+            plan,
+            timers,
+            roster: Roster::new(timers, now),
+            placed_at: vec![now; Shard::COUNT],
+            awaits_bar: vec![None; Shard::COUNT],
+            fence_told: Fence::default(),
+            fence_in_force: Fence::default(),
+            policy: Policy::default(),
+            loads: Loads::default(),
+            scales: balance::Scales::default(),
+            clocks: reshape::Clocks::default(),
+            requests: Vec::new(),
+            proposed: Proposed::Successor(0),
+            gathering_until: now,
+            last_turn: now,
+        }
+    }
+
+    /// Has it split namespaces of its own accord.
+    #[must_use]
+    pub fn with_policy(self, policy: Policy) -> Self {
+        Self { policy, ..self }
     }
 
     /// The stored plan.
@@ -72,6 +115,27 @@ impl Leader {
             self.gathering_until = now + GATHER_JOINERS;
         }
         Ok(news)
+    }
+
+    /// Takes in a worker's count of what it serves.
+    pub fn count(&mut self, instance: Instance, census: Census) {
+        let owned = self.plan.epoch_of(instance).map(|epoch| self.plan.shards_of(epoch)).unwrap_or_default();
+        for (shard, load) in census.shards.iter().filter(|(shard, _)| owned.contains(**shard)) {
+            self.loads.record(*shard, load.objects, load.reconciles_per_minute);
+        }
+        if let Some(peer) = self.roster.get_mut(instance) {
+            peer.census = census;
+        }
+    }
+
+    /// The stored fence says this. No epoch that it bars is of any use.
+    pub fn fence_stored(&mut self, fence: &Fence) {
+        self.fence_told = self.fence_told.tightened(fence);
+    }
+
+    /// Every API server enforces this.
+    pub fn fence_enforced(&mut self, fence: &Fence) {
+        self.fence_in_force = self.fence_in_force.tightened(fence);
     }
 
     /// A worker's stream has closed.
@@ -92,29 +156,56 @@ impl Leader {
         if stalled || self.fit(&self.plan, now).next().is_none() {
             self.roster.disturb(now);
         }
-        if self.is_behind_a_worker() {
-            return Some(self.plan.rebuilt(self.timers.permit()));
+        if self.has_gone_back() {
+            let mut rebuilt = self.plan.rebuilt(self.timers.permit());
+            rebuilt.skip_to(self.fence_told.newest);
+            self.proposed = Proposed::Rebuild;
+            return Some(rebuilt);
         }
         let mut next = self.plan.successor();
+        self.requests.iter().for_each(|request| self.carry_out(request, &mut next));
         self.end_moves(&mut next, now);
         self.end_epochs(&mut next, now);
         self.admit(&mut next, now);
-        self.place(&mut next, now);
-        (!next.same_assignments(&self.plan)).then_some(next)
+        self.reshape(&mut next, now);
+        let relieve = self.requests.contains(&Request::Rebalance) || self.needs_relief(now);
+        self.place(&mut next, relieve, now);
+        if next.same_assignments(&self.plan) {
+            self.requests.clear();
+            return None;
+        }
+        self.proposed = Proposed::Successor(self.requests.len());
+        Some(next)
     }
 
     /// The last proposal was stored by `now`.
     pub fn stored(&mut self, plan: Plan, now: Instant) {
         let changed: ShardSet = Shard::all().filter(|&s| plan.placement(s) != self.plan.placement(s)).collect();
-        // A rebuilt plan restarts even the waits that it leaves as they were.
-        let restarted = if self.is_behind_a_worker() { Shard::all().collect() } else { changed };
-        restarted.iter().for_each(|shard| self.placed_at[shard.index()] = now);
+        match std::mem::replace(&mut self.proposed, Proposed::Successor(0)) {
+            // Even the waits that it leaves as they were start again, and nobody knows whom they are for.
+            Proposed::Rebuild => {
+                self.placed_at.fill(now);
+                self.awaits_bar.fill(None);
+            }
+            Proposed::Successor(requests) => {
+                self.requests.drain(..requests.min(self.requests.len()));
+                for shard in changed.iter() {
+                    let former = self.plan.placement(shard).owner().and_then(|owner| self.plan.members().get(&owner));
+                    let fenced = former.filter(|former| former.is_current() && shard.is_fenced());
+                    self.awaits_bar[shard.index()] = fenced.map(|former| former.write_epoch);
+                    self.placed_at[shard.index()] = now;
+                }
+            }
+        }
 
-        let baselines: Vec<Baseline> = self.baselines().collect();
+        // Under another layout a slot has objects that its last owner never wrote.
+        let reshaped = plan.layout() != self.plan.layout();
+        let outdated = if reshaped { ShardSet::ALL } else { changed };
+        let baselines: Vec<Baseline> = self.baselines().filter(|_| !reshaped).collect();
         for peer in self.roster.peers_mut() {
             let epoch = plan.epoch_of(peer.profile.instance);
             let gained = changed & plan.select(|placement| Some(placement) == epoch.map(Placement::Owned));
-            peer.baselines.iter_mut().for_each(|baseline| baseline.shards = baseline.shards - changed);
+            peer.baselines.iter_mut().for_each(|baseline| baseline.shards = baseline.shards - outdated);
             let new = baselines.iter().filter(|baseline| !(baseline.shards & gained).is_empty());
             peer.baselines
                 .extend(new.map(|baseline| Baseline { shards: baseline.shards & gained, ..baseline.clone() }));
@@ -138,12 +229,13 @@ impl Leader {
         let shards = self.plan.select(|placement| placement == Placement::Owned(epoch));
         Some(Grant {
             epoch,
+            write_epoch: self.plan.members().get(&epoch)?.write_epoch,
             revision: self.plan.revision(),
             shards,
             newer_roles: self.plan.newer_roles_of(epoch),
             releasing: self.plan.shards_of(epoch) - shards,
             baselines: self.roster.get(instance).map(|peer| peer.baselines.clone()).unwrap_or_default(),
-            layout: self.plan.layout().clone(),
+            arrangement: self.plan.shape().arrangement(),
         })
     }
 
@@ -167,7 +259,9 @@ impl Leader {
         let settled = unserved.is_empty()
             && fit.len() == self.plan.members().len()
             && fit.len() == present().count()
-            && self.targets(&self.plan, now).into_iter().all(at_rest);
+            && self.plan.shape().pending().is_empty()
+            && !self.has_requests()
+            && self.targets(&self.plan, false, now).into_iter().all(at_rest);
         Overview { served, unserved, settled }
     }
 
@@ -176,12 +270,12 @@ impl Leader {
     }
 
     /// Either another leader has taken over, and the next write fails, or an old copy of the plan was put back.
-    fn is_behind_a_worker(&self) -> bool {
+    fn has_gone_back(&self) -> bool {
         let ahead = |(epoch, peer): (Epoch, &Peer)| {
             (peer.report.epoch, peer.report.revision) > (epoch, self.plan.revision())
                 || (peer.report.epoch == epoch && peer.report.condition == Condition::Revoked)
         };
-        self.roster.members(&self.plan).any(ahead)
+        self.fence_told.newest > self.plan.newest_epoch() || self.roster.members(&self.plan).any(ahead)
     }
 
     /// A rebuilt plan cannot know the timers of former owners, so any worker's counts.
@@ -191,7 +285,9 @@ impl Leader {
 
     /// When a shard that waits is free, or one that moves stops waiting for others.
     fn due(&self, shard: Shard, longest_timer: Duration) -> Option<Instant> {
+        let is_barred = || self.awaits_bar[shard.index()].is_some_and(|epoch| !self.fence_in_force.admits(epoch));
         let delay = match self.plan.placement(shard) {
+            Placement::Waiting(_) if is_barred() => Duration::ZERO,
             Placement::Waiting(timer) => timer.max(longest_timer) * (TIMER_MARGIN + 1) / TIMER_MARGIN,
             Placement::Moving { .. } => GATHER_RELEASES,
             Placement::Free | Placement::Owned(_) => return None,
@@ -211,8 +307,9 @@ impl Leader {
     fn baselines(&self) -> impl Iterator<Item = Baseline> {
         self.roster.members(&self.plan).flat_map(move |(epoch, peer)| {
             peer.report.handoffs.iter().map(move |handoff| {
+                let asked = self.plan.shape().changed_at()..=handoff.revision;
                 let answered = self.plan.select(
-                    |at| matches!(at, Placement::Moving { from, since, .. } if from == epoch && since <= handoff.revision),
+                    |at| matches!(at, Placement::Moving { from, since, .. } if from == epoch && asked.contains(&since)),
                 );
                 Baseline { shards: handoff.clean.shards & answered, versions: handoff.clean.versions.clone() }
             })
@@ -228,7 +325,10 @@ impl Leader {
             let due = self.due(shard, longest_timer).is_some_and(|due| due <= now);
             if let Some(peer) = self.releaser(shard).filter(|_| due || all_released) {
                 let unsettled = peer.report.handoffs.iter().any(|handoff| handoff.unsettled.contains(shard));
-                let waiting = Placement::Waiting(peer.profile.timers.permit());
+                let (waiting, epoch) = (Placement::Waiting(peer.profile.timers.permit()), peer.report.epoch);
+                if unsettled && next.members().get(&epoch) == self.plan.members().get(&epoch) {
+                    next.renew_write_epoch(epoch);
+                }
                 next.place(shard, if unsettled { waiting } else { Placement::Free });
             } else if due && !moving.contains(shard) {
                 next.place(shard, Placement::Free);
@@ -241,6 +341,9 @@ impl Leader {
         for (epoch, _) in self.roster.deadlines(&self.plan, now).into_iter().filter(|(_, deadline)| *deadline <= now) {
             next.revoke(epoch);
         }
+        for (epoch, _) in self.plan.members().iter().filter(|(_, member)| !self.fence_told.admits(member.write_epoch)) {
+            next.revoke(*epoch);
+        }
         for (epoch, _) in self.roster.members(&self.plan).filter(|(_, peer)| peer.report.leaving) {
             if next.shards_of(epoch).is_empty() {
                 next.revoke(epoch);
@@ -251,38 +354,15 @@ impl Leader {
     fn admit(&self, next: &mut Plan, now: Instant) {
         for Peer { profile, report, .. } in self.roster.peers().filter(|peer| peer.is_present(now)) {
             if !report.leaving && next.epoch_of(profile.instance).is_none() {
-                next.admit(&profile.name, profile.instance, profile.timers.permit(), report.epoch);
+                next.admit(profile, report.epoch);
             }
         }
     }
 
-    /// Where the shards belong among the fit workers. Those that cannot move yet are counted as if they could, so that
-    /// a failed worker's replacement waits for its shards instead of taking everybody else's.
-    fn targets(&self, plan: &Plan, now: Instant) -> BTreeMap<Shard, Epoch> {
-        let heading = |shard: Shard| match (self.plan.placement(shard), plan.placement(shard)) {
-            (_, Placement::Owned(owner)) => Some(owner),
-            (Placement::Moving { to, .. }, _) => to,
-            _ => None,
-        };
-        let mut has = BTreeMap::<Epoch, ShardSet>::new();
-        for (shard, epoch) in Shard::all().filter_map(|shard| Some((shard, heading(shard)?))) {
-            has.entry(epoch).or_default().insert(shard);
-        }
-        let (epochs, candidates): (Vec<Epoch>, Vec<Candidate>) = self
-            .fit(plan, now)
-            .map(|(epoch, Peer { profile, .. })| {
-                let has = has.get(&epoch).copied().unwrap_or_default();
-                (epoch, Candidate { name: &profile.name, offers: profile.offers, has })
-            })
-            .unzip();
-        let assigned = epochs.into_iter().zip(planner::assign(&candidates));
-        assigned.flat_map(|(epoch, shards)| shards.iter().map(move |shard| (shard, epoch))).collect()
-    }
-
     /// Grants free shards, and begins the moves that leavers and balance call for.
-    fn place(&self, next: &mut Plan, now: Instant) {
-        let gathered = self.gathering_until <= now;
-        let targets = self.targets(next, now);
+    fn place(&self, next: &mut Plan, relieve: bool, now: Instant) {
+        let gathered = relieve || self.gathering_until <= now;
+        let targets = self.targets(next, relieve, now);
         let gives = |(epoch, peer): &(Epoch, &Peer)| peer.report.leaving || (gathered && peer.is_fit(*epoch, now));
         let givers: Vec<Epoch> = self.roster.members(&self.plan).filter(gives).map(|(epoch, _)| epoch).collect();
         for shard in Shard::all() {

@@ -1,11 +1,13 @@
 //! How shards change hands: the coordinator's side ([`Leader`]) and the worker's ([`Follower`]).
 //!
 //! Each message states all that its sender knows, so any may be lost, late or repeated. At most one worker acts for a
-//! shard, because a shard gets a new owner in only two ways:
+//! shard, because a shard gets a new owner in only three ways:
 //!
-//! - its owner reports, at a revision that asked for it, that it has let go; or
+//! - its owner reports, at a revision that asked for it, that it has let go;
+//! - the fence bars the epoch that its owner wrote under; or
 //! - its owner's epoch has been out of the stored plan for longer than that worker's timer.
 
+mod census;
 mod follower;
 mod leader;
 mod permit;
@@ -16,11 +18,12 @@ mod simulation;
 use std::collections::BTreeMap;
 
 pub use self::{
-    follower::{Action, Check, Follower, Release},
-    leader::{Leader, Overview},
+    census::{Census, NamespaceLoad, ShardLoad},
+    follower::{Action, Check, Follower, Progress, Release},
+    leader::{Leader, Move, Overview, Policy, Refusal, Request},
     roster::NameTaken,
 };
-use crate::{Epoch, Instance, Layout, ShardSet, Timers};
+use crate::{Arrangement, Epoch, Instance, ShardSet, Timers};
 
 /// For each resource, a resourceVersion that a list must not be older than.
 pub type Versions = BTreeMap<String, u64>;
@@ -36,6 +39,20 @@ pub struct Profile {
     pub offers: ShardSet,
     /// Its timers, which may differ from the coordinator's.
     pub timers: Timers,
+    /// Its share of the load, against the weights of the others.
+    pub weight: u32,
+    /// What its release can do. From level 1 it is fenced, follows orders, and halts for a split.
+    pub level: u32,
+    /// The Lease that the fleet must hold for it to act.
+    pub manager_lease: String,
+}
+
+impl Profile {
+    /// A worker of this release that can run every shard, with default settings.
+    pub fn new(name: impl Into<String>, instance: Instance) -> Self {
+        let (offers, timers, manager_lease) = (ShardSet::ALL, Timers::default(), "kube-controller-manager".into());
+        Self { name: name.into(), instance, offers, timers, weight: 1, level: 1, manager_lease }
+    }
 }
 
 /// Whether a worker can act.
@@ -73,6 +90,10 @@ pub struct Report {
     pub serving: ShardSet,
     /// Finished releases that the plan does not show yet.
     pub handoffs: Vec<Handoff>,
+    /// The home slots in whose namespaces it has halted, with no write left that could land.
+    pub halted: ShardSet,
+    /// The serial of the orders that it has carried out.
+    pub orders: u64,
 }
 
 /// How a release ended.
@@ -100,6 +121,8 @@ pub struct Baseline {
 pub struct Grant {
     /// The worker's epoch.
     pub epoch: Epoch,
+    /// The epoch for its writes to carry.
+    pub write_epoch: Epoch,
     /// The plan's revision.
     pub revision: u64,
     /// The shards to serve. Any other is to be released.
@@ -111,5 +134,5 @@ pub struct Grant {
     /// What spares new shards a consistent list.
     pub baselines: Vec<Baseline>,
     /// Which namespaces are split.
-    pub layout: Layout,
+    pub arrangement: Arrangement,
 }

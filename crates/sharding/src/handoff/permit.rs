@@ -14,20 +14,27 @@ pub(super) struct Permit {
     last_read: Option<(Instant, Option<LeaseRecord>)>,
     by_lease: Option<Instant>,
     by_plan: Option<Instant>,
+    handed_back: bool,
 }
 
 impl Permit {
     pub fn new(timer: Duration, identity: String) -> Self {
-        Self { timer, identity, last_read: None, by_lease: None, by_plan: None }
+        Self { timer, identity, last_read: None, by_lease: None, by_plan: None, handed_back: false }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        Some(self.by_lease?.min(self.by_plan?))
+        Some(self.by_lease?.min(self.by_plan?)).filter(|_| !self.handed_back)
     }
 
     /// A read that began at `started` showed the worker's epoch.
     pub fn confirm_plan(&mut self, started: Instant) {
         self.by_plan = Some(started + self.timer);
+    }
+
+    /// After a handback the Lease may be released at any time, so no earlier read of it counts.
+    pub fn hand_back(&mut self, handed_back: bool) {
+        self.by_lease.take_if(|_| self.handed_back);
+        self.handed_back = handed_back;
     }
 
     pub fn forget_plan(&mut self) {
@@ -47,7 +54,7 @@ impl Permit {
             // The renewal came after the earlier read began, and stock waits a whole duration after it.
             self.by_lease = Some(earlier_start + self.timer.min(longest_permit(lease.duration)));
         }
-        !renewed
+        !renewed && !self.handed_back
     }
 
     /// Whether all is well, except that the manager Lease is not the fleet's.
@@ -55,7 +62,8 @@ impl Permit {
         let elsewhere = |(started, lease): &(Instant, Option<LeaseRecord>)| {
             now < *started + self.timer && lease.as_ref().is_none_or(|lease| lease.holder != self.identity)
         };
-        self.by_plan.is_some_and(|deadline| now < deadline) && self.last_read.as_ref().is_some_and(elsewhere)
+        self.by_plan.is_some_and(|deadline| now < deadline)
+            && (self.handed_back || self.last_read.as_ref().is_some_and(elsewhere))
     }
 }
 

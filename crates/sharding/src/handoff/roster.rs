@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Baseline, Condition, Profile, Report};
+use super::{Baseline, Census, Condition, Profile, Report};
 use crate::{Epoch, Instance, Plan, Shard, Timers};
 
 /// Long enough for a live worker to open a new stream, and short beside the timer that follows.
@@ -25,6 +25,7 @@ pub(super) struct Peer {
     pub report: Report,
     /// For shards that it was granted and has not taken up yet.
     pub baselines: Vec<Baseline>,
+    pub census: Census,
     heard: Instant,
     closed: Option<Instant>,
     unwell_since: Option<Instant>,
@@ -63,6 +64,10 @@ impl Roster {
         self.peers.get(&instance)
     }
 
+    pub fn get_mut(&mut self, instance: Instance) -> Option<&mut Peer> {
+        self.peers.get_mut(&instance)
+    }
+
     pub fn peers(&self) -> impl Iterator<Item = &Peer> {
         self.peers.values()
     }
@@ -86,6 +91,7 @@ impl Roster {
             profile: profile.clone(),
             report: Report::default(),
             baselines: Vec::new(),
+            census: Census::default(),
             heard: now,
             closed: Some(now),
             unwell_since: None,

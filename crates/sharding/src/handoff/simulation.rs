@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use super::*;
-use crate::{LeaseRecord, Plan, Shard, Slot};
+use crate::{Layout, LeaseRecord, Plan, Shard, Slot};
 
 const FLEET: &str = "fleet";
 const WORKERS: usize = 4;
@@ -69,10 +69,8 @@ impl World {
 
     fn start_worker(&mut self, index: usize) -> Worker {
         let profile = Profile {
-            name: format!("worker-{index}"),
-            instance: Instance(self.random.u64(..crate::MAX_COUNTER)),
             offers: if index == 0 { ShardSet::all_slots() } else { Shard::all().collect() },
-            timers: Timers::default(),
+            ..Profile::new(format!("worker-{index}"), Instance(self.random.u64(..crate::MAX_COUNTER)))
         };
         let follower = Follower::new(&profile, FLEET.into(), Slot(0));
         let (frozen_until, acquired) = (self.now, ShardSet::EMPTY);
@@ -164,7 +162,7 @@ impl World {
             worker.acquired = worker.acquired - release.shards;
             worker.follower.released(release, [("pods".into(), self.version)].into(), ShardSet::EMPTY);
         }
-        worker.follower.observe(true, worker.acquired);
+        worker.follower.observe(Progress { synced: true, serving: worker.acquired, ..Progress::default() });
         let Some((check, plan, lease)) = worker.answers.take() else {
             worker.answers = Some((worker.follower.begin_check(self.now), self.plan.clone(), self.lease.clone()));
             return;
@@ -216,7 +214,7 @@ impl World {
                     self.baselines_used += 1;
                 }
                 Action::Enter(_) => worker.releases.clear(),
-                Action::Arrange(_) => {}
+                Action::Arrange(_) | Action::Forget | Action::Sign(_) | Action::Pause(_) => {}
             }
         }
     }

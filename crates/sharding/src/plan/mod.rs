@@ -3,15 +3,23 @@
 //! A worker is told only what a stored plan says. What a newer release wrote and this one does not know is carried
 //! along unchanged.
 
+mod shape;
 mod stored;
 
-use std::{collections::BTreeMap, fmt, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::stored::DecodePlanError;
 use self::stored::Unknown;
-use crate::{Layout, Shard, ShardSet};
+pub use self::{
+    shape::{Shape, Wish},
+    stored::DecodePlanError,
+};
+use crate::{Fence, Layout, Shard, ShardSet, handoff::Profile};
 
 /// The highest epoch, term or revision that is believed. Every JSON reader holds it exactly, and counting on from it
 /// cannot overflow.
@@ -42,7 +50,20 @@ pub struct Member {
     pub instance: Instance,
     /// How long the worker may go on writing after it last saw itself in the plan.
     pub timer: Duration,
+    /// The epoch that its writes carry: its own, or a later one if that had to be fenced off.
+    pub write_epoch: Epoch,
+    /// See [`Profile::level`].
+    pub level: u32,
+    /// The manager Lease that it acts under. Empty at level 0.
+    pub manager_lease: String,
     unknown: Unknown,
+}
+
+impl Member {
+    /// Whether its release is fenced, follows orders, and halts for a split.
+    pub fn is_current(&self) -> bool {
+        self.level > 0
+    }
 }
 
 /// Where a shard is.
@@ -93,7 +114,8 @@ pub struct Plan {
     shards: Vec<Entry>,
     /// Roles that only a newer release knows.
     newer_roles: BTreeMap<String, Entry>,
-    layout: Layout,
+    shape: Shape,
+    drained: BTreeSet<String>,
     unknown: Unknown,
 }
 
@@ -107,7 +129,8 @@ impl Plan {
             members: BTreeMap::new(),
             shards: vec![Entry::default(); Shard::COUNT],
             newer_roles: BTreeMap::new(),
-            layout,
+            shape: Shape::of(layout),
+            drained: BTreeSet::new(),
             unknown: Unknown::default(),
         }
     }
@@ -146,7 +169,22 @@ impl Plan {
 
     /// Which namespaces are split.
     pub fn layout(&self) -> &Layout {
-        &self.layout
+        &self.shape.layout
+    }
+
+    /// Which should be, and how far that has come.
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// The names of the workers that are to have only what no other can serve.
+    pub fn drained(&self) -> &BTreeSet<String> {
+        &self.drained
+    }
+
+    /// The fence that bars every epoch that has ended.
+    pub fn fence(&self) -> Fence {
+        Fence { newest: self.newest_epoch, live: self.members.values().map(|member| member.write_epoch).collect() }
     }
 
     /// The workers whose epochs are live.
@@ -184,7 +222,25 @@ impl Plan {
     }
 
     pub(crate) fn same_assignments(&self, other: &Self) -> bool {
-        self.members == other.members && self.shards == other.shards
+        (&self.members, &self.shards, &self.shape, &self.drained)
+            == (&other.members, &other.shards, &other.shape, &other.drained)
+    }
+
+    pub(crate) fn shape_mut(&mut self) -> &mut Shape {
+        &mut self.shape
+    }
+
+    pub(crate) fn set_drained(&mut self, name: &str, drained: bool) {
+        if drained {
+            self.drained.insert(name.to_owned())
+        } else {
+            self.drained.remove(name)
+        };
+    }
+
+    /// Makes sure that no epoch up to `epoch` is given out.
+    pub(crate) fn skip_to(&mut self, epoch: Epoch) {
+        self.newest_epoch = self.newest_epoch.max(epoch);
     }
 
     pub(crate) fn place(&mut self, shard: Shard, placement: Placement) {
@@ -192,10 +248,26 @@ impl Plan {
     }
 
     /// Gives a worker an epoch above every other, and above the one that it `knows`.
-    pub(crate) fn admit(&mut self, name: &str, instance: Instance, timer: Duration, knows: Epoch) {
+    pub(crate) fn admit(&mut self, profile: &Profile, knows: Epoch) {
         self.newest_epoch = Epoch(self.newest_epoch.max(knows).0 + 1);
-        let member = Member { name: name.to_owned(), instance, timer, unknown: Unknown::default() };
+        let member = Member {
+            name: profile.name.clone(),
+            instance: profile.instance,
+            timer: profile.timers.permit(),
+            write_epoch: self.newest_epoch,
+            level: profile.level,
+            manager_lease: if profile.level > 0 { profile.manager_lease.clone() } else { String::new() },
+            unknown: Unknown::default(),
+        };
         self.members.insert(self.newest_epoch, member);
+    }
+
+    /// Has a worker write under a new epoch, so that the fence can bar what it has sent so far. It keeps its shards.
+    pub(crate) fn renew_write_epoch(&mut self, epoch: Epoch) {
+        if let Some(member) = self.members.get_mut(&epoch).filter(|member| member.is_current()) {
+            self.newest_epoch.0 += 1;
+            member.write_epoch = self.newest_epoch;
+        }
     }
 
     /// Ends an epoch. Whatever it still has waits out its timer.

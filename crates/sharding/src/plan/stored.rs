@@ -3,14 +3,20 @@
 //! A release may add fields and roles without raising the format, since older releases keep them. It raises the format
 //! only when an older release must not touch the plan at all.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Epoch, Instance, MAX_COUNTER, Member, Placement, Plan};
-use crate::{Layout, Shard};
+use super::{Entry, Epoch, Instance, MAX_COUNTER, Member, Placement, Plan, Shape, Wish};
+use crate::{Layout, Namespaces, Shard};
 
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
+
+/// Format 2 differs only in that `split` may stand for every namespace, and is written only when it does.
+const FIRST_FORMAT: u64 = 1;
 
 /// Fields that only a newer release knows.
 pub(super) type Unknown = BTreeMap<String, serde_json::Value>;
@@ -19,7 +25,7 @@ pub(super) type Unknown = BTreeMap<String, serde_json::Value>;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum DecodePlanError {
     /// It must be left alone.
-    #[error("it is in format {0}, and this release knows only format {FORMAT}: run the newer release that wrote it")]
+    #[error("it is in format {0}, and this release knows none past {FORMAT}: run the newer release that wrote it")]
     Newer(u64),
     /// It can be replaced.
     #[error("it is damaged: {0}")]
@@ -40,6 +46,17 @@ struct StoredPlan {
     newest_epoch: Epoch,
     workers: Vec<StoredMember>,
     split: Layout,
+    /// Left out while they are just that what is split should be.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    wishes: Option<BTreeMap<String, Wish>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    halted_since: Option<u64>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    split_changed_at: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    relabelling: Namespaces,
+    #[serde(default, skip_serializing_if = "is_default")]
+    drained: BTreeSet<String>,
     shards: BTreeMap<String, StoredEntry>,
     #[serde(flatten)]
     unknown: Unknown,
@@ -52,6 +69,12 @@ struct StoredMember {
     name: String,
     instance: Instance,
     timer_ms: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    write_epoch: Option<Epoch>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    level: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    manager_lease: String,
     #[serde(flatten)]
     unknown: Unknown,
 }
@@ -82,15 +105,24 @@ impl Plan {
             name: member.name.clone(),
             instance: member.instance,
             timer_ms: millis(member.timer),
+            write_epoch: Some(member.write_epoch).filter(|write_epoch| write_epoch != epoch),
+            level: member.level,
+            manager_lease: member.manager_lease.clone(),
             unknown: member.unknown.clone(),
         });
+        let Shape { layout, wishes, halted_since, changed_at, relabelling } = self.shape.clone();
         let stored = StoredPlan {
-            format: FORMAT,
+            format: if layout.split().is_all() { FORMAT } else { FIRST_FORMAT },
             term: self.term,
             revision: self.revision,
             newest_epoch: self.newest_epoch,
             workers: workers.collect(),
-            split: self.layout.clone(),
+            wishes: Some(wishes).filter(|wishes| *wishes != Shape::of(layout.clone()).wishes),
+            split: layout,
+            halted_since,
+            split_changed_at: changed_at,
+            relabelling,
+            drained: self.drained.clone(),
             shards: entries.chain(newer).collect(),
             unknown: self.unknown.clone(),
         };
@@ -102,7 +134,7 @@ impl Plan {
         let damaged = |error: serde_json::Error| DecodePlanError::Damaged(error.to_string());
         match serde_json::from_str::<Header>(text).map_err(damaged)?.format {
             0 => Err(DecodePlanError::Damaged("there is no format 0".into())),
-            FORMAT => {
+            FIRST_FORMAT..=FORMAT => {
                 serde_json::from_str::<StoredPlan>(text).map_err(damaged)?.check().map_err(DecodePlanError::Damaged)
             }
             newer => Err(DecodePlanError::Newer(newer)),
@@ -112,18 +144,25 @@ impl Plan {
 
 impl StoredPlan {
     fn check(self) -> Result<Plan, String> {
-        let Self { term, revision, newest_epoch, workers, split, shards, unknown, format: _ } = self;
+        let Self { term, revision, newest_epoch, workers, shards, drained, unknown, .. } = self;
         if term.max(revision).max(newest_epoch.0) > MAX_COUNTER {
             return Err("a counter is out of range".into());
         }
-        let mut plan = Plan { term, revision, newest_epoch, unknown, ..Plan::new(split) };
-        for StoredMember { epoch, name, instance, timer_ms, unknown } in workers {
+        if self.halted_since.unwrap_or(0).max(self.split_changed_at) > revision {
+            return Err("a split is dated in the future".into());
+        }
+        let mut plan = Plan { term, revision, newest_epoch, drained, unknown, ..Plan::new(self.split) };
+        let wishes = self.wishes.unwrap_or(plan.shape.wishes);
+        let (halted_since, changed_at, relabelling) = (self.halted_since, self.split_changed_at, self.relabelling);
+        plan.shape = Shape { layout: plan.shape.layout, wishes, halted_since, changed_at, relabelling };
+        for StoredMember { epoch, name, instance, timer_ms, write_epoch, level, manager_lease, unknown } in workers {
+            let write_epoch = write_epoch.unwrap_or(epoch);
             let repeated = plan.members.contains_key(&epoch) || plan.epoch_of(instance).is_some();
-            if repeated || !(Epoch(1)..=newest_epoch).contains(&epoch) {
+            if repeated || epoch == Epoch(0) || !(epoch..=newest_epoch).contains(&write_epoch) {
                 return Err(format!("the worker with epoch {epoch} is repeated, or was never admitted"));
             }
             let timer = Duration::from_millis(timer_ms.into());
-            plan.members.insert(epoch, Member { name, instance, timer, unknown });
+            plan.members.insert(epoch, Member { name, instance, timer, write_epoch, level, manager_lease, unknown });
         }
         for (name, StoredEntry { owner, moving_since, to, wait_ms, unknown }) in shards {
             let placement = match (owner, moving_since, wait_ms) {
@@ -157,6 +196,10 @@ impl From<&Entry> for StoredEntry {
     }
 }
 
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 /// Rounds up, as a timer must never be understated.
 fn millis(duration: Duration) -> u32 {
     duration.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u32::MAX)
@@ -167,7 +210,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::{Role, Slot};
+    use crate::{Role, Slot, handoff::Profile};
 
     const TIMER: Duration = Duration::from_secs(10);
     const PINNED: &str = concat!(
@@ -186,14 +229,32 @@ mod tests {
     #[test]
     fn the_stored_form_is_pinned() {
         let mut plan = Plan::new(Layout::splitting(["shop"])).in_next_term();
-        plan.admit("a", Instance(11), TIMER, Epoch(0));
-        plan.admit("b", Instance(22), TIMER, Epoch(7));
+        plan.admit(&Profile { level: 0, ..Profile::new("a", Instance(11)) }, Epoch(0));
+        plan.admit(&Profile { level: 0, ..Profile::new("b", Instance(22)) }, Epoch(7));
         plan.place(Slot(0).into(), Placement::Owned(Epoch(1)));
         plan.place(Slot(1).into(), Placement::Moving { from: Epoch(1), to: Some(Epoch(8)), since: 1 });
         plan.place(Slot(2).into(), Placement::Waiting(TIMER));
         plan.place(Role::NodeLifecycle.into(), Placement::Owned(Epoch(8)));
         assert_eq!(plan.encode(), PINNED);
         assert_eq!(Plan::decode(PINNED).unwrap(), plan);
+    }
+
+    #[test]
+    fn later_fields_are_pinned_and_only_splitting_everything_raises_the_format() {
+        let text = edited(|plan| {
+            plan["workers"][0]["writeEpoch"] = json!(5);
+            plan["workers"][0]["level"] = json!(1);
+            plan["workers"][0]["managerLease"] = json!("lease");
+            plan["wishes"] = json!({"*": {"by": "c"}, "big": {"above": 9}, "blog": "whole", "shop": "split"});
+            (plan["haltedSince"], plan["splitChangedAt"]) = (json!(1), json!(1));
+            (plan["relabelling"], plan["drained"]) = (json!(["shop"]), json!(["a"]));
+        });
+        let mut plan = Plan::decode(&text).unwrap();
+        assert!(plan.unknown.is_empty() && plan.members.values().all(|member| member.unknown.is_empty()));
+        assert_eq!(serde_json::from_str::<Value>(&plan.encode()).unwrap().to_string(), text);
+        plan.shape.change(1);
+        assert!(plan.encode().starts_with(r#"{"format":2,"#));
+        assert_eq!(Plan::decode(&plan.encode()).unwrap(), plan);
     }
 
     #[test]
@@ -218,7 +279,7 @@ mod tests {
 
     #[test]
     fn a_newer_format_is_recognised_whatever_else_it_holds() {
-        assert_eq!(Plan::decode(r#"{"format":2,"shards":7}"#), Err(DecodePlanError::Newer(2)));
+        assert_eq!(Plan::decode(r#"{"format":3,"shards":7}"#), Err(DecodePlanError::Newer(3)));
     }
 
     #[test]

@@ -9,7 +9,9 @@ use serde_json::json;
 
 use super::stage::Stage;
 use crate::{
-    AuditEvent, Cluster, Fleet, Manager, ManagerKind, MetricsApi, NodeSpec, Nodes, Objects, fixtures, status_code,
+    AuditEvent, Cluster, Fleet, Manager, ManagerKind, MetricsApi, NodeSpec, Nodes, Objects,
+    fixtures::{self, Json},
+    status_code,
 };
 
 /// What a test is given. It dereferences to the [`Objects`] of the test's own namespace.
@@ -47,6 +49,12 @@ impl Context {
 
     pub(super) async fn leave(&self) -> Result<()> {
         let Made { namespaces, nodes } = std::mem::take(&mut *self.made.lock());
+        // A fleet that the test ran leaves its fence, which would slow every later write.
+        for kind in ["validatingadmissionpolicybindings", "validatingadmissionpolicies"] {
+            for fence in self.list(kind, &format!("shoal.dev/namespace={}", self.namespace())).await? {
+                allow(404, self.delete(kind, fence.name()).await)?;
+            }
+        }
         for namespace in namespaces {
             allow(404, self.delete("namespace", &namespace).await)?;
         }

@@ -1,7 +1,9 @@
+use std::collections::BTreeMap;
+
 use super::*;
 use crate::{
-    Layout, Slot,
-    handoff::{Handoff, Versions},
+    Layout, Namespaces, Slot,
+    handoff::{Handoff, NamespaceLoad, ShardLoad, Versions},
 };
 
 const STEP: Duration = Duration::from_millis(100);
@@ -14,18 +16,25 @@ struct Fleet {
     /// The workers that report, each with what it makes of an obedient report.
     workers: BTreeMap<u64, fn(&mut Report)>,
     granted_baselines: usize,
+    namespaces: BTreeMap<String, NamespaceLoad>,
 }
 
 fn profile(worker: u64) -> Profile {
-    let (name, offers) = (format!("worker-{worker}"), Shard::all().collect());
-    Profile { name, instance: Instance(worker), offers, timers: Timers::default() }
+    Profile::new(format!("worker-{worker}"), Instance(worker))
 }
 
 impl Fleet {
     fn of(count: u64) -> Self {
         let now = Instant::now();
         let leader = Leader::new(Plan::new(Layout::default()), Timers::default(), now);
-        let mut fleet = Self { leader, now, sequence: 0, workers: BTreeMap::new(), granted_baselines: 0 };
+        let mut fleet = Self {
+            leader,
+            now,
+            sequence: 0,
+            workers: BTreeMap::new(),
+            granted_baselines: 0,
+            namespaces: BTreeMap::new(),
+        };
         (1..=count).for_each(|worker| fleet.set(worker, |_| {}));
         fleet.run(6.0);
         assert!(fleet.settled());
@@ -59,14 +68,54 @@ impl Fleet {
                     holding: grant.shards,
                     serving: grant.shards,
                     handoffs: vec![Handoff { revision: grant.revision, clean, unsettled: ShardSet::EMPTY }],
+                    halted: grant.arrangement.halted,
+                    orders: 0,
                 };
                 behaviour(&mut report);
                 self.leader.hear(&profile(*worker), report, self.now).unwrap();
+                if self.sequence.is_multiple_of(10) {
+                    let census = self.census(&grant);
+                    self.leader.count(Instance(*worker), census);
+                }
             }
             if let Some(plan) = self.leader.propose(self.now) {
                 self.leader.stored(plan, self.now);
             }
         }
+    }
+
+    /// Each namespace counts wholly in its home slot.
+    fn census(&self, grant: &Grant) -> Census {
+        let mut namespaces = self.namespaces.clone();
+        namespaces.retain(|name, _| grant.shards.contains(Slot::home(name)));
+        let mut shards: BTreeMap<_, _> = grant.shards.iter().map(|shard| (shard, ShardLoad::default())).collect();
+        for (name, load) in &namespaces {
+            shards.entry(Slot::home(name).into()).or_default().objects += load.objects;
+        }
+        Census { revision: grant.revision, shards, namespaces }
+    }
+
+    fn fill(&mut self, namespace: &str, pods: u64) {
+        self.namespaces.insert(namespace.into(), NamespaceLoad { pods, objects: pods, mislabelled: 0 });
+    }
+
+    fn request(&mut self, request: Request) -> Result<(), Refusal> {
+        self.leader.request(request, self.now)
+    }
+
+    fn elect(&mut self, coordinator: &str, by_object: bool, split_above: Option<u64>) {
+        let policy = Policy { coordinator: coordinator.into(), by_object, split_above };
+        self.leader = Leader::new(self.leader.plan().in_next_term(), Timers::default(), self.now).with_policy(policy);
+        self.run(3.0);
+    }
+
+    fn is_split(&self, namespace: &str) -> bool {
+        self.leader.plan().layout().is_split(namespace)
+    }
+
+    fn enforce_fence(&mut self) {
+        self.leader.fence_enforced(&self.leader.plan().fence());
+        self.run(0.1);
     }
 
     fn shards(&self, worker: u64) -> ShardSet {
@@ -226,4 +275,128 @@ fn a_name_belongs_to_one_live_worker() {
     assert!(fleet.leader.hear(&twin, report.clone(), fleet.now).is_err());
     fleet.kill(1);
     assert!(fleet.leader.hear(&twin, report, fleet.now).is_ok());
+}
+
+#[test]
+fn the_fence_ends_the_wait_but_for_the_roles_that_allocate() {
+    let mut fleet = Fleet::of(2);
+    let (before, lost) = (fleet.leader.plan().fence(), fleet.shards(2));
+    fleet.kill(2);
+    fleet.run(0.7);
+    fleet.leader.fence_enforced(&before);
+    fleet.run(0.1);
+    assert_eq!(fleet.waiting(), lost, "that fence still admits the worker");
+    fleet.enforce_fence();
+    assert_eq!(fleet.waiting(), lost.iter().filter(|shard| !shard.is_fenced()).collect());
+}
+
+#[test]
+fn a_write_of_unknown_outcome_is_fenced_off_while_its_worker_stays() {
+    let mut fleet = Fleet::of(1);
+    fleet.set(1, |report| report.handoffs[0].unsettled = report.handoffs[0].clean.shards.slots().take(1).collect());
+    fleet.set(2, |_| {});
+    fleet.run(1.0);
+    let grant = fleet.leader.grant(Instance(1)).unwrap();
+    assert!(fleet.waiting().len() == 1 && grant.epoch == Epoch(1) && grant.write_epoch == Epoch(3));
+    fleet.enforce_fence();
+    assert!(fleet.waiting().is_empty());
+}
+
+#[test]
+fn a_fence_that_knows_more_than_the_plan_has_it_rebuilt_above_that() {
+    let mut fleet = Fleet::of(2);
+    fleet.leader.fence_stored(&Fence { newest: Epoch(9), live: [Epoch(9)].into() });
+    fleet.run(1.0);
+    fleet.enforce_fence();
+    assert_eq!(fleet.leader.plan().members().keys().collect::<Vec<_>>(), [&Epoch(10), &Epoch(11)]);
+    assert_eq!(fleet.waiting(), ShardSet::ALL);
+}
+
+#[test]
+fn a_drained_worker_serves_only_when_no_other_can() {
+    let mut fleet = Fleet::of(2);
+    assert_eq!(fleet.request(Request::Drain("nobody".into())), Err(Refusal::NoSuchWorker("nobody".into())));
+    fleet.request(Request::Drain("worker-1".into())).unwrap();
+    assert_eq!(fleet.request(Request::Drain("worker-2".into())), Err(Refusal::LastWorker("worker-2".into())));
+    fleet.run(1.0);
+    assert!(fleet.settled() && fleet.shards(1).is_empty());
+    fleet.kill(2);
+    fleet.run(12.0);
+    assert_eq!(fleet.shards(1), ShardSet::ALL);
+    fleet.set(3, |_| {});
+    fleet.run(1.0);
+    assert!(fleet.shards(1).is_empty());
+    fleet.request(Request::Undrain("worker-1".into())).unwrap();
+    fleet.run(1.0);
+    assert!(fleet.settled() && fleet.shards(1).len().abs_diff(fleet.shards(3).len()) <= 1);
+}
+
+#[test]
+fn an_imbalance_is_relieved_on_request_or_once_it_has_lasted() {
+    for asked in [false, true] {
+        let mut fleet = Fleet::of(2);
+        let before = fleet.shards(1);
+        let names = (0..40).map(|n| format!("ns-{n}")).filter(|name| before.contains(Slot::home(name)));
+        names.for_each(|name| fleet.fill(&name, 500));
+        fleet.run(55.0);
+        assert_eq!(fleet.shards(1), before);
+        let foreseen: ShardSet = fleet.leader.relief(fleet.now).iter().map(|it| it.shard).collect();
+        if asked {
+            fleet.request(Request::Rebalance).unwrap();
+        }
+        fleet.run(if asked { 1.0 } else { 15.0 });
+        assert!(!foreseen.is_empty() && fleet.shards(1) == before - foreseen);
+    }
+}
+
+#[test]
+fn a_split_waits_for_every_owner_to_halt_and_for_its_labels() {
+    let mut fleet = Fleet::of(2);
+    assert_eq!(fleet.request(Request::Merge("shop".into())), Err(Refusal::NotSplit("shop".into())));
+    fleet.namespaces.insert("shop".into(), NamespaceLoad { pods: 1, objects: 1, mislabelled: 1 });
+    fleet.set(2, |report| report.halted = ShardSet::EMPTY);
+    fleet.request(Request::Split("shop".into())).unwrap();
+    fleet.run(9.0);
+    assert!(!fleet.is_split("shop") && fleet.leader.plan().shape().halted_since().is_some());
+    fleet.run(2.0);
+    assert_eq!(fleet.leader.plan().shape().halted_since(), None, "the namespace is served meanwhile");
+    fleet.set(2, |_| {});
+    fleet.run(25.0);
+    assert!(fleet.is_split("shop") && fleet.leader.plan().shape().relabelling().contains("shop"));
+    fleet.fill("shop", 1);
+    fleet.run(2.0);
+    assert!(fleet.leader.plan().shape().relabelling().is_empty());
+}
+
+#[test]
+fn a_size_that_hovers_at_the_threshold_splits_once() {
+    let mut fleet = Fleet::of(2);
+    fleet.elect("a", false, Some(100));
+    for (pods, seconds, split) in
+        [(100, 3.0, false), (101, 3.0, true), (50, 65.0, true), (49, 55.0, true), (49, 9.0, false)]
+    {
+        fleet.fill("shop", pods);
+        fleet.run(seconds);
+        assert_eq!(fleet.is_split("shop"), split, "at {pods} pods");
+    }
+}
+
+#[test]
+fn coordinators_with_other_flags_undo_nothing() {
+    let mut fleet = Fleet::of(2);
+    fleet.fill("shop", 200);
+    fleet.elect("a", false, Some(100));
+    fleet.elect("b", false, Some(1000));
+    fleet.run(65.0);
+    assert!(fleet.is_split("shop"));
+    fleet.request(Request::Merge("shop".into())).unwrap();
+    fleet.run(1.0);
+    fleet.elect("a", false, Some(100));
+    assert!(!fleet.is_split("shop"), "an administrator's word stands");
+
+    fleet.elect("a", true, None);
+    fleet.elect("b", false, None);
+    assert!(fleet.is_split(Namespaces::ALL));
+    fleet.elect("a", false, None);
+    assert!(!fleet.is_split("shop"));
 }

@@ -1,0 +1,162 @@
+//! `shoal takeover` and `shoal handback`.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use anyhow::{Result, ensure};
+use serde_json::Value;
+use shoal_api::{ClusterError, v1};
+use shoal_controllers::{CATALOG, Listing, is_built};
+use shoal_coordinator::STOCK_LEASE;
+use shoal_sharding::{Custodian, LeaseOrder, Orders};
+use tokio::time::{Instant, sleep};
+
+use super::{Remote, Waiting, orders::give, printable, remote::bounded, views::Outcome};
+use crate::flags::FleetFlags;
+
+const POLL: Duration = Duration::from_millis(200);
+
+/// Stock runs it only with `--allocate-node-cidrs`.
+const NODE_IPAM: &str = "node-ipam";
+
+pub async fn takeover(fleet: &FleetFlags, force: bool, waiting: Waiting) -> Result<()> {
+    let mut remote = Remote::new(fleet).await?;
+    let status = remote.status().await?;
+    let is_synced = |worker: &v1::WorkerStatus| matches!(worker.state.as_str(), "Standby" | "Active" | "Drained");
+    ensure!(status.workers.iter().any(is_synced), "no worker is ready to take over: see `shoal workers`");
+    if !force {
+        let gaps = gaps(&status, nodes_have_ranges(&remote).await);
+        ensure!(
+            gaps.is_empty(),
+            "not everything would be served:\n{}\ncorrect the workers' flags, or use --force",
+            gaps.join("\n")
+        );
+    }
+
+    let given = give(&remote, |orders| {
+        orders.lease = Some(LeaseOrder::Takeover(orders.serial));
+        Ok(())
+    });
+    let serial = given.await?.orders.serial;
+    let done = remote.until(waiting, |status| {
+        if status.orders < serial {
+            return Ok(Some("waiting for the leader to read the order".into()));
+        }
+        ensure!(status.lease_order == "takeover", "somebody has called the takeover off");
+        Ok(match status.manager_leases.iter().find(|lease| !lease.held) {
+            Some(lease) => Some(format!("waiting until the last holder of Lease {} must have stopped", lease.name)),
+            None if status.manager_leases.is_empty() => Some("no worker is ready".into()),
+            None => (status.unserved > 0).then(|| format!("{} shards are not served yet", status.unserved)),
+        })
+    });
+    done.await?;
+    waiting.format.print(&Outcome::new(if waiting.no_wait {
+        "the fleet is taking over"
+    } else {
+        "the fleet has taken over"
+    }))
+}
+
+/// What stock, with its usual flags, does and this fleet would not.
+fn gaps(status: &v1::FleetStatus, nodes_have_ranges: bool) -> Vec<String> {
+    let mut expected: BTreeSet<&str> =
+        status.workers.iter().flat_map(|it| &it.controllers).map(String::as_str).collect();
+    // Under a Lease of its own the fleet is meant to run only some controllers, and displaces nobody who runs the rest.
+    if status.manager_leases.iter().any(|lease| lease.name == STOCK_LEASE) {
+        let is_usual =
+            |it: &&Listing| it.by_default && is_built(it) && it.gates.iter().all(|gate| gate.is_on_by_default());
+        let usual = CATALOG.iter().filter(is_usual).map(|listing| listing.name);
+        expected.extend(usual.filter(|name| *name != NODE_IPAM || nodes_have_ranges));
+    }
+    let reachable = || status.workers.iter().filter(|worker| worker.state != "Unreachable");
+    let missing = expected.into_iter().filter_map(|name| {
+        let lacking = reachable().filter(|worker| !worker.controllers.iter().any(|it| it == name));
+        let lacking: Vec<_> = lacking.map(|worker| worker.name.as_str()).collect();
+        (!lacking.is_empty()).then(|| format!("{name} does not run on {}", lacking.join(", ")))
+    });
+    let vacant = status.vacant_roles.iter().map(|vacancy| format!("{}: {}", vacancy.role, vacancy.reason));
+    let paused =
+        status.paused.iter().map(|name| format!("{} is paused", if name == Orders::ALL { "the fleet" } else { name }));
+    missing.chain(vacant).chain(paused).collect()
+}
+
+/// Whether something hands out pod ranges, as far as one Node tells.
+async fn nodes_have_ranges(remote: &Remote) -> bool {
+    let first = async {
+        Ok(remote.client.kube().request::<Value>(http::Request::get("/api/v1/nodes?limit=1").body(Vec::new())?).await?)
+    };
+    bounded(first).await.is_ok_and(|nodes| nodes["items"][0]["spec"]["podCIDR"].is_string())
+}
+
+pub async fn handback(fleet: &FleetFlags, waiting: Waiting) -> Result<()> {
+    let mut remote = Remote::new(fleet).await?;
+    let given = give(&remote, |orders| {
+        orders.lease = Some(LeaseOrder::Handback);
+        Ok(())
+    });
+    let given = given.await?;
+    if waiting.no_wait {
+        return waiting.format.print(&Outcome::new("the fleet is stopping, and will let its Lease run out"));
+    }
+    given.followed(&mut remote).await;
+
+    let members = given.plan.iter().flat_map(|plan| plan.members().values());
+    let mut leases: BTreeSet<&str> = members.map(|member| member.manager_lease.as_str()).collect();
+    if leases.is_empty() {
+        leases.insert(STOCK_LEASE);
+    }
+    let mut outcome = Outcome::new("the fleet stands by");
+    for lease in leases.into_iter().filter(|lease| *lease != remote.directory.private_lease()) {
+        match release(&remote, lease).await? {
+            Some(holder) => outcome = outcome.with_holder(lease, holder),
+            None => eprintln!(
+                "warning: no other manager has taken Lease {}, so nothing is reconciled: start one, or run `shoal takeover`",
+                printable(lease)
+            ),
+        }
+    }
+    waiting.format.print(&outcome)
+}
+
+/// Spares the next manager the wait for the Lease to run out. Returns who takes it, if anybody soon does.
+async fn release(remote: &Remote, key: &str) -> Result<Option<String>> {
+    let (directory, started) = (&remote.directory, Instant::now());
+    let (lease, identity) = (directory.manager_lease(key), directory.identity());
+    loop {
+        let Some(seen) = lease.read().await? else { return Ok(None) };
+        let holder = &seen.record.holder;
+        let mut patience = seen.record.duration;
+        if *holder == identity {
+            let orders = directory.read_plan().await?.and_then(|stored| stored.orders);
+            ensure!(orders.is_some_and(|orders| orders.hand_back()), "somebody has called the handback off");
+            match lease.release(&seen).await {
+                Ok(()) | Err(ClusterError::Conflict(_)) => {}
+                Err(error) => return Err(error.into()),
+            }
+        } else if Custodian::is_fleet(&identity, holder) {
+            // Somebody may still be winding down, so it has to run out.
+            patience *= 2;
+        } else if !holder.is_empty() {
+            return Ok(Some(holder.clone()));
+        }
+        if started.elapsed() > patience {
+            return Ok(None);
+        }
+        sleep(POLL).await;
+    }
+}
+
+#[test]
+fn a_takeover_is_held_to_what_stock_would_run() {
+    let all = || CATALOG.iter().map(|listing| listing.name.to_owned()).filter(|name| name != NODE_IPAM);
+    let worker = |name: &str, controllers| v1::WorkerStatus { name: name.into(), controllers, ..Default::default() };
+    let mut status = v1::FleetStatus {
+        manager_leases: vec![v1::ManagerLease { name: STOCK_LEASE.into(), ..Default::default() }],
+        workers: vec![worker("a", all().collect()), worker("b", all().filter(|name| name != "job").collect())],
+        ..Default::default()
+    };
+    assert_eq!(gaps(&status, true), ["job does not run on b", "node-ipam does not run on a, b"]);
+    status.workers = vec![worker("a", vec!["job".into()])];
+    assert!(gaps(&status, false).contains(&"deployment does not run on a".to_owned()));
+    status.manager_leases[0].name = "beside-stock".into();
+    assert!(gaps(&status, true).is_empty());
+}

@@ -1,0 +1,110 @@
+//! Giving orders. They go into the plan's ConfigMap, where workers read them, so no coordinator is needed.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use shoal_api::{ClusterError, StoredPlan};
+use shoal_controllers::CATALOG;
+use shoal_sharding::{Orders, Plan, Timers};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::{Remote, Waiting, views::Outcome};
+use crate::flags::FleetFlags;
+
+const POLL: Duration = Duration::from_millis(100);
+
+/// The leader writes the same ConfigMap, but seldom twice in a row.
+const ATTEMPTS: usize = 20;
+
+/// Orders that have been stored.
+pub(super) struct Given {
+    pub orders: Orders,
+    /// The plan that they were stored beside, unless it could not be read.
+    pub plan: Option<Plan>,
+    at: Instant,
+}
+
+/// A controller's name, from any of stock's spellings.
+pub fn controller(text: &str) -> Result<String, String> {
+    let listing = CATALOG.iter().find(|listing| listing.answers_to(text));
+    let choices = || CATALOG.iter().map(|listing| listing.name).collect::<Vec<_>>().join(", ");
+    listing.map(|listing| listing.name.to_owned()).ok_or_else(|| format!("choose from: {}", choices()))
+}
+
+pub async fn pause(fleet: &FleetFlags, controller: Option<String>, waiting: Waiting) -> Result<()> {
+    let mut remote = Remote::new(fleet).await?;
+    let given = give(&remote, |orders| {
+        orders.paused.insert(controller.clone().unwrap_or(Orders::ALL.into()));
+        Ok(())
+    });
+    let given = given.await?;
+    if !waiting.no_wait {
+        given.followed(&mut remote).await;
+    }
+    waiting.format.print(&Outcome::new(format!("{} is paused", controller.as_deref().unwrap_or("every controller"))))
+}
+
+pub async fn resume(fleet: &FleetFlags, controller: Option<String>, waiting: Waiting) -> Result<()> {
+    let mut remote = Remote::new(fleet).await?;
+    let given = give(&remote, |orders| {
+        match &controller {
+            Some(_) if orders.paused.contains(Orders::ALL) => {
+                bail!("the whole fleet is paused: resume it with no name")
+            }
+            Some(name) => drop(orders.paused.remove(name)),
+            None => orders.paused.clear(),
+        }
+        Ok(())
+    });
+    let given = given.await?;
+    if !waiting.no_wait {
+        given.followed(&mut remote).await;
+    }
+    waiting.format.print(&Outcome::new(format!("{} is resumed", controller.as_deref().unwrap_or("every controller"))))
+}
+
+/// Stores the orders as `change` leaves them.
+pub(super) async fn give(remote: &Remote, change: impl Fn(&mut Orders) -> Result<()>) -> Result<Given> {
+    let directory = &remote.directory;
+    for _ in 0..ATTEMPTS {
+        let StoredPlan { plan, orders, version } = directory.read_plan().await?.ok_or_else(|| {
+            let (fleet, namespace) = (directory.fleet(), directory.namespace());
+            anyhow!("there is no fleet {fleet} in namespace {namespace}: check --fleet and --namespace")
+        })?;
+        let plan = plan.ok();
+        let deaf = plan.iter().flat_map(|plan| plan.members().values()).find(|member| !member.is_current());
+        ensure!(
+            deaf.is_none(),
+            "worker {:?} runs a release that takes no orders: upgrade or stop it",
+            deaf.map_or("", |it| &it.name)
+        );
+        let mut orders = orders.unwrap_or_default();
+        // Unlike a count, this passes the serial of any orders that were lost, which workers may still report.
+        orders.serial = version.parse().unwrap_or(0).max(orders.serial.saturating_add(1));
+        change(&mut orders)?;
+        match directory.write_parts(None, Some(&orders), Some(&version)).await {
+            Err(ClusterError::Conflict(_)) => {}
+            written => return Ok(written.map(|_| Given { orders, plan, at: Instant::now() })?),
+        }
+    }
+    bail!("the plan keeps changing: try again")
+}
+
+impl Given {
+    /// Returns once no worker acts on earlier orders: when the leader says so, or else when every timer has run out,
+    /// since a worker may write only for so long after reading them.
+    pub async fn followed(&self, remote: &mut Remote) {
+        let timers = self.plan.iter().flat_map(|plan| plan.members().values()).map(|member| member.timer);
+        let timer = timers.max().unwrap_or(Timers::default().permit());
+        let confirmed = async {
+            while !remote.status().await.is_ok_and(|status| {
+                let mut serials = status.workers.iter().map(|worker| worker.orders).chain([status.orders]);
+                serials.all(|serial| serial >= self.orders.serial)
+                    && status.shards.iter().all(|it| it.state != "Waiting")
+            }) {
+                sleep(POLL).await;
+            }
+        };
+        timeout_at(self.at + timer.mul_f64(1.1), confirmed).await.ok();
+    }
+}

@@ -1,0 +1,102 @@
+//! What the commands that change something print when they are done.
+
+use serde::Serialize;
+use shoal_api::v1;
+
+use crate::admin::{
+    output::{Row, Show, rows},
+    printable,
+};
+
+#[derive(Serialize)]
+pub struct Outcome {
+    message: String,
+    /// After a handback, who has the Lease now.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    holder: Option<String>,
+}
+
+impl Outcome {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), holder: None }
+    }
+
+    pub fn with_holder(self, lease: &str, holder: String) -> Self {
+        Self { message: format!("{}, and {holder} has Lease {lease}", self.message), holder: Some(holder) }
+    }
+}
+
+impl Show for Outcome {
+    fn show(&self, _wide: bool) -> String {
+        printable(&self.message)
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RebalanceView {
+    dry_run: bool,
+    moves: Vec<MoveView>,
+    workers: Vec<LoadView>,
+}
+
+#[derive(Serialize)]
+struct MoveView {
+    shard: String,
+    from: String,
+    to: String,
+    load: u64,
+    namespaces: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct LoadView {
+    name: String,
+    before: u64,
+    after: u64,
+}
+
+impl RebalanceView {
+    pub fn new(v1::Rebalancing { moves, workers }: v1::Rebalancing, dry_run: bool) -> Self {
+        let a_move = |v1::ShardStatus { shard, worker, moving_to, load, namespaces, .. }| MoveView {
+            shard,
+            from: worker,
+            to: moving_to,
+            load,
+            namespaces,
+        };
+        let a_load = |v1::LoadChange { name, before, after }| LoadView { name, before, after };
+        Self {
+            dry_run,
+            moves: moves.into_iter().map(a_move).collect(),
+            workers: workers.into_iter().map(a_load).collect(),
+        }
+    }
+}
+
+impl Show for RebalanceView {
+    fn show(&self, wide: bool) -> String {
+        let moves = if self.moves.is_empty() { "No move would help.".to_owned() } else { rows(&self.moves, wide) };
+        let note = if self.dry_run && !self.moves.is_empty() { "\n\nThis was a dry run." } else { "" };
+        format!("{moves}\n\n{}{note}", rows(&self.workers, wide))
+    }
+}
+
+impl Row for MoveView {
+    const COLUMNS: &[&str] = &["SHARD", "FROM", "TO", "LOAD", "NAMESPACES"];
+    const NARROW: usize = 5;
+
+    fn cells(&self) -> Vec<String> {
+        let Self { shard, from, to, load, namespaces } = self;
+        vec![shard.clone(), from.clone(), to.clone(), load.to_string(), namespaces.join(",")]
+    }
+}
+
+impl Row for LoadView {
+    const COLUMNS: &[&str] = &["WORKER", "LOAD-BEFORE", "LOAD-AFTER"];
+    const NARROW: usize = 3;
+
+    fn cells(&self) -> Vec<String> {
+        vec![self.name.clone(), self.before.to_string(), self.after.to_string()]
+    }
+}

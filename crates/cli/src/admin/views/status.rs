@@ -1,0 +1,164 @@
+//! `shoal status`.
+
+use serde::Serialize;
+use shoal_api::v1;
+
+use super::WorkerView;
+use crate::admin::output::{Show, rows, table};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct StatusView {
+    fleet: String,
+    leader: String,
+    version: String,
+    term: u64,
+    revision: u64,
+    settled: bool,
+    served: usize,
+    unserved: u32,
+    manager_leases: Vec<LeaseView>,
+    lease_order: String,
+    fence: String,
+    fence_reason: String,
+    paused: Vec<String>,
+    drained: Vec<String>,
+    split_namespaces: Vec<String>,
+    reshaping: Vec<ReshapingView>,
+    differences: Vec<DifferenceView>,
+    vacant_roles: Vec<VacancyView>,
+    workers: Vec<WorkerView>,
+}
+
+#[derive(Serialize)]
+struct LeaseView {
+    name: String,
+    holder: String,
+    held: bool,
+}
+
+#[derive(Serialize)]
+struct VacancyView {
+    role: String,
+    reason: String,
+}
+
+#[derive(Serialize)]
+struct ReshapingView {
+    namespace: String,
+    split: bool,
+    step: String,
+    mislabelled: u64,
+}
+
+#[derive(Serialize)]
+struct DifferenceView {
+    flag: String,
+    value: Option<String>,
+    workers: Vec<String>,
+}
+
+impl StatusView {
+    pub fn new(fleet: String, status: v1::FleetStatus) -> Self {
+        let lease = |v1::ManagerLease { name, holder, held }| LeaseView { name, holder, held };
+        let vacancy = |v1::VacantRole { role, reason }| VacancyView { role, reason };
+        let reshaping = |v1::Reshaping { namespace, split, step, mislabelled }| ReshapingView {
+            namespace,
+            split,
+            step,
+            mislabelled,
+        };
+        let difference = |v1::FlagDifference { flag, value, workers }| DifferenceView { flag, value, workers };
+        Self {
+            fleet,
+            leader: status.leader,
+            version: status.version,
+            term: status.term,
+            revision: status.revision,
+            settled: status.settled,
+            served: status.workers.iter().map(|worker| worker.serving as usize).sum(),
+            unserved: status.unserved,
+            manager_leases: status.manager_leases.into_iter().map(lease).collect(),
+            lease_order: status.lease_order,
+            // An earlier release has only the timer, and does not say so.
+            fence: if status.fence.is_empty() { "timer".into() } else { status.fence },
+            fence_reason: status.fence_reason,
+            paused: status.paused,
+            drained: status.drained,
+            split_namespaces: status.split_namespaces,
+            reshaping: status.reshaping.into_iter().map(reshaping).collect(),
+            differences: status.differences.into_iter().map(difference).collect(),
+            vacant_roles: status.vacant_roles.into_iter().map(vacancy).collect(),
+            workers: status.workers.into_iter().map(WorkerView::from).collect(),
+        }
+    }
+
+    fn summary(&self) -> &'static str {
+        if self.settled && self.paused.iter().any(|name| name == "*") {
+            "paused"
+        } else if self.settled {
+            "settled"
+        } else if self.workers.is_empty() {
+            "no workers"
+        } else if self.lease_order == "handback"
+            || (!self.manager_leases.is_empty() && self.manager_leases.iter().all(|lease| !lease.held))
+        {
+            "standing by"
+        } else {
+            "not settled"
+        }
+    }
+}
+
+impl Show for StatusView {
+    fn show(&self, wide: bool) -> String {
+        let mut facts = vec![
+            ("Fleet:", format!("{} ({})", self.fleet, self.summary())),
+            ("Leader:", format!("{} (term {})", self.leader, self.term)),
+            ("Shards:", format!("{} served, {} unserved", self.served, self.unserved)),
+        ];
+        facts.extend(self.manager_leases.iter().map(|LeaseView { name, holder, held }| match holder.as_str() {
+            _ if *held => ("Lease:", format!("{name} is held by the fleet")),
+            "" => ("Lease:", format!("{name} is not held yet")),
+            _ => ("Lease:", format!("{name} is held by {holder}")),
+        }));
+        match self.lease_order.as_str() {
+            "takeover" => facts.push(("Order:", "take over, also from a live manager".into())),
+            "handback" => facts.push(("Order:", "handed back; stand by until `shoal takeover`".into())),
+            "standby" => facts.push(("Order:", "take no Lease until `shoal takeover`".into())),
+            _ => {}
+        }
+        facts.push((
+            "Fence:",
+            match self.fence_reason.as_str() {
+                "" => self.fence.clone(),
+                reason => format!("{} ({reason})", self.fence),
+            },
+        ));
+        let lists = [("Paused:", &self.paused), ("Drained:", &self.drained), ("Split:", &self.split_namespaces)];
+        for (label, names) in lists.into_iter().filter(|(_, names)| !names.is_empty()) {
+            facts.push((label, if names.iter().any(|name| name == "*") { "all".into() } else { names.join(", ") }));
+        }
+        facts.extend(self.reshaping.iter().map(|ReshapingView { namespace, split, step, mislabelled }| {
+            (
+                if *split { "Splitting:" } else { "Merging:" },
+                format!("{namespace} ({step}, {mislabelled} labels to correct)"),
+            )
+        }));
+        for values in self.differences.chunk_by(|a, b| a.flag == b.flag) {
+            let said = |it: &DifferenceView| {
+                format!("{} on {}", it.value.as_deref().unwrap_or("not given"), it.workers.join(", "))
+            };
+            facts.push((
+                "Differs:",
+                format!("{} is {}", values[0].flag, values.iter().map(said).collect::<Vec<_>>().join("; ")),
+            ));
+        }
+        for alike in self.vacant_roles.chunk_by(|a, b| a.reason == b.reason) {
+            let roles: Vec<_> = alike.iter().map(|vacancy| vacancy.role.as_str()).collect();
+            facts.push(("Vacant:", format!("{}: {}", roles.join(", "), alike[0].reason)));
+        }
+        let facts = table(facts.into_iter().map(|(label, fact)| [label.to_owned(), fact]));
+        format!("{facts}\n\n{}", rows(&self.workers, wide))
+    }
+}

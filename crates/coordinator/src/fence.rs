@@ -1,0 +1,114 @@
+//! Keeps the admission fence as tight as the plan, and tells the leader once it is in force.
+//!
+//! Whatever goes wrong here only costs time: a shard that the fence does not free waits out the timer.
+
+use std::{convert::Infallible, time::Duration};
+
+use shoal_api::{ClusterError, FenceHandle};
+use shoal_sharding::Fence;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use crate::{Coordinator, metrics, term::Term};
+
+/// An API server takes up edited policies once a second.
+const PROBE_INTERVAL: Duration = Duration::from_millis(25);
+
+/// A coordinator that lacks the rights asks this many times less often, to spare the audit log.
+const CHECKS_PER_REFUSAL: u32 = 12;
+
+/// How a former owner is stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fencing {
+    /// By an admission policy, or where that cannot be had, by the timer.
+    Admission {
+        /// How long after an edit the API servers that were not asked are taken to enforce it.
+        margin: Duration,
+    },
+    /// By the timer alone.
+    Timer,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Trouble {
+    #[error(transparent)]
+    Cluster(#[from] ClusterError),
+    #[error("the API server does not enforce policy {0}: enable its ValidatingAdmissionPolicy admission plugin")]
+    Ignored(String),
+}
+
+pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
+    let policy = coordinator.directory.fence();
+    let Fencing::Admission { margin } = coordinator.fencing else {
+        publish(term, Some("the coordinator has --fence=timer".into()));
+        return std::future::pending().await;
+    };
+    let mut keeper = Keeper { policy, term, margin, enforced: None };
+    loop {
+        let turn = keeper.turn().await;
+        let pause = match &turn {
+            Ok(()) => term.timers.silence(),
+            Err(Trouble::Cluster(ClusterError::Conflict(_))) => PROBE_INTERVAL,
+            Err(Trouble::Cluster(ClusterError::Unavailable(..))) => term.timers.heartbeat(),
+            Err(_) => term.timers.silence() * CHECKS_PER_REFUSAL,
+        };
+        if pause > PROBE_INTERVAL {
+            publish(term, turn.err().map(|trouble| trouble.to_string()));
+        }
+        timeout(pause, term.epoch_ended.notified()).await.ok();
+    }
+}
+
+fn publish(term: &Term, lack: Option<String>) {
+    let mut state = term.state();
+    match &lack {
+        _ if lack == state.fence_lack => {}
+        Some(cause) => tracing::warn!(?cause, "no admission fence: a failed worker's shards will wait out the timer"),
+        None => tracing::info!("the admission fence is in force"),
+    }
+    metrics::FENCE.set(lack.is_none().into());
+    state.fence_lack = lack;
+}
+
+struct Keeper<'a> {
+    policy: FenceHandle<'a>,
+    term: &'a Term,
+    margin: Duration,
+    /// What was last confirmed, unless the policy has been written since.
+    enforced: Option<Fence>,
+}
+
+impl Keeper<'_> {
+    async fn turn(&mut self) -> Result<(), Trouble> {
+        let stored = self.policy.read().await?;
+        let needed = {
+            let mut state = self.term.state();
+            state.leader.fence_stored(&stored.fence);
+            state.leader.plan().fence()
+        };
+        // A join changes nothing that the policy admits, and an edit for it could only delay the next.
+        let fence = if stored.fence.covers(&needed) { stored.fence.clone() } else { stored.fence.tightened(&needed) };
+        let enforced = self.enforced.take();
+        if self.policy.write(&stored, &fence).await? {
+            metrics::FENCE_WRITES.inc();
+            self.confirm(&fence).await?;
+        } else if enforced.as_ref() != Some(&fence) {
+            self.confirm(&fence).await?;
+        }
+        self.term.state().leader.fence_enforced(&fence);
+        self.term.news.notify_one();
+        self.enforced = Some(fence);
+        Ok(())
+    }
+
+    async fn confirm(&self, fence: &Fence) -> Result<(), Trouble> {
+        let written = Instant::now();
+        while !self.policy.is_enforced(fence).await? {
+            if written.elapsed() > self.term.timers.permit() {
+                return Err(Trouble::Ignored(self.policy.name()));
+            }
+            sleep(PROBE_INTERVAL.max(written.elapsed() / 20)).await;
+        }
+        sleep_until(written + self.margin).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,197 @@
+//! When the fleet takes the manager Lease, and when it lets go.
+//!
+//! Workers act only while the Lease bears the fleet's plain identity. Two other names mark the times between managers,
+//! in which nobody may begin: one while a displaced holder winds down, and one while the fleet itself does.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{LeaseObserver, LeaseOrder, LeaseRecord, Timers, Vacancy};
+
+const CLAIMING: &str = " (taking over)";
+const LEAVING: &str = " (letting go)";
+
+/// A wait doubles at most this often: from 15 s to 16 minutes, for a takeover.
+const MOST_DOUBLINGS: u32 = 6;
+
+/// Serving everything for this many times the patience, ten minutes by default, wipes the slate.
+const PATIENCES_TO_RECOVER: u32 = 10;
+
+/// What the fleet remembers of its troubles. It is stored with the Lease, so a crash loop cannot forget it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Memo {
+    /// The takeover that `claims` counts for.
+    takeover: u64,
+    /// How often the Lease was taken on that order.
+    claims: u32,
+    /// How long shards have been unserved, less how long they have been served since.
+    unserved_ms: u64,
+    /// How often in a row the fleet let go, and no other manager came.
+    unheeded: u32,
+}
+
+/// A manager Lease as it was read or written.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Sighting {
+    /// What it says.
+    pub record: LeaseRecord,
+    /// How often its holder has changed.
+    pub transitions: i32,
+    /// What the fleet last noted on it.
+    pub memo: Memo,
+}
+
+/// All that bears on the Lease, beside the Lease itself.
+#[derive(Clone, Copy, Debug)]
+pub struct Situation {
+    /// The administrator's last word.
+    pub order: Option<LeaseOrder>,
+    /// Without an order, leave even a free Lease alone.
+    pub standby: bool,
+    /// The timers of the workers that need the Lease.
+    pub timers: Timers,
+    /// No shard is unserved.
+    pub all_served: bool,
+}
+
+/// A write of the Lease, to be made only if it is still as it was seen.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hold {
+    /// The name to hold it under.
+    pub holder: String,
+    /// How long others must wait.
+    pub duration: Duration,
+    /// What to note on it.
+    pub memo: Memo,
+}
+
+/// Decides each write of one manager Lease. It lives only while a synced worker needs that Lease.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Custodian {
+    identity: String,
+    observer: LeaseObserver,
+    /// The Lease's count of transitions, and when that was first seen.
+    spell: Option<(i32, Instant)>,
+    last_turn: Option<Instant>,
+    well_since: Option<Instant>,
+    due: Option<Instant>,
+}
+
+impl Custodian {
+    /// For the fleet that holds the Lease as `identity`.
+    pub fn new(identity: String) -> Self {
+        Self { identity, observer: LeaseObserver::default(), spell: None, last_turn: None, well_since: None, due: None }
+    }
+
+    /// Whether `holder` is one of the names of the fleet called `identity`.
+    pub fn is_fleet(identity: &str, holder: &str) -> bool {
+        holder.strip_prefix(identity).is_some_and(|rest| ["", CLAIMING, LEAVING].contains(&rest))
+    }
+
+    /// Takes in the Lease, as read or as written, by `now`. Returns since when it has had its present holder.
+    pub fn note(&mut self, seen: &Sighting, now: Instant) -> Instant {
+        self.spell.take_if(|(transitions, _)| *transitions != seen.transitions);
+        self.spell.get_or_insert((seen.transitions, now)).1
+    }
+
+    /// When time alone will change what [`Custodian::turn`] last said, if that is sooner than usual.
+    pub fn due(&self) -> Option<Instant> {
+        self.due
+    }
+
+    /// What to write, if anything, given a Lease that was known by `now`.
+    pub fn turn(&mut self, seen: Option<&Sighting>, situation: Situation, now: Instant) -> Option<Hold> {
+        let Situation { order, timers, .. } = situation;
+        let since = seen.map_or(now, |seen| self.note(seen, now));
+        let elapsed = self.last_turn.replace(now).map_or(Duration::ZERO, |last| now - last);
+        let mut record = seen.map(|seen| seen.record.clone());
+        let own_name = seen.and_then(|seen| seen.record.holder.strip_prefix(&self.identity));
+        let mut memo = seen.map(|seen| seen.memo).unwrap_or_default();
+        let ordered = matches!(order, Some(LeaseOrder::Takeover(_)));
+        if let Some(LeaseOrder::Takeover(takeover)) = order
+            && takeover != memo.takeover
+        {
+            memo = Memo { takeover, ..Memo::default() };
+        }
+        if let Some(record) = record.as_mut().filter(|_| own_name == Some(LEAVING)) {
+            // Stock may begin after one duration, and gets another in which to do so.
+            record.duration *= 2;
+        }
+        let theirs = record.as_ref().map_or(Duration::ZERO, |record| record.duration);
+        let vacancy = self.observer.observe(&self.identity, record.as_ref(), now);
+        self.due = None;
+        if vacancy != Vacancy::Ours {
+            self.well_since = None;
+        }
+
+        let (suffix, duration, memo) = match vacancy {
+            _ if order == Some(LeaseOrder::Handback) => return None,
+            // A long gap was an outage of the API server, or of this process, in which stock would have done no better.
+            Vacancy::Ours => return Some(self.keep(memo, situation, elapsed.min(timers.period() * 2), now)),
+            _ if ordered && own_name == Some(CLAIMING) => match self.wait(since + theirs + timers.period(), now) {
+                Some(()) => ("", timers.lease(), memo),
+                None => (CLAIMING, theirs, memo),
+            },
+            Vacancy::Free if situation.standby && !ordered => return None,
+            Vacancy::Free => {
+                let unheeded = if own_name == Some(LEAVING) { memo.unheeded.saturating_add(1) } else { 0 };
+                ("", timers.lease(), Memo { unheeded, unserved_ms: 0, ..memo })
+            }
+            Vacancy::Taken { until } => {
+                self.due = Some(until);
+                (ordered && own_name != Some(LEAVING)).then_some(())?;
+                let back_off =
+                    memo.claims.checked_sub(1).map_or(Duration::ZERO, |times| doubled(timers.lease(), times));
+                self.wait(since + back_off, now)?;
+                let memo = Memo { claims: memo.claims.saturating_add(1), takeover: memo.takeover, ..Memo::default() };
+                (CLAIMING, theirs.max(timers.lease()), memo)
+            }
+        };
+        Some(self.hold(suffix, duration, memo))
+    }
+
+    /// Renews, or lets go if shards have been unserved for too long.
+    fn keep(
+        &mut self,
+        mut memo: Memo,
+        Situation { timers, all_served, .. }: Situation,
+        elapsed: Duration,
+        now: Instant,
+    ) -> Hold {
+        let elapsed = elapsed.as_millis() as u64;
+        memo.claims = memo.claims.max(1);
+        if all_served {
+            memo.unserved_ms = memo.unserved_ms.saturating_sub(elapsed);
+            if now >= *self.well_since.get_or_insert(now) + timers.patience() * PATIENCES_TO_RECOVER {
+                (memo.claims, memo.unheeded) = (1, 0);
+            }
+        } else {
+            memo.unserved_ms = memo.unserved_ms.saturating_add(elapsed);
+            self.well_since = None;
+        }
+        // Where no other manager ever comes, letting go only stops the shards that are served.
+        let gives_up = Duration::from_millis(memo.unserved_ms) >= doubled(timers.patience(), memo.unheeded);
+        self.hold(if gives_up { LEAVING } else { "" }, timers.lease(), memo)
+    }
+
+    fn hold(&self, suffix: &str, duration: Duration, memo: Memo) -> Hold {
+        Hold { holder: format!("{}{suffix}", self.identity), duration, memo }
+    }
+
+    /// `Some` once `time` has come.
+    fn wait(&mut self, time: Instant, now: Instant) -> Option<()> {
+        if now < time {
+            self.due = Some(self.due.map_or(time, |due| due.min(time)));
+        }
+        (now >= time).then_some(())
+    }
+}
+
+fn doubled(wait: Duration, times: u32) -> Duration {
+    wait * (1 << times.min(MOST_DOUBLINGS))
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,111 @@
+use super::*;
+
+/// A Lease, a custodian that takes a turn each second, and perhaps a stock manager.
+struct Scene {
+    custodian: Custodian,
+    situation: Situation,
+    lease: Sighting,
+    stock: Option<LeaseObserver>,
+    now: Instant,
+}
+
+impl Scene {
+    fn new(order: Option<LeaseOrder>, stock: bool) -> Self {
+        let situation = Situation { order, standby: false, timers: Timers::default(), all_served: true };
+        let (lease, stock) = (Sighting::default(), stock.then(LeaseObserver::default));
+        Self { custodian: Custodian::new("fleet".into()), situation, lease, stock, now: Instant::now() }
+    }
+
+    fn write(&mut self, holder: String, duration: Duration) {
+        self.lease.transitions += i32::from(holder != self.lease.record.holder);
+        self.lease.record = LeaseRecord { holder, renewal: self.lease.record.renewal + 1, duration };
+    }
+
+    fn step(&mut self, fleet_lives: bool) {
+        self.now += Duration::from_secs(1);
+        let vacancy = self.stock.as_mut().map(|stock| stock.observe("stock", Some(&self.lease.record), self.now));
+        if matches!(vacancy, Some(Vacancy::Ours | Vacancy::Free)) {
+            self.write("stock".into(), Timers::default().lease());
+        }
+        if !fleet_lives {
+            self.custodian = Custodian::new("fleet".into());
+        } else if let Some(hold) = self.custodian.turn(Some(&self.lease), self.situation, self.now) {
+            self.write(hold.holder, hold.duration);
+            self.lease.memo = hold.memo;
+            self.custodian.note(&self.lease, self.now);
+        }
+    }
+
+    /// The seconds until `holder` has the Lease, if that is within an hour.
+    fn until(&mut self, holder: &str, fleet_lives: bool) -> Option<u32> {
+        (1..3600).find(|_| {
+            self.step(fleet_lives);
+            self.lease.record.holder == holder
+        })
+    }
+}
+
+#[test]
+fn only_a_takeover_displaces_stock_and_nobody_acts_until_it_has_stopped() {
+    let mut scene = Scene::new(None, true);
+    assert_eq!(scene.until("fleet", true), None);
+    scene.situation.order = Some(LeaseOrder::Takeover(1));
+    assert_eq!(scene.until("fleet (taking over)", true), Some(1));
+    assert_eq!(scene.until("fleet", true), Some(15 + 2));
+    assert_eq!(scene.until("stock", true), None);
+    scene.situation.order = Some(LeaseOrder::Handback);
+    assert_eq!(scene.until("stock", true), Some(16));
+}
+
+#[test]
+fn a_new_leader_begins_the_wait_again() {
+    let mut scene = Scene::new(Some(LeaseOrder::Takeover(1)), true);
+    (0..10).for_each(|_| scene.step(true));
+    scene.step(false);
+    assert_eq!(scene.until("fleet", true), Some(1 + 15 + 2));
+}
+
+#[test]
+fn a_standby_fleet_leaves_even_a_free_lease_alone_but_keeps_one_that_it_has() {
+    let mut scene = Scene::new(None, false);
+    scene.situation.standby = true;
+    assert_eq!(scene.until("fleet", true), None);
+    scene.write("fleet".into(), Timers::default().lease());
+    assert!(scene.custodian.turn(Some(&scene.lease), scene.situation, scene.now).is_some());
+}
+
+#[test]
+fn each_takeover_after_a_death_waits_twice_as_long_until_the_fleet_has_been_well() {
+    let mut scene = Scene::new(Some(LeaseOrder::Takeover(1)), true);
+    let die_and_return = |scene: &mut Scene| {
+        scene.until("fleet", true).unwrap();
+        scene.until("stock", false).unwrap();
+        scene.until("fleet (taking over)", true).unwrap() - 1
+    };
+    assert_eq!([(); 3].map(|()| die_and_return(&mut scene)), [15, 30, 60]);
+    (0..700).for_each(|_| scene.step(true));
+    assert_eq!(die_and_return(&mut scene), 15);
+}
+
+#[test]
+fn a_crash_loop_ends_in_the_lifeboat() {
+    let mut scene = Scene::new(Some(LeaseOrder::Takeover(1)), true);
+    scene.until("fleet", true).unwrap();
+    scene.situation.all_served = false;
+    let rescued = (0..120).any(|second| {
+        scene.step(second % 8 != 0);
+        scene.lease.record.holder == "stock"
+    });
+    assert!(rescued);
+}
+
+#[test]
+fn with_no_lifeboat_the_fleet_lets_go_ever_more_rarely() {
+    let mut scene = Scene::new(None, false);
+    scene.situation.all_served = false;
+    let spells = [(); 3].map(|()| {
+        scene.until("fleet", true).unwrap();
+        scene.until("fleet (letting go)", true).unwrap()
+    });
+    assert_eq!(spells, [60, 120, 240]);
+}

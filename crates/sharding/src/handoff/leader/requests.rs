@@ -1,0 +1,107 @@
+//! What an administrator may ask of a leader.
+
+use std::time::Instant;
+
+use super::Leader;
+use crate::{Namespaces, Plan, Wish};
+
+/// A change to the plan. Each is safe to repeat.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Request {
+    /// Give this worker only what no other can serve, even after it restarts.
+    Drain(String),
+    /// Give it its share again.
+    Undrain(String),
+    /// Spread this namespace over all slots.
+    Split(String),
+    /// Bring it back to its home slot. [`Namespaces::ALL`] ends sharding by object.
+    Merge(String),
+    /// It no longer exists.
+    Forget(String),
+    /// Relieve overloaded workers now.
+    Rebalance,
+}
+
+/// Why a request changes nothing.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Refusal {
+    #[error("there is no worker named {0:?}: see `shoal workers`")]
+    NoSuchWorker(String),
+    #[error("no other worker could take the shards of {0:?}: start or undrain one first")]
+    LastWorker(String),
+    #[error("namespace {0:?} is not split")]
+    NotSplit(String),
+    #[error("every namespace is split, as the fleet shards by object: `shoal merge --all` ends that")]
+    AllSplit,
+    #[error("the fleet does not shard by object")]
+    NotAllSplit,
+    #[error("the leading coordinator has --shard-by=object: restart the coordinators without it")]
+    ShardsByObject,
+    #[error("worker {0:?} runs a release that cannot follow a split or a merge: upgrade it first")]
+    OldWorker(String),
+}
+
+impl Leader {
+    /// Has the next plan carry out `request`.
+    pub fn request(&mut self, request: Request, now: Instant) -> Result<(), Refusal> {
+        // Two requests may each be harmless, and together drain every worker.
+        let mut plan = self.plan.clone();
+        self.requests.iter().for_each(|earlier| self.carry_out(earlier, &mut plan));
+        let wanted = plan.shape().wanted();
+        let is_member = |name: &str| plan.members().values().any(|member| member.name == name);
+        let old_worker = plan.members().values().find(|member| !member.is_current());
+        match &request {
+            Request::Drain(name) | Request::Undrain(name) if plan.drained().contains(name) => {}
+            Request::Drain(name) | Request::Undrain(name) if !is_member(name) => {
+                return Err(Refusal::NoSuchWorker(name.clone()));
+            }
+            Request::Drain(name) => {
+                let mut others =
+                    self.fit(&plan, now).map(|(_, peer)| &peer.profile.name).filter(|other| *other != name);
+                if others.all(|other| plan.drained().contains(other)) {
+                    return Err(Refusal::LastWorker(name.clone()));
+                }
+            }
+            Request::Merge(name) if name == Namespaces::ALL && self.policy.by_object => {
+                return Err(Refusal::ShardsByObject);
+            }
+            Request::Merge(name) if name == Namespaces::ALL && !wanted.split().is_all() => {
+                return Err(Refusal::NotAllSplit);
+            }
+            Request::Split(name) | Request::Merge(name) if name != Namespaces::ALL && wanted.split().is_all() => {
+                return Err(Refusal::AllSplit);
+            }
+            Request::Merge(name) if !wanted.is_split(name) && !plan.layout().is_split(name) => {
+                return Err(Refusal::NotSplit(name.clone()));
+            }
+            Request::Split(_) | Request::Merge(_) => {
+                old_worker.map_or(Ok(()), |member| Err(Refusal::OldWorker(member.name.clone())))?;
+            }
+            Request::Undrain(_) | Request::Forget(_) | Request::Rebalance => {}
+        }
+        self.requests.push(request);
+        Ok(())
+    }
+
+    /// Whether the stored plan has yet to show a request.
+    pub fn has_requests(&self) -> bool {
+        !self.requests.is_empty()
+    }
+
+    pub(super) fn carry_out(&self, request: &Request, plan: &mut Plan) {
+        match request {
+            Request::Drain(name) => plan.set_drained(name, true),
+            Request::Undrain(name) => plan.set_drained(name, false),
+            Request::Split(name) => plan.shape_mut().wish(name, Some(Wish::Split)),
+            Request::Merge(name) => {
+                let would_split_again = name != Namespaces::ALL
+                    && (self.policy.split_above.is_some()
+                        || matches!(plan.shape().wishes().get(name), Some(Wish::Above(_))));
+                plan.shape_mut().wish(name, would_split_again.then_some(Wish::Whole));
+            }
+            Request::Forget(name) => plan.shape_mut().wish(name, None),
+            Request::Rebalance => {}
+        }
+    }
+}
