@@ -61,7 +61,12 @@ async fn locate_follows_owners_in_a_split_namespace(t: Context) -> Result<()> {
     let family = layout.workload_slot(Class::Workload, t.namespace(), "web");
     for target in ["deployment/web", "rs/web-5d4f8c7b9", "pod/one"] {
         let location = rig.json(&format!("locate {target} --in {}", t.namespace())).await?;
-        ensure!(location["slot"] == family.0 && location["split"] == true, "{target}: {location}");
+        ensure!(
+            location["slot"] == family.0
+                && location["split"] == true
+                && location["reason"].to_string().contains("/web"),
+            "{target}: {location}"
+        );
     }
     rig.finish()
 }

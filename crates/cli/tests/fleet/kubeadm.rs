@@ -78,6 +78,7 @@ async fn works(t: &Context, address: std::net::SocketAddr) -> Result<()> {
     probe.wait_for(address, "/readyz", 200).await?;
     probe.wait_for(address, "/metrics", 403).await?;
 
+    t.wait_for("validatingadmissionpolicybindings", "shoal-fence", |_| true).await?;
     t.create(fixtures::deployment("web", 2)).await?;
     t.wait_rolled_out("web").await?;
     t.wait_for("deployment", "web", |it| it["metadata"]["labels"]["shoal.dev/slot"].is_string()).await?;

@@ -25,7 +25,7 @@ pub fn slot_label(object: &Value) -> Option<&str> {
     object["metadata"]["labels"][SLOT_LABEL].as_str()
 }
 
-fn labelled(value: Value) -> Value {
+pub fn labelled(value: Value) -> Value {
     json!({"metadata": {"labels": {SLOT_LABEL: value}}})
 }
 

@@ -8,13 +8,18 @@ mod bad_input;
 mod batch;
 mod coordinators;
 mod demo;
+mod fence;
 mod garbage;
 mod keys;
 mod kubeadm;
+mod label_faults;
 mod labels;
 mod membership;
+mod moves;
 mod nodes;
+mod orders;
 mod plan;
+mod reshaping;
 mod rig;
 mod secure_port;
 mod security;
@@ -35,13 +40,18 @@ fn main() -> std::process::ExitCode {
         batch::tests(),
         coordinators::tests(),
         demo::tests(),
+        fence::tests(),
         garbage::tests(),
+        label_faults::tests(),
         labels::tests(),
         kubeadm::tests(),
         keys::tests(),
         membership::tests(),
+        moves::tests(),
         nodes::tests(),
+        orders::tests(),
         plan::tests(),
+        reshaping::tests(),
         secure_port::tests(),
         security::tests(),
         sets::tests(),

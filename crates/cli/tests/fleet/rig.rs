@@ -143,6 +143,13 @@ impl Rig {
         Ok(serde_json::from_str(&self.cli().run(&format!("{line} -o json")).await?)?)
     }
 
+    /// Runs an admin command that must fail, and say `cause`.
+    pub async fn expect_refusal(&self, line: &str, cause: &str) -> Result<()> {
+        let output = self.cli().output(&line.split(' ').collect::<Vec<_>>()).await?;
+        ensure!(!output.status.success() && output.stderr.contains(cause), "`shoal {line}` said {output:?}");
+        Ok(())
+    }
+
     /// The stored plan.
     pub async fn plan(&self) -> Result<Plan> {
         Ok(self.directory.read_plan().await?.context("there is no plan")?.plan?)

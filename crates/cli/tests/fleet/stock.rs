@@ -1,21 +1,124 @@
 //! Beside the real kube-controller-manager: the two never act together.
 
-use shoal_testbed::{Stock, StockOptions, harness::prelude::*};
+use shoal_testbed::{
+    Fault, FleetOptions, Identity, MemberSpec, Proxy, Requests, Stock, StockOptions, harness::prelude::*,
+};
 
-use crate::rig::{Rig, TIMER, TIMER_FLAGS, expect_repair, options};
+use crate::rig::{Rig, TIMER, TIMER_FLAGS, expect_repair, options, wait_metric};
 
 pub fn tests() -> Vec<Test> {
     tests![
         #[alone]
-        the_fleet_stands_by_while_stock_lives_and_stock_resumes_when_the_fleet_dies
+        the_fleet_stands_by_while_stock_lives_and_stock_resumes_when_the_fleet_dies,
+        #[alone]
+        takeover_lifeboat_and_handback_never_overlap_with_stock,
+        #[alone]
+        a_fleet_that_cannot_serve_lets_go,
     ]
 }
 
+/// A fleet under stock's own Lease.
+fn beside_stock(t: &Context, workers: usize) -> FleetOptions {
+    FleetOptions { worker_args: TIMER_FLAGS.map(String::from).into(), ..options(t, 1, workers) }
+}
+
+fn stock_called(t: &Context, name: &str) -> StockOptions {
+    StockOptions { name: t.unique(name), args: TIMER_FLAGS.map(String::from).into(), ..StockOptions::default() }
+}
+
+async fn wait_leading(stock: &Stock) -> Result<()> {
+    eventually("stock leads", || async { stock.has_led().then_some(()).context("it does not") }).await
+}
+
+async fn takeover_lifeboat_and_handback_never_overlap_with_stock(t: Context) -> Result<()> {
+    let mut options = beside_stock(&t, 2);
+    options.coordinator_args.push("--standby".into());
+    let (rig, mark) = (Rig::spawn(&t, options).await?, t.cluster().audit()?.mark()?);
+    let standing_by = || async {
+        let status = rig.json("status").await?;
+        ensure!([0, 1].map(|worker| &status["workers"][worker]["state"]) == ["Standby"; 2], "{status}");
+        Ok(())
+    };
+    eventually("the fleet stands by", standing_by).await?;
+    consistently(TIMER * 2, "it stays out though no stock runs", standing_by).await?;
+
+    let leader = Stock::start(t.cluster(), stock_called(&t, "leader")).await?;
+    let lifeboat = Stock::spawn(t.cluster(), stock_called(&t, "lifeboat"))?;
+    t.create(fixtures::deployment("web", 2)).await?;
+    t.wait_rolled_out("web").await?;
+    let pods = t.list("pods", "").await?;
+
+    // Gives whoever acts something to do all the time.
+    let churn = async {
+        t.create(fixtures::replica_set("churn", 0)).await?;
+        for replicas in [1, 0].into_iter().cycle() {
+            t.patch("replicaset", "churn", json!({"spec": {"replicas": replicas}})).await?;
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+        anyhow::Ok(())
+    };
+    let story = async {
+        rig.expect_refusal("takeover", "--cluster-signing-cert-file").await?;
+        rig.cli().run("takeover --force").await?;
+        ensure!(rig.status().await?.settled && !leader.process().is_running() && !lifeboat.has_led());
+        expect_repair(&t).await?;
+
+        for member in rig.members() {
+            rig.kill(member.name()).await?;
+        }
+        wait_leading(&lifeboat).await?;
+        expect_repair(&t).await?;
+        let successor = Stock::spawn(t.cluster(), stock_called(&t, "successor"))?;
+        for member in rig.members() {
+            rig.restart(member.name()).await?;
+        }
+        rig.wait_all_serving().await?;
+        expect_repair(&t).await?;
+
+        rig.kill("coordinator-0").await?;
+        ensure!(rig.json("handback").await?["holder"].is_string());
+        wait_leading(&successor).await?;
+        expect_repair(&t).await?;
+        rig.restart("coordinator-0").await?;
+        eventually("the fleet stands by", standing_by).await
+    };
+    tokio::select! {
+        result = churn => result?,
+        result = story => result?,
+    }
+
+    let writes = t
+        .cluster()
+        .audit()?
+        .events_since(mark, |event| event.is_write() && event.is_from_manager() && event.namespace == t.namespace());
+    let mut writes: Vec<_> = writes?.into_iter().filter(|write| !write.user.contains("coordinator")).collect();
+    writes.sort_by_key(|write| write.received);
+    let mut spells: Vec<bool> = writes.iter().map(|write| write.user.contains("worker-")).collect();
+    spells.dedup();
+    ensure!(spells == [false, true, false, true, false], "the fleet wrote in these spells: {spells:?}");
+    let survivors = t.list("pods", "app=web").await?;
+    ensure!(survivors.iter().map(Json::uid).eq(pods.iter().map(Json::uid)), "a pod was replaced");
+    rig.finish()
+}
+
+async fn a_fleet_that_cannot_serve_lets_go(t: Context) -> Result<()> {
+    let proxy = Proxy::start(t.cluster(), &Identity::member("broken")).await?;
+    let _broken = proxy.inject(Requests::to("list", "pods"), Fault::Status(500));
+    let rig = Rig::spawn(&t, beside_stock(&t, 0)).await?;
+    let leader = rig.member("coordinator-0")?;
+    rig.add(MemberSpec { kubeconfig: Some(proxy.kubeconfig().into()), ..MemberSpec::worker("broken") })?;
+    wait_metric(&leader, "shoal_manager_lease_held", 1.0).await?;
+    let lifeboat = Stock::spawn(t.cluster(), stock_called(&t, "lifeboat"))?;
+    wait_leading(&lifeboat).await?;
+    ensure!(leader.process().log().contains("unserved for too long"));
+    expect_repair(&t).await?;
+    rig.finish()
+}
+
 async fn the_fleet_stands_by_while_stock_lives_and_stock_resumes_when_the_fleet_dies(t: Context) -> Result<()> {
-    let timers = TIMER_FLAGS.map(String::from).to_vec();
-    let stock_options = StockOptions { args: timers.clone(), ..StockOptions::default() };
+    let stock_options = stock_called(&t, "stock");
     let stock = Stock::start(t.cluster(), stock_options.clone()).await?;
-    let rig = Rig::spawn(&t, shoal_testbed::FleetOptions { worker_args: timers, ..options(&t, 1, 2) }).await?;
+    let rig = Rig::spawn(&t, beside_stock(&t, 2)).await?;
     let standing_by = || async {
         let status = rig.json("status").await?;
         let states = [0, 1].map(|worker| &status["workers"][worker]["state"]);

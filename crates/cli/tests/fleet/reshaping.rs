@@ -1,0 +1,141 @@
+//! Splitting and merging on a live cluster.
+
+use std::collections::BTreeSet;
+
+use futures::future::try_join_all;
+use shoal_sharding::{Class, Namespaces};
+use shoal_testbed::{MemberSpec, Objects, harness::prelude::*};
+
+use crate::{
+    labels::slot_label,
+    rig::{Rig, idle_options, options},
+};
+
+pub fn tests() -> Vec<Test> {
+    tests![
+        a_needless_split_or_merge_says_so_and_a_deleted_namespace_leaves_no_trace,
+        sharding_by_object_outlasts_a_coordinator_that_lacks_the_flag,
+        #[alone]
+        a_namespace_is_split_and_merged_in_mid_rollout_while_processes_crash,
+        #[alone]
+        a_namespace_that_grows_is_split,
+    ]
+}
+
+const DEPLOYMENTS: usize = 8;
+const REPLICAS: usize = 2;
+
+fn names() -> impl Iterator<Item = String> {
+    (0..DEPLOYMENTS).map(|index| format!("web{index}"))
+}
+
+async fn wait_shape(rig: &Rig, split: &[&str]) -> Result<()> {
+    eventually(&format!("just {split:?} are split, and that is done"), || async {
+        let status = rig.json("status").await?;
+        ensure!(status["splitNamespaces"] == json!(split) && status["reshaping"] == json!([]), "{status}");
+        Ok(())
+    })
+    .await
+}
+
+async fn deploy(namespace: &Objects) -> Result<()> {
+    try_join_all(names().map(|name| namespace.create(fixtures::deployment(&name, REPLICAS as u32)))).await?;
+    rolled_out(namespace).await
+}
+
+async fn rolled_out(namespace: &Objects) -> Result<()> {
+    for name in names() {
+        namespace.wait_rolled_out(&name).await?;
+    }
+    namespace.wait_count("pods", "", DEPLOYMENTS * REPLICAS).await.map(drop)
+}
+
+async fn a_needless_split_or_merge_says_so_and_a_deleted_namespace_leaves_no_trace(t: Context) -> Result<()> {
+    let rig = Rig::start(&t, idle_options(&t, 1, 2)).await?;
+    let before = rig.plan().await?;
+    rig.expect_refusal("split nowhere", "\"nowhere\" does not exist").await?;
+    rig.expect_refusal("merge default", "\"default\" is not split").await?;
+    rig.expect_refusal("merge --all", "does not shard by object").await?;
+    ensure!(rig.plan().await? == before);
+
+    let doomed = t.unique("doomed");
+    t.create(fixtures::namespace(&doomed)).await?;
+    rig.cli().run(&format!("split {doomed} --no-wait")).await?;
+    t.delete("namespace", &doomed).await?;
+    // No controller runs here to finalize it.
+    let finalized = serde_json::to_vec(&fixtures::namespace(&doomed).with(json!({"spec": {"finalizers": []}})))?;
+    t.client()
+        .request_text(http::Request::put(format!("/api/v1/namespaces/{doomed}/finalize")).body(finalized)?)
+        .await?;
+    t.wait_for("configmap", "shoal-plan", |stored| !stored["data"].to_string().contains(&doomed)).await?;
+    rig.finish()
+}
+
+async fn sharding_by_object_outlasts_a_coordinator_that_lacks_the_flag(t: Context) -> Result<()> {
+    let rig = Rig::start(&t, idle_options(&t, 1, 2)).await?;
+    rig.add(MemberSpec { args: vec!["--shard-by=object".into()], ..MemberSpec::coordinator("by-object") })?;
+    rig.terminate("coordinator-0").await?;
+    wait_shape(&rig, &[Namespaces::ALL]).await?;
+    rig.expect_refusal("merge --all", "--shard-by=object").await?;
+    rig.expect_refusal("merge default", "every namespace is split").await?;
+
+    rig.terminate("by-object").await?;
+    rig.restart("coordinator-0").await?;
+    rig.wait_all_serving().await?;
+    ensure!(rig.plan().await?.layout().split().is_all());
+    rig.cli().run("merge --all").await?;
+    wait_shape(&rig, &[]).await?;
+    rig.finish()
+}
+
+async fn a_namespace_is_split_and_merged_in_mid_rollout_while_processes_crash(t: Context) -> Result<()> {
+    let rig = Rig::start(&t, options(&t, 2, 3)).await?;
+    deploy(&t).await?;
+    let rounds = [("split", None), ("merge", None), ("split", Some(true)), ("merge", Some(false))];
+    for (round, (command, crash_the_leader)) in rounds.into_iter().enumerate() {
+        let change = json!({"spec": {"template": {"metadata": {"annotations": {"round": round.to_string(), BEHAVIOR_ANNOTATION: "ready-after:1s"}}}}});
+        for name in names() {
+            t.patch("deployment", &name, change.clone()).await?;
+        }
+        let wait = if crash_the_leader.is_some() { "--no-wait" } else { "" };
+        rig.cli().run(&format!("{command} {} {wait}", t.namespace())).await?;
+        if let Some(leader) = crash_the_leader {
+            let victim =
+                if leader { rig.leader().await?.name().to_owned() } else { rig.locate(t.namespace()).await?.worker };
+            rig.kill(&victim).await?;
+            rig.restart(&victim).await?;
+        }
+        wait_shape(&rig, &[t.namespace()][..usize::from(command == "split")]).await?;
+        rolled_out(&t).await?;
+
+        let plan = rig.plan().await?;
+        for name in names() {
+            let slot = plan.layout().workload_slot(Class::Workload, t.namespace(), &name).to_string();
+            let pods = t.list("pods", &format!("app={name}")).await?;
+            ensure!(pods.iter().all(|pod| slot_label(pod).is_none_or(|label| label == slot)), "{name} after {command}");
+        }
+        let created = t.count_writes("create", "pods")?;
+        ensure!(created == DEPLOYMENTS * REPLICAS * (round + 2), "{created} pods were made by round {round}");
+        rig.wait_all_serving().await?;
+    }
+    rig.finish()
+}
+
+async fn a_namespace_that_grows_is_split(t: Context) -> Result<()> {
+    let mut options = options(&t, 1, 2);
+    options.coordinator_args.push(format!("--split-above={}", DEPLOYMENTS * REPLICAS - 1));
+    let rig = Rig::start(&t, options).await?;
+    deploy(&t).await?;
+    eventually("it is split", || async {
+        let plan = rig.plan().await?;
+        ensure!(plan.layout().is_split(t.namespace()) && plan.shape().relabelling().is_empty());
+        Ok(())
+    })
+    .await?;
+    let pods = t.list("pods", "").await?;
+    ensure!(pods.iter().filter_map(slot_label).collect::<BTreeSet<_>>().len() > DEPLOYMENTS / 2);
+    let why = rig.json(&format!("locate pod/{} --in {}", pods[0].name(), t.namespace())).await?["reason"].to_string();
+    ensure!(why.contains("follows its controller web0-") && why.contains(&format!("{}/web0", t.namespace())), "{why}");
+    ensure!(t.count_writes("create", "pods")? == DEPLOYMENTS * REPLICAS);
+    rig.finish()
+}
