@@ -48,11 +48,7 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    // Whatever can be found wrong now must not come to light after minutes of measuring.
-    if let Some(path) = &options.json {
-        let opened = std::fs::File::options().create(true).append(true).open(path);
-        opened.with_context(|| format!("cannot write {}", path.display()))?;
-    }
+    crate::output::check(options.json.as_deref())?;
     let binary = match options.only {
         Some(ManagerKind::Stock) => None,
         _ => Some(shoal_binary().await?),
@@ -69,11 +65,7 @@ pub async fn run(options: Options) -> Result<()> {
         report.shoal = Some(measure(&options, binary).await.context("under shoal")?);
     }
     print!("{report}");
-    if let Some(path) = &options.json {
-        let json = serde_json::to_string_pretty(&report)? + "\n";
-        std::fs::write(path, json).with_context(|| format!("cannot write {}", path.display()))?;
-    }
-    Ok(())
+    crate::output::write(options.json.as_deref(), &report)
 }
 
 /// Measures a fleet of the `shoal` binary, or stock if there is none.

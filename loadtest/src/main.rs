@@ -1,8 +1,11 @@
 //! Load tests that set shoal beside kube-controller-manager.
 
+mod chaos;
 mod compare;
+mod failover;
 mod measure;
 mod observe;
+mod output;
 mod report;
 mod workload;
 
@@ -22,12 +25,18 @@ struct Arguments {
 enum Command {
     /// Create and then roll the same Deployments and Services under each manager, each on a fresh cluster.
     Compare(compare::Options),
+    /// Time how long a deleted pod waits for its replacement while a process of each manager stops or fails.
+    Failover(failover::Options),
+    /// Strike a fleet with one fault after another, and check that no write did harm.
+    Chaos(chaos::Options),
 }
 
 #[tokio::main]
 async fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Compare(options) => compare::run(options).await,
+        Command::Failover(options) => failover::run(options).await,
+        Command::Chaos(options) => chaos::run(options).await,
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -105,7 +105,7 @@ impl App {
     }
 }
 
-async fn for_each<T, F>(items: impl IntoIterator<Item = T>, action: impl FnMut(T) -> F) -> Result<()>
+pub async fn for_each<T, F>(items: impl IntoIterator<Item = T>, action: impl FnMut(T) -> F) -> Result<()>
 where
     F: Future<Output = Result<()>>,
 {

@@ -2,6 +2,7 @@
 //!
 //! A request is logged just after its reply, so a reader that has only now seen a write may not find it here yet.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, SeekFrom};
 use std::path::PathBuf;
@@ -16,6 +17,7 @@ use crate::Identity;
 use crate::cluster::path_flag;
 use crate::sandbox::Sandbox;
 
+const EPOCH_KEY: &str = "shoal.dev/epoch";
 const WRITE_VERBS: [&str; 5] = ["create", "update", "patch", "delete", "deletecollection"];
 /// More than any run writes, so that the log is never rotated under its reader.
 const ROTATE_AT_MEGABYTES: u32 = 1_000_000;
@@ -33,10 +35,12 @@ pub enum Audit {
 }
 
 /// One request, and how it was answered.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct AuditEvent {
     /// When it arrived.
     pub received: Timestamp,
+    /// When it was answered.
+    pub answered: Timestamp,
     /// Such as `create`, `patch` or `watch`.
     pub verb: String,
     /// The path and query.
@@ -45,6 +49,8 @@ pub struct AuditEvent {
     pub user: String,
     /// On whose behalf, if another's.
     pub impersonated_user: Option<String>,
+    /// The epoch that it carried, if a worker of the default fleet sent it for a controller.
+    pub epoch: Option<u64>,
     /// The plural, with any subresource: `pods` or `deployments/status`. Empty for a path such as `/readyz`.
     pub resource: String,
     /// Empty for a request that is not within a namespace.
@@ -53,6 +59,8 @@ pub struct AuditEvent {
     pub name: String,
     /// The HTTP status of the reply.
     pub code: u16,
+    /// Why it was refused, if it was.
+    pub message: String,
 }
 
 impl AuditEvent {
@@ -163,6 +171,7 @@ impl AuditLog {
 struct Record {
     stage: String,
     request_received_timestamp: Timestamp,
+    stage_timestamp: Timestamp,
     verb: String,
     #[serde(rename = "requestURI")]
     request_uri: String,
@@ -178,6 +187,7 @@ struct Record {
 #[serde(default)]
 struct User {
     username: String,
+    extra: HashMap<String, Vec<String>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -193,6 +203,7 @@ struct ObjectRef {
 #[serde(default)]
 struct ResponseStatus {
     code: u16,
+    message: String,
 }
 
 impl Record {
@@ -201,6 +212,8 @@ impl Record {
         let ObjectRef { resource, subresource, namespace, name } = self.object_ref;
         ((self.stage == "ResponseStarted") == (self.verb == "watch")).then(|| AuditEvent {
             received: self.request_received_timestamp,
+            answered: self.stage_timestamp,
+            epoch: self.impersonated_user.as_ref().and_then(|user| user.extra.get(EPOCH_KEY)?.first()?.parse().ok()),
             verb: self.verb,
             uri: self.request_uri,
             user: self.user.username,
@@ -212,6 +225,7 @@ impl Record {
             namespace,
             name,
             code: self.response_status.code,
+            message: self.response_status.message,
         })
     }
 }

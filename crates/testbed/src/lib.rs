@@ -37,7 +37,7 @@ mod wait;
 
 pub use assets::Assets;
 pub use audit::{Audit, AuditEvent, AuditLog, AuditMark};
-pub use cluster::{Certificate, Cluster, ClusterOptions, Identity};
+pub use cluster::{Certificate, Cluster, ClusterOptions, History, Identity, Laggard, Snapshot, Stored};
 pub use command::{Cli, Output};
 pub use follow::{Change, follow};
 pub use manager::{
@@ -49,6 +49,6 @@ pub use nodes::{BEHAVIOR_ANNOTATION, NodeSpec, Nodes, NodesOptions};
 pub use objects::{Cascade, Objects, status_code};
 pub use ports::free_address;
 pub use process::{Process, Signal, Usage};
-pub use proxy::{Fault, Injection, Proxy, Requests, SeenRequest};
+pub use proxy::{Fault, Gate, Injection, Proxy, Requests, SeenRequest};
 pub use rewriter::Rewriter;
 pub use wait::{consistently, eventually, eventually_within};

@@ -1,5 +1,7 @@
 //! A control plane with no controllers: etcd and kube-apiserver, with RBAC and the default admission plugins.
 
+mod etcd;
+mod laggard;
 mod pki;
 mod servers;
 pub(crate) mod transport;
@@ -12,18 +14,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use hyper_util::client::legacy::Client;
-use hyper_util::rt::TokioExecutor;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 
+pub use self::etcd::{History, Snapshot, Stored};
+pub use self::laggard::Laggard;
 use self::pki::Authority;
 pub use self::pki::{Certificate, Identity};
 use self::servers::Servers;
 pub(crate) use self::servers::path_flag;
 use crate::sandbox::Sandbox;
-use crate::{Assets, Audit, AuditLog, Cli, Objects, Process, eventually_within};
+use crate::{Assets, Audit, AuditLog, Cli, Gate, Objects, Process, eventually_within};
 
+const API_SERVER: &str = "kube-apiserver";
 /// A server needs a few seconds. The rest is for a machine that is busy with other clusters.
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -71,7 +74,7 @@ impl Cluster {
         options.api_server_args.splice(..0, audit.iter().flat_map(AuditLog::flags));
 
         let etcd = start_etcd(&sandbox, &assets, &servers, &options).await?;
-        let api_server = start_api_server(&sandbox, &assets, &servers, &options, &client).await?;
+        let api_server = start_api_server(API_SERVER, &sandbox, &assets, &servers, &options, &client).await?;
         Ok(Self(Arc::new(Shared {
             api_server: Mutex::new(api_server),
             etcd: Mutex::new(etcd),
@@ -133,6 +136,13 @@ impl Cluster {
         self.write_kubeconfig(self.url(), identity)
     }
 
+    /// Starts a gate before the API server, and writes a kubeconfig that leads through it.
+    pub async fn gate_for(&self, identity: &Identity) -> Result<(Gate, PathBuf)> {
+        let gate = Gate::start(self.0.servers.api_server).await?;
+        let kubeconfig = self.write_kubeconfig(&format!("https://{}", gate.address()), identity)?;
+        Ok((gate, kubeconfig))
+    }
+
     /// An administrator's client.
     pub fn client(&self) -> kube::Client {
         self.0.objects.client()
@@ -164,11 +174,7 @@ impl Cluster {
     /// not: an object that is old already, or one that only an earlier release accepted.
     pub async fn plant(&self, key: &str, object: &serde_json::Value) -> Result<()> {
         let [key, value] = [format!("/registry/{key}"), object.to_string()].map(|text| BASE64_STANDARD.encode(text));
-        let request = http::Request::post(format!("http://{}/v3/kv/put", self.0.servers.etcd))
-            .body(serde_json::json!({"key": key, "value": value}).to_string())?;
-        let status = Client::builder(TokioExecutor::new()).build_http().request(request).await?.status();
-        ensure!(status.is_success(), "etcd answered {status}");
-        Ok(())
+        etcd::ask(self.0.servers.etcd, "kv/put", serde_json::json!({"key": key, "value": value})).await.map(drop)
     }
 
     /// An administrator's access to objects of any kind, as JSON.
@@ -218,7 +224,7 @@ impl Cluster {
     pub async fn start_api_server(&self) -> Result<()> {
         ensure!(!self.api_server().is_running(), "the API server is already running");
         let Shared { sandbox, assets, servers, options, .. } = &*self.0;
-        let process = start_api_server(sandbox, assets, servers, options, &self.client()).await?;
+        let process = start_api_server(API_SERVER, sandbox, assets, servers, options, &self.client()).await?;
         *self.0.api_server.lock() = process;
         Ok(())
     }
@@ -263,6 +269,7 @@ async fn start_etcd(
 }
 
 async fn start_api_server(
+    name: &str,
     sandbox: &Arc<Sandbox>,
     assets: &Assets,
     servers: &Servers,
@@ -270,7 +277,7 @@ async fn start_api_server(
     client: &kube::Client,
 ) -> Result<Arc<Process>> {
     let mut command = servers.api_server_command(assets)?;
-    let process = Process::spawn(sandbox, "kube-apiserver", command.args(&options.api_server_args))?;
+    let process = Process::spawn(sandbox, name, command.args(&options.api_server_args))?;
     let is_ready = || async {
         // The system namespaces are made in the background, and `/readyz` does not wait for them.
         for path in ["/readyz", "/api/v1/namespaces/kube-node-lease", "/api/v1/namespaces/default"] {

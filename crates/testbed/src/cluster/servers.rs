@@ -17,11 +17,12 @@ const SERVICE_CIDRS: &str = "10.96.0.0/16,fd00:10:96::/112";
 const ETCD_QUOTA_BYTES: u64 = 8 << 30;
 
 /// All that is needed to start either server, or to start it again in the same place.
+#[derive(Clone)]
 pub(super) struct Servers {
     pub api_server: SocketAddr,
     pub etcd: SocketAddr,
     etcd_peer: SocketAddr,
-    etcd_data: PathBuf,
+    pub etcd_data: PathBuf,
     pub ca_file: PathBuf,
     pub ca_key_file: PathBuf,
     serving_certificate: PathBuf,

@@ -28,11 +28,15 @@ pub(crate) fn crypto_provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-pub(crate) fn transport(tls: ClientConfig) -> Transport {
+pub(super) fn tcp() -> HttpConnector {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
-    let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_only().enable_http2().wrap_connector(tcp);
+    tcp
+}
+
+pub(crate) fn transport(tls: ClientConfig) -> Transport {
+    let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_only().enable_http2().wrap_connector(tcp());
     Client::builder(TokioExecutor::new())
         .http2_only(true)
         .http2_initial_connection_window_size(CONNECTION_WINDOW)

@@ -1,6 +1,7 @@
 //! A proxy before the real API server, which fails the requests that a test picks and forwards the rest.
 
 mod faults;
+mod gate;
 mod relay;
 mod request;
 
@@ -17,6 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::faults::{Effect, Rule};
 pub use self::faults::{Fault, Injection};
+pub use self::gate::Gate;
 use self::relay::Relay;
 pub use self::request::{Requests, SeenRequest};
 use crate::cluster::transport::kube_client;
@@ -51,7 +53,7 @@ impl Proxy {
         let authority = cluster.authority();
         let relay = Arc::new(Relay {
             acceptor: Arc::new(authority.server_tls()?).into(),
-            upstream_url: cluster.url().to_owned(),
+            upstream_url: cluster.url().to_owned().into(),
             as_identity: authority.client_tls(identity)?,
             as_nobody: authority.anonymous_tls()?,
             faults: Mutex::default(),
@@ -121,6 +123,12 @@ impl Proxy {
         faults.cuts.push(effect.clone());
         std::mem::take(&mut faults.connections).cancel();
         Injection(effect)
+    }
+
+    /// Closes every connection, and from now on forwards to the API server at `url`.
+    pub fn route_to(&self, url: &str) {
+        url.clone_into(&mut self.relay.upstream_url.lock());
+        self.cut().lift();
     }
 
     /// The matching requests that have reached the proxy, oldest first.

@@ -27,7 +27,7 @@ type Body = UnsyncBoxBody<Bytes, anyhow::Error>;
 
 pub(super) struct Relay {
     pub acceptor: TlsAcceptor,
-    pub upstream_url: String,
+    pub upstream_url: Mutex<String>,
     /// For clients that show a certificate.
     pub as_identity: ClientConfig,
     /// For those that do not, such as stock's controllers. Their tokens speak for them.
@@ -84,7 +84,7 @@ impl Relay {
             Some((Fault::LoseReply | Fault::Stall, _)) | None => {}
         }
 
-        head.uri = format!("{}{}", self.upstream_url, seen.uri).parse()?;
+        head.uri = format!("{}{}", self.upstream_url.lock(), seen.uri).parse()?;
         head.version = Version::HTTP_2;
         head.headers.remove(HOST);
         let mut response = upstream.request(Request::from_parts(head, body.into())).await?;

@@ -1,0 +1,75 @@
+//! Who may act for each slot, by the plans that were stored.
+//!
+//! A plan is stored before any worker hears of it. So a slot's last owner may act until a plan names the next one, and
+//! not a revision longer.
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::Value;
+use shoal_sharding::Slot;
+
+#[derive(Default)]
+pub struct Tenures {
+    by_shard: HashMap<String, Tenure>,
+    /// When each epoch was first missing from the plan, if it is now.
+    ended: HashMap<u64, Option<Timestamp>>,
+}
+
+#[derive(Default)]
+struct Tenure {
+    owner: u64,
+    /// Those that its writes have carried meanwhile: a worker can be given a new one and keep its shards.
+    epochs: BTreeSet<u64>,
+}
+
+#[derive(Deserialize)]
+struct Plan {
+    workers: Vec<Worker>,
+    shards: HashMap<String, Placement>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Worker {
+    epoch: u64,
+    write_epoch: Option<u64>,
+}
+
+#[derive(Deserialize)]
+struct Placement {
+    owner: Option<u64>,
+}
+
+impl Tenures {
+    pub fn see(&mut self, config_map: &[u8], now: Timestamp) -> Result<()> {
+        let config_map: Value = serde_json::from_slice(config_map)?;
+        let plan: Plan = serde_json::from_str(config_map["data"]["plan.json"].as_str().context("it has no plan")?)?;
+        let writing: HashMap<_, _> =
+            plan.workers.iter().map(|worker| (worker.epoch, worker.write_epoch.unwrap_or(worker.epoch))).collect();
+
+        for ended in self.ended.values_mut() {
+            ended.get_or_insert(now);
+        }
+        self.ended.extend(writing.values().map(|&epoch| (epoch, None)));
+        for (shard, placement) in plan.shards {
+            let Some(owner) = placement.owner else { continue };
+            let tenure = self.by_shard.entry(shard).or_default();
+            if tenure.owner != owner {
+                *tenure = Tenure { owner, epochs: BTreeSet::new() };
+            }
+            tenure.epochs.extend(writing.get(&owner));
+        }
+        Ok(())
+    }
+
+    pub fn of(&self, slot: Slot) -> Vec<u64> {
+        self.by_shard.get(&slot.0.to_string()).into_iter().flat_map(|tenure| &tenure.epochs).copied().collect()
+    }
+
+    pub fn had_ended(&self, epoch: u64, time: Timestamp) -> bool {
+        self.ended.get(&epoch).copied().flatten().is_some_and(|ended| ended <= time)
+    }
+}

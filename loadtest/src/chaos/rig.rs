@@ -1,0 +1,91 @@
+//! A cluster, and a fleet in which each process can be parted from any other.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use shoal_testbed::{
+    Audit, Cluster, ClusterOptions, Fleet, FleetOptions, Gate, Identity, MemberRole, MemberSpec, Nodes, NodesOptions,
+    Proxy,
+};
+
+use super::recorder::Recorder;
+use super::{Options, churn};
+
+const COORDINATORS: usize = 2;
+const WORKERS: usize = 3;
+const SHORT_TIMERS: [&str; 3] =
+    ["--leader-elect-lease-duration=6s", "--leader-elect-renew-deadline=4s", "--leader-elect-retry-period=400ms"];
+const SHORT_LEASE: Duration = Duration::from_secs(6);
+const DEFAULT_LEASE: Duration = Duration::from_secs(15);
+
+pub struct Rig {
+    pub fleet: Fleet,
+    /// One before the API server for each member, by its name.
+    pub proxies: BTreeMap<String, Proxy>,
+    /// One before each coordinator.
+    pub gates: Vec<Gate>,
+    /// The longest of the fleet's timers.
+    pub lease: Duration,
+    pub has_policy: bool,
+    pub recorder: Recorder,
+    _nodes: Nodes,
+    pub cluster: Cluster,
+}
+
+impl Rig {
+    pub async fn start(binary: PathBuf, options: &Options) -> Result<Self> {
+        let api_server_args = vec!["--storage-media-type=application/json".into()];
+        let cluster =
+            Cluster::start(ClusterOptions { audit: Audit::Writes, api_server_args, ..Default::default() }).await?;
+        let recorder = Recorder::start(&cluster, options.splits || options.shards_by_object()).await?;
+        let nodes = Nodes::start(&cluster, NodesOptions::default()).await?;
+
+        let mut fleet = FleetOptions { coordinators: 0, workers: 0, ..FleetOptions::new(binary) };
+        fleet.coordinator_args = vec![format!("--fence={}", options.fence), format!("--shard-by={}", options.shard_by)];
+        if !options.real_timers {
+            fleet.coordinator_args.extend(SHORT_TIMERS.map(String::from));
+            fleet.worker_args.extend(SHORT_TIMERS.map(String::from));
+        }
+        let fleet = Fleet::spawn(&cluster, fleet)?;
+        let coordinators = (0..COORDINATORS).map(|index| MemberSpec::coordinator(format!("coordinator-{index}")));
+        let workers = (0..WORKERS).map(|index| MemberSpec::worker(format!("worker-{index}")));
+        let (mut proxies, mut gates) = (BTreeMap::new(), Vec::new());
+        for mut spec in coordinators.chain(workers) {
+            if spec.role == MemberRole::Coordinator {
+                gates.push(Gate::before_coordinator(&mut spec).await?);
+            }
+            let proxy = Proxy::start(&cluster, &Identity::member(&spec.name)).await?;
+            spec.kubeconfig = Some(proxy.kubeconfig().into());
+            proxies.insert(spec.name.clone(), proxy);
+            fleet.add(spec)?;
+        }
+        fleet.wait_all_serving().await?;
+        let lease = if options.real_timers { DEFAULT_LEASE } else { SHORT_LEASE };
+        Ok(Self { fleet, proxies, gates, lease, has_policy: options.has_policy(), recorder, _nodes: nodes, cluster })
+    }
+
+    pub fn proxy(&self, member: &str) -> Result<&Proxy> {
+        self.proxies.get(member).with_context(|| format!("{member} has no proxy"))
+    }
+
+    /// Starts again whatever was told to end, and waits until every worker serves. Fails if anything ended by itself.
+    pub async fn heal(&self) -> Result<()> {
+        self.cluster.etcd().check()?;
+        self.cluster.api_server().check()?;
+        for member in self.fleet.members() {
+            if !member.process().is_running() {
+                member.process().check()?;
+                self.fleet.restart(member.name()).await?;
+            }
+        }
+        self.fleet.wait_all_serving().await.map(drop)
+    }
+
+    /// Fails unless the fleet, left alone, finishes all its work.
+    pub async fn finish(&self) -> Result<()> {
+        churn::wait_settled(&self.cluster).await?;
+        self.heal().await
+    }
+}
