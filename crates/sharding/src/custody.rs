@@ -134,7 +134,7 @@ impl Custodian {
                 Some(()) => ("", timers.lease(), memo),
                 None => (CLAIMING, theirs, memo),
             },
-            Vacancy::Free if situation.standby && !ordered => return None,
+            Vacancy::Free if situation.standby && !ordered && own_name != Some(LEAVING) => return None,
             Vacancy::Free => {
                 let unheeded = if own_name == Some(LEAVING) { memo.unheeded.saturating_add(1) } else { 0 };
                 ("", timers.lease(), Memo { unheeded, unserved_ms: 0, ..memo })

@@ -1,6 +1,12 @@
 //! The reads that keep the timer running, and the renewal of the manager Lease when no coordinator does it.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use shoal_api::{LeaseHandle, StoredLease};
 use shoal_sharding::DecodePlanError;
@@ -12,11 +18,18 @@ pub(crate) struct Confirmer<'a> {
     worker: &'a Worker,
     seat: &'a Arc<Seat>,
     lease: LeaseHandle,
+    /// Whether orders were ever read, to go on with if the stored ones are damaged.
+    has_orders: AtomicBool,
 }
 
 impl<'a> Confirmer<'a> {
     pub fn new(worker: &'a Worker, seat: &'a Arc<Seat>) -> Self {
-        Self { worker, seat, lease: worker.directory.manager_lease(&worker.manager_lease) }
+        Self {
+            worker,
+            seat,
+            lease: worker.directory.manager_lease(&worker.manager_lease),
+            has_orders: AtomicBool::new(false),
+        }
     }
 
     /// Checks once a period, and whenever it is prompted.
@@ -42,7 +55,8 @@ impl<'a> Confirmer<'a> {
         if stored.is_some() && orders.is_none() {
             trouble = Some("the orders are damaged: `shoal resume` replaces them".into());
         }
-        let plan = match stored.map(|stored| stored.plan) {
+        let has_orders = self.has_orders.fetch_or(orders.is_some(), Ordering::Relaxed) || orders.is_some();
+        let plan = match stored.filter(|_| has_orders).map(|stored| stored.plan) {
             Some(Ok(plan)) => Some(plan),
             Some(Err(newer @ DecodePlanError::Newer(_))) => {
                 trouble = Some(format!("cannot use the plan, because {newer}"));

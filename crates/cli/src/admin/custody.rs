@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde_json::Value;
 use shoal_api::{ClusterError, v1};
 use shoal_controllers::{CATALOG, Listing, is_built};
@@ -21,10 +21,11 @@ const NODE_IPAM: &str = "node-ipam";
 pub async fn takeover(fleet: &FleetFlags, force: bool, waiting: Waiting) -> Result<()> {
     let mut remote = Remote::new(fleet).await?;
     let status = remote.status().await?;
+    ensure!(!status.fence.is_empty(), "the leading coordinator runs a release that takes no orders: upgrade it");
     let is_synced = |worker: &v1::WorkerStatus| matches!(worker.state.as_str(), "Standby" | "Active" | "Drained");
     ensure!(status.workers.iter().any(is_synced), "no worker is ready to take over: see `shoal workers`");
     if !force {
-        let gaps = gaps(&status, nodes_have_ranges(&remote).await);
+        let gaps = gaps(&status, nodes_have_ranges(&remote).await?);
         ensure!(
             gaps.is_empty(),
             "not everything would be served:\n{}\ncorrect the workers' flags, or use --force",
@@ -79,12 +80,12 @@ fn gaps(status: &v1::FleetStatus, nodes_have_ranges: bool) -> Vec<String> {
     missing.chain(vacant).chain(paused).collect()
 }
 
-/// Whether something hands out pod ranges, as far as one Node tells.
-async fn nodes_have_ranges(remote: &Remote) -> bool {
-    let first = async {
-        Ok(remote.client.kube().request::<Value>(http::Request::get("/api/v1/nodes?limit=1").body(Vec::new())?).await?)
-    };
-    bounded(first).await.is_ok_and(|nodes| nodes["items"][0]["spec"]["podCIDR"].is_string())
+/// Whether something hands out pod ranges, as far as the first few Nodes tell.
+async fn nodes_have_ranges(remote: &Remote) -> Result<bool> {
+    let request = http::Request::get("/api/v1/nodes?limit=20").body(Vec::new())?;
+    let nodes = bounded(async { Ok(remote.client.kube().request::<Value>(request).await?) }).await;
+    let nodes = nodes.map_err(|error| anyhow!("cannot tell whether {NODE_IPAM} is needed: {error}; use --force"))?;
+    Ok(nodes["items"].as_array().into_iter().flatten().any(|node| node["spec"]["podCIDR"].is_string()))
 }
 
 pub async fn handback(fleet: &FleetFlags, waiting: Waiting) -> Result<()> {
@@ -106,7 +107,7 @@ pub async fn handback(fleet: &FleetFlags, waiting: Waiting) -> Result<()> {
     }
     let mut outcome = Outcome::new("the fleet stands by");
     for lease in leases.into_iter().filter(|lease| *lease != remote.directory.private_lease()) {
-        match release(&remote, lease).await? {
+        match release(&remote, lease, given.plan.is_some()).await? {
             Some(holder) => outcome = outcome.with_holder(lease, holder),
             None => eprintln!(
                 "warning: no other manager has taken Lease {}, so nothing is reconciled: start one, or run `shoal takeover`",
@@ -117,15 +118,16 @@ pub async fn handback(fleet: &FleetFlags, waiting: Waiting) -> Result<()> {
     waiting.format.print(&outcome)
 }
 
-/// Spares the next manager the wait for the Lease to run out. Returns who takes it, if anybody soon does.
-async fn release(remote: &Remote, key: &str) -> Result<Option<String>> {
+/// Spares the next manager the wait for the Lease to run out, if the fleet is known to have stopped. Returns who takes
+/// it, if anybody soon does.
+async fn release(remote: &Remote, key: &str, has_stopped: bool) -> Result<Option<String>> {
     let (directory, started) = (&remote.directory, Instant::now());
     let (lease, identity) = (directory.manager_lease(key), directory.identity());
     loop {
         let Some(seen) = lease.read().await? else { return Ok(None) };
         let holder = &seen.record.holder;
         let mut patience = seen.record.duration;
-        if *holder == identity {
+        if *holder == identity && has_stopped {
             let orders = directory.read_plan().await?.and_then(|stored| stored.orders);
             ensure!(orders.is_some_and(|orders| orders.hand_back()), "somebody has called the handback off");
             match lease.release(&seen).await {

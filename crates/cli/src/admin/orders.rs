@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use shoal_api::{ClusterError, StoredPlan};
 use shoal_controllers::CATALOG;
 use shoal_sharding::{Orders, Plan, Timers};
@@ -46,6 +46,12 @@ pub async fn pause(fleet: &FleetFlags, controller: Option<String>, waiting: Wait
 
 pub async fn resume(fleet: &FleetFlags, controller: Option<String>, waiting: Waiting) -> Result<()> {
     let mut remote = Remote::new(fleet).await?;
+    if controller.is_none()
+        && let Some(StoredPlan { orders: None, version, .. }) = remote.directory.read_plan().await?
+    {
+        eprintln!("warning: replacing damaged orders; repeat any takeover or handback");
+        remote.directory.write_parts(None, Some(&Orders::default()), Some(&version)).await?;
+    }
     let given = give(&remote, |orders| {
         match &controller {
             Some(_) if orders.paused.contains(Orders::ALL) => {
@@ -78,7 +84,7 @@ pub(super) async fn give(remote: &Remote, change: impl Fn(&mut Orders) -> Result
             "worker {:?} runs a release that takes no orders: upgrade or stop it",
             deaf.map_or("", |it| &it.name)
         );
-        let mut orders = orders.unwrap_or_default();
+        let mut orders = orders.context("the stored orders are damaged: `shoal resume` replaces them")?;
         // Unlike a count, this passes the serial of any orders that were lost, which workers may still report.
         orders.serial = version.parse().unwrap_or(0).max(orders.serial.saturating_add(1));
         change(&mut orders)?;
@@ -94,8 +100,7 @@ impl Given {
     /// Returns once no worker acts on earlier orders: when the leader says so, or else when every timer has run out,
     /// since a worker may write only for so long after reading them.
     pub async fn followed(&self, remote: &mut Remote) {
-        let timers = self.plan.iter().flat_map(|plan| plan.members().values()).map(|member| member.timer);
-        let timer = timers.max().unwrap_or(Timers::default().permit());
+        let timer = self.plan.as_ref().and_then(Plan::longest_timer).unwrap_or(Timers::default().permit());
         let confirmed = async {
             while !remote.status().await.is_ok_and(|status| {
                 let mut serials = status.workers.iter().map(|worker| worker.orders).chain([status.orders]);

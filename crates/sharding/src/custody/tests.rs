@@ -105,6 +105,7 @@ fn with_no_lifeboat_the_fleet_lets_go_ever_more_rarely() {
     scene.situation.all_served = false;
     let spells = [(); 3].map(|()| {
         scene.until("fleet", true).unwrap();
+        scene.situation.standby = true;
         scene.until("fleet (letting go)", true).unwrap()
     });
     assert_eq!(spells, [60, 120, 240]);

@@ -75,6 +75,8 @@ pub struct Follower {
     revoked: bool,
     progress: Progress,
     orders: Orders,
+    /// The leader is of a release that knows no orders.
+    leader_is_deaf: bool,
     /// The resourceVersions at which the plan and the manager Lease were last read.
     versions: [u64; 2],
     leaving: bool,
@@ -99,6 +101,7 @@ impl Follower {
             revoked: false,
             progress: Progress::default(),
             orders: Orders::default(),
+            leader_is_deaf: false,
             versions: [0; 2],
             leaving: false,
             arrangement: Arrangement::default(),
@@ -131,7 +134,7 @@ impl Follower {
         } else if grant.epoch < self.epoch || grant.revision <= self.revision || self.revoked {
             return actions;
         }
-        self.revision = grant.revision;
+        (self.revision, self.leader_is_deaf) = (grant.revision, grant.write_epoch == Epoch::default());
         actions.extend(self.sign(grant.write_epoch.max(grant.epoch)));
         self.handoffs.retain(|handoff| !((handoff.clean.shards | handoff.unsettled) & grant.releasing).is_empty());
         if grant.arrangement != self.arrangement {
@@ -216,7 +219,8 @@ impl Follower {
     pub fn condition(&self, now: Instant) -> Condition {
         if self.revoked {
             Condition::Revoked
-        } else if !self.progress.synced {
+        } else if !self.progress.synced || (self.leader_is_deaf && self.orders.hand_back()) {
+            // Such a leader keeps the manager Lease for any worker that has started.
             Condition::Starting
         } else if self.permit.deadline().is_some_and(|deadline| now < deadline) {
             Condition::Active
@@ -355,6 +359,8 @@ mod tests {
         assert_eq!(follower.report(Instant::now()).orders, 0);
         follower.observe(Progress { quiet: true, ..Progress::default() });
         assert_eq!(follower.report(Instant::now()).orders, 3);
+        follower.observe(Progress { synced: true, ..Progress::default() });
+        assert_eq!(follower.condition(Instant::now()), Condition::Starting, "to a leader that names no write epoch");
     }
 
     #[test]

@@ -353,8 +353,10 @@ impl Leader {
 
     fn admit(&self, next: &mut Plan, now: Instant) {
         for Peer { profile, report, .. } in self.roster.peers().filter(|peer| peer.is_present(now)) {
-            if !report.leaving && next.epoch_of(profile.instance).is_none() {
-                next.admit(profile, report.epoch);
+            match next.epoch_of(profile.instance) {
+                Some(epoch) => next.complete(epoch, profile),
+                None if report.leaving => {}
+                None => next.admit(profile, report.epoch),
             }
         }
     }

@@ -139,7 +139,7 @@ impl Plan {
     /// epoch ends and every shard waits out the longest known timer.
     #[must_use]
     pub fn rebuilt(&self, timer: Duration) -> Self {
-        let timer = self.members.values().map(|member| member.timer).fold(timer, Duration::max);
+        let timer = self.longest_timer().unwrap_or_default().max(timer);
         let mut plan = self.successor();
         plan.members.clear();
         plan.placements_mut().for_each(|placement| *placement = Placement::Waiting(timer));
@@ -175,6 +175,15 @@ impl Plan {
     /// Which should be, and how far that has come.
     pub fn shape(&self) -> &Shape {
         &self.shape
+    }
+
+    /// The longest that any present or former worker may go on writing after it last read the plan.
+    pub fn longest_timer(&self) -> Option<Duration> {
+        let waits = self.shards.iter().filter_map(|entry| match entry.placement {
+            Placement::Waiting(timer) => Some(timer),
+            _ => None,
+        });
+        self.members.values().map(|member| member.timer).chain(waits).max()
     }
 
     /// The names of the workers that are to have only what no other can serve.
@@ -260,6 +269,13 @@ impl Plan {
             unknown: Unknown::default(),
         };
         self.members.insert(self.newest_epoch, member);
+    }
+
+    /// Fills in what the leader of an earlier release did not record of a worker that it admitted.
+    pub(crate) fn complete(&mut self, epoch: Epoch, profile: &Profile) {
+        if let Some(member) = self.members.get_mut(&epoch).filter(|member| member.level < profile.level) {
+            (member.level, member.manager_lease) = (profile.level, profile.manager_lease.clone());
+        }
     }
 
     /// Has a worker write under a new epoch, so that the fence can bar what it has sent so far. It keeps its shards.

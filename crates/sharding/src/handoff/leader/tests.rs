@@ -400,3 +400,15 @@ fn coordinators_with_other_flags_undo_nothing() {
     fleet.elect("a", false, None);
     assert!(!fleet.is_split("shop"));
 }
+
+#[test]
+fn a_worker_that_an_earlier_release_admitted_is_recorded_as_what_it_is() {
+    let mut fleet = Fleet::of(1);
+    let stored = fleet.leader.plan().encode().replace(r#","level":1,"managerLease":"kube-controller-manager""#, "");
+    let earlier = Plan::decode(&stored).unwrap();
+    assert!(!earlier.members()[&Epoch(1)].is_current());
+    let members = fleet.leader.plan().members().clone();
+    fleet.leader = Leader::new(earlier, Timers::default(), fleet.now);
+    fleet.run(0.1);
+    assert_eq!(*fleet.leader.plan().members(), members);
+}
