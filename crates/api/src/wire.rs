@@ -172,6 +172,7 @@ impl From<Report> for v1::Report {
             serving: Some(encode_shards(report.serving)),
             handoffs: report.handoffs.into_iter().map(handoff).collect(),
             halted: Some(encode_shards(report.halted)),
+            cut_off: report.cut_off,
             orders: report.orders,
         }
     }
@@ -201,6 +202,7 @@ impl TryFrom<v1::Report> for Report {
             serving: decode_shards(report.serving)?,
             handoffs: report.handoffs.into_iter().map(handoff).collect::<Result<_, Malformed>>()?,
             halted: decode_shards(report.halted)?,
+            cut_off: report.cut_off,
             orders: report.orders,
         })
     }
@@ -272,6 +274,7 @@ mod tests {
             handoffs,
             halted: some,
             orders: 6,
+            cut_off: true,
         };
         assert_eq!(Report::try_from(v1::Report::from(report.clone())).unwrap(), report);
 

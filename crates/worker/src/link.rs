@@ -16,7 +16,7 @@ use tonic::{Code, Status};
 
 use crate::{Error, Worker, census::CensusTaker, seat::Seat};
 
-/// Several tries fit in the half second for which a coordinator forgives a closed stream.
+/// Several tries fit in the quarter second for which a coordinator forgives a closed stream.
 const FIRST_RETRY: Duration = Duration::from_millis(25);
 
 /// A coordinator that is this many messages behind is not reading.

@@ -2,7 +2,10 @@
 //!
 //! A follower never goes back to an older epoch or revision, so a deposed leader cannot return a shard to it.
 
-use std::{collections::BTreeSet, time::Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use super::{Baseline, Condition, Grant, Handoff, Profile, Report, Versions, permit::Permit};
 use crate::{Arrangement, Epoch, Instance, LeaseRecord, Orders, Plan, ShardSet, Slot};
@@ -68,6 +71,7 @@ pub struct Follower {
     /// The slot of the fleet's own namespace.
     keystone: Slot,
     permit: Permit,
+    silence: Duration,
     sequence: u64,
     epoch: Epoch,
     write_epoch: Epoch,
@@ -94,6 +98,7 @@ impl Follower {
             instance: profile.instance,
             keystone,
             permit: Permit::new(profile.timers.permit(), identity),
+            silence: profile.timers.silence(),
             sequence: 0,
             epoch: Epoch::default(),
             write_epoch: Epoch::default(),
@@ -249,6 +254,7 @@ impl Follower {
             epoch: self.epoch,
             revision: self.revision,
             condition: self.condition(now),
+            cut_off: self.permit.plan_age(now).is_some_and(|age| age > self.silence),
             leaving: self.leaving,
             holding: self.holding(),
             serving: self.progress.serving & self.granted,

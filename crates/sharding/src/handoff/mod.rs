@@ -82,6 +82,8 @@ pub struct Report {
     pub revision: u64,
     /// Whether it can act.
     pub condition: Condition,
+    /// It has not read the plan for as long as it may be silent. It could still write, but probably reaches nobody.
+    pub cut_off: bool,
     /// It wants to hand off everything and exit.
     pub leaving: bool,
     /// The shards that it may act for, including those that it is still releasing.

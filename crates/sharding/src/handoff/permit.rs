@@ -37,6 +37,11 @@ impl Permit {
         self.handed_back = handed_back;
     }
 
+    /// How long ago the last read began that showed the worker's epoch.
+    pub fn plan_age(&self, now: Instant) -> Option<Duration> {
+        self.by_plan.map(|deadline| (now + self.timer).saturating_duration_since(deadline))
+    }
+
     pub fn forget_plan(&mut self) {
         self.by_plan = None;
     }

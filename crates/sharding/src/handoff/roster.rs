@@ -10,8 +10,8 @@ use std::{
 use super::{Baseline, Census, Condition, Profile, Report};
 use crate::{Epoch, Instance, Plan, Shard, Timers};
 
-/// Long enough for a live worker to open a new stream, and short beside the timer that follows.
-const CLOSED_STREAM_GRACE: Duration = Duration::from_millis(500);
+/// Long enough for a live worker to open a new stream, and short beside the wait for the fence that follows.
+const CLOSED_STREAM_GRACE: Duration = Duration::from_millis(250);
 
 /// Another live worker has this name.
 #[derive(Debug, thiserror::Error)]
@@ -101,7 +101,7 @@ impl Roster {
         }
         peer.report.sequence = report.sequence;
         let news = !peer.is_present(now) || peer.report != report;
-        let well = matches!(report.condition, Condition::Active | Condition::Standby);
+        let well = matches!(report.condition, Condition::Active | Condition::Standby) && !report.cut_off;
         peer.unwell_since = (!well).then(|| peer.unwell_since.unwrap_or(now));
         peer.baselines.retain(|baseline| !(baseline.shards - report.serving).is_empty());
         (peer.report, peer.heard, peer.closed) = (report, now, None);
@@ -134,7 +134,10 @@ impl Roster {
             let silence = peer.profile.timers.silence();
             let closed = peer.closed.map(|closed| closed + CLOSED_STREAM_GRACE);
             // A paused worker with no shards holds nothing up.
-            let paused = peer.unwell_since.filter(|_| owners.contains(&epoch)).map(|since| since + silence);
+            let paused = peer
+                .unwell_since
+                .filter(|_| owners.contains(&epoch))
+                .map(|since| if peer.report.cut_off { since } else { since + silence });
             closed.into_iter().chain(paused).fold(peer.heard + silence, Instant::min) + extra
         };
         let earliest = self.disturbed + self.patience;

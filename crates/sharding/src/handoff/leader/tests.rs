@@ -64,6 +64,7 @@ impl Fleet {
                     epoch: grant.epoch,
                     revision: grant.revision,
                     condition: Condition::Active,
+                    cut_off: false,
                     leaving: false,
                     holding: grant.shards,
                     serving: grant.shards,
@@ -411,4 +412,17 @@ fn a_worker_that_an_earlier_release_admitted_is_recorded_as_what_it_is() {
     fleet.leader = Leader::new(earlier, Timers::default(), fleet.now);
     fleet.run(0.1);
     assert_eq!(*fleet.leader.plan().members(), members);
+}
+
+#[test]
+fn a_worker_that_is_cut_off_is_revoked_unless_all_are() {
+    let mut fleet = Fleet::of(3);
+    fleet.set(3, |report| report.cut_off = true);
+    fleet.run(0.2);
+    assert!(!fleet.waiting().is_empty());
+
+    let mut fleet = Fleet::of(3);
+    (1..=3).for_each(|worker| fleet.set(worker, |report| report.cut_off = true));
+    fleet.run(30.0);
+    assert!(fleet.waiting().is_empty());
 }
