@@ -64,7 +64,7 @@ impl Rig {
         let manager = match kind {
             ManagerKind::Shoal => {
                 let options = FleetOptions { worker_args: args, ..FleetOptions::new(&self.binary) };
-                Manager::Shoal(Fleet::start(&self.cluster, options).await?)
+                Manager::Shoal(Fleet::start(&self.cluster, options.sharded_as_chosen()).await?)
             }
             ManagerKind::Stock => {
                 let options = StockOptions { lift_rate_limit: true, args, ..StockOptions::default() };
@@ -80,8 +80,8 @@ impl Rig {
         let proxy = Proxy::start(&self.cluster, &Identity::member("worker")).await?;
         // No full count of quotas here, as that would hide a write that is not retried.
         let worker_args = vec![AUTOSCALER_PERIOD.into()];
-        let fleet =
-            Fleet::spawn(&self.cluster, FleetOptions { workers: 0, worker_args, ..FleetOptions::new(&self.binary) })?;
+        let options = FleetOptions { workers: 0, worker_args, ..FleetOptions::new(&self.binary) };
+        let fleet = Fleet::spawn(&self.cluster, options.sharded_as_chosen())?;
         let spec = MemberSpec { kubeconfig: Some(proxy.kubeconfig().into()), ..MemberSpec::worker("worker") };
         self.started.lock().push(fleet.add(spec)?.process());
         fleet.wait_all_serving().await?;

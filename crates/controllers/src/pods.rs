@@ -4,7 +4,7 @@ use std::fmt;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use shoal_runtime::{Condition, Key, ObjectKey, Resource, Truth, kinds::Pod};
+use shoal_runtime::{Change, Condition, Key, ObjectKey, Resource, Truth, kinds::Pod};
 use shoal_sharding::{Layout, Shard, Slot};
 
 /// A key that names its own slot, which for a pod does not follow from its name.
@@ -17,6 +17,11 @@ pub(crate) struct SlotKey {
 impl SlotKey {
     pub fn of_pod(pod: &Pod, layout: &Layout) -> Self {
         Self { object: pod.meta.key(), slot: slot_of(pod, layout) }
+    }
+
+    /// A key in the home slot of its namespace.
+    pub fn at_home(object: ObjectKey) -> Self {
+        Self { slot: Slot::home(&object.namespace), object }
     }
 }
 
@@ -38,6 +43,12 @@ impl fmt::Display for SlotKey {
 
 pub(crate) fn slot_of(pod: &Pod, layout: &Layout) -> Slot {
     pod.meta.locate(Pod::KIND, layout).slot
+}
+
+/// Whether a change has moved a pod to another slot, which then has to look at it afresh.
+pub(crate) fn has_moved(change: Change<&Pod>, layout: &Layout) -> bool {
+    matches!(change, Change::Updated { old, new }
+        if old.meta.owner_references != new.meta.owner_references && slot_of(old, layout) != slot_of(new, layout))
 }
 
 /// The condition that says that the pod is being ended through no fault of its own, if it holds.

@@ -8,16 +8,18 @@ use crate::Text;
 pub(crate) struct FairQueue<T> {
     turns: VecDeque<Text>,
     lines: HashMap<Text, VecDeque<T>>,
+    len: usize,
 }
 
 impl<T> Default for FairQueue<T> {
     fn default() -> Self {
-        Self { turns: VecDeque::new(), lines: HashMap::new() }
+        Self { turns: VecDeque::new(), lines: HashMap::new(), len: 0 }
     }
 }
 
 impl<T> FairQueue<T> {
     pub(crate) fn push(&mut self, namespace: Text, item: T) {
+        self.len += 1;
         match self.lines.entry(namespace) {
             Entry::Occupied(line) => line.into_mut().push_back(item),
             Entry::Vacant(line) => {
@@ -28,7 +30,13 @@ impl<T> FairQueue<T> {
     }
 
     pub(crate) fn pop(&mut self) -> Option<T> {
-        let namespace = self.turns.pop_front()?;
+        self.pop_where(|_| true)
+    }
+
+    /// A namespace that is not `eligible` keeps its turn.
+    pub(crate) fn pop_where(&mut self, eligible: impl Fn(&Text) -> bool) -> Option<T> {
+        let namespace = self.turns.remove(self.turns.iter().position(eligible)?)?;
+        self.len -= 1;
         let line = self.lines.get_mut(&namespace)?;
         let item = line.pop_front();
         if line.is_empty() {
@@ -37,6 +45,22 @@ impl<T> FairQueue<T> {
             self.turns.push_back(namespace);
         }
         item
+    }
+
+    /// Drops the newest item of the namespace that has the most.
+    pub(crate) fn shed(&mut self) {
+        let Some((namespace, line)) = self.lines.iter_mut().max_by_key(|(_, line)| line.len()) else { return };
+        line.pop_back();
+        self.len -= 1;
+        if line.is_empty() {
+            let namespace = namespace.clone();
+            self.lines.remove(&namespace);
+            self.turns.retain(|waiting| *waiting != namespace);
+        }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -55,5 +79,17 @@ mod tests {
         queue.push("quiet".into(), 9);
         assert_eq!(std::iter::from_fn(|| queue.pop()).collect::<Vec<_>>(), [1, 9, 2, 3]);
         assert!(queue.is_empty() && queue.lines.is_empty());
+    }
+
+    #[test]
+    fn a_flood_can_be_passed_over_and_is_the_first_to_be_shed() {
+        let mut queue = FairQueue::default();
+        (1..=3).for_each(|item| queue.push("loud".into(), item));
+        queue.push("quiet".into(), 9);
+        queue.shed();
+        assert_eq!([(); 2].map(|()| queue.pop_where(|namespace| namespace != "loud")), [Some(9), None]);
+        assert_eq!((queue.len(), queue.pop()), (2, Some(1)));
+        queue.shed();
+        assert!(queue.is_empty() && queue.lines.is_empty() && queue.len() == 0);
     }
 }

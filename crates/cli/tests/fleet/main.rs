@@ -8,6 +8,7 @@ mod bad_input;
 mod batch;
 mod coordinators;
 mod demo;
+mod everywhere;
 mod fence;
 mod garbage;
 mod keys;
@@ -40,6 +41,7 @@ fn main() -> std::process::ExitCode {
         batch::tests(),
         coordinators::tests(),
         demo::tests(),
+        everywhere::tests(),
         fence::tests(),
         garbage::tests(),
         label_faults::tests(),

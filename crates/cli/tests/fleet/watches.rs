@@ -1,11 +1,14 @@
 //! A worker's watches and writes meet faults.
 
-use shoal_testbed::{Fault, Requests, harness::prelude::*};
+use shoal_sharding::Slot;
+use shoal_testbed::{Fault, MemberSpec, Requests, harness::prelude::*};
 
 use crate::rig::{Rig, options, wait_metric};
 
 pub fn tests() -> Vec<Test> {
     tests![
+        #[alone]
+        a_worker_serves_its_own_namespaces_while_it_lists_for_more,
         #[alone]
         a_worker_recovers_from_dropped_silent_and_expired_watches,
         #[alone]
@@ -160,5 +163,30 @@ async fn an_object_that_cannot_be_decoded_blocks_no_other(t: Context) -> Result<
 
     t.patch_status("replicaset", "odd", condition("2000-01-01T00:00:00Z")).await?;
     t.wait_count("pods", "app=odd", 1).await?;
+    rig.finish()
+}
+
+async fn a_worker_serves_its_own_namespaces_while_it_lists_for_more(t: Context) -> Result<()> {
+    let (rig, proxy) = Rig::behind_proxy(&t, &[]).await?;
+    let other = rig.add(MemberSpec::worker("other"))?;
+    rig.wait_all_serving().await?;
+    let owners = rig.owners().await?;
+    let is_proxied = |suffix: &String| owners[&Slot::home(&t.unique(suffix)).into()] == "proxied";
+    let shop = t.add_namespace(&(0..100).map(|n| n.to_string()).find(is_proxied).context("it has no slot")?).await?;
+    shop.create(fixtures::replica_set("web", 1)).await?;
+    let pod = shop.wait_count("pods", "app=web", 1).await?.remove(0);
+
+    let slow = proxy.inject(Requests::to("list", "pods").namespace(""), Fault::Hold);
+    other.process().kill().await?;
+    slow.wait_hits(1).await?;
+    shop.delete("pod", pod.name()).await?;
+    shop.wait_gone("pod", pod.name()).await?;
+    shop.wait_count("pods", "app=web", 1).await?;
+
+    slow.lift();
+    shop.patch("replicaset", "web", json!({"spec": {"replicas": 2}})).await?;
+    shop.wait_for("replicaset", "web", |set| set["status"]["readyReplicas"] == 2).await?;
+    let creates = proxy.seen(Requests::to("create", "pods").namespace(shop.namespace())).len();
+    ensure!(creates == 3, "{creates} pods were created");
     rig.finish()
 }

@@ -18,6 +18,7 @@ const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
 /// The cache of pods. A change that could show in a Service's addresses queues that Service, after
 /// `batch_period`.
 pub(super) fn watch_pods(setup: &mut Setup<ObjectKey>, batch_period: Duration) -> Cache<Pod> {
+    setup.widen_for(|service: &Service| service.pod_selector().is_some());
     let services = setup.cache::<Service>();
     setup.watch(move |change: Change<&Pod>, keys| {
         let queue = |pod: &Pod| services_of(&services, pod).for_each(|key| keys.add_after(key, batch_period));

@@ -2,22 +2,26 @@
 
 use serde::Deserialize;
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Error, EventType, Kind, Meta, Object, ObjectKey, Registration, Resource,
-    Result, Scope, Text, kinds::Pod,
+    Cache, Change, Context, Controller, Error, EventType, Kind, Meta, Object, Registration, Resource, Result, Scope,
+    Text, kinds::Pod,
 };
 
 use super::{WithSpec, beside};
 use crate::{
     Settings,
     kinds::{ClaimTemplate, PersistentVolumeClaim},
+    pods::{SlotKey, has_moved},
 };
 
 pub(crate) fn register(_: &Settings) -> Registration {
     Registration::new(|setup| {
         // A pod's volumes never change.
         let pods = setup.watch(|change: Change<&Pod>, keys| {
-            let new = change.after().filter(|_| change.before().is_none());
-            keys.add_all(new.filter(|pod| pod.ephemeral_volumes().next().is_some()).map(|pod| pod.meta.key()));
+            let new = change.after().filter(|_| change.before().is_none() || has_moved(change, keys.layout()));
+            keys.add_all(
+                new.filter(|pod| pod.ephemeral_volumes().next().is_some())
+                    .map(|pod| SlotKey::of_pod(pod, keys.layout())),
+            );
         });
         let users = pods.clone();
         let claims = setup.watch(move |change: Change<&PersistentVolumeClaim>, keys| {
@@ -25,7 +29,7 @@ pub(crate) fn register(_: &Settings) -> Registration {
                 && change.after().is_none_or(|new| new.meta.controller() != old.meta.controller())
             {
                 let users = users.indexed(Pod::using_volume_claim(&old.meta.namespace, &old.meta.name));
-                keys.add_all(users.iter().map(|pod| pod.meta.key()));
+                keys.add_all(users.iter().map(|pod| SlotKey::of_pod(pod, keys.layout())));
             }
         });
         EphemeralVolumes { pods, claims }
@@ -41,10 +45,10 @@ impl Controller for EphemeralVolumes {
     const NAME: &'static str = "ephemeral-volume";
     const ACCOUNT: Option<&'static str> = Some("ephemeral-volume-controller");
     const COMPONENT: &'static str = "ephemeral_volume";
-    const SCOPE: Scope = Scope::Home;
-    type Key = ObjectKey;
+    const SCOPE: Scope = Scope::Keyed(None);
+    type Key = SlotKey;
 
-    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+    async fn reconcile(&self, SlotKey { object: key, .. }: &SlotKey, cx: &Context) -> Result {
         let Some(pod) = self.pods.get(key).filter(|pod| !pod.meta.is_terminating()) else { return Ok(()) };
         let warn = |volume: &Text, problem: String| {
             let message = format!("ephemeral volume {volume}: {problem}");

@@ -1,5 +1,6 @@
 //! Indexed, write-through caches.
 
+mod anchor;
 mod change;
 mod index;
 mod progress;
@@ -9,6 +10,7 @@ mod table;
 
 use std::{marker::PhantomData, sync::Arc};
 
+pub(crate) use anchor::Anchor;
 pub use change::Change;
 pub use index::Term;
 use progress::Progress;

@@ -83,7 +83,7 @@ impl Source {
 pub(crate) struct Coverage {
     /// The objects in our slots. For a cluster-scoped kind, all of them, always.
     pub(crate) slots: bool,
-    /// All of a split namespace whose home slot is ours.
+    /// All of a split namespace whose home slot is ours, even if it has no anchor.
     pub(crate) homes: bool,
     /// Everything, while we hold one of these roles.
     pub(crate) roles: ShardSet,

@@ -6,12 +6,15 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use prometheus::IntGauge;
 use shoal_sharding::{Shard, ShardSet, Slot};
 use tokio::{
-    sync::{OnceCell, oneshot},
+    sync::{Notify, OnceCell, oneshot},
     time::Instant,
 };
 
 use super::{Change, FeedId, Progress, Share, Source, Store, Stored, Width, store::Farewell};
 use crate::{Meta, ObjectKey, Text, Uid, Version, metrics};
+
+/// Each stray costs its owner a live read. This many between two reviews cost more than a watch of their namespace.
+const MANY_STRAYS: u32 = 20;
 
 /// Is told of each change, with the shards whose keys it should queue. It must not block.
 pub(crate) type Trigger = Arc<dyn Fn(&Table, &Change<Stored>, ShardSet) + Send + Sync>;
@@ -25,6 +28,8 @@ pub(crate) struct Table {
     triggers: RwLock<Vec<Trigger>>,
     /// The objects for which a request of ours is under way that will remove them.
     removals: Mutex<Vec<Uid>>,
+    /// Has the informer look at which namespaces to widen.
+    pub(crate) demand: Notify,
     size: IntGauge,
 }
 
@@ -38,7 +43,11 @@ pub(crate) struct State {
     /// Whether the last list found that the server lacks the kind.
     pub(crate) absent: bool,
     waiters: HashMap<ObjectKey, Vec<oneshot::Sender<()>>>,
+    /// Those who wait for a namespace to be listed whole.
+    list_waiters: HashMap<Text, Vec<oneshot::Sender<()>>>,
     stray_searches: HashMap<Text, StraySearch>,
+    /// How many of our objects have lately turned up as strays, by namespace.
+    pub(crate) strays_met: HashMap<Text, u32>,
 }
 
 /// What a watch event turned out to mean.
@@ -59,7 +68,8 @@ pub(crate) enum Observation {
 impl Table {
     pub(crate) fn new(source: Source) -> Self {
         let size = metrics::CACHE_OBJECTS.with_label_values(&[source.kind.to_string()]);
-        Self { source, state: RwLock::default(), triggers: RwLock::default(), removals: Mutex::default(), size }
+        let (state, triggers, removals, demand) = Default::default();
+        Self { source, state, triggers, removals, demand, size }
     }
 
     pub(crate) fn read(&self) -> RwLockReadGuard<'_, State> {
@@ -113,7 +123,7 @@ impl Table {
     }
 
     pub(crate) fn apply_list(&self, feed: &FeedId, mut objects: Vec<Stored>, version: Version, consistent: bool) {
-        self.edit(|State { store, share, progress, stray_searches, absent, .. }| {
+        self.edit(|State { store, share, progress, list_waiters, stray_searches, absent, .. }| {
             let covers = |namespace: &Text| share.feed_of(namespace) == *feed;
             // The share may have shrunk since they arrived.
             objects.retain(|object| covers(&object.meta().namespace) && share.keeps(&self.source, object.meta()));
@@ -122,6 +132,7 @@ impl Table {
             if feed.is_none() {
                 stray_searches.clear();
             }
+            list_waiters.retain(|namespace, _| !covers(namespace));
             *absent = false;
         });
     }
@@ -226,6 +237,39 @@ impl Table {
             state.waiters.entry(key).or_default().push(sender);
         }
         receiver
+    }
+
+    /// Since when the cache has held every object of `namespace`, whichever its slot.
+    pub(crate) fn whole_since(&self, namespace: &Text) -> Option<Instant> {
+        let State { share, progress, .. } = &*self.read();
+        let feed = share.feed_of(namespace);
+        progress.unfiltered_since(&feed).filter(|_| share.width(&self.source, &feed) == Some(Width::Whole))
+    }
+
+    /// Fires once `namespace` has next been listed.
+    pub(crate) fn next_list(&self, namespace: &Text) -> oneshot::Receiver<()> {
+        let (sender, receiver) = oneshot::channel();
+        let mut state = self.state.write();
+        let waiters = state.list_waiters.entry(namespace.clone()).or_default();
+        waiters.retain(|waiter| !waiter.is_closed());
+        waiters.push(sender);
+        receiver
+    }
+
+    /// Counts a stray of ours, and has its namespace widened if they keep coming.
+    pub(crate) fn meet_stray(&self, namespace: &Text) {
+        let mut state = self.state.write();
+        let met = state.strays_met.entry(namespace.clone()).or_default();
+        *met = met.saturating_add(1);
+        if *met == MANY_STRAYS {
+            self.demand.notify_one();
+        }
+    }
+
+    /// The namespaces in which strays keep coming.
+    pub(crate) fn troubled(&self) -> Vec<Text> {
+        let state = self.read();
+        state.strays_met.iter().filter(|(_, met)| **met >= MANY_STRAYS).map(|(it, _)| it.clone()).collect()
     }
 
     /// The search for strays in `namespace` since the last list.

@@ -25,7 +25,7 @@ pub(super) const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 60 * 60);
 /// One reconcile's way to the API server. Its writes belong to the grant under which the reconcile began, and none
 /// starts after that has ended.
 pub struct Context {
-    session: Session,
+    pub(super) session: Session,
     pub(super) grant: Grant,
     deferring_since: Option<Instant>,
     agenda: Mutex<Agenda>,

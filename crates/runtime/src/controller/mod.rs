@@ -6,15 +6,17 @@ mod queue;
 mod runner;
 mod setup;
 mod tenure;
+mod vantage;
 
 use std::{fmt::Display, hash::Hash};
 
 pub use context::Context;
 pub use memory::Memory;
-pub(crate) use setup::Assembly;
+pub(crate) use setup::{Assembly, Declared};
 pub use setup::{Keys, Registration, Setup};
 use shoal_sharding::{Class, Layout, Role, Shard, ShardSet};
 pub use tenure::Tenure;
+pub(crate) use vantage::Vantage;
 
 use crate::{ObjectKey, Result, cache::Coverage};
 
@@ -55,7 +57,7 @@ pub enum Scope {
     /// A key names a workload of this class, and belongs to that workload's slot.
     Slot(Class),
     /// A key belongs to the home slot of its namespace, or of the Namespace that it names. The caches hold all of
-    /// that namespace, even when it is split.
+    /// that namespace, even when it is split. [`Setup::widen_for`] limits that to where it is needed.
     Home,
     /// Every key belongs to this role. The caches hold the whole cluster while the role is held.
     Role(Role),
@@ -101,8 +103,7 @@ impl Scope {
     /// `coverage`, grown to what a controller of this scope needs.
     fn widen(self, coverage: Coverage) -> Coverage {
         match self {
-            Self::Slot(_) | Self::Keyed(_) => Coverage { slots: true, ..coverage },
-            Self::Home => Coverage { slots: true, homes: true, ..coverage },
+            Self::Slot(_) | Self::Home | Self::Keyed(_) => Coverage { slots: true, ..coverage },
             Self::Role(role) => Coverage { roles: coverage.roles | ShardSet::from_iter([role]), ..coverage },
         }
     }

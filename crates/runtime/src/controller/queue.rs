@@ -9,7 +9,7 @@ use prometheus::{Histogram, IntCounter, IntGauge};
 use tokio::time::Instant;
 
 use super::Key;
-use crate::{backoff::doubled, fair::FairQueue, metrics};
+use crate::{Text, backoff::doubled, fair::FairQueue, metrics};
 
 /// Stock's back-off for a key that fails: from 5 ms to 1,000 s. Any trigger still runs the key at once.
 const FIRST_RETRY: Duration = Duration::from_millis(5);
@@ -116,13 +116,17 @@ impl<K: Key> Queue<K> {
         }
     }
 
-    /// The next key to run, and since when it has been putting off a write.
-    pub(super) fn start(&mut self, now: Instant) -> Option<(K, Option<Instant>)> {
+    /// The next key to run in a namespace that `has_room`, and since when it has been putting off a write.
+    pub(super) fn start_where(
+        &mut self,
+        now: Instant,
+        has_room: impl Fn(&Text) -> bool,
+    ) -> Option<(K, Option<Instant>)> {
         while let Some(timer) = self.timers.first_entry().filter(|timer| timer.key().0 <= now) {
             let key = timer.remove();
             self.add(key, now);
         }
-        let key = self.line.pop()?;
+        let key = self.line.pop_where(has_room)?;
         let entry = self.entries.get_mut(&key)?;
         let running = Phase::Running { triggered: false, due: None };
         if let Phase::Waiting { since } = std::mem::replace(&mut entry.phase, running) {
@@ -185,6 +189,12 @@ impl<K: Key> Queue<K> {
 mod tests {
     use super::*;
     use crate::ObjectKey;
+
+    impl Queue<ObjectKey> {
+        fn start(&mut self, now: Instant) -> Option<(ObjectKey, Option<Instant>)> {
+            self.start_where(now, |_| true)
+        }
+    }
 
     fn key() -> ObjectKey {
         ObjectKey::new("shop", "web")

@@ -1,6 +1,11 @@
 //! Takes a controller's keys from its queue and reconciles them.
 
-use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    panic::AssertUnwindSafe,
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
@@ -15,7 +20,7 @@ use super::{
     context::LONGEST_SLEEP,
     queue::{Agenda, Outcome, Queue},
 };
-use crate::{Error, engine::Env, error::Remedy, metrics, write::Actor};
+use crate::{Error, Text, engine::Env, error::Remedy, metrics, write::Actor};
 
 /// How long a key whose write met a conflict is held back for its cache to move. Running it sooner would only send
 /// the same write. The bound is for an object that the cache never shows.
@@ -67,23 +72,37 @@ impl<C: Controller> Runner<C> {
     /// Runs for ever. Reconciles are polled by this one task, so dropping it stops them all.
     pub(super) async fn run(self, concurrency: usize) {
         let (mut running, mut held) = (FuturesUnordered::new(), FuturesUnordered::new());
+        // The rest is kept for the other namespaces, however slow this one's reconciles are.
+        let namespace_limit = (concurrency - concurrency.div_ceil(4)).max(1);
+        let mut busy = HashMap::<Text, usize>::new();
         let mut pauses = self.env.pauses.subscribe();
         loop {
             let concurrency = if self.env.authority.is_paused(self.actor.controller) { 0 } else { concurrency };
             let timer = {
                 let mut queue = self.inbox.queue.lock();
                 while running.len() < concurrency
-                    && let Some((key, deferring_since)) = queue.start(Instant::now())
+                    && let Some((key, deferring_since)) = queue.start_where(Instant::now(), |namespace| {
+                        namespace.is_empty() || busy.get(namespace).is_none_or(|&keys| keys < namespace_limit)
+                    })
                 {
+                    *busy.entry(key.object().namespace.clone()).or_default() += 1;
                     running.push(self.reconcile(key, deferring_since));
                 }
                 queue.next_timer().filter(|_| running.len() < concurrency)
             };
             tokio::select! {
-                Some(mut report) = running.next() => match report.caught_up.take() {
-                    Some(caught_up) => held.push(timeout(LONGEST_HOLD, caught_up).map(|_| report)),
-                    None => self.finish(report),
-                },
+                Some(mut report) = running.next() => {
+                    if let Entry::Occupied(mut keys) = busy.entry(report.key.object().namespace.clone()) {
+                        *keys.get_mut() -= 1;
+                        if *keys.get() == 0 {
+                            keys.remove();
+                        }
+                    }
+                    match report.caught_up.take() {
+                        Some(caught_up) => held.push(timeout(LONGEST_HOLD, caught_up).map(|_| report)),
+                        None => self.finish(report),
+                    }
+                }
                 Some(report) = held.next() => self.finish(report),
                 _ = pauses.changed() => {}
                 () = self.inbox.arrived.notified() => {}
@@ -104,7 +123,11 @@ impl<C: Controller> Runner<C> {
         };
         let span = tracing::info_span!("reconcile", controller = C::NAME, %key, shard = %grant.shard);
         let cx = Context::new(self.env.clone(), self.actor.clone(), grant, deferring_since);
-        let reconcile = AssertUnwindSafe(self.controller.reconcile(&key, &cx)).catch_unwind();
+        let reconcile = AssertUnwindSafe(async {
+            cx.session.check_vantage()?;
+            self.controller.reconcile(&key, &cx).await
+        });
+        let reconcile = reconcile.catch_unwind();
         let result =
             reconcile.instrument(span.clone()).await.unwrap_or_else(|_| Err(Error::failed("the reconcile panicked")));
 

@@ -12,12 +12,12 @@ use futures::{FutureExt, future::BoxFuture};
 use shoal_sharding::{Class, Layout, Role, ShardSet};
 
 use super::{
-    Controller, Key,
+    Controller, Key, Scope, Vantage,
     runner::{Inbox, Runner},
 };
 use crate::{
-    AllKinds, AnyObject, Cache, Change, Discovery, Kind, ObjectKey, Permission, Resource,
-    cache::{Coverage, Source, Table},
+    AllKinds, AnyObject, Cache, Change, Discovery, Kind, Object, ObjectKey, Permission, Resource,
+    cache::{Anchor, Coverage, Source, Table},
     engine::Env,
     write::{Actor, Authority},
 };
@@ -36,10 +36,11 @@ impl Registration {
     pub fn new<C: Controller>(build: impl FnOnce(&mut Setup<C::Key>) -> C + Send + 'static) -> Self {
         let install = |assembly: &mut Assembly, concurrency: Option<NonZeroUsize>| {
             let inbox = Arc::new(Inbox::new(C::NAME, C::SCOPE));
-            let mut setup = Setup { assembly, inbox: inbox.clone(), pods: None };
+            let mut setup = Setup { assembly, inbox: inbox.clone(), pods: None, vantage: Vantage::default() };
             let controller = build(&mut setup);
-            let pods = setup.pods;
-            let actor = Arc::new(Actor::new(assembly.installing, C::COMPONENT, C::ACCOUNT, pods));
+            let Setup { pods, vantage, .. } = setup;
+            assembly.provide(&vantage, C::SCOPE);
+            let actor = Arc::new(Actor::new(assembly.installing, C::COMPONENT, C::ACCOUNT).relying_on(pods, vantage));
             assembly.permissions.extend(actor.permissions(&assembly.env));
             assembly.roles.extend(C::SCOPE.role());
             let concurrency = concurrency.map_or(C::CONCURRENCY, NonZeroUsize::get);
@@ -85,12 +86,19 @@ impl Registration {
     }
 }
 
+/// A cache, and what its controllers need of it.
+pub(crate) struct Declared {
+    pub(crate) table: Arc<Table>,
+    pub(crate) coverage: Coverage,
+    pub(crate) anchors: Vec<Anchor>,
+}
+
 /// All that the controllers of one engine have declared.
 pub(crate) struct Assembly {
     env: Arc<Env>,
     /// The name of the controller whose parts are being set up.
     installing: &'static str,
-    pub(crate) tables: Vec<(Arc<Table>, Coverage)>,
+    pub(crate) tables: Vec<Declared>,
     pub(crate) tasks: Vec<BoxFuture<'static, ()>>,
     pub(crate) permissions: BTreeSet<Permission>,
     pub(crate) roles: Vec<Role>,
@@ -117,18 +125,29 @@ impl Assembly {
         assembly
     }
 
-    fn table(&mut self, source: Source) -> &mut (Arc<Table>, Coverage) {
-        let existing = self.tables.iter().position(|(table, _)| table.source.rust_type == source.rust_type);
+    fn table(&mut self, source: Source) -> &mut Declared {
+        let existing = self.tables.iter().position(|it| it.table.source.rust_type == source.rust_type);
         let at = existing.unwrap_or_else(|| {
             self.may_read(&source.kind.group, &source.kind.resource);
             if source.slot_label.is_some() {
                 self.permissions.insert(Permission::new("patch", &source.kind.group, &source.kind.resource));
                 self.permissions.extend(["create", "patch"].map(|verb| Permission::new(verb, "", "events")));
             }
-            self.tables.push((Arc::new(Table::new(source)), Coverage::default()));
+            let table = Arc::new(Table::new(source));
+            self.tables.push(Declared { table, coverage: Coverage::default(), anchors: Vec::new() });
             self.tables.len() - 1
         });
         &mut self.tables[at]
+    }
+
+    /// Has the caches widened as one controller needs.
+    fn provide(&mut self, vantage: &Vantage, scope: Scope) {
+        vantage.attach(&self.env.authority);
+        let is_needed = |declared: &&mut Declared| vantage.tables.iter().any(|it| Arc::ptr_eq(it, &declared.table));
+        for declared in self.tables.iter_mut().filter(is_needed) {
+            declared.coverage.homes |= scope == Scope::Home && vantage.anchors.is_empty();
+            declared.anchors.extend_from_slice(&vantage.anchors);
+        }
     }
 
     fn may_read(&mut self, group: &str, resource: &str) {
@@ -144,17 +163,33 @@ pub struct Setup<'a, K> {
     assembly: &'a mut Assembly,
     inbox: Arc<Inbox<K>>,
     pods: Option<Arc<Table>>,
+    vantage: Vantage,
 }
 
 impl<K: Key> Setup<'_, K> {
     /// The cache of kind `R`, which controllers share. It is synced before any key runs.
     pub fn cache<R: Resource>(&mut self) -> Cache<R> {
-        let (table, coverage) = self.assembly.table(Source::typed::<R>(self.assembly.env.slot_label.as_ref()));
+        let Declared { table, coverage, .. } =
+            self.assembly.table(Source::typed::<R>(self.assembly.env.slot_label.as_ref()));
         *coverage = self.inbox.scope.widen(*coverage);
         if R::KIND.class() == Class::Pod {
             self.pods = Some(table.clone());
         }
+        if table.source.is_spread() && !self.vantage.tables.iter().any(|known| Arc::ptr_eq(known, table)) {
+            self.vantage.tables.push(table.clone());
+        }
         Cache::new(table.clone())
+    }
+
+    /// Has this controller's caches hold all of a split namespace, on the worker of its home slot, just while it has
+    /// an `R` that passes `test`. The keys of that slot then wait until they do. Without such an object they run on
+    /// whichever pods and workloads are there.
+    ///
+    /// `R` must be a kind that stays with the home slot, as all do but pods, workloads and ControllerRevisions.
+    pub fn widen_for<R: Resource>(&mut self, test: fn(&R) -> bool) {
+        let test = move |object: &dyn Object| (object as &dyn Any).downcast_ref().is_some_and(test);
+        let table = self.cache::<R>().table;
+        self.vantage.anchors.push(Anchor { table, test: Arc::new(test) });
     }
 
     /// The cache of kind `R`, with `trigger` called for each of its changes.

@@ -44,7 +44,7 @@ mod tests {
 
     #[tokio::test]
     async fn the_state_goes_with_the_grant() {
-        let grant = || Grant { shard: Slot(0).into(), home: None, ended: Default::default() };
+        let grant = || Grant { shard: Slot(0).into(), home: None, split_home: None, ended: Default::default() };
         let (tenure, first, second) = (Tenure::<u8>::default(), grant(), grant());
         *tenure.under(&first).await = 7;
         assert_eq!(*tenure.under(&first).await, 7);

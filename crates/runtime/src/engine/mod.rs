@@ -25,7 +25,7 @@ use tokio::{
 use crate::{
     Client, Health, Permission, RateLimit, Registration,
     cache::Table,
-    controller::Assembly,
+    controller::{Assembly, Declared},
     informer,
     write::{Labeler, Recorder},
 };
@@ -115,20 +115,20 @@ impl Engine {
         let env = Arc::new(Env::new(client, &options));
         let Assembly { tables, mut tasks, permissions, roles, lacks, uses_all_kinds, .. } =
             Assembly::of(&env, controllers);
-        env.typed_tables.get_or_init(|| tables.iter().map(|(table, _)| table.clone()).collect());
+        env.typed_tables.get_or_init(|| tables.iter().map(|declared| declared.table.clone()).collect());
+        let of_slots = tables.iter().filter(|it| it.coverage.slots && it.table.source.field_selector.is_none());
+        let whole: Vec<_> = of_slots.map(|declared| declared.table.clone()).collect();
+        let counted = tables.iter().filter(|it| it.coverage.slots && it.table.source.kind.namespaced);
+        let counted = counted.map(|declared| declared.table.clone()).collect();
 
-        for (table, coverage) in &tables {
+        for Declared { table, coverage, anchors } in tables {
             if table.source.slot_label.is_some() {
-                Labeler::attach(&env, table);
+                Labeler::attach(&env, &table);
             }
-            tasks.push(informer::run(env.clone(), table.clone(), *coverage).boxed());
+            tasks.push(informer::run(env.clone(), table, coverage, anchors).boxed());
         }
-        let counted = tables.iter().filter(|(table, coverage)| coverage.slots && table.source.kind.namespaced);
-        let counted = counted.map(|(table, _)| table.clone()).collect();
         if uses_all_kinds {
-            let whole =
-                tables.into_iter().filter(|(table, coverage)| coverage.slots && table.source.field_selector.is_none());
-            tasks.push(env.all_kinds.clone().run(env.clone(), whole.map(|(table, _)| table).collect()).boxed());
+            tasks.push(env.all_kinds.clone().run(env.clone(), whole).boxed());
         }
         tasks.extend([Recorder::run(env.clone()).boxed(), Labeler::run(env.clone()).boxed()]);
 

@@ -77,11 +77,11 @@ impl AllKinds {
     }
 
     /// How many objects of `kind` are cached in `namespace`. `None` if the kind is not watched, or the namespace is
-    /// split and this worker is sent only part of it.
+    /// split and objects of this kind spread over its slots.
     pub fn count(&self, kind: &Kind, namespace: &Text) -> Option<usize> {
         let table = self.table(kind)?;
         let state = table.read();
-        let partial = state.share.layout.is_split(namespace) && state.share.filter(&table.source, namespace).is_some();
+        let partial = state.share.layout.is_split(namespace) && table.source.is_spread();
         (!partial).then(|| state.store.in_namespace(namespace).count())
     }
 
@@ -154,7 +154,8 @@ impl AllKinds {
             if informers.keys().all(|watched| !watched.is(&kind.group, &kind.resource)) {
                 let table = Arc::new(Table::new(Source::metadata(kind.clone())));
                 self.attach(&table);
-                let informer = super::run(env.clone(), table.clone(), Coverage { slots: true, ..Coverage::default() });
+                let coverage = Coverage { slots: true, ..Coverage::default() };
+                let informer = super::run(env.clone(), table.clone(), coverage, Vec::new());
                 informers.insert(kind.clone(), (table, AbortOnDropHandle::new(tokio::spawn(informer))));
             }
         }

@@ -2,6 +2,7 @@
 
 mod all_kinds;
 mod feed;
+mod widening;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -14,10 +15,11 @@ use futures::{
 };
 use shoal_sharding::{Layout, Namespaces, ShardSet};
 use tokio::sync::Notify;
+use widening::Widening;
 
 use crate::{
     Version, Versions,
-    cache::{Coverage, FeedId, Share, Table},
+    cache::{Anchor, Coverage, FeedId, Share, Table},
     engine::Env,
 };
 
@@ -50,13 +52,14 @@ impl View {
 }
 
 /// Feeds `table` for ever. All of its feeds are polled by this one task, so none moves while the share changes.
-pub(crate) async fn run(env: Arc<Env>, table: Arc<Table>, coverage: Coverage) {
+pub(crate) async fn run(env: Arc<Env>, table: Arc<Table>, coverage: Coverage, anchors: Vec<Anchor>) {
+    let mut widening = Widening::new(anchors);
     let (mut views, listed) = (env.view.subscribe(), Notify::new());
     let (mut feeds, mut stoppers) = (FuturesUnordered::new(), HashMap::new());
     loop {
         let view = views.borrow_and_update().clone();
         let was_relabelling = table.read().share.relabelling.clone();
-        let (floor, restarts) = reshare(&table, coverage, &view);
+        let (floor, restarts) = reshare(&table, coverage, &view, &mut widening);
         let share = table.read().share.clone();
         let stale = |id: &FeedId| share.width(&table.source, id).is_none();
         stoppers.extract_if(|id, _| stale(id)).for_each(|(_, stopper): (_, AbortHandle)| stopper.abort());
@@ -76,8 +79,11 @@ pub(crate) async fn run(env: Arc<Env>, table: Arc<Table>, coverage: Coverage) {
             }
             table.edit(|state| state.synced_to = view.serial);
             env.attention.notify_one();
-            // The sender lives in `env`, so this cannot fail.
-            let _ = views.changed().await;
+            tokio::select! {
+                // The sender lives in `env`, so this cannot fail.
+                _ = views.changed() => {}
+                () = widening.changed(&table) => {}
+            }
         };
         let drive = async {
             while feeds.next().await.is_some() {}
@@ -91,7 +97,7 @@ pub(crate) async fn run(env: Arc<Env>, table: Arc<Table>, coverage: Coverage) {
 }
 
 /// Gives `table` its share of `view`. Returns the feeds to start, and the version that their lists must reach.
-fn reshare(table: &Table, coverage: Coverage, view: &View) -> (Option<Version>, Vec<FeedId>) {
+fn reshare(table: &Table, coverage: Coverage, view: &View, widening: &mut Widening) -> (Option<Version>, Vec<FeedId>) {
     let (source, synced_to) = (&table.source, table.read().synced_to);
     let reset = synced_to < view.reset_at;
     if reset {
@@ -109,6 +115,7 @@ fn reshare(table: &Table, coverage: Coverage, view: &View) -> (Option<Version>, 
         (true, false) => reported.zip(own_floor).map(|(theirs, ours)| theirs.max(ours)),
         (false, _) => own_floor,
     };
-    let share = Share::new(source, coverage, view.held, view.layout.clone());
+    let share = Share::new(source, coverage, view.held, view.layout.clone())
+        .whole_in(source, widening.namespaces(table, &view.layout));
     (floor, table.reshare(share.relabelling(source, view.relabelling.clone()), relist))
 }

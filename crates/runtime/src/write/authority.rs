@@ -84,6 +84,8 @@ pub(crate) struct Grant {
     pub(crate) shard: Shard,
     /// The home slot of the key's namespace, unless the shard is a role.
     pub(crate) home: Option<Slot>,
+    /// The key's namespace, if that is split and the shard is its home.
+    pub(crate) split_home: Option<Text>,
     pub(crate) ended: CancellationToken,
 }
 
@@ -184,7 +186,9 @@ impl Authority {
         let home = matches!(shard, Shard::Slot(_)).then(|| key.home());
         let lane = Some(Lane { shard, home }).filter(|&lane| state.allows(lane))?;
         *state.reconciles.entry(shard).or_default() += 1;
-        Some(Grant { shard, home, ended: state.grants.entry(lane).or_default().clone() })
+        let is_split_home = home.map(Shard::from) == Some(shard) && state.layout.is_split(key.territory());
+        let split_home = is_split_home.then(|| key.territory().clone());
+        Some(Grant { shard, home, split_home, ended: state.grants.entry(lane).or_default().clone() })
     }
 
     /// The shards with a write under way.

@@ -1,20 +1,22 @@
 //! Writes Events in the background. A repeated Event raises a count, and a flood about one object is dropped.
+//! Namespaces take turns, and when too many Events wait, the one with the most loses its newest.
 
 use std::{collections::HashMap, hash::Hash, sync::Arc, time::Duration};
 
-use futures::StreamExt;
+use futures::future::join_all;
 use http::Method;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::json;
-use tokio::{sync::mpsc, time::Instant};
+use tokio::{sync::Notify, time::Instant};
 
 use super::{Actor, Priority, Session};
 use crate::{
     Kind, Meta, Result, Text, Uid, Version, Wire,
     client::{JSON, Request},
     engine::Env,
+    fair::FairQueue,
     metrics,
 };
 
@@ -42,9 +44,10 @@ pub enum EventType {
     Warning,
 }
 
+#[derive(Default)]
 pub(crate) struct Recorder {
-    queue: mpsc::Sender<Occurrence>,
-    pending: Mutex<Option<mpsc::Receiver<Occurrence>>>,
+    queue: Mutex<FairQueue<Occurrence>>,
+    arrived: Notify,
     history: Mutex<History>,
 }
 
@@ -77,13 +80,6 @@ struct Series {
     count: u32,
 }
 
-impl Default for Recorder {
-    fn default() -> Self {
-        let (queue, pending) = mpsc::channel(CAPACITY);
-        Self { queue, pending: Mutex::new(Some(pending)), history: Mutex::default() }
-    }
-}
-
 impl Recorder {
     pub(crate) fn record(
         &self,
@@ -96,7 +92,9 @@ impl Recorder {
     ) {
         let time = Timestamp::now();
         let topic = Topic { component: actor.component, uid: about.uid.clone(), event_type };
-        let series = self.history.lock().note(topic, reason, &message, time, Instant::now());
+        let Some(series) = self.history.lock().note(topic, reason, &message, time, Instant::now()) else {
+            return metrics::EVENTS_DROPPED.inc();
+        };
         let subject = Subject {
             api_version: kind.api_version(),
             kind: kind.name.clone(),
@@ -105,32 +103,36 @@ impl Recorder {
             uid: about.uid.clone(),
             resource_version: about.resource_version.known(),
         };
-        let occurrence = series.map(|series| Occurrence {
-            actor: actor.clone(),
-            subject,
-            event_type,
-            reason,
-            message,
-            time,
-            series,
-        });
-        if occurrence.is_none_or(|occurrence| self.queue.try_send(occurrence).is_err()) {
+        let occurrence = Occurrence { actor: actor.clone(), subject, event_type, reason, message, time, series };
+        let mut queue = self.queue.lock();
+        queue.push(about.namespace.clone(), occurrence);
+        if queue.len() > CAPACITY {
+            queue.shed();
             metrics::EVENTS_DROPPED.inc();
+        }
+        self.arrived.notify_one();
+    }
+
+    async fn next(&self) -> Occurrence {
+        loop {
+            if let Some(occurrence) = self.queue.lock().pop() {
+                return occurrence;
+            }
+            self.arrived.notified().await;
         }
     }
 
     pub(crate) async fn run(env: Arc<Env>) {
-        let Some(mut pending) = env.recorder.pending.lock().take() else { return };
-        let write = |occurrence: Occurrence| {
-            let session = Session::new(env.clone(), occurrence.actor.clone(), None);
-            async move {
-                if let Err(error) = occurrence.write(&session).await {
+        let writer = || async {
+            loop {
+                let occurrence = env.recorder.next().await;
+                if let Err(error) = occurrence.write(&Session::new(env.clone(), occurrence.actor.clone(), None)).await {
                     tracing::debug!(%error, reason = occurrence.reason, "an Event was not written");
                     metrics::EVENTS_DROPPED.inc();
                 }
             }
         };
-        futures::stream::poll_fn(|cx| pending.poll_recv(cx)).for_each_concurrent(CONCURRENCY, write).await;
+        join_all(std::iter::repeat_with(writer).take(CONCURRENCY)).await;
     }
 }
 

@@ -116,6 +116,9 @@ impl Labeler {
     pub(crate) fn inspect(&self, table: &Arc<Table>, object: &Stored) {
         let (meta, share) = (object.meta(), table.read().share.clone());
         if table.source.is_stray(meta, &share.layout) && !share.relabelling.contains(&meta.namespace) {
+            if share.keeps(&table.source, meta) {
+                table.meet_stray(&meta.namespace);
+            }
             self.strays.lock().push(table, &meta.uid, object.clone(), Duration::ZERO);
             self.arrived.notify_one();
         }
@@ -128,7 +131,7 @@ impl Labeler {
     }
 
     pub(crate) async fn run(env: Arc<Env>) {
-        let session = Session::new(env.clone(), Arc::new(Actor::new(NAME, NAME, None, None)), None);
+        let session = Session::new(env.clone(), Arc::new(Actor::new(NAME, NAME, None)), None);
         let (labeler, started) = (&env.labeler, Timestamp::now());
         loop {
             let next_write = Instant::now() + INTERVAL;

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{Grant, Priority, authority::Tracked, throttle::Admission};
 use crate::{
     ApiError, Error, Meta, Payload, Permission, Query, Result, Text, backoff::Backoff, cache::Table, client::Request,
-    engine::Env,
+    controller::Vantage, engine::Env,
 };
 
 const IMPERSONATE_USER: HeaderName = HeaderName::from_static("impersonate-user");
@@ -31,21 +31,22 @@ pub(crate) struct Actor {
     user: Option<HeaderValue>,
     /// The pod cache, if the actor's decisions rest on it.
     pods: Option<Arc<Table>>,
+    vantage: Vantage,
 }
 
 impl Actor {
-    pub(crate) fn new(
-        controller: &'static str,
-        component: &'static str,
-        account: Option<&'static str>,
-        pods: Option<Arc<Table>>,
-    ) -> Self {
+    pub(crate) fn new(controller: &'static str, component: &'static str, account: Option<&'static str>) -> Self {
         // A name that no header can carry must fail, and not fall back to the worker's own rights.
         let user = |account| {
             HeaderValue::try_from(format!("system:serviceaccount:{ACCOUNT_NAMESPACE}:{account}"))
                 .unwrap_or(HeaderValue::from_static("system:anonymous"))
         };
-        Self { controller, component, account, user: account.map(user), pods }
+        Self { controller, component, account, user: account.map(user), pods: None, vantage: Vantage::default() }
+    }
+
+    /// Names the caches that must be complete for its writes to be right.
+    pub(crate) fn relying_on(self, pods: Option<Arc<Table>>, vantage: Vantage) -> Self {
+        Self { pods, vantage, ..self }
     }
 
     pub(crate) fn permissions(&self, env: &Env) -> Vec<Permission> {
@@ -70,6 +71,14 @@ impl Session {
         Self { env, actor, grant, started: Instant::now() }
     }
 
+    /// Fails, with no failure, if the key needs all of its split namespace and the caches may have lacked some.
+    pub(crate) fn check_vantage(&self) -> Result {
+        match self.grant.as_ref().and_then(|grant| grant.split_home.as_ref()) {
+            Some(namespace) => self.actor.vantage.check(namespace, self.started),
+            None => Ok(()),
+        }
+    }
+
     /// Makes a live read, under the worker's own identity.
     pub(super) async fn read<T>(&self, namespace: &Text, read: impl Future<Output = Result<T, ApiError>>) -> Result<T> {
         Ok(self.admit(Priority::Normal, namespace).await?.read(read).await?)
@@ -83,6 +92,8 @@ impl Session {
 
     /// Begins a write in `namespace`. Hold the result until the reply is in the cache.
     pub(super) async fn begin(&self, namespace: &Text) -> Result<Tracked<'_>> {
+        // An anchor may have come since the reconcile began.
+        self.check_vantage()?;
         if let Some(pods) = self.actor.pods.as_ref().filter(|_| self.grant.is_some() && !namespace.is_empty()) {
             self.rule_out_strays(pods, namespace).await?;
         }

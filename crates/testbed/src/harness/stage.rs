@@ -60,7 +60,7 @@ impl Stage {
         let manager = match (binary, manager) {
             (Some(binary), _) => {
                 let options = FleetOptions { worker_args: args, ..FleetOptions::new(binary) };
-                Some(Manager::Shoal(Fleet::start(&cluster, options).await?))
+                Some(Manager::Shoal(Fleet::start(&cluster, options.sharded_as_chosen()).await?))
             }
             (None, Some(_)) => {
                 let options = StockOptions { lift_rate_limit: true, args, ..StockOptions::default() };

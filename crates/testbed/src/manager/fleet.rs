@@ -34,6 +34,14 @@ impl FleetOptions {
     const DEFAULT_NAME: &str = "shoal";
     const DEFAULT_NAMESPACE: &str = "kube-system";
 
+    /// Gives the coordinators the `--shard-by` that `SHOAL_SHARD_BY` names, if it is set.
+    #[must_use]
+    pub fn sharded_as_chosen(mut self) -> Self {
+        let chosen = std::env::var("SHOAL_SHARD_BY").ok().filter(|unit| !unit.is_empty());
+        self.coordinator_args.extend(chosen.map(|unit| format!("--shard-by={unit}")));
+        self
+    }
+
     /// One coordinator and three workers, with default settings.
     pub fn new(binary: impl Into<PathBuf>) -> Self {
         Self {

@@ -35,18 +35,21 @@ use crate::{
 pub(crate) fn register(settings: &Settings) -> Registration {
     let own_tolerances = settings.feature_gates.enabled(Gate::HPAConfigurableTolerance);
     let settings = settings.policy.clone();
-    Registration::new(move |setup: &mut Setup<ObjectKey>| Autoscalers {
-        autoscalers: setup.watch(|change: Change<&Autoscaler>, keys| {
-            if !matches!(change, Change::Updated { old, new } if old.spec == new.spec) {
-                keys.add(change.latest().meta.key());
-            }
-        }),
-        pods: setup.cache(),
-        discovery: setup.discovery(),
-        histories: Memory::default(),
-        selectors: Memory::default(),
-        settings,
-        own_tolerances,
+    Registration::new(move |setup: &mut Setup<ObjectKey>| {
+        setup.widen_for::<Autoscaler>(|_| true);
+        Autoscalers {
+            autoscalers: setup.watch(|change: Change<&Autoscaler>, keys| {
+                if !matches!(change, Change::Updated { old, new } if old.spec == new.spec) {
+                    keys.add(change.latest().meta.key());
+                }
+            }),
+            pods: setup.cache(),
+            discovery: setup.discovery(),
+            histories: Memory::default(),
+            selectors: Memory::default(),
+            settings,
+            own_tolerances,
+        }
     })
 }
 

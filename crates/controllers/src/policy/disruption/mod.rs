@@ -28,6 +28,7 @@ const OWNER_RETRY: Duration = Duration::from_secs(30);
 
 pub(crate) fn register(_: &Settings) -> Registration {
     let budgets = Registration::new(|setup: &mut Setup<ObjectKey>| {
+        setup.widen_for::<DisruptionBudget>(|_| true);
         let budgets = setup.watch_primary::<DisruptionBudget>();
         let pods = setup.watch({
             let budgets = budgets.clone();

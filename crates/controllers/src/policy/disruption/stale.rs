@@ -2,9 +2,9 @@
 
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
-use shoal_runtime::{
-    Cache, Change, Context, Controller, ObjectKey, Patch, Registration, Result, Scope, Setup, Truth, kinds::Pod,
-};
+use shoal_runtime::{Cache, Change, Context, Controller, Patch, Registration, Result, Scope, Setup, Truth, kinds::Pod};
+
+use crate::pods::SlotKey;
 
 const DISRUPTION_TARGET: &str = "DisruptionTarget";
 
@@ -12,9 +12,11 @@ const DISRUPTION_TARGET: &str = "DisruptionTarget";
 const STALE_AFTER: SignedDuration = SignedDuration::from_mins(2);
 
 pub(super) fn register() -> Registration {
-    Registration::new(|setup: &mut Setup<ObjectKey>| StaleTargets {
+    Registration::new(|setup: &mut Setup<SlotKey>| StaleTargets {
         pods: setup.watch(|change: Change<&Pod>, keys| {
-            keys.add_all(change.after().filter(|pod| stale_at(pod).is_some()).map(|pod| pod.meta.key()));
+            keys.add_all(
+                change.after().filter(|pod| stale_at(pod).is_some()).map(|pod| SlotKey::of_pod(pod, keys.layout())),
+            );
         }),
     })
 }
@@ -33,10 +35,10 @@ struct StaleTargets {
 impl Controller for StaleTargets {
     const NAME: &'static str = "stale-pod-disruption";
     const ACCOUNT: Option<&'static str> = super::ACCOUNT;
-    const SCOPE: Scope = Scope::Home;
-    type Key = ObjectKey;
+    const SCOPE: Scope = Scope::Keyed(None);
+    type Key = SlotKey;
 
-    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+    async fn reconcile(&self, SlotKey { object: key, .. }: &SlotKey, cx: &Context) -> Result {
         let Some((stale_at, pod)) = self.pods.get(key).and_then(|pod| Some((stale_at(&pod)?, pod))) else {
             return Ok(());
         };

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use parking_lot::Mutex;
-use shoal_runtime::{Cache, Change, Keys, ObjectKey, Setup, Text, kinds::Node};
+use shoal_runtime::{Cache, Change, Key, Keys, ObjectKey, Setup, Text, kinds::Node};
 
 use super::plan::Mount;
 use crate::kinds::{CsiDriver, PersistentVolume, VolumeAttachment, persistent_volume::Disk};
@@ -15,7 +15,7 @@ const MANAGED: &str = "volumes.kubernetes.io/controller-managed-attach-detach";
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
 /// Queues the keys that answer for a disk.
-type Wake = fn(&Ledger, &Text, &Keys<ObjectKey>);
+type Wake<K> = fn(&Ledger, &Text, &Keys<K>);
 
 #[derive(Clone)]
 pub(super) struct Ledger {
@@ -59,7 +59,7 @@ pub(super) fn attachment_key(disk: &str, node: &str) -> Option<ObjectKey> {
 }
 
 impl Ledger {
-    pub(super) fn watch(setup: &mut Setup<ObjectKey>, wake: Wake) -> Self {
+    pub(super) fn watch<K: Key>(setup: &mut Setup<K>, wake: Wake<K>) -> Self {
         let this = Self {
             nodes: setup.cache(),
             volumes: setup.cache(),

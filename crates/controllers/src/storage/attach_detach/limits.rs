@@ -1,13 +1,14 @@
 //! Tells a pod that has yet to start of its volumes that stock might attach, and shoal does not.
 
 use shoal_runtime::{
-    Cache, Change, Context, Controller, EventType, ObjectKey, Registration, Resource, Result, Scope, Text,
+    Cache, Change, Context, Controller, EventType, Registration, Resource, Result, Scope, Text,
     kinds::{InlineSource, Phase, Pod},
 };
 
 use super::{ACCOUNT, workplace};
 use crate::{
     kinds::{PersistentVolume, PersistentVolumeClaim, persistent_volume::Backend},
+    pods::SlotKey,
     storage::{beside, volume_of},
 };
 
@@ -17,7 +18,7 @@ pub(super) fn register() -> Registration {
         volumes: setup.cache(),
         pods: setup.watch(|change: Change<&Pod>, keys| {
             let arrived = change.after().filter(|pod| is_starting(pod) && !change.before().is_some_and(is_starting));
-            keys.add_all(arrived.map(|pod| pod.meta.key()));
+            keys.add_all(arrived.map(|pod| SlotKey::of_pod(pod, keys.layout())));
         }),
     })
 }
@@ -36,10 +37,10 @@ fn is_starting(pod: &Pod) -> bool {
 impl Controller for Limits {
     const NAME: &'static str = "persistentvolume-attach-detach-limits";
     const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
-    const SCOPE: Scope = Scope::Home;
-    type Key = ObjectKey;
+    const SCOPE: Scope = Scope::Keyed(None);
+    type Key = SlotKey;
 
-    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+    async fn reconcile(&self, SlotKey { object: key, .. }: &SlotKey, cx: &Context) -> Result {
         let Some(pod) = self.pods.get(key) else { return Ok(()) };
         let warn = |volume: &Text, kind: &str| {
             let message = match kind {

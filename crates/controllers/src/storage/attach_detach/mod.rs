@@ -1,7 +1,8 @@
 //! Attaches disks to the nodes of the pods that use them, and detaches them once nothing does.
 //!
 //! A key is a namespace and a disk's name. The namespace's home slot attaches the disk for its own pods, and edits
-//! only that disk's entry in a Node's status. The storage role detaches the disks that no claim leads to.
+//! only that disk's entry in a Node's status. The storage role detaches the disks that no claim leads to. An inline
+//! disk is attached by its pod's own slot, which differs only in a split namespace.
 //!
 //! No worker sees all pods, and several namespaces can share a disk. So a cache only ever suggests a detach, and live
 //! reads decide it.
@@ -28,6 +29,7 @@ use super::{beside, claim_of, has_stopped, uses_claim};
 use crate::{
     Settings,
     kinds::{PersistentVolume, PersistentVolumeClaim},
+    pods::{SlotKey, has_moved, slot_of},
 };
 
 const ACCOUNT: &str = "attachdetach-controller";
@@ -35,8 +37,10 @@ const ACCOUNT: &str = "attachdetach-controller";
 pub(crate) fn register(settings: &Settings) -> Registration {
     let (for_homes, for_role) = (settings.storage.clone(), settings.storage.clone());
     let homes = Registration::new(move |setup| {
+        setup.widen_for::<PersistentVolumeClaim>(|_| true);
         let ledger = Ledger::watch(setup, |ledger, disk, keys| {
-            keys.add_all(ledger.namespaces_claiming(disk).map(|namespace| ObjectKey::new(namespace, disk.clone())));
+            let objects = ledger.namespaces_claiming(disk).map(|namespace| ObjectKey::new(namespace, disk.clone()));
+            keys.add_all(objects.map(SlotKey::at_home));
         });
         let demand = Demand::watch(setup, ledger.volumes.clone());
         Attacher { steward: Steward::new(ledger, for_homes), demand }
@@ -58,10 +62,10 @@ struct Attacher {
 impl Controller for Attacher {
     const NAME: &'static str = "persistentvolume-attach-detach";
     const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
-    const SCOPE: Scope = Scope::Home;
-    type Key = ObjectKey;
+    const SCOPE: Scope = Scope::Keyed(None);
+    type Key = SlotKey;
 
-    async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
+    async fn reconcile(&self, SlotKey { object: key, .. }: &SlotKey, cx: &Context) -> Result {
         self.steward.tend(key, self.demand.users(key), cx).await
     }
 }
@@ -101,11 +105,13 @@ fn workplace(pod: &Pod) -> Option<&Text> {
 }
 
 impl Demand {
-    fn watch(setup: &mut Setup<ObjectKey>, volumes: Cache<PersistentVolume>) -> Self {
+    fn watch(setup: &mut Setup<SlotKey>, volumes: Cache<PersistentVolume>) -> Self {
         let this = Self { pods: setup.cache(), claims: setup.cache(), volumes };
         let [for_pods, for_claims, for_nodes] = [(); 3].map(|()| this.clone());
         setup.watch(move |change: Change<&Pod>, keys| {
-            if change.before().and_then(workplace) != change.after().and_then(workplace) {
+            if change.before().and_then(workplace) != change.after().and_then(workplace)
+                || has_moved(change, keys.layout())
+            {
                 for_pods.wake_for_pod(change.latest(), keys);
             }
         });
@@ -118,7 +124,7 @@ impl Demand {
         this
     }
 
-    fn on_node(&self, change: Change<&Node>, keys: &Keys<ObjectKey>) {
+    fn on_node(&self, change: Change<&Node>, keys: &Keys<SlotKey>) {
         let pods = || self.pods.indexed(Pod::on_node(&change.latest().meta.name));
         match change {
             Change::Updated { old, new } if is_managed(old) == is_managed(new) => {
@@ -132,15 +138,15 @@ impl Demand {
         }
     }
 
-    fn wake_for_pod(&self, pod: &Pod, keys: &Keys<ObjectKey>) {
+    fn wake_for_pod(&self, pod: &Pod, keys: &Keys<SlotKey>) {
         wake_for_inline_disks(pod, keys);
         pod.volume_claims().for_each(|claim| self.wake_for_claim(&beside(&pod.meta, &claim), keys));
     }
 
-    fn wake_for_claim(&self, claim: &ObjectKey, keys: &Keys<ObjectKey>) {
+    fn wake_for_claim(&self, claim: &ObjectKey, keys: &Keys<SlotKey>) {
         let volumes = self.volumes.indexed(PersistentVolume::naming_claim(claim));
         let disks = volumes.iter().filter_map(|volume| volume.disk());
-        keys.add_all(disks.map(|disk| ObjectKey::new(claim.namespace.clone(), disk.name.clone())));
+        keys.add_all(disks.map(|disk| SlotKey::at_home(ObjectKey::new(claim.namespace.clone(), disk.name.clone()))));
     }
 
     /// The pods of a key's namespace that want its disk.
@@ -163,6 +169,9 @@ impl Demand {
     }
 }
 
-fn wake_for_inline_disks(pod: &Pod, keys: &Keys<ObjectKey>) {
-    keys.add_all(pod.inline_disks().map(|(_, disk)| beside(&pod.meta, disk)));
+fn wake_for_inline_disks(pod: &Pod, keys: &Keys<SlotKey>) {
+    keys.add_all(
+        pod.inline_disks()
+            .map(|(_, disk)| SlotKey { object: beside(&pod.meta, disk), slot: slot_of(pod, keys.layout()) }),
+    );
 }

@@ -18,6 +18,7 @@ use crate::{
 
 pub(super) fn register(reminder: Duration) -> Registration {
     Registration::new(move |setup| {
+        setup.widen_for(PersistentVolumeClaim::is_looking);
         let claims = setup.watch(|change: Change<&PersistentVolumeClaim>, keys| {
             keys.add_all(change.after().filter(|claim| claim.is_looking()).map(|claim| claim.meta.key()));
         });

@@ -20,6 +20,7 @@ const BATCH: usize = 128;
 
 pub(crate) fn register(_: &Settings) -> Registration {
     Registration::new(|setup| {
+        setup.widen_for(|claim: &PersistentVolumeClaim| claim.meta.is_terminating());
         let claims = setup.watch(|change: Change<&PersistentVolumeClaim>, keys| {
             if change.versions().any(|claim| claim.duty().is_some()) {
                 keys.add(ObjectKey::cluster_scoped(change.latest().meta.namespace.clone()));

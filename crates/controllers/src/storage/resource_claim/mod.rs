@@ -8,11 +8,13 @@ use std::fmt;
 use shoal_runtime::{
     Cache, Change, Context, Controller, Key, Keys, ObjectKey, Registration, Result, Scope, kinds::Pod,
 };
+use shoal_sharding::{Shard, Slot};
 
 use self::pod::Features;
 use crate::{
     Settings,
     kinds::{ResourceClaim, ResourceClaimTemplate},
+    pods::SlotKey,
     settings::Gate,
 };
 
@@ -22,18 +24,24 @@ pub(crate) fn register(settings: &Settings) -> Registration {
         prioritized_list: settings.feature_gates.enabled(Gate::DRAPrioritizedList),
     };
     Registration::new(move |setup| {
+        setup.widen_for::<ResourceClaim>(|_| true);
         let this = ResourceClaims { pods: setup.cache(), claims: setup.cache(), templates: setup.cache(), features };
         let [for_pods, for_claims, for_templates] = [(); 3].map(|()| this.clone());
         setup.watch(move |change: Change<&Pod>, keys| for_pods.on_pod(change, keys));
         setup.watch(move |change: Change<&ResourceClaim>, keys| {
             let claim = &change.latest().meta;
             let users = for_claims.pods.indexed(Pod::using_resource_claim(&claim.namespace, &claim.name));
-            keys.add_all(users.iter().map(|pod| Subject::Pod(pod.meta.key())).chain([Subject::Claim(claim.key())]));
+            keys.add_all(
+                users
+                    .iter()
+                    .map(|pod| Subject::Pod(SlotKey::of_pod(pod, keys.layout())))
+                    .chain([Subject::Claim(claim.key())]),
+            );
         });
         setup.watch(move |change: Change<&ResourceClaimTemplate>, keys| {
             if let Change::Added(ResourceClaimTemplate { meta, .. }) = change {
                 let users = for_templates.pods.indexed(Pod::using_claim_template(&meta.namespace, &meta.name));
-                keys.add_all(users.iter().map(|pod| Subject::Pod(pod.meta.key())));
+                keys.add_all(users.iter().map(|pod| Subject::Pod(SlotKey::of_pod(pod, keys.layout()))));
             }
         });
         this
@@ -62,7 +70,7 @@ impl ResourceClaims {
             claims.extend(self.claims.controlled_by(&pod.meta));
             keys.add_all(claims.iter().map(|claim| Subject::Claim(claim.meta.key())));
         } else if !pod.resource_claims.is_empty() {
-            keys.add(Subject::Pod(pod.meta.key()));
+            keys.add(Subject::Pod(SlotKey::of_pod(pod, keys.layout())));
         }
     }
 }
@@ -71,12 +79,12 @@ impl Controller for ResourceClaims {
     const NAME: &'static str = "resourceclaim";
     const ACCOUNT: Option<&'static str> = Some("resource-claim-controller");
     const COMPONENT: &'static str = "resource_claim";
-    const SCOPE: Scope = Scope::Home;
+    const SCOPE: Scope = Scope::Keyed(None);
     type Key = Subject;
 
     async fn reconcile(&self, subject: &Subject, cx: &Context) -> Result {
         match subject {
-            Subject::Pod(key) => self.equip(key, cx).await,
+            Subject::Pod(key) => self.equip(&key.object, cx).await,
             Subject::Claim(key) => self.tidy(key, cx).await,
         }
     }
@@ -84,14 +92,23 @@ impl Controller for ResourceClaims {
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Subject {
-    Pod(ObjectKey),
+    /// In the pod's own slot, since no claim need exist yet for which to widen its namespace.
+    Pod(SlotKey),
+    /// In the home slot.
     Claim(ObjectKey),
 }
 
 impl Key for Subject {
     fn object(&self) -> &ObjectKey {
-        let (Self::Pod(key) | Self::Claim(key)) = self;
+        let (Self::Pod(SlotKey { object: key, .. }) | Self::Claim(key)) = self;
         key
+    }
+
+    fn shard(&self) -> Option<Shard> {
+        match self {
+            Self::Pod(key) => key.shard(),
+            Self::Claim(key) => Some(Slot::home(&key.namespace).into()),
+        }
     }
 }
 
