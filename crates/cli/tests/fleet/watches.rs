@@ -1,5 +1,7 @@
 //! A worker's watches and writes meet faults.
 
+use std::collections::BTreeMap;
+
 use shoal_sharding::Slot;
 use shoal_testbed::{Fault, MemberSpec, Requests, harness::prelude::*};
 
@@ -9,6 +11,8 @@ pub fn tests() -> Vec<Test> {
     tests![
         #[alone]
         a_worker_serves_its_own_namespaces_while_it_lists_for_more,
+        #[alone]
+        an_heir_lists_only_the_namespaces_that_it_gains_and_misses_nothing,
         #[alone]
         a_worker_recovers_from_dropped_silent_and_expired_watches,
         #[alone]
@@ -188,5 +192,55 @@ async fn a_worker_serves_its_own_namespaces_while_it_lists_for_more(t: Context) 
     shop.wait_for("replicaset", "web", |set| set["status"]["readyReplicas"] == 2).await?;
     let creates = proxy.seen(Requests::to("create", "pods").namespace(shop.namespace())).len();
     ensure!(creates == 3, "{creates} pods were created");
+    rig.finish()
+}
+
+async fn an_heir_lists_only_the_namespaces_that_it_gains_and_misses_nothing(t: Context) -> Result<()> {
+    let flags = ["--controllers=replicaset,serviceaccount"];
+    let (rig, proxy) = Rig::behind_proxy(&t, &flags).await?;
+    for name in ["doomed", "other"] {
+        rig.add(MemberSpec { args: flags.map(String::from).into(), ..MemberSpec::worker(name) })?;
+    }
+    rig.wait_all_serving().await?;
+    let before = rig.owners().await?;
+    let is_inherited = |owners: &BTreeMap<_, String>, suffix: &String| {
+        let slot = Slot::home(&t.unique(suffix)).into();
+        before[&slot] == "doomed" && owners[&slot] == "proxied"
+    };
+    let mut shops = Vec::new();
+    for suffix in
+        (0..200).map(|n| n.to_string()).filter(|it| before[&Slot::home(&t.unique(it)).into()] == "doomed").take(12)
+    {
+        let shop = t.add_namespace(&suffix).await?;
+        shop.create(fixtures::replica_set("web", 2)).await?;
+        shops.push((suffix, shop));
+    }
+    for (_, shop) in &shops {
+        shop.wait_for("replicaset", "web", |set| set["status"]["readyReplicas"] == 2).await?;
+    }
+
+    let whole_lists = || proxy.seen(Requests::to("list", "pods").namespace("")).len();
+    let (lists_before, slow) = (whole_lists(), proxy.inject(Requests::to("list", "pods"), Fault::Hold));
+    rig.kill("doomed").await?;
+    slow.wait_hits(1).await?;
+    let after = rig.owners().await?;
+    shops.retain(|(suffix, _)| is_inherited(&after, suffix));
+    ensure!(!shops.is_empty(), "the other worker has inherited every namespace");
+    // The namespaces have been listed by now, so only the watch can tell of this one.
+    let late = t
+        .add_namespace(&(200..2000).map(|n| n.to_string()).find(|it| is_inherited(&after, it)).context("no name")?)
+        .await?;
+    late.create(fixtures::replica_set("web", 2)).await?;
+    for (_, shop) in &shops {
+        shop.delete("pod", shop.list("pods", "").await?[0].name()).await?;
+    }
+    slow.lift();
+
+    for (shop, created) in shops.iter().map(|(_, shop)| (shop, 1)).chain([(&late, 2)]) {
+        shop.wait_count("pods", "app=web", 2).await?;
+        shop.wait_for("replicaset", "web", |set| set["status"]["readyReplicas"] == 2).await?;
+        ensure!(proxy.seen(Requests::to("create", "pods").namespace(shop.namespace())).len() == created);
+    }
+    ensure!(whole_lists() == lists_before);
     rig.finish()
 }

@@ -10,7 +10,7 @@ use crate::{Text, Version};
 #[derive(Default)]
 pub(crate) struct Progress {
     feeds: HashMap<FeedId, Position>,
-    /// How far the watches had come of namespaces that are no longer widened, until the main feed is there too.
+    /// How far the watches had come of namespaces that are no longer widened, or the lists of gained ones, until the main feed is there too.
     horizons: HashMap<Text, Version>,
     /// The newest version that the server's own watch cache is sure to reach: that of an event, an object or a list
     /// from that cache.
@@ -135,6 +135,23 @@ impl Progress {
             unfiltered_since: (!filtered).then(|| position.unfiltered_since.unwrap_or_else(Instant::now)),
             ..*position
         };
+        self.mark(version, consistent);
+    }
+
+    /// Gives a main feed that has never listed a version to watch from.
+    pub(crate) fn start_at(&mut self, version: Version) {
+        let position = self.feeds.entry(None).or_default();
+        (position.seen, position.resumable) = (version, true);
+        self.mark(version, true);
+    }
+
+    /// Notes a list of one of the main feed's namespaces.
+    pub(super) fn listed_namespace(&mut self, namespace: &Text, version: Version, consistent: bool) {
+        self.horizons.insert(namespace.clone(), version);
+        self.mark(version, consistent);
+    }
+
+    fn mark(&mut self, version: Version, consistent: bool) {
         let mark = if consistent { &mut self.consistent } else { &mut self.reachable };
         *mark = version.max(*mark);
     }

@@ -137,6 +137,32 @@ impl Table {
         });
     }
 
+    /// Takes in an unfiltered list of one of the main feed's namespaces, which leaves no stray to search for.
+    pub(crate) fn apply_namespace_list(
+        &self,
+        namespace: &Text,
+        objects: Vec<Stored>,
+        version: Version,
+        consistent: bool,
+    ) {
+        self.edit(|State { store, share, progress, stray_searches, .. }| {
+            if share.feed_of(namespace).is_none() {
+                store.replace(objects, version, |key| key.namespace == *namespace);
+                progress.listed_namespace(namespace, version, consistent);
+                stray_searches.insert(namespace.clone(), Arc::new(OnceCell::new_with(Some(None))));
+            }
+        });
+    }
+
+    /// Has the main feed count as listed, unless its watch has expired meanwhile. It goes back to the `oldest` of the
+    /// lists, since it may have passed the deletion of an object that had yet to arrive.
+    pub(crate) fn end_namespace_lists(&self, oldest: Option<Version>) -> bool {
+        self.edit(|State { progress, .. }| {
+            let version = progress.resume_point(&None).map(|seen| oldest.map_or(seen, |oldest| oldest.min(seen)));
+            version.inspect(|&version| progress.listed(&None, version, true, true)).is_some()
+        })
+    }
+
     /// Takes in that the server lacks the kind, which is as good as an empty list.
     pub(crate) fn apply_absence(&self, feed: &FeedId) {
         self.edit(|state| {

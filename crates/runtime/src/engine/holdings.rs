@@ -14,6 +14,8 @@ use crate::informer::View;
 #[derive(Default)]
 pub(super) struct Holdings {
     acquired: ShardSet,
+    /// Roles that wait until the slots which came with them are served, as their lists are of the whole cluster.
+    deferred: Vec<(ShardSet, Option<Versions>)>,
     /// No longer served, but watched until their report is made.
     leaving: ShardSet,
     /// Shards that wait for the caches to sync to a serial.
@@ -29,7 +31,12 @@ pub(super) struct Holdings {
 impl Holdings {
     pub(super) fn acquire(&mut self, env: &Env, shards: ShardSet, versions: Option<Versions>) {
         self.pause_if_lapsed(env);
-        let gained = shards - self.acquired;
+        let mut gained = shards - self.acquired;
+        let roles = gained - ShardSet::all_slots();
+        if !roles.is_empty() && roles != gained {
+            self.deferred.push((roles, versions.clone().filter(|_| env.authority.deadline().is_some())));
+            gained = gained - roles;
+        }
         self.acquired = self.acquired | gained;
         if env.authority.deadline().is_some() {
             self.list(env, gained, versions);
@@ -39,6 +46,7 @@ impl Holdings {
     /// Stops serving `shards`, and goes on watching them until [`Holdings::forget`].
     pub(super) fn begin_leaving(&mut self, env: &Env, shards: ShardSet) {
         self.stop(env, shards);
+        self.deferred.iter_mut().for_each(|(roles, _)| *roles = *roles - shards);
         self.leaving = self.leaving | (shards & self.acquired);
         self.acquired = self.acquired - shards;
     }
@@ -66,6 +74,7 @@ impl Holdings {
 
     pub(super) fn pause(&mut self, env: &Env) {
         env.authority.set_deadline(None);
+        self.distrust_deferred();
         self.stop(env, ShardSet::ALL);
     }
 
@@ -104,6 +113,7 @@ impl Holdings {
     pub(super) fn forget_caches(&mut self, env: &Env) {
         self.pause_if_lapsed(env);
         self.stop(env, ShardSet::ALL);
+        self.distrust_deferred();
         env.view.send_modify(|view| {
             self.demand_list(view, self.acquired, None);
             view.reset_at = view.serial;
@@ -126,6 +136,13 @@ impl Holdings {
             env.tables().iter().for_each(|table| table.replay(ready, ShardSet::ALL));
         }
 
+        if self.listing.is_empty()
+            && let Some((roles, versions)) = self.deferred.pop()
+        {
+            self.acquire(env, roles, versions);
+            env.attention.notify_one();
+        }
+
         self.rearranged.retain(|(serial, _)| *serial > synced_to);
         let free = env.authority.halted() - self.halted - self.rearranging();
         let resumed = if free.is_empty() { free } else { free - env.authority.busy_homes() };
@@ -134,6 +151,11 @@ impl Holdings {
             env.tables().iter().for_each(|table| table.replay(ShardSet::all_slots(), resumed));
         }
         ready != listed || resumed != free || self.at_rest(env) != self.halted
+    }
+
+    /// What their last owners reported does not cover what others may write, or have written, since.
+    fn distrust_deferred(&mut self) {
+        self.deferred.iter_mut().for_each(|(_, versions)| *versions = None);
     }
 
     fn pause_if_lapsed(&mut self, env: &Env) {

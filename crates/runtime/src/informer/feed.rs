@@ -4,6 +4,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt};
 use http::Method;
+use shoal_sharding::ShardSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
@@ -35,11 +36,20 @@ const QUICK_LIST: Duration = Duration::from_millis(50);
 const CONFIRMATIONS: usize = 16;
 
 pub(super) struct Feed<'a> {
-    env: &'a Env,
-    table: &'a Arc<Table>,
+    pub(super) env: &'a Env,
+    pub(super) table: &'a Arc<Table>,
     id: FeedId,
-    query: Query,
+    pub(super) query: Query,
     resource: String,
+}
+
+/// What a feed's first list must show.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Demand {
+    /// It must be no older than this, or else consistent.
+    pub(super) floor: Option<Version>,
+    /// Only these slots' namespaces need listing.
+    pub(super) only: Option<ShardSet>,
 }
 
 /// Why a watch is over.
@@ -69,14 +79,14 @@ impl<'a> Feed<'a> {
         Self { env, table, id, query, resource: table.source.kind.to_string() }
     }
 
-    /// Lists when it must, the first time no older than `floor`, and watches. It calls `listed` after each list.
+    /// Lists when it must, the first time as `demand` says, and watches. It calls `listed` after each list.
     /// It may be dropped at any point, as its position is kept in the table.
-    pub(super) async fn run(self, mut floor: Option<Version>, listed: impl Fn()) {
+    pub(super) async fn run(self, mut demand: Demand, listed: impl Fn()) {
         let mut retries = (Backoff::reconnect(), Complaint::default());
         loop {
             if self.table.read().progress.listed_at(&self.id).is_none() {
                 tokio::select! {
-                    () = self.fill(floor) => listed(),
+                    () = self.fill(demand) => listed(),
                     () = self.bridge() => {}
                 }
             }
@@ -86,11 +96,20 @@ impl<'a> Feed<'a> {
             } else {
                 self.follow(&mut retries).await;
             }
-            floor = self.table.read().progress.floor();
+            demand = Demand { floor: self.table.read().progress.floor(), only: None };
         }
     }
 
-    async fn fill(&self, mut floor: Option<Version>) {
+    async fn fill(&self, Demand { mut floor, only }: Demand) {
+        if let Some(gained) = only.filter(|_| self.id.is_none()) {
+            match self.list_by_namespace(gained, floor).await {
+                Ok(true) => return,
+                Ok(false) => {}
+                Err(error) => tracing::debug!(resource = self.resource, %error, "cannot list by namespace"),
+            }
+            // Some namespaces may have been listed, and the cache must not go back.
+            floor = floor.zip(self.table.read().progress.floor()).map(|(asked, reached)| asked.max(reached));
+        }
         let (mut backoff, mut complaint) = (Backoff::reconnect(), Complaint::default());
         loop {
             match self.list(floor).await {
@@ -157,9 +176,20 @@ impl<'a> Feed<'a> {
     }
 
     async fn list(&self, floor: Option<Version>) -> Result<(), ApiError> {
+        let (objects, version) = self.fetch(&self.query, floor).await?;
+        self.table.apply_list(&self.id, objects, version, floor.is_none());
+        Ok(())
+    }
+
+    /// The objects to keep of a list, and its version.
+    pub(super) async fn fetch(
+        &self,
+        query: &Query,
+        floor: Option<Version>,
+    ) -> Result<(Vec<Stored>, Version), ApiError> {
         let source = &self.table.source;
         let mut kept = Vec::new();
-        let reply = self.env.client.send(&self.query.list(&source.kind, source.wire, floor)).await?;
+        let reply = self.env.client.send(&query.list(&source.kind, source.wire, floor)).await?;
         let collect = |payload: Payload| {
             let object = self.decode(&payload).or_else(|| self.last_known(&payload));
             kept.extend(object.filter(|object| self.sources(object)).and_then(|object| self.admit(object)));
@@ -167,8 +197,7 @@ impl<'a> Feed<'a> {
         let version = reply.items(collect).await?;
         let freshness = if floor.is_some() { "not-older-than" } else { "consistent" };
         metrics::LISTS.with_label_values(&[&self.resource, freshness]).inc();
-        self.table.apply_list(&self.id, kept, version, floor.is_none());
-        Ok(())
+        Ok((kept, version))
     }
 
     /// The copy of a listed object to keep, if any. An unchanged one is shared with the cache, to keep the peak low.

@@ -2,12 +2,13 @@
 
 mod all_kinds;
 mod feed;
+mod gain;
 mod widening;
 
 use std::{collections::HashMap, sync::Arc};
 
 pub use all_kinds::{AllKinds, AnyObject};
-use feed::Feed;
+use feed::{Demand, Feed};
 use futures::{
     StreamExt,
     future::{AbortHandle, abortable},
@@ -59,12 +60,12 @@ pub(crate) async fn run(env: Arc<Env>, table: Arc<Table>, coverage: Coverage, an
     loop {
         let view = views.borrow_and_update().clone();
         let was_relabelling = table.read().share.relabelling.clone();
-        let (floor, restarts) = reshare(&table, coverage, &view, &mut widening);
+        let (demand, restarts) = reshare(&table, coverage, &view, &mut widening);
         let share = table.read().share.clone();
         let stale = |id: &FeedId| share.width(&table.source, id).is_none();
         stoppers.extract_if(|id, _| stale(id)).for_each(|(_, stopper): (_, AbortHandle)| stopper.abort());
         for id in restarts {
-            let (feed, stopper) = abortable(Feed::new(&env, &table, id.clone()).run(floor, || listed.notify_one()));
+            let (feed, stopper) = abortable(Feed::new(&env, &table, id.clone()).run(demand, || listed.notify_one()));
             feeds.push(feed);
             stoppers.insert(id, stopper).inspect(AbortHandle::abort);
         }
@@ -96,8 +97,8 @@ pub(crate) async fn run(env: Arc<Env>, table: Arc<Table>, coverage: Coverage, an
     }
 }
 
-/// Gives `table` its share of `view`. Returns the feeds to start, and the version that their lists must reach.
-fn reshare(table: &Table, coverage: Coverage, view: &View, widening: &mut Widening) -> (Option<Version>, Vec<FeedId>) {
+/// Gives `table` its share of `view`. Returns the feeds to start, and what their lists must show.
+fn reshare(table: &Table, coverage: Coverage, view: &View, widening: &mut Widening) -> (Demand, Vec<FeedId>) {
     let (source, synced_to) = (&table.source, table.read().synced_to);
     let reset = synced_to < view.reset_at;
     if reset {
@@ -116,6 +117,8 @@ fn reshare(table: &Table, coverage: Coverage, view: &View, widening: &mut Wideni
         (false, _) => own_floor,
     };
     let share = Share::new(source, coverage, view.held, view.layout.clone())
-        .whole_in(source, widening.namespaces(table, &view.layout));
-    (floor, table.reshare(share.relabelling(source, view.relabelling.clone()), relist))
+        .whole_in(source, widening.namespaces(table, &view.layout))
+        .relabelling(source, view.relabelling.clone());
+    let only = Some(gained).filter(|&gained| relist && gain::suits(table, &share, view, gained));
+    (Demand { floor, only }, table.reshare(share, relist))
 }

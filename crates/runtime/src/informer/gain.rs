@@ -1,0 +1,76 @@
+//! Lists gained slots namespace by namespace.
+//!
+//! For a list of the whole cluster the server reads every object, however few the filter lets through, and it does so
+//! for each heir of a worker at once. This way it reads only what changes hands. The main watch goes on from where it
+//! was, with its new filter, and shows all that is in a namespace made after the list of namespaces.
+
+use futures::{StreamExt, TryStreamExt};
+use shoal_sharding::{Class, ShardSet, Slot};
+
+use super::{Feed, View};
+use crate::{
+    ApiError, Decode, Kind, Query, Text, Version, Wire,
+    cache::{Share, Table, Width},
+    kinds::Metadata,
+};
+
+const NAMESPACES: &Kind = &Kind::cluster_scoped("", "v1", "Namespace", "namespaces");
+
+/// With more namespaces than this in the cluster, or among the gained, one long list costs less than many short ones.
+const MOST_NAMESPACES: usize = 4096;
+const MOST_GAINED: usize = 256;
+
+/// Nor is it worth it for a kind of which a worker has fewer objects than this. Of pods, a newcomer expects many.
+const FEWEST_OBJECTS: usize = 100;
+
+/// Enough to keep a server busy, and few enough to leave room for writes.
+const CONCURRENCY: usize = 4;
+
+/// Whether `table`, which has yet to be given `share`, can list the slots `gained` by namespace.
+pub(super) fn suits(table: &Table, share: &Share, view: &View, gained: ShardSet) -> bool {
+    let (source, state) = (&table.source, table.read());
+    let is_filtered = |share: &Share| share.width(source, &None) == Some(Width::Filtered);
+    let is_current = state.progress.listed_at(&None).is_some() && state.progress.resume_point(&None).is_some();
+    // In a split namespace, any slot may have objects.
+    view.layout.split().is_empty()
+        && view.relabelling.is_empty()
+        && is_filtered(share)
+        && if state.progress.is_blank() {
+            (view.held - gained).slots().next().is_none()
+        } else {
+            is_current && is_filtered(&state.share)
+        }
+        && (source.kind.class() == Class::Pod || state.store.len() >= FEWEST_OBJECTS)
+}
+
+impl Feed<'_> {
+    /// Lists the namespaces of `gained`, no older than `floor`. Says whether that was all there is to list.
+    pub(super) async fn list_by_namespace(&self, gained: ShardSet, floor: Option<Version>) -> Result<bool, ApiError> {
+        let (source, client) = (&self.table.source, &self.env.client);
+        if self.table.read().progress.resume_point(&None).is_none() {
+            let first = Query { limit: Some(1), ..Query::default() }.list(&source.kind, Wire::Metadata, None);
+            let now = client.send(&first).await?.items(drop).await?;
+            self.table.edit(|state| state.progress.start_at(now));
+        }
+        let mut names = Vec::new();
+        let request = Query { limit: Some(MOST_NAMESPACES), ..Query::default() }.list(NAMESPACES, Wire::Metadata, None);
+        client.send(&request).await?.items(|payload| names.push(Metadata::decode(&payload))).await?;
+        let is_complete = names.len() < MOST_NAMESPACES;
+        let mut names: Vec<Text> = names.into_iter().map(|it| it.map(|it| it.meta.name)).collect::<Result<_, _>>()?;
+        names.retain(|name| gained.contains(Slot::home(name)));
+        if !is_complete || names.len() > MOST_GAINED {
+            return Ok(false);
+        }
+
+        let lists = futures::stream::iter(names).map(|name| self.list_namespace(name, floor));
+        let versions: Vec<Version> = lists.buffer_unordered(CONCURRENCY).try_collect().await?;
+        Ok(self.table.end_namespace_lists(versions.into_iter().min()))
+    }
+
+    async fn list_namespace(&self, namespace: Text, floor: Option<Version>) -> Result<Version, ApiError> {
+        let query = Query { namespace: namespace.clone(), labels: None, ..self.query.clone() };
+        let (objects, version) = self.fetch(&query, floor).await?;
+        self.table.apply_namespace_list(&namespace, objects, version, floor.is_none());
+        Ok(version)
+    }
+}
