@@ -90,6 +90,6 @@ mod tests {
         assert_eq!([(); 2].map(|()| queue.pop_where(|namespace| namespace != "loud")), [Some(9), None]);
         assert_eq!((queue.len(), queue.pop()), (2, Some(1)));
         queue.shed();
-        assert!(queue.is_empty() && queue.lines.is_empty() && queue.len() == 0);
+        assert_eq!((queue.is_empty(), queue.lines.len(), queue.len()), (true, 0, 0));
     }
 }

@@ -243,7 +243,7 @@ impl<'a> Striker<'a> {
         eventually(&format!("others serve the shards of {}", victim.name()), || async {
             let status = self.rig.fleet.status().await?;
             let holds_some = status.workers.iter().any(|worker| worker.name == victim.name() && worker.shards > 0);
-            ensure!(status.settled && !holds_some, "it is {status:?}");
+            ensure!(status.unserved == 0 && !holds_some, "it is {status:?}");
             Ok(())
         })
         .await

@@ -18,7 +18,7 @@ const COORDINATORS: usize = 2;
 
 pub struct FleetRig {
     fleet: Fleet,
-    /// All that stands between the victim and the rest.
+    /// All that stands between the victim and the rest, the API server's first.
     gates: Vec<Gate>,
     cluster: Cluster,
 }
@@ -94,6 +94,7 @@ impl FleetRig {
             Event::Killed => victim.kill().await?,
             Event::Frozen => victim.signal(Signal::STOP)?,
             Event::CutOff => cuts.extend(self.gates.iter().map(|gate| gate.cut(&victim))),
+            Event::CutOffFromApi => cuts.push(self.gates[0].cut(&victim)),
             Event::CoordinatorKilled => self.fleet.leader().await?.process().kill().await?,
         }
         self.wait_settled(matches!(event, Event::Baseline | Event::Added | Event::CoordinatorKilled)).await
@@ -102,7 +103,7 @@ impl FleetRig {
     async fn undo(&self, event: Event) -> Result<()> {
         match event {
             Event::Drained => drop(self.fleet.cli().run_args(&["undrain", VICTIM]).await?),
-            Event::Frozen | Event::CutOff => self.fleet.kill(VICTIM).await?,
+            Event::Frozen | Event::CutOff | Event::CutOffFromApi => self.fleet.kill(VICTIM).await?,
             _ => {}
         }
         for member in self.fleet.members() {
@@ -117,8 +118,10 @@ impl FleetRig {
     async fn wait_settled(&self, with_victim: bool) -> Result<()> {
         until("the fleet settles", || async {
             let status = self.fleet.status().await?;
+            // A victim that can only reach the coordinator stays as a member with no shards, so the fleet is not settled.
+            let is_whole = if with_victim { status.settled } else { status.unserved == 0 };
             let serves = status.workers.iter().any(|worker| worker.name == VICTIM && worker.shards > 0);
-            ensure!(status.settled && serves == with_victim, "it is {status:?}");
+            ensure!(is_whole && serves == with_victim, "it is {status:?}");
             Ok(())
         })
         .await

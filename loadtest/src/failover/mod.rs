@@ -81,6 +81,8 @@ enum Event {
     Frozen,
     /// Nothing passes between it and the coordinators or the API server (shoal only)
     CutOff,
+    /// The same for the API server alone (shoal only)
+    CutOffFromApi,
     /// The leading coordinator gets SIGKILL instead (shoal only)
     CoordinatorKilled,
 }
@@ -95,6 +97,7 @@ impl Event {
             Self::Killed => "Killed",
             Self::Frozen => "Frozen",
             Self::CutOff => "Cut off",
+            Self::CutOffFromApi => "Cut off from the API server",
             Self::CoordinatorKilled => "Coordinator killed",
         }
     }

@@ -28,7 +28,9 @@ impl StockRig {
             Event::Stopped => Some(Signal::TERM),
             Event::Killed => Some(Signal::KILL),
             Event::Frozen => Some(Signal::STOP),
-            Event::Added | Event::Drained | Event::CutOff | Event::CoordinatorKilled => return Ok(None),
+            Event::Added | Event::Drained | Event::CutOff | Event::CutOffFromApi | Event::CoordinatorKilled => {
+                return Ok(None);
+            }
         };
         probes.warm_up().await?;
         sleep(REST).await;

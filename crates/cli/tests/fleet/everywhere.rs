@@ -142,7 +142,7 @@ async fn what_a_pod_or_a_workload_calls_for_is_done_on_any_worker(t: Context) ->
     lab.wait_count("resourceclaims", "", 0).await?;
 
     // Its ReplicaSet's name is cut short.
-    let long = fleet.away(&t, "n")? + &"n".repeat(240);
+    let long = fleet.away(&t, "n")? + &"n".repeat(250);
     t.create(fixtures::deployment("long", 1).with(json!({"metadata": {"name": long}}))).await?;
     t.wait_rolled_out(&long).await?;
     t.delete("deployment", &long).await?;

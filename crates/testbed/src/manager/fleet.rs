@@ -70,6 +70,8 @@ impl FleetOptions {
 pub struct FleetStatus {
     /// Whether every shard that can be placed is being served, with no move pending.
     pub settled: bool,
+    /// How many shards could be served and are not.
+    pub unserved: usize,
     /// The workers that the coordinator knows.
     pub workers: Vec<WorkerStatus>,
 }
