@@ -64,7 +64,7 @@ impl Store {
     /// Takes in a version of an object, unless something newer is known under its name.
     pub(super) fn observe(&mut self, new: Stored) {
         let (meta, key) = (new.meta(), new.meta().key());
-        if self.departed.get(&key).is_some_and(|&departure| meta.resource_version <= departure) {
+        if self.departed.get(&key).is_some_and(|&departure| meta.resource_version < departure) {
             return;
         }
         if let Some(buried) = self.buried.get(&key) {

@@ -454,6 +454,21 @@ mod tests {
     }
 
     #[test]
+    fn an_object_that_was_passed_over_during_a_list_arrives_with_its_slot() {
+        let table = listed();
+        let meta = Meta { namespace: "blog".into(), ..object("theirs", 7).meta().clone() };
+        let theirs: Stored = Arc::new(Metadata { meta });
+        table.reshare(share(&table), true);
+        table.apply_event(&None, Observation::Applied(theirs.clone()));
+        table.apply_list(&None, Vec::new(), Version(7), false);
+
+        let (coverage, both) = (Coverage { slots: true, ..Coverage::default() }, ["shop", "blog"].map(Slot::home));
+        table.reshare(Share::new(&table.source, coverage, both.into_iter().collect(), Arc::default()), true);
+        table.apply_list(&None, vec![theirs], Version(7), false);
+        assert_eq!(table.read().store.in_namespace(&"blog".into()).count(), 1);
+    }
+
+    #[test]
     fn widening_disturbs_no_other_feed_and_narrowing_brings_nothing_back() {
         let (table, shop) = (listed(), Some(Text::from("shop")));
         let restarts = table.reshare(share(&table).whole_in(&table.source, shop.clone()), false);

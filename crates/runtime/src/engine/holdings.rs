@@ -31,7 +31,7 @@ pub(super) struct Holdings {
 impl Holdings {
     pub(super) fn acquire(&mut self, env: &Env, shards: ShardSet, versions: Option<Versions>) {
         self.pause_if_lapsed(env);
-        let mut gained = shards - self.acquired;
+        let mut gained = self.deferred.iter().fold(shards - self.acquired, |new, (roles, _)| new - *roles);
         let roles = gained - ShardSet::all_slots();
         if !roles.is_empty() && roles != gained {
             self.deferred.push((roles, versions.clone().filter(|_| env.authority.deadline().is_some())));

@@ -31,10 +31,13 @@ pub(super) fn suits(table: &Table, share: &Share, view: &View, gained: ShardSet)
     let (source, state) = (&table.source, table.read());
     let is_filtered = |share: &Share| share.width(source, &None) == Some(Width::Filtered);
     let is_current = state.progress.listed_at(&None).is_some() && state.progress.resume_point(&None).is_some();
+    // Narrowing may need a list of what the main feed has passed over.
+    let narrows = state.share.feeds().any(|feed| share.width(source, &feed).is_none());
     // In a split namespace, any slot may have objects.
     view.layout.split().is_empty()
         && view.relabelling.is_empty()
         && is_filtered(share)
+        && !narrows
         && if state.progress.is_blank() {
             (view.held - gained).slots().next().is_none()
         } else {
