@@ -6,7 +6,9 @@ mod victims;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use shoal_runtime::{Cache, Context, Controller, Meta, ObjectKey, Registration, Result, Scope, Selector, kinds::Pod};
+use shoal_runtime::{
+    Cache, Context, Controller, Meta, ObjectKey, Query, Registration, Result, Scope, Selector, kinds::Pod,
+};
 use shoal_sharding::Class;
 
 use self::status::Scaling;
@@ -98,17 +100,33 @@ impl<W: Replicated> Replicator<W> {
             };
             (Scaling::Up, created)
         } else {
-            let victims = victims::choose(pods, &self.relatives(&set.meta), difference, Timestamp::now());
-            (Scaling::Down, delete_pods(cx, owner, &victims).await)
+            let thin_out = async {
+                let victims =
+                    victims::choose(pods, &self.relatives(&set.meta, cx).await?, difference, Timestamp::now());
+                delete_pods(cx, owner, &victims).await
+            };
+            (Scaling::Down, thin_out.await)
         }
     }
 
     /// The active pods of all the sets that have the same controller, such as a Deployment.
-    fn relatives(&self, set: &Meta) -> Vec<Arc<Pod>> {
-        let Some(controller) = set.controller() else { return Vec::new() };
-        let controller = Meta { uid: controller.uid.clone(), namespace: set.namespace.clone(), ..Meta::default() };
+    async fn relatives(&self, set: &Meta, cx: &Context) -> Result<Vec<Arc<Pod>>> {
+        let Some(reference) = set.controller() else { return Ok(Vec::new()) };
+        let layout = cx.layout();
+        // A workload's sets stay together. Those of any other controller may be anywhere in a split namespace.
+        if layout.is_split(&set.namespace) && Class::of(reference.group(), &reference.kind) == Class::Other {
+            let everything = Query::in_namespace(set.namespace.clone());
+            let mut siblings = cx.api_for(W::KIND).list(&everything).await?;
+            siblings.retain(|sibling| sibling.meta.is_controlled_by(&reference.uid));
+            if siblings.iter().any(|sibling| cx.shard() != sibling.meta.locate(W::KIND, &layout).slot.into()) {
+                let is_kin = |pod: &Pod| siblings.iter().any(|sibling| pod.meta.is_controlled_by(&sibling.meta.uid));
+                let pods = cx.api::<Pod>().list(&everything).await?;
+                return Ok(active(pods.into_iter().filter(is_kin).map(Arc::new).collect()));
+            }
+        }
+        let controller = Meta { uid: reference.uid.clone(), namespace: set.namespace.clone(), ..Meta::default() };
         let siblings = self.sets.controlled_by(&controller);
-        active(siblings.iter().flat_map(|sibling| self.pods.controlled_by(sibling.meta())).collect())
+        Ok(active(siblings.iter().flat_map(|sibling| self.pods.controlled_by(sibling.meta())).collect()))
     }
 }
 
