@@ -192,7 +192,7 @@ impl ShardSet {
 
     /// Every slot, and no role.
     pub fn all_slots() -> Self {
-        Slot::all().collect()
+        Self(std::array::from_fn(|word| if word < Slot::COUNT / 64 { u64::MAX } else { 0 }))
     }
 
     /// Whether `shard` is in the set.
@@ -225,7 +225,13 @@ impl ShardSet {
 
     /// The shards, in the order of [`Shard::all`].
     pub fn iter(self) -> impl Iterator<Item = Shard> + Clone {
-        Shard::all().filter(move |shard| self.contains(*shard))
+        let mut rest = self;
+        std::iter::from_fn(move || {
+            let word = rest.0.iter().position(|&bits| bits != 0)?;
+            let index = word * 64 + rest.0[word].trailing_zeros() as usize;
+            rest.0[word] &= rest.0[word] - 1;
+            Some(u8::try_from(index).map_or_else(|_| Role::ALL[index - Slot::COUNT].into(), |slot| Slot(slot).into()))
+        })
     }
 
     /// The slots among the shards.
@@ -326,5 +332,7 @@ mod tests {
         assert_eq!((a - b).iter().collect::<Vec<_>>(), [Shard::Role(Role::NodeLifecycle)]);
         assert_eq!((a | b).len(), 257);
         assert_eq!(ShardSet::ALL, Shard::all().collect());
+        assert_eq!(b, Slot::all().collect());
+        assert!(ShardSet::ALL.iter().eq(Shard::all()));
     }
 }
