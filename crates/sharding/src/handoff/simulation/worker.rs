@@ -1,0 +1,168 @@
+//! A worker's process: it reports, follows grants, and confirms its permit, unless it is frozen, cut off or dead.
+
+use std::{rc::Rc, time::Instant};
+
+use super::{Env, FLEET, engine::Engine, ledger::Objects, network::Message, secs};
+use crate::{
+    Instance, MAX_COUNTER, Orders, Plan, Shard, ShardSet, Sighting, Slot,
+    handoff::{Action, Census, Check, Follower, Grant, Profile, Report, ShardLoad},
+};
+
+/// A round of reads that the API server has answered, and that the worker has yet to see.
+struct Answers {
+    arrive: Instant,
+    check: Check,
+    plan: Option<(Rc<Plan>, Orders)>,
+    lease: Option<Sighting>,
+}
+
+pub struct Worker {
+    index: usize,
+    profile: Profile,
+    follower: Follower,
+    engine: Engine,
+    frozen_until: Instant,
+    no_coordinator_until: Instant,
+    no_server_until: Instant,
+    answers: Option<Answers>,
+    last_report: Report,
+    next_check: Instant,
+    next_report: Instant,
+    next_census: Instant,
+}
+
+impl Worker {
+    pub fn start(index: usize, env: &mut Env) -> Self {
+        let profile = Profile {
+            offers: if index == 0 { ShardSet::all_slots() } else { ShardSet::ALL },
+            weight: if index % 4 == 3 { 2 } else { 1 },
+            ..Profile::new(format!("worker-{index}"), Instance(env.random.u64(..MAX_COUNTER)))
+        };
+        Self {
+            index,
+            follower: Follower::new(&profile, FLEET.into(), Slot::home("kube-system")),
+            engine: Engine::new(profile.instance),
+            profile,
+            frozen_until: env.perhaps_late(2, secs(15)),
+            no_coordinator_until: env.now,
+            no_server_until: env.now,
+            answers: None,
+            last_report: Report::default(),
+            next_check: env.now,
+            next_report: env.now,
+            next_census: env.now,
+        }
+    }
+
+    pub fn instance(&self) -> Instance {
+        self.profile.instance
+    }
+
+    pub fn writable(&self, env: &Env) -> Objects {
+        self.engine.writable(env)
+    }
+
+    /// Keeps it from the coordinators, and from the API server, until these times.
+    pub fn cut_off(&mut self, from_coordinators: Instant, from_server: Instant) {
+        (self.no_coordinator_until, self.no_server_until) = (from_coordinators, from_server);
+    }
+
+    /// Returns the process whose stream has closed, if this one's has.
+    pub fn step(&mut self, env: &mut Env) -> Option<Instance> {
+        let instance = self.instance();
+        let has_left = self.last_report.leaving && self.last_report.holding.is_empty();
+        // In a fleet of any size, something befalls some worker every few seconds.
+        let mishap = env.fault_every(6 * env.scenario.workers.min(25) as u64).then(|| env.random.u8(..6));
+        match mishap {
+            _ if has_left || mishap == Some(0) => {
+                *self = Self::start(self.index, env);
+                return Some(instance);
+            }
+            Some(1) => self.frozen_until = env.within(secs(25)),
+            Some(2) => self.no_server_until = env.within(secs(25)),
+            Some(3) => self.follower.leave(),
+            Some(both) => {
+                self.no_coordinator_until = env.within(secs(25));
+                if both == 4 {
+                    self.no_server_until = self.no_coordinator_until;
+                }
+                return Some(instance);
+            }
+            None => {}
+        }
+        if self.frozen_until <= env.now {
+            self.confirm(env);
+            self.engine.work(env);
+            for (release, versions, unsettled) in self.engine.finish_releases(env) {
+                self.follower.released(release, versions, unsettled);
+            }
+            self.report(env);
+        }
+        None
+    }
+
+    pub fn follow(&mut self, grant: Grant, env: &mut Env) {
+        if self.frozen_until.max(self.no_coordinator_until) <= env.now {
+            self.drive(env, |follower| follower.follow(grant));
+        }
+    }
+
+    fn drive(&mut self, env: &mut Env, step: impl FnOnce(&mut Follower) -> Vec<Action>) {
+        self.follower.observe(self.engine.progress(env));
+        for action in step(&mut self.follower) {
+            if matches!(action, Action::Enter(_)) {
+                self.next_check = env.now;
+            }
+            self.engine.act(action, env);
+        }
+    }
+
+    fn confirm(&mut self, env: &mut Env) {
+        if self.answers.is_none() && self.next_check.max(self.no_server_until) <= env.now {
+            self.next_check = env.now + env.timers.period();
+            self.answers = Some(Answers {
+                arrive: env.perhaps_late(4, secs(1)).max(env.perhaps_late(40, secs(12))),
+                check: self.follower.begin_check(env.now),
+                plan: env.server.plan.clone().map(|plan| (plan, env.server.orders.clone())),
+                lease: env.server.lease.clone(),
+            });
+        }
+        let Some(Answers { check, plan, lease, .. }) = self.answers.take_if(|it| it.arrive <= env.now) else { return };
+        let mut neglected = false;
+        self.drive(env, |follower| {
+            let mut actions = Vec::new();
+            if let Some((plan, orders)) = &plan {
+                actions.extend(follower.read_orders(orders));
+                actions.extend(follower.read_plan(check, plan));
+            }
+            let (permit, renew) = follower.read_lease(check, lease.clone().map(|lease| lease.record));
+            neglected = renew && plan.is_some();
+            actions.into_iter().chain([permit]).collect()
+        });
+        if neglected && lease == env.server.lease {
+            let check = self.follower.begin_check(env.now);
+            let renewed = env.server.hold(FLEET, env.timers.lease(), None);
+            self.drive(env, |follower| vec![follower.read_lease(check, Some(renewed.record)).0]);
+        }
+    }
+
+    fn report(&mut self, env: &mut Env) {
+        self.follower.observe(self.engine.progress(env));
+        let report = self.follower.report(env.now);
+        self.last_report.sequence = report.sequence;
+        if self.no_coordinator_until <= env.now && (report != self.last_report || self.next_report <= env.now) {
+            let census = (self.next_census <= env.now).then(|| self.census(report.serving, env.now));
+            env.send(Message::Report(self.profile.clone(), report.clone(), census));
+            self.next_report = env.now + env.timers.heartbeat();
+        }
+        self.last_report = report;
+    }
+
+    /// A few shards are far heavier than the rest.
+    fn census(&mut self, serving: ShardSet, now: Instant) -> Census {
+        self.next_census = now + secs(5);
+        let load = |shard: Shard| ShardLoad { objects: 500 / (shard.index() as u64 + 5), reconciles_per_minute: 0 };
+        let shards = serving.iter().map(|shard| (shard, load(shard))).collect();
+        Census { revision: self.follower.arrangement().0, shards, ..Census::default() }
+    }
+}
