@@ -1,5 +1,6 @@
 //! Load tests that set shoal beside kube-controller-manager.
 
+mod balance;
 mod chaos;
 mod compare;
 mod failover;
@@ -23,6 +24,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Measure how evenly a fleet spreads a lopsided cluster, and how little it moves to do so.
+    Balance(balance::Options),
     /// Create and then roll the same Deployments and Services under each manager, each on a fresh cluster.
     Compare(compare::Options),
     /// Time how long a deleted pod waits for its replacement while a process of each manager stops or fails.
@@ -34,6 +37,7 @@ enum Command {
 #[tokio::main]
 async fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
+        Command::Balance(options) => balance::run(options).await,
         Command::Compare(options) => compare::run(options).await,
         Command::Failover(options) => failover::run(options).await,
         Command::Chaos(options) => chaos::run(options).await,

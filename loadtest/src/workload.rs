@@ -90,7 +90,7 @@ impl Workload {
 }
 
 impl App {
-    async fn begin(&self, objects: &Objects, phase: Phase) -> Result<()> {
+    pub async fn begin(&self, objects: &Objects, phase: Phase) -> Result<()> {
         let mut template = fixtures::template(&self.name);
         template["spec"]["containers"][0]["image"] = phase.image().into();
         let change = json!({"spec": {"template": template}});
