@@ -8,7 +8,7 @@ use anyhow::Result;
 use futures::{Stream, stream};
 use http::{Request, Response};
 use http_body_util::{BodyExt, Either, StreamBody};
-use hyper::body::{Frame, Incoming};
+use hyper::body::{Body, Frame, Incoming};
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::client::legacy::Client;
@@ -77,16 +77,36 @@ async fn serve(listener: TcpListener, etcd: SocketAddr, lag: Duration) {
 }
 
 /// Each frame is late by `lag`, and no more, however many come together.
-fn delayed(mut body: Incoming, lag: Duration) -> impl Stream<Item = hyper::Result<Frame<bytes::Bytes>>> {
+fn delayed<B>(mut body: B, lag: Duration) -> impl Stream<Item = Result<Frame<B::Data>, B::Error>>
+where
+    B: Body<Data: Send, Error: Send> + Send + Unpin + 'static,
+{
     let (sender, frames) = mpsc::unbounded_channel();
     let reader = AbortOnDropHandle::new(tokio::spawn(async move {
-        while let Some(frame) = body.frame().await
-            && sender.send((Instant::now() + lag, frame)).is_ok()
-        {}
+        while let Some(frame) = body.frame().await {
+            // A broken body gives its error again each time that it is asked, without waiting.
+            let is_last = frame.is_err();
+            if sender.send((Instant::now() + lag, frame)).is_err() || is_last {
+                return;
+            }
+        }
     }));
     stream::unfold((frames, reader), |(mut frames, reader)| async move {
         let (due, frame) = frames.recv().await?;
         sleep_until(due).await;
         Some((frame, (frames, reader)))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::StreamExt;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_broken_body_is_read_only_up_to_its_first_error() {
+        let errors = std::iter::repeat_with(|| Err::<Frame<bytes::Bytes>, _>("reset")).take(100);
+        assert_eq!(delayed(StreamBody::new(stream::iter(errors)), Duration::from_secs(1)).count().await, 1);
+    }
 }
