@@ -218,6 +218,12 @@ async fn an_heir_lists_only_the_namespaces_that_it_gains_and_misses_nothing(t: C
     for (_, shop) in &shops {
         shop.wait_for("replicaset", "web", |set| set["status"]["readyReplicas"] == 2).await?;
     }
+    let spread: Vec<_> = (0..12).map(|index| format!("spread{index}")).collect();
+    for name in &spread {
+        t.create(fixtures::replica_set(name, 1)).await?;
+    }
+    t.wait_count("pods", "", spread.len()).await?;
+    rig.cli().run(&format!("split {}", t.namespace())).await?;
 
     let whole_lists = || proxy.seen(Requests::to("list", "pods").namespace("")).len();
     let (lists_before, slow) = (whole_lists(), proxy.inject(Requests::to("list", "pods"), Fault::Hold));
@@ -234,8 +240,15 @@ async fn an_heir_lists_only_the_namespaces_that_it_gains_and_misses_nothing(t: C
     for (_, shop) in &shops {
         shop.delete("pod", shop.list("pods", "").await?[0].name()).await?;
     }
+    for name in &spread {
+        t.patch("replicaset", name, json!({"spec": {"replicas": 2}})).await?;
+    }
     slow.lift();
 
+    for name in &spread {
+        t.wait_for("replicaset", name, |set| set["status"]["readyReplicas"] == 2).await?;
+    }
+    ensure!(t.count_writes("create", "pods")? == 2 * spread.len());
     for (shop, created) in shops.iter().map(|(_, shop)| (shop, 1)).chain([(&late, 2)]) {
         shop.wait_count("pods", "app=web", 2).await?;
         shop.wait_for("replicaset", "web", |set| set["status"]["readyReplicas"] == 2).await?;

@@ -109,8 +109,9 @@ impl Table {
                 } else if relist {
                     progress.relist(&feed);
                 }
+                let refiltered = current.query(source, &feed) != old.query(source, &feed);
                 // The main feed may be in the midst of passing over a namespace that now falls to it.
-                if grows || relist || rebased || (feed.is_none() && !narrowed.is_empty()) {
+                if grows || relist || refiltered || (feed.is_none() && !narrowed.is_empty()) {
                     restarts.push(feed);
                 }
             }
@@ -480,6 +481,16 @@ mod tests {
         table.reshare(share(&table), false);
         table.apply_event(&None, Observation::Applied(object("a", 8)));
         assert_eq!((names(&table), table.read().progress.is_listed()), (vec!["ours".to_owned()], true));
+    }
+
+    #[test]
+    fn a_loss_of_slots_reopens_only_the_watches_whose_filter_it_changes() {
+        for (label, restarts) in [(Some("shoal.dev/slot".into()), vec![None]), (None, vec![])] {
+            let table = Table::new(Source::typed::<Pod>(label.as_ref()));
+            let (coverage, both) = (Coverage { slots: true, ..Coverage::default() }, ["shop", "blog"].map(Slot::home));
+            table.reshare(Share::new(&table.source, coverage, both.into_iter().collect(), Arc::default()), true);
+            assert_eq!(table.reshare(share(&table), false), restarts);
+        }
     }
 
     #[test]

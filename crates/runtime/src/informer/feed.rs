@@ -32,6 +32,9 @@ const ABSENCE_CHECK: Duration = Duration::from_secs(30);
 /// A list that takes longer than this gets a watch beside it, so that what is being served does not stall.
 const QUICK_LIST: Duration = Duration::from_millis(50);
 
+/// The same for a kind of which we have nothing. Most kinds are such, and their watches would only slow the lists.
+const QUICK_LIST_OF_UNUSED: Duration = Duration::from_millis(500);
+
 /// How many departures from the filter are checked at once. The events behind them wait, which keeps the order.
 const CONFIRMATIONS: usize = 16;
 
@@ -127,7 +130,8 @@ impl<'a> Feed<'a> {
 
     /// Watches on from the old position while a list is on its way. It never returns.
     async fn bridge(&self) {
-        sleep(QUICK_LIST).await;
+        let is_unused = self.table.read().store.len() == 0;
+        sleep(if is_unused { QUICK_LIST_OF_UNUSED } else { QUICK_LIST }).await;
         let mut retries = (Backoff::reconnect(), Complaint::default());
         while self.table.read().progress.resume_point(&self.id).is_some_and(|version| version.known().is_some()) {
             self.follow(&mut retries).await;

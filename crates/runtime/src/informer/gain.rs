@@ -33,8 +33,7 @@ pub(super) fn suits(table: &Table, share: &Share, view: &View, gained: ShardSet)
     let is_current = state.progress.listed_at(&None).is_some() && state.progress.resume_point(&None).is_some();
     // Narrowing may need a list of what the main feed has passed over.
     let narrows = state.share.feeds().any(|feed| share.width(source, &feed).is_none());
-    // In a split namespace, any slot may have objects.
-    view.layout.split().is_empty()
+    !view.layout.split().is_all()
         && view.relabelling.is_empty()
         && is_filtered(share)
         && !narrows
@@ -47,7 +46,7 @@ pub(super) fn suits(table: &Table, share: &Share, view: &View, gained: ShardSet)
 }
 
 impl Feed<'_> {
-    /// Lists the namespaces of `gained`, no older than `floor`. Says whether that was all there is to list.
+    /// Lists the namespaces in which `gained` may have objects, no older than `floor`. Says whether that was all there is to list.
     pub(super) async fn list_by_namespace(&self, gained: ShardSet, floor: Option<Version>) -> Result<bool, ApiError> {
         let (source, client) = (&self.table.source, &self.env.client);
         if self.table.read().progress.resume_point(&None).is_none() {
@@ -60,7 +59,11 @@ impl Feed<'_> {
         client.send(&request).await?.items(|payload| names.push(Metadata::decode(&payload))).await?;
         let is_complete = names.len() < MOST_NAMESPACES;
         let mut names: Vec<Text> = names.into_iter().map(|it| it.map(|it| it.meta.name)).collect::<Result<_, _>>()?;
-        names.retain(|name| gained.contains(Slot::home(name)));
+        // In a split namespace, any slot may have objects. A widened one is listed by its own feed.
+        let share = self.table.read().share.clone();
+        names.retain(|name| {
+            (gained.contains(Slot::home(name)) || share.layout.is_split(name)) && share.feed_of(name).is_none()
+        });
         if !is_complete || names.len() > MOST_GAINED {
             return Ok(false);
         }

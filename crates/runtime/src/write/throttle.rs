@@ -17,8 +17,9 @@ use crate::{Text, fair::FairQueue, metrics};
 const LEAST_IN_FLIGHT: f64 = 8.0;
 const MOST_IN_FLIGHT: f64 = 256.0;
 
-/// A write takes an unloaded server a few milliseconds. One that takes this long has been queued.
-const SLOW: Duration = Duration::from_millis(200);
+/// A write takes an unloaded server a few milliseconds. One that takes this long has been queued. Under a
+/// flood the server's queue settles at about this length, and every other client waits in it too.
+const SLOW: Duration = Duration::from_millis(100);
 
 /// A request that takes this long gives up its place. It may be waiting for one namespace's webhook, and must not
 /// keep the others waiting too.
