@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use futures::future::try_join_all;
-use shoal_sharding::{Class, Namespaces};
-use shoal_testbed::{MemberSpec, Objects, harness::prelude::*};
+use shoal_sharding::{Class, Layout, Namespaces, Slot};
+use shoal_testbed::{MemberSpec, Objects, Rewriter, harness::prelude::*};
 
 use crate::{
     labels::slot_label,
@@ -19,6 +19,8 @@ pub fn tests() -> Vec<Test> {
         a_namespace_is_split_and_merged_in_mid_rollout_while_processes_crash,
         #[alone]
         a_namespace_that_grows_is_split,
+        #[alone]
+        a_split_rewrites_no_spec_and_says_what_holds_it_up,
     ]
 }
 
@@ -137,5 +139,26 @@ async fn a_namespace_that_grows_is_split(t: Context) -> Result<()> {
     let why = rig.json(&format!("locate pod/{} --in {}", pods[0].name(), t.namespace())).await?["reason"].to_string();
     ensure!(why.contains("follows its controller web0-") && why.contains(&format!("{}/web0", t.namespace())), "{why}");
     ensure!(t.count_writes("create", "pods")? == DEPLOYMENTS * REPLICAS);
+    rig.finish()
+}
+
+async fn a_split_rewrites_no_spec_and_says_what_holds_it_up(t: Context) -> Result<()> {
+    let (home, split) = (Slot::home(t.namespace()), Layout::splitting([t.namespace()]));
+    let name = names().find(|name| split.workload_slot(Class::Workload, t.namespace(), name) != home);
+    let name = name.context("no workload would move")?;
+    let labelled = json!({"metadata": {"labels": {"shoal.dev/slot": home.to_string()}}});
+    t.create(fixtures::deployment(&name, 1).with(labelled)).await?;
+    let mirror = json!([{"op": "add", "path": "/spec/template/spec/containers/0/image", "value": "mirror"}]);
+    let rule = Rewriter::install(t.cluster(), t.namespace(), "deployments", mirror).await?;
+    let rig = Rig::start(&t, options(&t, 1, 2)).await?;
+
+    rig.cli().run(&format!("split {} --no-wait", t.namespace())).await?;
+    t.wait_event("deployment", &name, "SlotLabelBlocked").await?;
+    rule.remove().await?;
+    // Any change has it tried again at once.
+    t.patch("deployment", &name, json!({"spec": {"replicas": 2}})).await?;
+    wait_shape(&rig, &[t.namespace()]).await?;
+    t.wait_rolled_out(&name).await?;
+    ensure!(t.list("replicasets", "").await?.len() == 1);
     rig.finish()
 }

@@ -42,13 +42,24 @@ const FRESH: Duration = Duration::from_secs(600);
 /// How long an object waits after its wrong label could not be removed or corrected.
 const RETRY: Duration = Duration::from_secs(1);
 
+/// The same where admission would use the occasion to change its spec, which lasts until somebody sees to it.
+const RETRY_OF_BLOCKED: Duration = Duration::from_secs(15);
+
 #[derive(Default)]
 pub(crate) struct Labeler {
     strays: Mutex<Backlog<Stored>>,
     /// Ours, with labels from before a split or a merge.
     outdated: Mutex<Backlog<ObjectKey>>,
+    /// Those of them that admission would rewrite.
+    blocked: Mutex<Backlog<ObjectKey>>,
     unstamped: Mutex<Backlog<ObjectKey>>,
     arrived: Notify,
+}
+
+#[derive(Debug)]
+enum Stamping {
+    Done,
+    WouldChangeSpec,
 }
 
 /// Objects in the order in which they are due, each once.
@@ -140,7 +151,7 @@ impl Labeler {
                 continue;
             }
             let stray = labeler.strays.lock().pop_due();
-            let next_own = || labeler.outdated.lock().pop_due().or_else(|| labeler.unstamped.lock().pop_due());
+            let next_own = || labeler.own().find_map(|backlog| backlog.lock().pop_due());
             let sent = if let Some(stray) = stray {
                 labeler.free(&session, stray).await
             } else if let Some(own) = next_own() {
@@ -190,26 +201,40 @@ impl Labeler {
                 && meta.creation_timestamp < Some(started.max(Timestamp::now() - FRESH))
                 && api().dry_run().patch(meta, labelling(&table, slot)).await?.meta.generation != meta.generation
             {
-                return Err(Error::failed("admission would change its spec"));
+                return Ok(Stamping::WouldChangeSpec);
             }
-            api().patch(meta, labelling(&table, slot)).await
+            api().patch(meta, labelling(&table, slot)).await.map(|_| Stamping::Done)
         };
         match stamped.await {
-            Ok(_) => metrics::LABEL_WRITES.with_label_values(&[if slot.is_some() { "stamp" } else { "remove" }]).inc(),
+            Ok(Stamping::Done) => {
+                metrics::LABEL_WRITES.with_label_values(&[if slot.is_some() { "stamp" } else { "remove" }]).inc();
+            }
+            // One with no label can wait for its next change.
+            outcome if table.source.claimed_slot(meta).is_none() => {
+                tracing::debug!(?outcome, object = %key, "an object was not stamped");
+            }
+            Ok(Stamping::WouldChangeSpec) => {
+                let message = "The split or merge of this namespace cannot finish, because admission would change this \
+                    object's spec when its slot label is corrected. Update the object, or exempt it from that rule.";
+                warn(session, &table, meta, "SlotLabelBlocked", message);
+                self.blocked.lock().push(&table, &uid, key, RETRY_OF_BLOCKED);
+            }
             Err(error) => {
-                tracing::debug!(%error, object = %key, "an object was not stamped");
-                // One with no label can wait for its next change.
-                if table.source.claimed_slot(meta).is_some() {
-                    self.outdated.lock().push(&table, &uid, key, RETRY);
-                }
+                tracing::debug!(%error, object = %key, "a slot label was not corrected");
+                self.outdated.lock().push(&table, &uid, key, RETRY);
             }
         }
         true
     }
 
+    /// The backlogs of our own objects, the most pressing first.
+    fn own(&self) -> impl Iterator<Item = &Mutex<Backlog<ObjectKey>>> {
+        [&self.outdated, &self.unstamped, &self.blocked].into_iter()
+    }
+
     async fn until_due(&self) {
-        let due = [self.strays.lock().next_due(), self.outdated.lock().next_due(), self.unstamped.lock().next_due()];
-        match due.into_iter().flatten().min() {
+        let stray = self.strays.lock().next_due();
+        match self.own().filter_map(|backlog| backlog.lock().next_due()).chain(stray).min() {
             Some(due) => drop(timeout_at(due, self.arrived.notified()).await),
             None => self.arrived.notified().await,
         }
@@ -240,16 +265,14 @@ async fn unlabel(session: &Session, table: &Arc<Table>, meta: &Meta) -> Result {
         return Err(Error::failed("admission has put it back"));
     }
     metrics::LABEL_WRITES.with_label_values(&["remove"]).inc();
-    let message = "Removed a slot label that hid this object from the worker that serves it".to_owned();
-    session.env.recorder.record(
-        &session.actor,
-        &table.source.kind,
-        meta,
-        EventType::Warning,
-        "WrongSlotLabel",
-        message,
-    );
+    let message = "Removed a slot label that hid this object from the worker that serves it";
+    warn(session, table, meta, "WrongSlotLabel", message);
     Ok(())
+}
+
+fn warn(session: &Session, table: &Table, about: &Meta, reason: &'static str, message: &str) {
+    let (recorder, kind) = (&session.env.recorder, &table.source.kind);
+    recorder.record(&session.actor, kind, about, EventType::Warning, reason, message.to_owned());
 }
 
 /// Reads a stray that must stay one, since no watch of its owner shows what becomes of it.
