@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use shoal_testbed::{
-    Audit, Cluster, ClusterOptions, Fleet, FleetOptions, Manager, ManagerKind, Nodes, NodesOptions, Stock,
-    StockOptions, shoal_binary,
+    Audit, Cluster, ClusterOptions, Fleet, FleetOptions, Manager, ManagerKind, Nodes, NodesOptions, Stock, StockOptions,
 };
 use tokio::time::sleep;
 
@@ -49,13 +48,7 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result<()> {
     crate::output::check(options.json.as_deref())?;
-    let binary = match options.only {
-        Some(ManagerKind::Stock) => None,
-        _ => Some(shoal_binary().await?),
-    };
-    if cfg!(debug_assertions) {
-        eprintln!("warning: this is a debug build; use --release for figures worth comparing");
-    }
+    let binary = crate::measure::binary_unless_stock(options.only).await?;
 
     let mut report = Report { workload: options.workload, stock: None, shoal: None };
     if options.only != Some(ManagerKind::Shoal) {

@@ -1,12 +1,13 @@
 //! What one manager, and the servers under it, spend on a stretch of work.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use serde::Serialize;
-use shoal_testbed::{AuditEvent, AuditMark, Cluster, Manager, Process};
+use shoal_testbed::{AuditEvent, AuditMark, Cluster, Manager, ManagerKind, Process};
 
 /// The cost of one phase.
 #[derive(Default, Serialize)]
@@ -97,4 +98,17 @@ impl ProcessMeter {
         let cpu_seconds = usage.cpu.saturating_sub(self.cpu_before).as_secs_f64();
         Ok(Cost { cpu_seconds, peak_memory_bytes: usage.peak_memory })
     }
+}
+
+/// The `shoal` to measure.
+pub async fn binary() -> Result<PathBuf> {
+    if cfg!(debug_assertions) {
+        eprintln!("warning: this is a debug build; use --release for figures worth comparing");
+    }
+    shoal_testbed::shoal_binary().await
+}
+
+/// The same, unless `only` stock is to run.
+pub async fn binary_unless_stock(only: Option<ManagerKind>) -> Result<Option<PathBuf>> {
+    if only == Some(ManagerKind::Stock) { Ok(None) } else { binary().await.map(Some) }
 }

@@ -51,7 +51,7 @@ pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
             Err(Trouble::Cluster(ClusterError::Unavailable(..))) => term.timers.heartbeat(),
             Err(_) => term.timers.silence() * CHECKS_PER_REFUSAL,
         };
-        if pause > PROBE_INTERVAL {
+        if !matches!(turn, Err(Trouble::Cluster(ClusterError::Conflict(_)))) {
             publish(term, turn.err().map(|trouble| trouble.to_string()));
         }
         timeout(pause, term.epoch_ended.notified()).await.ok();
@@ -88,10 +88,9 @@ impl Keeper<'_> {
         // A join changes nothing that the policy admits, and an edit for it could only delay the next.
         let fence = if stored.fence.covers(&needed) { stored.fence.clone() } else { stored.fence.tightened(&needed) };
         let enforced = self.enforced.take();
-        if self.policy.write(&stored, &fence).await? {
-            metrics::FENCE_WRITES.inc();
-            self.confirm(&fence).await?;
-        } else if enforced.as_ref() != Some(&fence) {
+        let edited = self.policy.write(&stored, &fence).await?;
+        metrics::FENCE_WRITES.inc_by(edited.into());
+        if edited || enforced.as_ref() != Some(&fence) {
             self.confirm(&fence).await?;
         }
         self.term.state().leader.fence_enforced(&fence);

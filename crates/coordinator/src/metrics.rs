@@ -3,7 +3,7 @@
 use std::{sync::LazyLock, time::Instant};
 
 use prometheus::{IntCounter, IntGauge, register_int_counter, register_int_gauge};
-use shoal_sharding::{Namespaces, Placement, handoff::Leader};
+use shoal_sharding::{Namespaces, handoff::Leader};
 
 macro_rules! metrics {
     ($type:ty, $register:ident, $all:ident: $($constant:ident = $name:literal, $help:literal;)*) => {
@@ -43,6 +43,6 @@ pub(crate) fn publish(leader: &Leader, now: Instant) {
     WORKERS.set(plan.members().len() as i64);
     SPLIT.set(plan.layout().split_namespaces().filter(|name| *name != Namespaces::ALL).count() as i64);
     UNSERVED.set(leader.overview(now).unserved.len() as i64);
-    MOVING.set(plan.select(|placement| matches!(placement, Placement::Moving { .. })).len() as i64);
-    WAITING.set(plan.select(|placement| matches!(placement, Placement::Waiting(_))).len() as i64);
+    MOVING.set(plan.moving().len() as i64);
+    WAITING.set(plan.waiting().len() as i64);
 }

@@ -8,7 +8,7 @@ use shoal_api::{
     v1::{self, coordinator_message::Body},
 };
 use shoal_sharding::{
-    Instance, Orders, Placement, Plan, Timers,
+    Instance, Orders, Plan, Timers,
     handoff::{Leader, Policy},
 };
 use tokio::{
@@ -179,14 +179,12 @@ impl Term {
 }
 
 fn log_changes(before: &Plan, after: &Plan) {
-    let moving = |plan: &Plan| plan.select(|placement| matches!(placement, Placement::Moving { .. }));
-    metrics::MOVES.inc_by((moving(after) - moving(before)).len() as u64);
+    metrics::MOVES.inc_by((after.moving() - before.moving()).len() as u64);
     for namespace in before.layout().split().differences(after.layout().split()).names() {
         tracing::info!(namespace, split = after.layout().is_split(namespace), "the layout has changed");
     }
     for (epoch, member) in before.members().iter().filter(|(epoch, _)| !after.members().contains_key(epoch)) {
-        let waiting = after.select(|placement| matches!(placement, Placement::Waiting(_)));
-        match (before.shards_of(*epoch) & waiting).len() {
+        match (before.shards_of(*epoch) & after.waiting()).len() {
             0 => tracing::info!(worker = ?member.name, %epoch, "a worker left"),
             shards => {
                 tracing::warn!(worker = ?member.name, %epoch, shards, "a worker failed: its shards wait until it can no longer write");

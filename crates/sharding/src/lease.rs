@@ -75,6 +75,12 @@ impl Timers {
         self.permit
     }
 
+    /// How long to wait until another's `timer` has surely run out: a tenth longer, for clocks that drift and writes in
+    /// flight.
+    pub fn outlasting(timer: Duration) -> Duration {
+        timer.saturating_add(timer / 10)
+    }
+
     /// How often Leases and the plan are read.
     pub fn period(self) -> Duration {
         self.period

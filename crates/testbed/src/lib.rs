@@ -41,8 +41,8 @@ pub use cluster::{Certificate, Cluster, ClusterOptions, History, Identity, Lagga
 pub use command::{Cli, Output};
 pub use follow::{Change, follow};
 pub use manager::{
-    Fleet, FleetOptions, FleetStatus, Location, Manager, ManagerKind, Member, MemberRole, MemberSpec, Metrics, Stock,
-    StockOptions, WorkerStatus, shoal_binary,
+    Fleet, FleetOptions, FleetStatus, Location, Manager, ManagerKind, Member, MemberRole, MemberSpec, Metrics,
+    SHORT_TIMERS, Stock, StockOptions, WorkerStatus, shoal_binary,
 };
 pub use metrics_api::{MetricsApi, Outage};
 pub use nodes::{BEHAVIOR_ANNOTATION, NodeSpec, Nodes, NodesOptions};

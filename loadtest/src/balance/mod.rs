@@ -10,7 +10,6 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use shoal_testbed::shoal_binary;
 
 use self::report::Report;
 use self::rig::Rig;
@@ -78,10 +77,7 @@ impl Options {
 
 pub async fn run(options: Options) -> Result<()> {
     crate::output::check(options.json.as_deref())?;
-    let binary = shoal_binary().await?;
-    if cfg!(debug_assertions) {
-        eprintln!("warning: this is a debug build; use --release for figures worth comparing");
-    }
+    let binary = crate::measure::binary().await?;
     // A late failure must not cost the figures that took minutes to get.
     let mut report = Report::default();
     let outcome = measure(&options, binary, &mut report).await;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use shoal_testbed::{
     Audit, Cluster, ClusterOptions, Fleet, FleetOptions, Gate, Identity, MemberRole, MemberSpec, Nodes, NodesOptions,
-    Proxy,
+    Proxy, SHORT_TIMERS,
 };
 
 use super::recorder::Recorder;
@@ -15,8 +15,6 @@ use super::{Options, churn};
 
 const COORDINATORS: usize = 2;
 const WORKERS: usize = 3;
-const SHORT_TIMERS: [&str; 3] =
-    ["--leader-elect-lease-duration=6s", "--leader-elect-renew-deadline=4s", "--leader-elect-retry-period=400ms"];
 const SHORT_LEASE: Duration = Duration::from_secs(6);
 const DEFAULT_LEASE: Duration = Duration::from_secs(15);
 

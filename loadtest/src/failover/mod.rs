@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde::Serialize;
 use shoal_testbed::fixtures::{self, Json};
-use shoal_testbed::{Cluster, ClusterOptions, ManagerKind, Nodes, NodesOptions, eventually_within, shoal_binary};
+use shoal_testbed::{Cluster, ClusterOptions, ManagerKind, Nodes, NodesOptions, eventually_within};
 use tokio::time::sleep;
 
 use self::fleet::FleetRig;
@@ -112,13 +112,7 @@ impl Options {
 
 pub async fn run(options: Options) -> Result<()> {
     crate::output::check(options.json.as_deref())?;
-    let binary = match options.only {
-        Some(ManagerKind::Stock) => None,
-        _ => Some(shoal_binary().await?),
-    };
-    if cfg!(debug_assertions) {
-        eprintln!("warning: this is a debug build; use --release for figures worth comparing");
-    }
+    let binary = crate::measure::binary_unless_stock(options.only).await?;
 
     let count = options.workload.nodes.get().try_into()?;
     eprintln!("Starting a cluster of {count} nodes");

@@ -37,11 +37,7 @@ pub async fn pause(fleet: &FleetFlags, controller: Option<String>, waiting: Wait
         orders.paused.insert(controller.clone().unwrap_or(Orders::ALL.into()));
         Ok(())
     });
-    let given = given.await?;
-    if !waiting.no_wait {
-        given.followed(&mut remote).await;
-    }
-    waiting.format.print(&Outcome::new(format!("{} is paused", controller.as_deref().unwrap_or("every controller"))))
+    announce(given.await?, &mut remote, waiting, controller.as_deref(), "paused").await
 }
 
 pub async fn resume(fleet: &FleetFlags, controller: Option<String>, waiting: Waiting) -> Result<()> {
@@ -62,11 +58,14 @@ pub async fn resume(fleet: &FleetFlags, controller: Option<String>, waiting: Wai
         }
         Ok(())
     });
-    let given = given.await?;
+    announce(given.await?, &mut remote, waiting, controller.as_deref(), "resumed").await
+}
+
+async fn announce(given: Given, remote: &mut Remote, waiting: Waiting, who: Option<&str>, state: &str) -> Result<()> {
     if !waiting.no_wait {
-        given.followed(&mut remote).await;
+        given.followed(remote).await;
     }
-    waiting.format.print(&Outcome::new(format!("{} is resumed", controller.as_deref().unwrap_or("every controller"))))
+    waiting.format.print(&Outcome::new(format!("{} is {state}", who.unwrap_or("every controller"))))
 }
 
 /// Stores the orders as `change` leaves them.
@@ -110,6 +109,6 @@ impl Given {
                 sleep(POLL).await;
             }
         };
-        timeout_at(self.at + timer.mul_f64(1.1), confirmed).await.ok();
+        timeout_at(self.at + Timers::outlasting(timer), confirmed).await.ok();
     }
 }

@@ -1,7 +1,7 @@
 //! The admission fence, and the timer where there is none.
 
 use kube::core::params::PostParams;
-use shoal_sharding::{FENCE_REFUSAL, Placement};
+use shoal_sharding::FENCE_REFUSAL;
 use shoal_testbed::{Fault, FleetOptions, Identity, MemberSpec, Proxy, Requests, harness::prelude::*};
 
 use crate::rig::{Rig, idle_options, metric, wait_metric};
@@ -146,7 +146,7 @@ async fn a_create_that_is_held_back_past_a_planned_move_is_refused(t: Context) -
     // The worker itself was never revoked, and its later writes pass.
     let after = rig.plan().await?;
     ensure!(before.members().keys().all(|epoch| after.members().contains_key(epoch)));
-    ensure!(after.select(|placement| matches!(placement, Placement::Waiting(_))).is_empty());
+    ensure!(after.waiting().is_empty());
     rig.cli().run("undrain proxied").await?;
     rig.cli().run("drain heir").await?;
     t.kubectl("scale replicaset/web --replicas=2").await?;

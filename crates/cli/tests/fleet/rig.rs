@@ -14,10 +14,9 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 pub const SHOAL: &str = env!("CARGO_BIN_EXE_shoal");
 
-/// As short as a busy machine can keep up with.
+/// The timer that [`TIMER_FLAGS`] give.
 pub const TIMER: Duration = Duration::from_secs(4);
-pub const TIMER_FLAGS: [&str; 3] =
-    ["--leader-elect-lease-duration=6s", "--leader-elect-renew-deadline=4s", "--leader-elect-retry-period=400ms"];
+pub const TIMER_FLAGS: [&str; 3] = shoal_testbed::SHORT_TIMERS;
 
 pub const NO_CONTROLLERS: &str = "--controllers=";
 

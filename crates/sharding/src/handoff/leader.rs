@@ -27,9 +27,6 @@ const GATHER_JOINERS: Duration = Duration::from_millis(150);
 /// move may take.
 const GATHER_RELEASES: Duration = Duration::from_millis(500);
 
-/// A wait is longer than the timer by one part in this many, for clocks that drift and writes in flight.
-const TIMER_MARGIN: u32 = 10;
-
 /// How the fleet is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Overview {
@@ -288,7 +285,7 @@ impl Leader {
         let is_barred = || self.awaits_bar[shard.index()].is_some_and(|epoch| !self.fence_in_force.admits(epoch));
         let delay = match self.plan.placement(shard) {
             Placement::Waiting(_) if is_barred() => Duration::ZERO,
-            Placement::Waiting(timer) => timer.max(longest_timer) * (TIMER_MARGIN + 1) / TIMER_MARGIN,
+            Placement::Waiting(timer) => Timers::outlasting(timer.max(longest_timer)),
             Placement::Moving { .. } => GATHER_RELEASES,
             Placement::Free | Placement::Owned(_) => return None,
         };
@@ -319,7 +316,7 @@ impl Leader {
     /// Frees the shards that have been released, or have waited long enough.
     fn end_moves(&self, next: &mut Plan, now: Instant) {
         let longest_timer = self.longest_timer();
-        let moving = self.plan.select(|placement| matches!(placement, Placement::Moving { .. }));
+        let moving = self.plan.moving();
         let all_released = moving.iter().all(|shard| self.releaser(shard).is_some());
         for shard in Shard::all() {
             let due = self.due(shard, longest_timer).is_some_and(|due| due <= now);

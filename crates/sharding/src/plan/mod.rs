@@ -216,6 +216,16 @@ impl Plan {
         Shard::all().filter(|shard| test(self.placement(*shard))).collect()
     }
 
+    /// The shards for which a former owner may still write.
+    pub fn waiting(&self) -> ShardSet {
+        self.select(|placement| matches!(placement, Placement::Waiting(_)))
+    }
+
+    /// The shards that their owners are releasing.
+    pub fn moving(&self) -> ShardSet {
+        self.select(|placement| matches!(placement, Placement::Moving { .. }))
+    }
+
     /// The shards that `epoch` may act for.
     pub fn shards_of(&self, epoch: Epoch) -> ShardSet {
         self.select(|placement| placement.owner() == Some(epoch))

@@ -17,6 +17,10 @@ pub use self::fleet::{Fleet, FleetOptions, FleetStatus, Location, WorkerStatus};
 pub use self::member::{Member, MemberRole, MemberSpec};
 pub use self::metrics::Metrics;
 pub use self::stock::{Stock, StockOptions};
+
+/// Flags for either manager that give a Lease of 6 s and a timer of 4 s: as short as a busy machine can keep up with.
+pub const SHORT_TIMERS: [&str; 3] =
+    ["--leader-elect-lease-duration=6s", "--leader-elect-renew-deadline=4s", "--leader-elect-retry-period=400ms"];
 use crate::Process;
 
 /// Which manager to run.

@@ -50,8 +50,7 @@ impl Leader {
     /// Whether some worker has been overloaded for so long that it is no spike.
     pub(super) fn needs_relief(&mut self, now: Instant) -> bool {
         if self.scales.next_weighing <= Some(now) {
-            let at_rest =
-                self.plan.select(|at| matches!(at, Placement::Moving { .. } | Placement::Waiting(_))).is_empty();
+            let at_rest = (self.plan.moving() | self.plan.waiting()).is_empty();
             let (epochs, candidates) = self.candidates(&self.plan, now);
             let lopsided =
                 at_rest && epochs.len() == self.plan.members().len() && planner::is_lopsided(&candidates, &self.loads);

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, time::Instant};
 
 use super::Leader;
 use crate::{
-    Epoch, Namespaces, Placement, Plan, ShardSet, Wish,
+    Epoch, Namespaces, Plan, ShardSet, Wish,
     handoff::{NamespaceLoad, roster::Peer},
 };
 
@@ -55,7 +55,7 @@ impl Leader {
         if pending.is_empty() {
             return;
         }
-        let none_waits = (self.waiting(&self.plan) | self.waiting(next)).is_empty();
+        let none_waits = (self.plan.waiting() | next.waiting()).slots().next().is_none();
         match next.shape().halted_since() {
             _ if none_waits && self.slot_owners().next().is_none() => next.shape_mut().change(revision),
             None => {
@@ -129,10 +129,6 @@ impl Leader {
             counted = counted | slots;
         }
         counted == ShardSet::all_slots()
-    }
-
-    fn waiting(&self, plan: &Plan) -> ShardSet {
-        plan.select(|placement| matches!(placement, Placement::Waiting(_))) & ShardSet::all_slots()
     }
 
     fn slot_owners(&self) -> impl Iterator<Item = (Epoch, Option<&Peer>)> {

@@ -128,7 +128,7 @@ impl Fleet {
     }
 
     fn waiting(&self) -> ShardSet {
-        self.leader.plan().select(|placement| matches!(placement, Placement::Waiting(_)))
+        self.leader.plan().waiting()
     }
 
     fn settled(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::{Env, FLEET, Sabotage, coordinator::Coordinator, ledger::SPLITTABLE, secs, worker::Worker};
-use crate::{LeaseOrder, Namespaces, Placement, Plan, handoff::Request};
+use crate::{LeaseOrder, Namespaces, Plan, handoff::Request};
 
 #[derive(Default)]
 pub struct Admin {
@@ -55,7 +55,7 @@ impl Admin {
     fn release(&mut self, env: &mut Env, coordinator: Option<&Coordinator>) {
         let vouches = |Coordinator { leader, .. }: &Coordinator| {
             let reports = || leader.plan().members().values().map(|member| leader.report(member.instance, env.now));
-            leader.plan().select(|placement| matches!(placement, Placement::Waiting(_))).is_empty()
+            leader.plan().waiting().is_empty()
                 && reports().all(|report| report.is_some_and(|report| report.orders >= env.server.orders.serial))
         };
         let stopped = |since: &mut Instant| {
