@@ -105,7 +105,10 @@ impl Custodian {
     pub fn turn(&mut self, seen: Option<&Sighting>, situation: Situation, now: Instant) -> Option<Hold> {
         let Situation { order, timers, .. } = situation;
         let since = seen.map_or(now, |seen| self.note(seen, now));
-        let elapsed = self.last_turn.replace(now).map_or(Duration::ZERO, |last| now - last);
+        // A long gap was an outage of the API server, or of this process, in which stock would have done no better. A
+        // first turn counts as such a gap, or a loop of short lives would keep the Lease and never count anything.
+        let longest_gap = timers.period() * 2;
+        let elapsed = self.last_turn.replace(now).map_or(longest_gap, |last| longest_gap.min(now - last));
         let mut record = seen.map(|seen| seen.record.clone());
         let own_name = seen.and_then(|seen| seen.record.holder.strip_prefix(&self.identity));
         let mut memo = seen.map(|seen| seen.memo).unwrap_or_default();
@@ -128,11 +131,15 @@ impl Custodian {
 
         let (suffix, duration, memo) = match vacancy {
             _ if order == Some(LeaseOrder::Handback) => return None,
-            // A long gap was an outage of the API server, or of this process, in which stock would have done no better.
-            Vacancy::Ours => return Some(self.keep(memo, situation, elapsed.min(timers.period() * 2), now)),
-            _ if ordered && own_name == Some(CLAIMING) => match self.wait(since + theirs + timers.period(), now) {
-                Some(()) => ("", timers.lease(), memo),
-                None => (CLAIMING, theirs, memo),
+            Vacancy::Ours => return Some(self.keep(memo, situation, elapsed, now)),
+            _ if ordered && own_name == Some(CLAIMING) => match self.wait(since + wind_down(theirs, timers), now) {
+                Some(()) => ("", timers.lease(), Memo { unserved_ms: 0, ..memo }),
+                // Each new leader begins the wait again, so a crash loop may never see its end.
+                None => {
+                    let unserved_ms = memo.unserved_ms.saturating_add(elapsed.as_millis() as u64);
+                    let gives_up = Duration::from_millis(unserved_ms) >= theirs * 2 + timers.patience();
+                    (if gives_up { LEAVING } else { CLAIMING }, theirs, Memo { unserved_ms, ..memo })
+                }
             },
             Vacancy::Free if situation.standby && !ordered && own_name != Some(LEAVING) => return None,
             Vacancy::Free => {
@@ -187,6 +194,12 @@ impl Custodian {
         }
         (now >= time).then_some(())
     }
+}
+
+/// How long a displaced manager may work on, if its Lease lasts for `theirs`: its renew deadline and one retry period.
+/// The Lease tells neither. Where it is longer than ours, only stock's own bounds on them can be assumed.
+fn wind_down(theirs: Duration, timers: Timers) -> Duration {
+    theirs + if theirs <= timers.lease() { timers.period() } else { theirs * 5 / 6 }
 }
 
 fn doubled(wait: Duration, times: u32) -> Duration {

@@ -88,18 +88,6 @@ fn each_takeover_after_a_death_waits_twice_as_long_until_the_fleet_has_been_well
 }
 
 #[test]
-fn a_crash_loop_ends_in_the_lifeboat() {
-    let mut scene = Scene::new(Some(LeaseOrder::Takeover(1)), true);
-    scene.until("fleet", true).unwrap();
-    scene.situation.all_served = false;
-    let rescued = (0..120).any(|second| {
-        scene.step(second % 8 != 0);
-        scene.lease.record.holder == "stock"
-    });
-    assert!(rescued);
-}
-
-#[test]
 fn with_no_lifeboat_the_fleet_lets_go_ever_more_rarely() {
     let mut scene = Scene::new(None, false);
     scene.situation.all_served = false;
@@ -109,4 +97,28 @@ fn with_no_lifeboat_the_fleet_lets_go_ever_more_rarely() {
         scene.until("fleet (letting go)", true).unwrap()
     });
     assert_eq!(spells, [60, 120, 240]);
+}
+
+#[test]
+fn a_crash_loop_ends_in_the_lifeboat_however_short_its_lives() {
+    for holder in ["fleet", "fleet (taking over)"] {
+        for (life, cycle) in [(7, 8), (1, 10), (3, 12)] {
+            let mut scene = Scene::new(Some(LeaseOrder::Takeover(1)), true);
+            scene.until(holder, true).unwrap();
+            scene.situation.all_served = false;
+            let rescued = (0..300).any(|second| {
+                scene.step(second % cycle < life);
+                scene.lease.record.holder == "stock"
+            });
+            assert!(rescued, "{holder}, alive for {life} s in {cycle}");
+        }
+    }
+}
+
+#[test]
+fn a_takeover_outwaits_any_timers_that_a_longer_lease_allows() {
+    let mut scene = Scene::new(Some(LeaseOrder::Takeover(1)), false);
+    scene.write("stock".into(), Duration::from_secs(60));
+    assert_eq!(scene.until("fleet (taking over)", true), Some(1));
+    assert_eq!(scene.until("fleet", true), Some(60 + 50));
 }
