@@ -73,7 +73,27 @@ async fn each_cascade_crosses_the_slots_of_a_split_namespace(t: Context) -> Resu
     rig::directory(&t).write_plan(&Plan::new(Layout::splitting([t.namespace()])), None).await?;
     let rig = Rig::start(&t, rig::options(&t, 1, 3)).await?;
     expect_outcome(&t, &delete_families(&t).await?).await?;
+    a_pod_goes_while_its_slot_is_unserved(&t, &rig).await?;
     rig.finish()
+}
+
+async fn a_pod_goes_while_its_slot_is_unserved(t: &Context, rig: &Rig) -> Result<()> {
+    let owned_by = |owner: &Value| json!({"metadata": {"ownerReferences": [fixtures::owner_reference(owner).with(json!({"controller": true}))]}});
+    let (root, home) = (t.create(fixtures::config_map("root")).await?, rig.locate(t.namespace()).await?.worker);
+    // The home worker then has every pod, and no cause to doubt that this one is there.
+    t.create(fixtures::service("anchor")).await?;
+    for name in (0..30).map(|index| format!("pod{index}")) {
+        let pod = t.create(fixtures::pod(&name).with(owned_by(&root))).await?;
+        let located = rig.json(&format!("locate pod/{name} --in {}", t.namespace())).await?;
+        if let Some(worker) = located["worker"].as_str().filter(|worker| *worker != home) {
+            t.wait_for("endpoints", "anchor", |_| true).await?;
+            t.create(fixtures::config_map("of-the-pod").with(owned_by(&pod))).await?;
+            rig.kill(worker).await?;
+            t.delete("pod", &name).await?;
+            return t.wait_gone("configmap", "of-the-pod").await;
+        }
+    }
+    bail!("every pod is on the home worker")
 }
 
 async fn a_new_worker_finishes_the_deletions_that_it_never_saw_begin(t: Context) -> Result<()> {

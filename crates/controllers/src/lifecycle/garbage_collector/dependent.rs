@@ -9,7 +9,7 @@ use super::{
     FOREGROUND, GarbageCollector, ORPHAN, awaits_dependents, blocks,
     inquest::{Standing, is_in_any_namespace},
     owner_kind,
-    task::{shard_of, steward},
+    task::{may_go_unseen, shard_of, steward},
 };
 
 /// How often to read an owner that no cache of ours shows, and so would not be seen to go.
@@ -87,7 +87,10 @@ impl GarbageCollector {
         cx: &Context,
     ) -> Result<Option<Standing>> {
         let cached = self.view.owner(&meta.namespace, reference);
-        if cached.as_ref().is_some_and(|owner| !awaits_dependents(owner.meta())) {
+        if let Some(owner) = cached.as_ref().filter(|owner| !awaits_dependents(owner.meta())) {
+            if may_go_unseen(owner, kind, meta, &cx.layout()) {
+                cx.wake_after(UNSEEN_OWNER_POLL);
+            }
             return Ok(Some(Standing::Present));
         }
         let standing = match self.inquest.recall(&meta.namespace, reference) {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use shoal_runtime::{Context, Error, Kind, Meta, Result};
+use shoal_sharding::Class;
 
 use super::{
     FOREGROUND, GarbageCollector, ORPHAN, awaits_dependents, blocks,
@@ -41,10 +42,16 @@ impl GarbageCollector {
     }
 
     async fn is_unblocked(&self, kind: &Kind, owner: &Meta, cx: &Context) -> Result<bool> {
+        // The dependents of a workload or a pod reach its slot, even in a split namespace.
+        let sees_all = kind.namespaced && (kind.class() != Class::Other || !cx.layout().is_split(&owner.namespace));
         if self.view.dependents(owner).iter().any(|dependent| is_blocking(dependent.meta(), owner)) {
+            if !sees_all {
+                // It may leave the cache with no event, when its namespace is narrowed or its slot moves.
+                cx.wake_after(UNSEEN_BLOCKER_POLL);
+            }
             return Ok(false);
         }
-        let breadth = match kind.namespaced && !cx.layout().is_split(&owner.namespace) {
+        let breadth = match sees_all {
             true if self.view.is_synced() => return Ok(true),
             true => Breadth::UnsyncedKinds,
             false => Breadth::AllKinds,

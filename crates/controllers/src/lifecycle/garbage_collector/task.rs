@@ -60,6 +60,13 @@ pub(super) fn steward(kind: &Kind, dependent: &Meta, reference: &OwnerReference,
     }
 }
 
+/// Whether `owner` may go without its dependent's steward seeing that. A reference does not tell a pod's slot, so the
+/// steward is the dependent's own, which has the pod only while it widens the namespace.
+pub(super) fn may_go_unseen(owner: &AnyObject, kind: &Kind, dependent: &Meta, layout: &Layout) -> bool {
+    matches!(owner.kind.class(), Class::Pod | Class::ControllerRevision)
+        && shard_of(&owner.kind, owner.meta(), layout) != shard_of(kind, dependent, layout)
+}
+
 #[cfg(test)]
 mod tests {
     use shoal_sharding::Slot;

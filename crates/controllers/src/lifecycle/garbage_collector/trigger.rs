@@ -7,7 +7,7 @@ use super::{
     View, awaits_dependents, blocks,
     inquest::Inquest,
     orphans_dependents,
-    task::{Duty, Task, shard_of, steward},
+    task::{Duty, Task, may_go_unseen, shard_of, steward},
 };
 
 pub(super) fn on_change(view: &View, inquest: &Inquest, change: Change<&AnyObject>, keys: &Keys<Task>) {
@@ -46,7 +46,8 @@ fn inspect(view: &View, object: &AnyObject, keys: &Keys<Task>) {
     for reference in meta.owner_references.iter().filter(|_| !meta.is_terminating()) {
         match view.owner(&meta.namespace, reference) {
             Some(owner) if orphans_dependents(owner.meta()) => finalize(&owner, keys),
-            Some(owner) if !awaits_dependents(owner.meta()) => {}
+            Some(owner)
+                if !awaits_dependents(owner.meta()) && !may_go_unseen(&owner, &object.kind, meta, keys.layout()) => {}
             _ => keys.add(Task::new(Duty::Judge, object, steward(&object.kind, meta, reference, keys.layout()))),
         }
     }
@@ -69,5 +70,9 @@ fn judge_dependents(owner: &AnyObject, dependents: &[AnyObject], keys: &Keys<Tas
         // An owner that spreads over a split namespace is seen by its own slot alone. Any other is seen by all.
         let actor = if owner.kind.class() == Class::Other { dependent } else { owner };
         keys.add(Task::new(Duty::Judge, dependent, shard_of(&actor.kind, actor.meta(), keys.layout())));
+        // If the owner's slot is changing hands, its heir will not know that there was anything to do.
+        if may_go_unseen(owner, &dependent.kind, dependent.meta(), keys.layout()) {
+            keys.add(Task::new(Duty::Judge, dependent, shard_of(&dependent.kind, dependent.meta(), keys.layout())));
+        }
     }
 }
