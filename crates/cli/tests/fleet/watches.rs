@@ -23,6 +23,8 @@ pub fn tests() -> Vec<Test> {
         a_worker_that_is_cut_off_pauses_and_resumes,
         #[alone]
         an_object_that_cannot_be_decoded_blocks_no_other,
+        #[alone]
+        a_namespace_whose_writes_hang_leaves_room_for_another,
     ]
 }
 
@@ -44,7 +46,7 @@ async fn a_worker_recovers_from_dropped_silent_and_expired_watches(t: Context) -
         let labels = [("resource", "pods"), ("cause", cause)];
         anyhow::Ok(worker.metrics().await?.sum("shoal_watch_restarts_total", &labels).unwrap_or_default())
     };
-    let lists = || proxy.seen(Requests::to("list", "pods").namespace("")).len();
+    let lists = || proxy.seen(Requests::to("list", "pods").namespace("").when(|it| it.uri.contains("notin"))).len();
     t.create(fixtures::replica_set("web", 1)).await?;
     t.wait_count("pods", "app=web", 1).await?;
     let lists_at_start = lists();
@@ -218,6 +220,8 @@ async fn an_heir_lists_only_the_namespaces_that_it_gains_and_misses_nothing(t: C
     for (_, shop) in &shops {
         shop.wait_for("replicaset", "web", |set| set["status"]["readyReplicas"] == 2).await?;
     }
+    let elsewhere = (2000..3000).map(|n| n.to_string()).find(|it| before[&Slot::home(&t.unique(it)).into()] == "other");
+    let bystander = t.add_namespace(&elsewhere.context("no name")?).await?;
     let spread: Vec<_> = (0..12).map(|index| format!("spread{index}")).collect();
     for name in &spread {
         t.create(fixtures::replica_set(name, 1)).await?;
@@ -228,6 +232,13 @@ async fn an_heir_lists_only_the_namespaces_that_it_gains_and_misses_nothing(t: C
     let whole_lists = || proxy.seen(Requests::to("list", "pods").namespace("")).len();
     let (lists_before, slow) = (whole_lists(), proxy.inject(Requests::to("list", "pods"), Fault::Hold));
     rig.kill("doomed").await?;
+    // No watch shows this one, and those of the heirs then move past it.
+    let unwatched = Slot::home(shops[0].1.namespace()).to_string();
+    bystander
+        .create(fixtures::pod("stray").with(json!({"metadata": {"labels": {"shoal.dev/slot": unwatched}}})))
+        .await?;
+    bystander.wait_for("pod", "stray", |pod| pod["status"]["phase"] == "Running").await?;
+    bystander.create(fixtures::pod("later")).await?;
     slow.wait_hits(1).await?;
     let after = rig.owners().await?;
     shops.retain(|(suffix, _)| is_inherited(&after, suffix));
@@ -254,6 +265,23 @@ async fn an_heir_lists_only_the_namespaces_that_it_gains_and_misses_nothing(t: C
         shop.wait_for("replicaset", "web", |set| set["status"]["readyReplicas"] == 2).await?;
         ensure!(proxy.seen(Requests::to("create", "pods").namespace(shop.namespace())).len() == created);
     }
+    bystander.wait_event("pod", "stray", "WrongSlotLabel").await?;
     ensure!(whole_lists() == lists_before);
+    rig.finish()
+}
+
+async fn a_namespace_whose_writes_hang_leaves_room_for_another(t: Context) -> Result<()> {
+    let (rig, proxy) = Rig::behind_proxy(&t, &["--concurrent-replicaset-syncs=4"]).await?;
+    let quiet = t.add_namespace("quiet").await?;
+    let hung = proxy.inject(Requests::to("create", "pods").namespace(t.namespace()), Fault::Hold);
+    for index in 0..8 {
+        t.create(fixtures::replica_set(&format!("flood{index}"), 1)).await?;
+    }
+    hung.wait_hits(3).await?;
+    quiet.create(fixtures::replica_set("web", 1)).await?;
+    quiet.wait_count("pods", "app=web", 1).await?;
+    ensure!(hung.hits() == 3, "the flood has taken {} of 4 places", hung.hits());
+    hung.lift();
+    t.wait_count("pods", "", 8).await?;
     rig.finish()
 }

@@ -14,7 +14,7 @@ pub(crate) use anchor::Anchor;
 pub use change::Change;
 pub use index::Term;
 use progress::Progress;
-pub(crate) use share::{Coverage, FeedId, Share, Source, Width};
+pub(crate) use share::{Coverage, FeedId, Share, Source, Width, slot_list};
 use store::Store;
 pub(crate) use store::Stored;
 pub(crate) use table::{Observation, Table, Trigger};

@@ -233,9 +233,13 @@ impl Share {
 
     fn label_filter(&self, source: &Source) -> Option<String> {
         let foreign = ShardSet::all_slots() - self.filter(source, "")?;
-        let values: Vec<_> = foreign.slots().map(|slot| slot.to_string()).collect();
-        Some(format!("{} notin ({})", source.slot_label.as_ref()?, values.join(",")))
+        Some(format!("{} notin ({})", source.slot_label.as_ref()?, slot_list(foreign)))
     }
+}
+
+/// The slots among `shards`, as a label selector lists values.
+pub(crate) fn slot_list(shards: ShardSet) -> String {
+    shards.slots().map(|slot| slot.to_string()).collect::<Vec<_>>().join(",")
 }
 
 #[cfg(test)]

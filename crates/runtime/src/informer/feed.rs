@@ -106,7 +106,7 @@ impl<'a> Feed<'a> {
     async fn fill(&self, Demand { mut floor, only }: Demand) {
         if let Some(gained) = only.filter(|_| self.id.is_none()) {
             match self.list_by_namespace(gained, floor).await {
-                Ok(true) => return,
+                Ok(true) => return self.env.labeler.sweep_later(self.table, gained),
                 Ok(false) => {}
                 Err(error) => tracing::debug!(resource = self.resource, %error, "cannot list by namespace"),
             }

@@ -20,8 +20,8 @@ use tokio::{
 
 use super::{Actor, Api, Authority, EventType, Patch, Priority, Session};
 use crate::{
-    Error, Meta, Object, ObjectKey, Result, Uid, Version,
-    cache::{Source, Stored, Table},
+    Decode, Error, Meta, Object, ObjectKey, Payload, Query, Result, Uid, Version, Wire,
+    cache::{Source, Stored, Table, slot_list},
     engine::Env,
     kinds::Metadata,
     metrics,
@@ -53,6 +53,8 @@ pub(crate) struct Labeler {
     /// Those of them that admission would rewrite.
     blocked: Mutex<Backlog<ObjectKey>>,
     unstamped: Mutex<Backlog<ObjectKey>>,
+    /// Gained slots whose labels have yet to be looked for outside their own namespaces.
+    sweeps: Mutex<Backlog<ShardSet>>,
     arrived: Notify,
 }
 
@@ -141,6 +143,30 @@ impl Labeler {
         objects.iter().for_each(|object| self.inspect(table, object));
     }
 
+    /// While `gained` changed hands nobody watched for their labels, and lists by namespace show no stray elsewhere.
+    pub(crate) fn sweep_later(&self, table: &Arc<Table>, gained: ShardSet) {
+        let name = format!("{} {}", table.source.id(), slot_list(gained));
+        self.sweeps.lock().push(table, &name.as_str().into(), gained, SETTLING);
+        self.arrived.notify_one();
+    }
+
+    /// Looks at whatever bears the label of one of some slots. Says that a request was sent.
+    async fn sweep(&self, session: &Session, Chore { table, object: slots, .. }: Chore<ShardSet>) -> bool {
+        let label = table.source.slot_label.as_deref().unwrap_or_default();
+        let query = Query { labels: Some(format!("{label} in ({})", slot_list(slots))), ..Query::default() };
+        // The server's cache will do, as the handoff is long over.
+        let floor = table.read().progress.floor().unwrap_or(Version(1));
+        let request = query.list(&table.source.kind, Wire::Metadata, Some(floor));
+        let inspect = |payload: Payload| {
+            Metadata::decode(&payload).into_iter().for_each(|it| self.inspect(&table, &(Arc::new(it) as Stored)));
+        };
+        if let Err(error) = async { session.env.client.send(&request).await?.items(inspect).await }.await {
+            tracing::debug!(%error, "cannot look for strays");
+            self.sweep_later(&table, slots);
+        }
+        true
+    }
+
     pub(crate) async fn run(env: Arc<Env>) {
         let session = Session::new(env.clone(), Arc::new(Actor::new(NAME, NAME, None)), None);
         let (labeler, started) = (&env.labeler, Timestamp::now());
@@ -152,8 +178,11 @@ impl Labeler {
             }
             let stray = labeler.strays.lock().pop_due();
             let next_own = || labeler.own().find_map(|backlog| backlog.lock().pop_due());
+            let next_sweep = || labeler.sweeps.lock().pop_due();
             let sent = if let Some(stray) = stray {
                 labeler.free(&session, stray).await
+            } else if let Some(sweep) = next_sweep() {
+                labeler.sweep(&session, sweep).await
             } else if let Some(own) = next_own() {
                 labeler.stamp(&session, own, started).await
             } else {
@@ -233,8 +262,8 @@ impl Labeler {
     }
 
     async fn until_due(&self) {
-        let stray = self.strays.lock().next_due();
-        match self.own().filter_map(|backlog| backlog.lock().next_due()).chain(stray).min() {
+        let others = [self.strays.lock().next_due(), self.sweeps.lock().next_due()];
+        match self.own().map(|backlog| backlog.lock().next_due()).chain(others).flatten().min() {
             Some(due) => drop(timeout_at(due, self.arrived.notified()).await),
             None => self.arrived.notified().await,
         }
