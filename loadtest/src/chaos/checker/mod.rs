@@ -18,11 +18,10 @@ use shoal_testbed::{AuditEvent, Stored};
 
 use self::tenure::Tenures;
 use self::workloads::{Key, Object, Verb, Workloads};
-use super::churn::NAMESPACE_PREFIX;
 
 const PLAN_KEY: &str = "configmaps/kube-system/shoal-plan";
 const FENCE_REFUSAL: &str = "shoal's fence admits only";
-/// How long after its reply a write may show in the history. One that does not has changed nothing, as when a pod that
+/// How long after its reply a delete may show in the history. One that does not has changed nothing, as when a pod that
 /// is terminating is deleted again.
 const HISTORY_DELAY: SignedDuration = SignedDuration::from_secs(2);
 
@@ -103,7 +102,7 @@ impl Checker {
         if let (PLAN_KEY, Some(config_map)) = (key.as_str(), value) {
             return self.tenures.see(config_map, now);
         }
-        let Some(key) = Key::parse(key).filter(|key| key.namespace.starts_with(NAMESPACE_PREFIX)) else {
+        let Some(key) = Key::parse(key).filter(Key::is_replayed) else {
             return Ok(());
         };
         let object = value.as_deref().map(serde_json::from_slice::<Object>).transpose()?;
@@ -148,8 +147,11 @@ impl Checker {
         let AuditEvent { resource, namespace, name, user, epoch, received, answered, .. } = request.clone();
         let id = (verb, Key { resource, namespace, name });
         let mut landings = self.landings.get(&id).into_iter().flatten();
-        let Some(landing) = landings.find(|landing| (received..=answered + HISTORY_DELAY).contains(&landing.seen))
-        else {
+        let latest = if verb == Verb::Create { Timestamp::MAX } else { answered + HISTORY_DELAY };
+        let Some(landing) = landings.find(|landing| (received..=latest).contains(&landing.seen)) else {
+            if verb == Verb::Create && id.1.is_replayed() {
+                findings.violations.push(format!("unchecked: the history lacks {}, created at {received}", id.1));
+            }
             return;
         };
         match verb {

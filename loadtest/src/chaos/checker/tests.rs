@@ -198,3 +198,9 @@ fn a_restore_forgets_later_pods_and_earlier_sizes_but_no_violation() {
     assert_eq!(run.set("ReplicaSet", 3, 4, 4).create("ReplicaSet", 4..5).found(), "surplus");
     assert_eq!(run.create("ReplicaSet", 5..6).found(), "surplus, surplus");
 }
+
+#[test]
+fn a_create_that_the_history_lacks_is_not_passed_over() {
+    assert_eq!(Run::new().log("create", "pods", "unseen", 201).found(), "unchecked");
+    assert_eq!(Run::new().log("create", "serviceaccounts", "default", 201).found(), "");
+}

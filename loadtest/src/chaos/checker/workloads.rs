@@ -9,6 +9,8 @@ use std::fmt;
 use serde::Deserialize;
 use shoal_sharding::Class;
 
+use crate::chaos::churn::NAMESPACE_PREFIX;
+
 /// The resources that are replayed, and their prefixes in etcd.
 const RESOURCES: [(&str, &str); 9] = [
     ("pods", "pods/"),
@@ -41,6 +43,10 @@ impl Key {
         let (resource, rest) = RESOURCES.iter().find_map(|(name, prefix)| Some((*name, key.strip_prefix(prefix)?)))?;
         let (namespace, name) = rest.split_once('/')?;
         Some(Self { resource: resource.into(), namespace: namespace.into(), name: name.into() })
+    }
+
+    pub fn is_replayed(&self) -> bool {
+        self.namespace.starts_with(NAMESPACE_PREFIX) && RESOURCES.iter().any(|(name, _)| *name == self.resource)
     }
 }
 
