@@ -39,7 +39,9 @@ impl Observer {
             slices: self.slices.of(app),
             endpoints: self.endpoints.of(app),
         };
-        state.check(app.replicas, image).map_err(|error| error.context(format!("{}/{}", app.namespace, app.name)))
+        let published = || if app.has_service { state.check_published() } else { Ok(()) };
+        let checked = state.check_rolled_out(app.replicas, image).and_then(|()| published());
+        checked.map_err(|error| error.context(format!("{}/{}", app.namespace, app.name)))
     }
 }
 
@@ -90,7 +92,7 @@ struct AppState {
 }
 
 impl AppState {
-    fn check(&self, replicas: u32, image: &str) -> Result<()> {
+    fn check_rolled_out(&self, replicas: u32, image: &str) -> Result<()> {
         let [deployment] = self.deployments.as_slice() else { bail!("there is no Deployment") };
         let status = &deployment.status;
         ensure!(
@@ -105,7 +107,10 @@ impl AppState {
             "{current} of {} pods run {image}",
             self.pods.len()
         );
+        Ok(())
+    }
 
+    fn check_published(&self) -> Result<()> {
         let running = sorted(self.pods.iter().map(|pod| &pod.status.ip));
         let members = || self.slices.iter().flat_map(|slice| slice.endpoints.iter().flatten());
         let in_slices = sorted(members().flat_map(|member| &member.addresses));
@@ -189,7 +194,8 @@ mod tests {
     }
 
     fn check(state: Value) -> Result<()> {
-        serde_json::from_value::<AppState>(state).unwrap().check(1, "new")
+        let state = serde_json::from_value::<AppState>(state).unwrap();
+        state.check_rolled_out(1, "new").and_then(|()| state.check_published())
     }
 
     #[test]

@@ -30,11 +30,13 @@ pub struct Workload {
     pub namespaces: NonZeroU32,
 }
 
-/// One Deployment, and the Service of the same name.
+/// One Deployment, and as a rule a Service of the same name.
+#[derive(Clone)]
 pub struct App {
     pub namespace: String,
     pub name: String,
     pub replicas: u32,
+    pub has_service: bool,
 }
 
 /// One measured step.
@@ -69,6 +71,7 @@ impl Workload {
             namespace: format!("{NAMESPACE_PREFIX}{}", index % self.namespaces),
             name: format!("app-{index}"),
             replicas: replicas.min(pods - index * replicas),
+            has_service: true,
         };
         (0..pods.div_ceil(replicas)).map(app).collect()
     }
@@ -96,7 +99,9 @@ impl App {
         let change = json!({"spec": {"template": template}});
         match phase {
             Phase::Create => {
-                objects.create(fixtures::service(&self.name)).await?;
+                if self.has_service {
+                    objects.create(fixtures::service(&self.name)).await?;
+                }
                 objects.create(fixtures::deployment(&self.name, self.replicas).with(change)).await?
             }
             Phase::Roll => objects.patch("deployment", &self.name, change).await?,

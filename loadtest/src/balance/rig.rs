@@ -71,6 +71,7 @@ pub fn apps(namespace: &str, stem: &str, pods: u32, replicas: NonZeroU32) -> imp
         namespace: namespace.clone(),
         name: format!("{stem}-{index}"),
         replicas: replicas.min(pods - index * replicas),
+        has_service: true,
     })
 }
 

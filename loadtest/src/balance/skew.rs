@@ -29,6 +29,9 @@ pub struct SkewOptions {
     /// How many Deployments, taken evenly from all, gain a pod and lose it again; every eighth is also rolled
     #[arg(long, default_value = "400")]
     sample: NonZeroUsize,
+    /// Give the Deployments no Services, whose work a split leaves on one worker
+    #[arg(long)]
+    no_services: bool,
 }
 
 #[derive(Serialize)]
@@ -86,7 +89,8 @@ impl Efforts {
 pub async fn run(rig: &Rig<'_>) -> Result<Skew> {
     let (options, pods) = (rig.options, rig.options.pods_or(10_000));
     let in_large = u32::try_from((u64::from(pods) * u64::from(options.skew.skew)).div_ceil(100))?;
-    let all = layout(in_large, pods - in_large, options.replicas);
+    let mut all = layout(in_large, pods - in_large, options.replicas);
+    all.iter_mut().for_each(|app| app.has_service = !options.skew.no_services);
     rig.deploy(&all).await?;
 
     let size = options.skew.sample.get().min(all.len());
@@ -126,7 +130,7 @@ async fn churn(rig: &Rig<'_>, sample: &[&App], [old, new]: [&str; 2]) -> Result<
     let before = Efforts::so_far(rig).await?;
     for (extra, image) in [(1, old), (0, old), (0, new)] {
         let wanted = sample.iter().enumerate().map(|(index, app)| {
-            let app = App { namespace: app.namespace.clone(), name: app.name.clone(), replicas: app.replicas + extra };
+            let app = App { replicas: app.replicas + extra, ..(*app).clone() };
             (app, if index % ROLLED_ONE_IN == 0 { image } else { fixtures::IMAGE })
         });
         let wanted: Vec<(App, &str)> = wanted.collect();
