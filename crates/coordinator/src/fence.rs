@@ -40,7 +40,7 @@ pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
     let policy = coordinator.directory.fence();
     let Fencing::Admission { margin } = coordinator.fencing else {
         publish(term, Some("the coordinator has --fence=timer".into()));
-        return std::future::pending().await;
+        return heed(policy, term).await;
     };
     let mut keeper = Keeper { policy, term, margin, enforced: None };
     loop {
@@ -55,6 +55,17 @@ pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
             publish(term, turn.err().map(|trouble| trouble.to_string()));
         }
         timeout(pause, term.epoch_ended.notified()).await.ok();
+    }
+}
+
+/// A policy that an earlier leader left may bar the epochs that this one gives out.
+async fn heed(policy: FenceHandle<'_>, term: &Term) -> Infallible {
+    loop {
+        match policy.read().await {
+            Ok(stored) => term.state().leader.fence_stored(&stored.fence),
+            Err(error) => tracing::debug!(%error, "cannot tell whether there is a policy"),
+        }
+        sleep(term.timers.patience()).await;
     }
 }
 

@@ -31,6 +31,13 @@ impl CensusTaker {
             self.reconciles.insert(shard, (count.reconciles, now));
         }
 
+        for (slot, residents) in counts.residents {
+            let mut residents = Vec::from_iter(residents);
+            residents.sort_by_key(|(_, objects)| Reverse(*objects));
+            let largest = residents.into_iter().take(LARGEST_OF_A_SLOT).map(|(name, _)| name.into());
+            census.residents.insert(slot.into(), largest.collect());
+        }
+
         let (mut namespaces, mut named) = (counts.namespaces, [0; Slot::COUNT]);
         namespaces.sort_by_key(|it| Reverse((it.mislabelled, it.pods, it.objects)));
         for it in namespaces {

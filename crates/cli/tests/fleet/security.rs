@@ -1,6 +1,8 @@
 //! Who may call the coordinator, and the life of the certificates that decide it.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::{StreamExt, stream};
+use rcgen::{CertificateParams, DnType, Issuer, KeyPair};
 use shoal_api::{
     Audience, Credentials, Directory, SERVER_NAME,
     v1::{self, admin_client::AdminClient, fleet_client::FleetClient, worker_message::Body},
@@ -95,6 +97,18 @@ async fn a_caller_without_the_fleets_certificate_is_refused(t: Context) -> Resul
     let anonymous = Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls)?;
     ensure!(get_status(anonymous.connect_lazy()).await.is_err(), "no certificate");
     ensure!(get_status(Endpoint::from_shared(format!("http://{address}"))?.connect_lazy()).await.is_err(), "no TLS");
+
+    let authority = t.get("secret", "shoal-ca").await?;
+    let key = BASE64_STANDARD.decode(authority["data"]["tls.key"].as_str().context("the CA has no key")?)?;
+    let issuer = Issuer::from_ca_cert_pem(&ours.ca, KeyPair::from_pem(std::str::from_utf8(&key)?)?)?;
+    for (last_year, accepted) in [(2999, true), (2020, false)] {
+        let (mut params, key) = (CertificateParams::default(), KeyPair::generate()?);
+        params.distinguished_name.push(DnType::CommonName, Audience::Admin.name());
+        params.not_after = rcgen::date_time_ymd(last_year, 1, 1);
+        let (certificate, key) = (params.signed_by(&key, &issuer)?.pem(), key.serialize_pem());
+        let credentials = Credentials { ca: ours.ca.clone(), certificate, key };
+        ensure!(accepts(&rig.directory, &credentials).await? == accepted, "a certificate that ends in {last_year}");
+    }
 
     let other = FleetOptions { name: "other".into(), ..idle_options(&t, 1, 0) };
     let _other_fleet = shoal_testbed::Fleet::spawn(t.cluster(), other)?;

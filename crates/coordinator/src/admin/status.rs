@@ -1,14 +1,13 @@
 //! The leader's state, as the Admin service shows it.
 
 use std::{
-    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     time::Instant,
 };
 
 use shoal_api::v1;
 use shoal_sharding::{
-    Epoch, LeaseOrder, Member, Namespaces, Placement, Plan, Shard, Slot,
+    Epoch, LeaseOrder, Member, Namespaces, Placement, Plan, Shard,
     handoff::{Condition, NamespaceLoad, Overview, Report},
 };
 
@@ -20,19 +19,13 @@ pub(super) struct View<'a> {
     plan: &'a Plan,
     overview: Overview,
     namespaces: BTreeMap<&'a str, NamespaceLoad>,
-    /// The whole namespaces among those, largest first.
-    residents: BTreeMap<Shard, Vec<&'a str>>,
     now: Instant,
 }
 
 impl<'a> View<'a> {
     pub fn of(state: &'a State) -> Self {
         let (plan, namespaces, now) = (state.leader.plan(), state.leader.namespaces(), Instant::now());
-        let mut whole: Vec<_> = namespaces.iter().filter(|(name, _)| !plan.layout().is_split(name)).collect();
-        whole.sort_by_key(|(_, load)| Reverse(load.objects));
-        let mut residents = BTreeMap::<Shard, Vec<&str>>::new();
-        whole.into_iter().for_each(|(name, _)| residents.entry(Slot::home(name).into()).or_default().push(name));
-        Self { state, plan, overview: state.leader.overview(now), namespaces, residents, now }
+        Self { state, plan, overview: state.leader.overview(now), namespaces, now }
     }
 
     pub fn fleet(&self, term: &Term) -> v1::FleetStatus {
@@ -84,7 +77,7 @@ impl<'a> View<'a> {
             moving_to: self.name(to),
             objects: self.state.leader.objects(shard),
             load: self.state.leader.loads().of(shard),
-            namespaces: self.residents.get(&shard).into_iter().flatten().map(ToString::to_string).collect(),
+            namespaces: self.state.leader.residents(shard).to_vec(),
         }
     }
 

@@ -14,6 +14,8 @@ pub struct Census {
     pub shards: BTreeMap<Shard, ShardCensus>,
     /// Every namespace with objects, in order.
     pub namespaces: Vec<NamespaceCensus>,
+    /// How many objects each namespace has in each slot.
+    pub residents: BTreeMap<Slot, BTreeMap<Text, u64>>,
 }
 
 /// The load of one shard.
@@ -48,11 +50,14 @@ impl Census {
         let empty = |shard| ShardCensus { objects: 0, reconciles: reconciles.get(&shard).copied().unwrap_or(0) };
         let mut shards: BTreeMap<_, _> = authority.serving().iter().map(|shard| (shard, empty(shard))).collect();
         let mut namespaces = BTreeMap::<Text, NamespaceCensus>::new();
+        let mut residents = BTreeMap::<Slot, BTreeMap<Text, u64>>::new();
         for table in tables {
             let (source, state) = (&table.source, table.read());
             for meta in state.store.all().map(|object| object.meta()) {
-                let Some(shard) = shards.get_mut(&meta.locate(&source.kind, &layout).slot.into()) else { continue };
+                let slot = meta.locate(&source.kind, &layout).slot;
+                let Some(shard) = shards.get_mut(&slot.into()) else { continue };
                 shard.objects += 1;
+                *residents.entry(slot).or_default().entry(meta.namespace.clone()).or_default() += 1;
                 let namespace = namespaces.entry(meta.namespace.clone()).or_default();
                 namespace.objects += 1;
                 namespace.pods += u64::from(source.kind.class() == Class::Pod);
@@ -64,6 +69,6 @@ impl Census {
             name: name.into(),
             ..counts
         };
-        Self { shards, namespaces: namespaces.into_iter().map(finish).collect() }
+        Self { shards, namespaces: namespaces.into_iter().map(finish).collect(), residents }
     }
 }

@@ -130,6 +130,7 @@ impl Session {
             write.in_doubt = was_in_doubt || error.leaves_outcome_unknown();
             if error.status().is_some_and(|status| status.code == 403 && status.message.contains(FENCE_REFUSAL)) {
                 if self.clearance()? == epoch {
+                    tracing::warn!(epoch, "the fence has refused a write: this worker's epoch is barred");
                     return Err(Error::stale("the fence does not admit this worker's epoch"));
                 }
                 continue;

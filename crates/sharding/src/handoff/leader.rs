@@ -18,7 +18,7 @@ use super::{
     Baseline, Census, Condition, Grant, Profile, Report,
     roster::{NameTaken, Peer, Roster},
 };
-use crate::{Epoch, Fence, Instance, Loads, Placement, Plan, Shard, ShardSet, Timers};
+use crate::{Epoch, Fence, Instance, Loads, MAX_COUNTER, Placement, Plan, Shard, ShardSet, Timers};
 
 /// Workers that start together become fit within this of each other, and then share one round of moves.
 const GATHER_JOINERS: Duration = Duration::from_millis(150);
@@ -353,6 +353,8 @@ impl Leader {
             match next.epoch_of(profile.instance) {
                 Some(epoch) => next.complete(epoch, profile),
                 None if report.leaving => {}
+                // No fleet counts this far, and to go on from there would leave no epochs for anybody else.
+                None if report.epoch.0 > MAX_COUNTER / 4 && report.epoch > next.newest_epoch() => {}
                 None => next.admit(profile, report.epoch),
             }
         }

@@ -13,6 +13,9 @@ use crate::{Epoch, Instance, Plan, Shard, Timers};
 /// Long enough for a live worker to open a new stream, and short beside the wait for the fence that follows.
 const CLOSED_STREAM_GRACE: Duration = Duration::from_millis(250);
 
+/// Ten minutes by default. Each new try may leave its share unserved for half a minute.
+const PATIENCES_SHUNNED: u32 = 10;
+
 /// Another live worker has this name.
 #[derive(Debug, thiserror::Error)]
 #[error("a live worker is already named {0:?}: give each worker its own --name")]
@@ -29,6 +32,9 @@ pub(super) struct Peer {
     heard: Instant,
     closed: Option<Instant>,
     unwell_since: Option<Instant>,
+    /// Since when it has had shards that it may serve and does not.
+    listing_since: Option<Instant>,
+    shunned_until: Option<Instant>,
 }
 
 impl Peer {
@@ -39,6 +45,21 @@ impl Peer {
     /// Whether it can be given shards under `epoch`.
     pub fn is_fit(&self, epoch: Epoch, now: Instant) -> bool {
         self.is_well(now) && !self.report.leaving && self.report.epoch == epoch
+    }
+
+    /// Whether it has lately failed to list its shards, so that others had better have them.
+    pub fn is_shunned(&self, now: Instant) -> bool {
+        self.shunned_until > Some(now)
+    }
+
+    /// A worker that cannot list is otherwise fit. It must be relieved before the fleet's patience with itself ends.
+    fn time_lists(&mut self, report: &Report, now: Instant) {
+        let lists = report.condition == Condition::Active && !(report.holding - report.serving).is_empty();
+        self.listing_since = lists.then(|| self.listing_since.unwrap_or(now));
+        let patience = self.profile.timers.patience();
+        if self.listing_since.is_some_and(|since| now >= since + patience / 2) {
+            self.shunned_until = Some(now + patience * PATIENCES_SHUNNED);
+        }
     }
 
     fn is_well(&self, now: Instant) -> bool {
@@ -95,6 +116,8 @@ impl Roster {
             heard: now,
             closed: Some(now),
             unwell_since: None,
+            listing_since: None,
+            shunned_until: None,
         });
         if report.sequence <= peer.report.sequence {
             return Ok(false);
@@ -103,6 +126,7 @@ impl Roster {
         let news = !peer.is_present(now) || peer.report != report;
         let well = matches!(report.condition, Condition::Active | Condition::Standby) && !report.cut_off;
         peer.unwell_since = (!well).then(|| peer.unwell_since.unwrap_or(now));
+        peer.time_lists(&report, now);
         peer.baselines.retain(|baseline| !(baseline.shards - report.serving).is_empty());
         (peer.report, peer.heard, peer.closed) = (report, now, None);
         Ok(news)

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Instant};
 use super::Leader;
 use crate::{
     Epoch, Loads, Placement, Plan, Shard, ShardSet,
-    handoff::roster::Peer,
+    handoff::{Census, roster::Peer},
     planner::{self, Candidate},
 };
 
@@ -35,9 +35,17 @@ impl Leader {
 
     /// How many objects its owner last counted in `shard`.
     pub fn objects(&self, shard: Shard) -> u64 {
-        let owner = self.plan.placement(shard).owner().and_then(|owner| self.plan.members().get(&owner));
-        let load = owner.and_then(|owner| self.roster.get(owner.instance)?.census.shards.get(&shard));
-        load.map_or(0, |load| load.objects)
+        self.census_of(shard).and_then(|census| census.shards.get(&shard)).map_or(0, |load| load.objects)
+    }
+
+    /// The largest namespaces that its owner last counted in `shard`.
+    pub fn residents(&self, shard: Shard) -> &[String] {
+        self.census_of(shard).and_then(|census| census.residents.get(&shard)).map_or(&[], Vec::as_slice)
+    }
+
+    fn census_of(&self, shard: Shard) -> Option<&Census> {
+        let owner = self.plan.members().get(&self.plan.placement(shard).owner()?)?;
+        Some(&self.roster.get(owner.instance)?.census)
     }
 
     /// The moves that [`Request::Rebalance`](super::Request::Rebalance) would make.
@@ -52,8 +60,9 @@ impl Leader {
         if self.scales.next_weighing <= Some(now) {
             let at_rest = (self.plan.moving() | self.plan.waiting()).is_empty();
             let (epochs, candidates) = self.candidates(&self.plan, now);
+            let is_weighed = |epoch: &Epoch| epochs.contains(epoch) || self.plan.shards_of(*epoch).is_empty();
             let lopsided =
-                at_rest && epochs.len() == self.plan.members().len() && planner::is_lopsided(&candidates, &self.loads);
+                at_rest && self.plan.members().keys().all(is_weighed) && planner::is_lopsided(&candidates, &self.loads);
             let lopsided_since = lopsided.then(|| self.scales.lopsided_since.unwrap_or(now));
             self.scales = Scales { lopsided_since, next_weighing: Some(now + self.timers.silence()) };
         }
@@ -83,7 +92,7 @@ impl Leader {
         for (shard, epoch) in Shard::all().filter_map(|shard| Some((shard, heading(shard)?))) {
             has.entry(epoch).or_default().insert(shard);
         }
-        let is_drained = |peer: &Peer| plan.drained().contains(&peer.profile.name);
+        let is_drained = |peer: &Peer| plan.drained().contains(&peer.profile.name) || peer.is_shunned(now);
         // One that has only stumbled still counts, until it is revoked.
         let willing = self.roster.members(plan).filter(|(_, peer)| !is_drained(peer) && !peer.report.leaving);
         let covered = willing

@@ -94,12 +94,8 @@ impl Leader {
             Request::Drain(name) => plan.set_drained(name, true),
             Request::Undrain(name) => plan.set_drained(name, false),
             Request::Split(name) => plan.shape_mut().wish(name, Some(Wish::Split)),
-            Request::Merge(name) => {
-                let would_split_again = name != Namespaces::ALL
-                    && (self.policy.split_above.is_some()
-                        || matches!(plan.shape().wishes().get(name), Some(Wish::Above(_))));
-                plan.shape_mut().wish(name, would_split_again.then_some(Wish::Whole));
-            }
+            // Recorded whatever this leader's flags, as the next one may have --split-above.
+            Request::Merge(name) => plan.shape_mut().wish(name, (name != Namespaces::ALL).then_some(Wish::Whole)),
             Request::Forget(name) => plan.shape_mut().wish(name, None),
             Request::Rebalance => {}
         }

@@ -93,7 +93,7 @@ impl Fleet {
         for (name, load) in &namespaces {
             shards.entry(Slot::home(name).into()).or_default().objects += load.objects;
         }
-        Census { revision: grant.revision, shards, namespaces }
+        Census { revision: grant.revision, shards, namespaces, ..Census::default() }
     }
 
     fn fill(&mut self, namespace: &str, pods: u64) {
@@ -336,6 +336,7 @@ fn a_drained_worker_serves_only_when_no_other_can() {
 fn an_imbalance_is_relieved_on_request_or_once_it_has_lasted() {
     for asked in [false, true] {
         let mut fleet = Fleet::of(2);
+        fleet.set(3, |report| report.condition = Condition::Starting);
         let before = fleet.shards(1);
         let names = (0..40).map(|n| format!("ns-{n}")).filter(|name| before.contains(Slot::home(name)));
         names.for_each(|name| fleet.fill(&name, 500));
@@ -425,4 +426,37 @@ fn a_worker_that_is_cut_off_is_revoked_unless_all_are() {
     (1..=3).for_each(|worker| fleet.set(worker, |report| report.cut_off = true));
     fleet.run(30.0);
     assert!(fleet.waiting().is_empty());
+}
+
+#[test]
+fn a_worker_that_cannot_list_is_relieved_before_the_fleet_would_let_go() {
+    let mut fleet = Fleet::of(2);
+    fleet.set(1, |report| report.serving = ShardSet::EMPTY);
+    fleet.run(29.0);
+    assert!(!fleet.shards(1).is_empty());
+    fleet.run(3.0);
+    assert!(fleet.settled() && fleet.shards(2) == ShardSet::ALL);
+    fleet.set(1, |_| {});
+    fleet.run(600.0);
+    assert!(fleet.settled() && !fleet.shards(1).is_empty());
+}
+
+#[test]
+fn an_absurd_epoch_uses_up_no_others() {
+    let mut fleet = Fleet::of(1);
+    fleet.set(2, |report| report.epoch = Epoch(MAX_COUNTER / 2));
+    fleet.run(1.0);
+    assert_eq!((fleet.members(), fleet.leader.plan().newest_epoch()), (1, Epoch(1)));
+}
+
+#[test]
+fn a_merge_outlasts_a_leader_that_splits_by_size() {
+    let mut fleet = Fleet::of(2);
+    fleet.fill("shop", 500);
+    for request in [Request::Split("shop".into()), Request::Merge("shop".into())] {
+        fleet.request(request).unwrap();
+        fleet.run(3.0);
+    }
+    fleet.elect("other", false, Some(100));
+    assert!(!fleet.is_split("shop"));
 }
