@@ -24,6 +24,12 @@ const STOCK_USER: &str = "system:kube-controller-manager";
 /// Stock's controllers each log in as an account of this namespace.
 const CONTROLLER_USER_PREFIX: &str = "system:serviceaccount:kube-system:";
 
+/// The API server checks a client's certificate on every request. With rcgen's default curve, P-384, that took a third
+/// of its CPU time.
+pub(super) fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
+}
+
 /// Who a client is to the API server.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Identity {
@@ -86,7 +92,7 @@ impl Authority {
         params.distinguished_name = subject("shoal-testbed", None);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
-        Ok(Self(CertifiedIssuer::self_signed(params, KeyPair::generate()?)?))
+        Ok(Self(CertifiedIssuer::self_signed(params, new_key()?)?))
     }
 
     pub fn pem(&self) -> String {
@@ -167,7 +173,7 @@ impl Authority {
 
     fn sign(&self, mut params: CertificateParams, purpose: ExtendedKeyUsagePurpose) -> Result<Certificate> {
         params.extended_key_usages = vec![purpose];
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Certificate { pem: params.signed_by(&key, &self.0)?.pem(), key_pem: key.serialize_pem() })
     }
 }

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
-use rcgen::KeyPair;
 
 use super::pki::Authority;
 use crate::sandbox::Sandbox;
@@ -34,7 +33,7 @@ pub(super) struct Servers {
 impl Servers {
     pub fn prepare(sandbox: &Sandbox, authority: &Authority) -> Result<Self> {
         let serving = authority.server_certificate(&[])?;
-        let signing = KeyPair::generate()?;
+        let signing = super::pki::new_key()?;
         Ok(Self {
             api_server: free_address()?,
             etcd: free_address()?,
