@@ -19,15 +19,18 @@
 
 mod assets;
 mod audit;
+mod chart;
 mod cluster;
 mod command;
 pub mod fixtures;
 mod follow;
 pub mod harness;
+mod kubelet;
 mod manager;
 mod metrics_api;
 mod nodes;
 mod objects;
+mod page;
 mod ports;
 mod process;
 mod proxy;
@@ -37,9 +40,11 @@ mod wait;
 
 pub use assets::Assets;
 pub use audit::{Audit, AuditEvent, AuditLog, AuditMark};
+pub use chart::Release;
 pub use cluster::{Certificate, Cluster, ClusterOptions, History, Identity, Laggard, Snapshot, Stored};
 pub use command::{Cli, Output};
 pub use follow::{Change, follow};
+pub use kubelet::{Container, Kubelet};
 pub use manager::{
     Fleet, FleetOptions, FleetStatus, Location, Manager, ManagerKind, Member, MemberRole, MemberSpec, Metrics,
     SHORT_TIMERS, Stock, StockOptions, WorkerStatus, shoal_binary,

@@ -33,6 +33,8 @@ const HIDDEN_VARIABLES: [&str; 11] = [
     "https_proxy",
     "http_proxy",
 ];
+/// Helm has several of the same kind.
+const HIDDEN_PREFIX: &str = "HELM_";
 
 pub(crate) struct Sandbox {
     dir: PathBuf,
@@ -76,11 +78,15 @@ impl Sandbox {
         Ok(path)
     }
 
-    /// Makes `command` run in the group, with the sandbox as its home.
+    /// Makes `command` run in the group, with the sandbox as its home. Variables that it was given are kept.
     pub(crate) fn confine(&self, command: &mut Command) {
         command.process_group(self.group).env("HOME", &self.dir).stdin(Stdio::null());
-        for name in HIDDEN_VARIABLES {
-            command.env_remove(name);
+        for (name, _) in std::env::vars_os() {
+            let is_hidden =
+                name.to_str().is_some_and(|name| HIDDEN_VARIABLES.contains(&name) || name.starts_with(HIDDEN_PREFIX));
+            if is_hidden && command.get_envs().all(|(given, _)| given != name) {
+                command.env_remove(name);
+            }
         }
     }
 }

@@ -9,15 +9,17 @@ use tokio::sync::OnceCell;
 use super::Profile;
 use crate::{
     Audit, Cluster, ClusterOptions, Fleet, FleetOptions, Manager, ManagerKind, MetricsApi, Nodes, NodesOptions, Stock,
-    StockOptions, shoal_binary,
+    StockOptions, chart, shoal_binary,
 };
 
 const MANAGER_VARIABLE: &str = "SHOAL_MANAGER";
+/// The value of that variable for a fleet that Helm installs.
+const CHART: &str = "chart";
 
 /// Which manager the shared cluster runs.
 #[derive(Clone, Debug, Default)]
 pub enum Setup {
-    /// The one that `SHOAL_MANAGER` names: `shoal`, the default, or `stock`.
+    /// The one that `SHOAL_MANAGER` names: `shoal`, the default; `chart`, for shoal as Helm installs it; or `stock`.
     #[default]
     FromEnvironment,
     /// One coordinator and three workers of this binary.
@@ -30,9 +32,15 @@ impl Setup {
     pub(super) fn chosen_manager(&self) -> Result<Option<ManagerKind>> {
         match (self, std::env::var_os(MANAGER_VARIABLE)) {
             (Self::NoManager, _) => Ok(None),
-            (Self::FromEnvironment, Some(name)) => name.to_string_lossy().parse().map(Some).context(MANAGER_VARIABLE),
+            (Self::FromEnvironment, Some(name)) if name != CHART => {
+                name.to_string_lossy().parse().map(Some).context(MANAGER_VARIABLE)
+            }
             _ => Ok(Some(ManagerKind::Shoal)),
         }
+    }
+
+    fn wants_chart(&self) -> bool {
+        matches!(self, Self::FromEnvironment) && std::env::var_os(MANAGER_VARIABLE).is_some_and(|name| name == CHART)
     }
 }
 
@@ -59,8 +67,11 @@ impl Stage {
             Nodes::start(&cluster, NodesOptions { heartbeat: profile.heartbeat, ..NodesOptions::default() }).await?;
         let manager = match (binary, manager) {
             (Some(binary), _) => {
-                let options = FleetOptions { worker_args: args, ..FleetOptions::new(binary) };
-                Some(Manager::Shoal(Fleet::start(&cluster, options.sharded_as_chosen()).await?))
+                let options = FleetOptions { worker_args: args, ..FleetOptions::new(binary) }.sharded_as_chosen();
+                Some(Manager::Shoal(match setup.wants_chart() {
+                    true => chart::start_fleet(&cluster, &nodes, options).await?,
+                    false => Fleet::start(&cluster, options).await?,
+                }))
             }
             (None, Some(_)) => {
                 let options = StockOptions { lift_rate_limit: true, args, ..StockOptions::default() };

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::ExitStatus;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
@@ -9,7 +10,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::{Member, MemberRole, MemberSpec};
-use crate::{Cli, Cluster, eventually};
+use crate::{Cli, Cluster, Kubelet, eventually};
 
 /// How to start a [`Fleet`].
 #[derive(Clone, Debug)]
@@ -97,6 +98,8 @@ pub struct Location {
 /// Running coordinators and workers.
 pub struct Fleet {
     members: Mutex<Vec<Member>>,
+    /// What runs the members instead, if they are pods.
+    kubelet: Option<Arc<Kubelet>>,
     options: FleetOptions,
     cluster: Cluster,
 }
@@ -113,15 +116,21 @@ impl Fleet {
     pub fn spawn(cluster: &Cluster, options: FleetOptions) -> Result<Self> {
         let coordinators = (0..options.coordinators).map(|n| MemberSpec::coordinator(format!("coordinator-{n}")));
         let workers = (0..options.workers).map(|n| MemberSpec::worker(format!("worker-{n}")));
-        let fleet = Self { members: Mutex::default(), options, cluster: cluster.clone() };
+        let fleet = Self { members: Mutex::default(), kubelet: None, options, cluster: cluster.clone() };
         for spec in coordinators.chain(workers) {
             fleet.add(spec)?;
         }
         Ok(fleet)
     }
 
+    /// The fleet whose members are the chart's pods. `options` only say how to reach it.
+    pub fn of_pods(cluster: &Cluster, kubelet: Arc<Kubelet>, options: FleetOptions) -> Self {
+        Self { members: Mutex::default(), kubelet: Some(kubelet), options, cluster: cluster.clone() }
+    }
+
     /// Starts one more member, or one in the place of a namesake that has ended. Does not wait.
     pub fn add(&self, spec: MemberSpec) -> Result<Member> {
+        ensure!(self.kubelet.is_none(), "a fleet of pods grows only by scaling its Deployments");
         let mut members = self.members.lock();
         let is_taken = members.iter().any(|member| member.name() == spec.name && member.process().is_running());
         ensure!(!is_taken, "{} is already running", spec.name);
@@ -133,7 +142,10 @@ impl Fleet {
 
     /// Every member, including any that have ended.
     pub fn members(&self) -> Vec<Member> {
-        self.members.lock().clone()
+        match &self.kubelet {
+            Some(kubelet) => kubelet.containers().into_iter().filter_map(Member::in_pod).collect(),
+            None => self.members.lock().clone(),
+        }
     }
 
     /// The workers that are running.
@@ -168,7 +180,13 @@ impl Fleet {
         if member.process().is_running() {
             member.process().terminate().await?;
         }
-        self.add(member.spec)
+        if self.kubelet.is_none() {
+            return self.add(member.spec);
+        }
+        eventually(&format!("the kubelet restarts {name}"), || async {
+            Some(self.member(name)?).filter(|member| member.process().is_running()).context("it has not yet")
+        })
+        .await
     }
 
     /// The `shoal` command, aimed at this fleet as an administrator.

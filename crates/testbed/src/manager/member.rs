@@ -4,19 +4,12 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use http_body_util::BodyExt;
-use hyper_util::client::legacy::Client;
-use hyper_util::rt::TokioExecutor;
 
 use super::{FleetOptions, Metrics};
 use crate::cluster::path_flag;
-use crate::{Cluster, Identity, Process, free_address};
-
-/// These pages come from memory. Only a frozen process takes this long.
-const PAGE_TIMEOUT: Duration = Duration::from_secs(10);
+use crate::{Cluster, Container, Identity, Process, free_address, page};
 
 /// The subcommand that a member runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,6 +83,16 @@ impl Member {
         Ok(Self { process: Arc::new(cluster.spawn(&log, &mut command)?), spec, metrics_address })
     }
 
+    /// The member that a pod of the chart is, unless it is a hook's.
+    pub(super) fn in_pod(container: Container) -> Option<Self> {
+        let spec = match container.name.as_str() {
+            "coordinator" => MemberSpec::coordinator(container.pod),
+            "worker" => MemberSpec::worker(container.pod),
+            _ => return None,
+        };
+        Some(Self { spec, metrics_address: *container.ports.get("metrics")?, process: container.process })
+    }
+
     /// Its `--name`.
     pub fn name(&self) -> &str {
         &self.spec.name
@@ -119,14 +122,7 @@ impl Member {
 
     /// The status and text of one of its pages, such as `/readyz`.
     pub async fn get(&self, path: &str) -> Result<(u16, String)> {
-        let url = format!("http://{}{path}", self.metrics_address);
-        let fetch = async {
-            let response = Client::builder(TokioExecutor::new()).build_http::<String>().get(url.parse()?).await?;
-            let code = response.status().as_u16();
-            let body = response.into_body().collect().await?.to_bytes();
-            anyhow::Ok((code, String::from_utf8_lossy(&body).into_owned()))
-        };
-        let fetched = tokio::time::timeout(PAGE_TIMEOUT, fetch).await.unwrap_or_else(|late| Err(late.into()));
+        let fetched = page::get(self.metrics_address, path).await;
         fetched.with_context(|| format!("cannot read {path} of {}", self.name()))
     }
 }

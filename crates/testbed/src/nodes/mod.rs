@@ -17,17 +17,16 @@ use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
-use kube::core::params::{DeleteParams, GetParams};
+use kube::core::params::DeleteParams;
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::behavior::BEHAVIOR_ANNOTATION;
 pub use self::machine::NodeSpec;
 use self::placement::Machine;
-use self::pod::Pod;
-use self::simulation::Simulation;
-use self::status::State;
-use crate::{Cluster, Identity, eventually};
+pub(crate) use self::simulation::Simulation;
+pub(crate) use self::status::State;
+use crate::{Cluster, Identity};
 
 /// Who the simulation is to the API server.
 pub(crate) const USER: &str = "testbed:nodes";
@@ -131,39 +130,33 @@ impl Nodes {
 
     /// Makes a pod run, ready or not.
     pub async fn set_ready(&self, namespace: &str, pod: &str, ready: bool) -> Result<()> {
-        self.steer(namespace, pod, State::Running { ready }).await
+        self.simulation.steer(namespace, pod, State::Running { ready }).await
     }
 
     /// Ends a pod as `Succeeded`, whatever its restart policy.
     pub async fn succeed_pod(&self, namespace: &str, pod: &str) -> Result<()> {
-        self.steer(namespace, pod, State::Ended(0)).await
+        self.simulation.steer(namespace, pod, State::Ended(0)).await
     }
 
     /// Ends a pod as `Failed`, whatever its restart policy.
     pub async fn fail_pod(&self, namespace: &str, pod: &str, exit_code: i32) -> Result<()> {
         ensure!(exit_code != 0, "a pod cannot fail with exit code 0");
-        self.steer(namespace, pod, State::Ended(exit_code)).await
+        self.simulation.steer(namespace, pod, State::Ended(exit_code)).await
     }
 
     /// Adds one to a pod's restart counts, and leaves it unready until [`set_ready`](Self::set_ready).
     pub async fn crash_pod(&self, namespace: &str, pod: &str, exit_code: i32) -> Result<()> {
-        self.steer(namespace, pod, State::Crashed(exit_code)).await
+        self.simulation.steer(namespace, pod, State::Crashed(exit_code)).await
+    }
+
+    /// Goes on binding and removing the pods of these images, but leaves it to the caller to run them.
+    pub(crate) fn cede(&self, images: impl IntoIterator<Item = String>) -> Arc<Simulation> {
+        self.simulation.change_machines(|machines| machines.ceded_images.extend(images));
+        self.simulation.clone()
     }
 
     fn change<T>(&self, node: &str, change: impl FnOnce(&mut Machine) -> T) -> Result<T> {
         let changed = self.simulation.change_machines(|machines| machines.by_name.get_mut(node).map(change));
         changed.with_context(|| format!("there is no simulated node called {node}"))
-    }
-
-    async fn steer(&self, namespace: &str, name: &str, state: State) -> Result<()> {
-        let pods = kube::core::Request::new(format!("/api/v1/namespaces/{namespace}/pods"));
-        // Repeats when the pod changes between the read and the write.
-        eventually(&format!("pod {name} becomes {state:?}"), || async {
-            let pod: Pod = self.simulation.send(pods.get(name, &GetParams::default())?).await?;
-            ensure!(pod.spec.node_name.is_some(), "it is bound to no node");
-            ensure!(!pod.has_ended(), "it has already ended");
-            self.simulation.report(&pod, &state).await
-        })
-        .await
     }
 }

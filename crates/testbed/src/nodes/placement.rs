@@ -2,7 +2,7 @@
 //!
 //! It honours node selectors, required node affinity, taints and cordons. It ignores resources and other pods.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
 use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, Taint, Toleration};
@@ -90,10 +90,16 @@ impl Machine {
 pub(super) struct Machines {
     pub by_name: BTreeMap<String, Machine>,
     pub binding: bool,
+    /// The images whose pods a [`Kubelet`](crate::Kubelet) runs.
+    pub ceded_images: BTreeSet<String>,
     last_chosen: String,
 }
 
 impl Machines {
+    pub fn has_ceded(&self, pod: &Pod) -> bool {
+        !pod.has_ended() && pod.spec.containers.iter().any(|container| self.ceded_images.contains(&container.image))
+    }
+
     pub fn choose(&mut self, pod: &Pod) -> Option<String> {
         if !self.binding {
             return None;

@@ -82,6 +82,9 @@ async fn tend(simulation: Arc<Simulation>, mut versions: watch::Receiver<Arc<Pod
 
 async fn advance(simulation: &Simulation, pod: &Pod, lifecycle: &mut Lifecycle) -> Result<Wake> {
     let Some(node) = &pod.spec.node_name else { return bind(simulation, pod).await };
+    if simulation.machines.lock().has_ceded(pod) {
+        return Ok(Wake::Never);
+    }
     let health = simulation.machines.lock().by_name.get(node).map(|machine| (machine.silent, machine.is_healthy()));
     let Some((false, is_healthy)) = health else { return Ok(Wake::WhenMachinesChange) };
     // A node that is not ready starts nothing and vouches for nothing, but still lets pods go.

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
-use kube::core::params::{Patch, PatchParams};
+use anyhow::{Result, ensure};
+use kube::core::params::{GetParams, Patch, PatchParams};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -12,15 +12,16 @@ use tokio::sync::{Semaphore, watch};
 use super::placement::Machines;
 use super::pod::Pod;
 use super::status::{self, State};
+use crate::eventually;
 
 /// Enough to keep an API server busy, and well within the streams that it allows on one connection.
 const POD_WRITES_IN_FLIGHT: usize = 32;
 /// Keeps tasks from spinning while the API server is down, and adds little once it is back.
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
-pub(super) struct Simulation {
+pub(crate) struct Simulation {
     pub client: kube::Client,
-    pub machines: Mutex<Machines>,
+    pub(super) machines: Mutex<Machines>,
     /// Wakes the pods that wait for a node to take them, or to come back.
     pub machines_changed: watch::Sender<()>,
     pod_writes: Semaphore,
@@ -36,7 +37,7 @@ impl Simulation {
         }
     }
 
-    pub fn change_machines<T>(&self, change: impl FnOnce(&mut Machines) -> T) -> T {
+    pub(super) fn change_machines<T>(&self, change: impl FnOnce(&mut Machines) -> T) -> T {
         let result = change(&mut self.machines.lock());
         self.machines_changed.send_replace(());
         result
@@ -48,9 +49,22 @@ impl Simulation {
         Ok(())
     }
 
-    pub async fn report(&self, pod: &Pod, state: &State) -> Result<()> {
+    pub(super) async fn report(&self, pod: &Pod, state: &State) -> Result<()> {
         let patch = status::patch(pod, state, &now());
         self.write_pod(status_patch(&pod.collection(), &pod.metadata.name, patch)?).await
+    }
+
+    /// Reports a state for a pod, as soon as it is bound.
+    pub async fn steer(&self, namespace: &str, name: &str, state: State) -> Result<()> {
+        let pods = kube::core::Request::new(format!("/api/v1/namespaces/{namespace}/pods"));
+        // Repeats when the pod changes between the read and the write.
+        eventually(&format!("pod {name} becomes {state:?}"), || async {
+            let pod: Pod = self.send(pods.get(name, &GetParams::default())?).await?;
+            ensure!(pod.spec.node_name.is_some(), "it is bound to no node");
+            ensure!(!pod.has_ended(), "it has already ended");
+            self.report(&pod, &state).await
+        })
+        .await
     }
 
     pub async fn send<T: DeserializeOwned>(&self, request: http::Request<Vec<u8>>) -> Result<T> {

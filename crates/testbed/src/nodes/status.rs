@@ -13,7 +13,7 @@ const FIRST_IPV6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0x10, 0x128, 0, 0, 0, 0, 1);
 
 /// The state of all of a pod's containers.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum State {
+pub(crate) enum State {
     /// Not started, for the reason given.
     Waiting(String),
     Running {
