@@ -3,6 +3,7 @@
 mod admin;
 mod demo;
 mod flags;
+mod hook;
 mod secure;
 mod serve;
 mod stock;
@@ -61,6 +62,9 @@ enum Command {
         #[arg(long)]
         exit: bool,
     },
+    /// Run one of the Helm chart's hooks
+    #[command(hide = true, subcommand)]
+    Hook(hook::Hook),
     /// Show the state of the fleet
     Status(Format),
     /// List the workers
@@ -197,6 +201,7 @@ async fn run(Arguments { command, fleet }: Arguments, warnings: &[String]) -> an
         Command::Worker { process, worker } => serve(process, None, Some(*worker)).await,
         Command::Standalone { process, coordinator, worker } => serve(process, Some(coordinator), Some(*worker)).await,
         Command::Demo { exit } => demo::run(exit).await,
+        Command::Hook(hook) => hook.run(&fleet).await,
         Command::Status(format) => admin::status(&fleet, format).await,
         Command::Workers(format) => admin::workers(&fleet, format).await,
         Command::Shards(format) => admin::shards(&fleet, format).await,

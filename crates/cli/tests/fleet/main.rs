@@ -6,11 +6,14 @@
 mod admin;
 mod bad_input;
 mod batch;
+mod chart;
+mod chart_values;
 mod coordinators;
 mod demo;
 mod everywhere;
 mod fence;
 mod garbage;
+mod hosts;
 mod keys;
 mod kubeadm;
 mod label_faults;
@@ -39,11 +42,14 @@ fn main() -> std::process::ExitCode {
         admin::tests(),
         bad_input::tests(),
         batch::tests(),
+        chart::tests(),
+        chart_values::tests(),
         coordinators::tests(),
         demo::tests(),
         everywhere::tests(),
         fence::tests(),
         garbage::tests(),
+        hosts::tests(),
         label_faults::tests(),
         labels::tests(),
         kubeadm::tests(),

@@ -1,0 +1,146 @@
+//! What the Helm chart runs around an install and an uninstall. Its image has no shell and no kubectl.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use clap::Subcommand;
+use shoal_api::{Audience, ClusterError, Directory, LeaseHandle, StoredPlan};
+use shoal_coordinator::STOCK_LEASE;
+use shoal_sharding::{Custodian, LeaseOrder};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    admin::{self, Waiting},
+    flags::FleetFlags,
+};
+
+/// A minute less than Helm waits for a hook, so that the cause is in the log by then.
+const PATIENCE: Duration = Duration::from_secs(4 * 60);
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_millis(200);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Subcommand)]
+pub enum Hook {
+    /// Take over as soon as the fleet is fit to
+    Takeover(Waiting),
+    /// Hand back, but carry on as before and fail if kube-controller-manager does not resume
+    Handback {
+        /// The manager Lease's name
+        #[arg(long, value_name = "NAME", default_value = STOCK_LEASE)]
+        lease: String,
+        #[command(flatten)]
+        waiting: Waiting,
+    },
+    /// Once no coordinator runs, delete the objects that the fleet made for itself
+    Purge,
+}
+
+impl Hook {
+    pub async fn run(self, fleet: &FleetFlags) -> Result<()> {
+        let client = fleet.client().await?;
+        let directory = fleet.directory(&client, REQUEST_TIMEOUT);
+        match self {
+            Self::Takeover(waiting) => persist(async || admin::takeover(fleet, false, waiting).await).await,
+            Self::Handback { lease, waiting } => hand_back(fleet, &directory, &lease, waiting).await,
+            Self::Purge => persist(async || purge(&client.kube(), &directory).await).await,
+        }
+    }
+}
+
+/// Repeats `attempt` while pods come and go, and says what stands in its way.
+async fn persist(attempt: impl AsyncFn() -> Result<()>) -> Result<()> {
+    let (started, mut said) = (Instant::now(), String::new());
+    loop {
+        let obstacle = match attempt().await {
+            Err(error) if started.elapsed() < PATIENCE => error.to_string(),
+            outcome => return outcome,
+        };
+        if obstacle != said {
+            eprintln!("waiting: {}", obstacle.lines().map(admin::printable).collect::<Vec<_>>().join("\n    "));
+            said = obstacle;
+        }
+        sleep(RETRY_PAUSE).await;
+    }
+}
+
+async fn hand_back(fleet: &FleetFlags, directory: &Directory, name: &str, waiting: Waiting) -> Result<()> {
+    let (lease, identity) = (directory.manager_lease(name), directory.identity());
+    let holder = async || anyhow::Ok(lease.read().await?.map(|seen| seen.record.holder).unwrap_or_default());
+    let was_acting = Custodian::is_fleet(&identity, &holder().await?);
+    // A fleet that never started has no plan.
+    let stored = directory.read_plan().await?;
+
+    let attempt = async {
+        if stored.is_some() {
+            admin::handback(fleet, waiting).await?;
+        }
+        // Under another Lease the fleet ran beside stock, and nobody is waiting for that one.
+        if name != STOCK_LEASE {
+            return Ok(());
+        }
+        let successor = holder().await?;
+        if successor.is_empty() || Custodian::is_fleet(&identity, &successor) || !is_renewed(&lease).await? {
+            bail!(
+                "no kube-controller-manager has taken Lease {name}, so the cluster would have no manager: start one, \
+                 and uninstall again"
+            );
+        }
+        Ok(())
+    };
+    let outcome = attempt.await;
+    if let (Err(_), Some(stored)) = (&outcome, stored) {
+        let earlier = stored.orders.and_then(|orders| orders.lease);
+        persist(async || call_off(directory, earlier, was_acting).await).await?;
+    }
+    outcome
+}
+
+/// Withdraws the order to hand back. A fleet that was acting needs a takeover, as it leaves a free Lease alone.
+async fn call_off(directory: &Directory, earlier: Option<LeaseOrder>, was_acting: bool) -> Result<()> {
+    let Some(StoredPlan { orders: Some(mut orders), version, .. }) = directory.read_plan().await? else {
+        return Ok(());
+    };
+    orders.serial = orders.serial.saturating_add(1);
+    orders.lease = if was_acting { Some(LeaseOrder::Takeover(orders.serial)) } else { earlier };
+    directory.write_parts(None, Some(&orders), Some(&version)).await?;
+    Ok(())
+}
+
+async fn purge(client: &kube::Client, directory: &Directory) -> Result<()> {
+    if is_renewed(&directory.coordinator_lease()).await? {
+        bail!("a coordinator still runs, and would make the fleet's objects again");
+    }
+    let (fleet, namespace) = (directory.fleet(), directory.namespace());
+    let fence = ["validatingadmissionpolicybindings", "validatingadmissionpolicies"]
+        .map(|resource| format!("/apis/admissionregistration.k8s.io/v1/{resource}/{}", directory.fence().name()));
+    let secrets =
+        Audience::ALL.map(|audience| audience.secret_name(fleet)).into_iter().chain([fleet.object_name("ca")]);
+    let secrets = secrets.map(|name| format!("/api/v1/namespaces/{namespace}/secrets/{name}"));
+    // The Lease goes last. While it exists, a new fleet takes a missing plan for a lost one, and waits out the timer.
+    let rest = [
+        format!("/api/v1/namespaces/{namespace}/configmaps/{}", directory.plan_name()),
+        format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{}", fleet.object_name("coordinator")),
+    ];
+    for path in fence.into_iter().chain(secrets).chain(rest) {
+        match client.request_text(http::Request::delete(&path).body(Vec::new())?).await {
+            Ok(_) => println!("deleted {path}"),
+            Err(kube::Error::Api(status)) if status.is_not_found() => {}
+            Err(error) => return Err(anyhow!("cannot delete {path}: {error}")),
+        }
+    }
+    Ok(())
+}
+
+/// Whether anybody renews or takes a Lease, in the time that it needs to run out and a standby to notice.
+async fn is_renewed(lease: &LeaseHandle) -> Result<bool, ClusterError> {
+    let Some(first) = lease.read().await? else { return Ok(false) };
+    let started = Instant::now();
+    while started.elapsed() < first.record.duration.mul_f64(1.5) {
+        sleep(POLL).await;
+        if lease.read().await?.is_some_and(|seen| seen.record.renewal != first.record.renewal) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}

@@ -1,0 +1,268 @@
+//! The Helm chart, from `helm install` to `helm uninstall`, beside a real kube-controller-manager.
+
+use std::{cell::Cell, path::PathBuf, sync::Arc};
+
+use shoal_testbed::{Fleet, FleetOptions, Kubelet, Objects, Release, Signal, Stock, StockOptions, harness::prelude::*};
+
+use crate::rig::{self, SHOAL, TIMER_FLAGS};
+
+/// These fleets take stock's own Lease.
+static OWN_CLUSTER: Profile = Profile { name: "chart", ..Profile::PLAIN };
+
+/// Names another build of shoal to upgrade to and roll back from. Without it, the other image has this build too.
+const OTHER_BUILD: &str = "SHOAL_OTHER_BIN";
+const OTHER_IMAGE: &str = "shoal:other";
+
+pub fn tests() -> Vec<Test> {
+    OWN_CLUSTER.of(tests![
+        #[alone]
+        a_release_is_installed_upgraded_rolled_back_and_removed,
+        #[alone]
+        #[slow]
+        a_dead_fleet_is_removed,
+        #[alone]
+        #[slow]
+        one_controller_runs_beside_stock,
+    ])
+}
+
+/// A release that is yet to be installed, and what runs its pods.
+struct Site {
+    release: Release,
+    fleet: Fleet,
+    kubelet: Arc<Kubelet>,
+    /// The release's namespace.
+    home: Objects,
+    /// How the names of the fleet's own objects start.
+    prefix: String,
+}
+
+impl Site {
+    /// Two of the three nodes become the control plane's.
+    async fn new(t: &Context, namespace: &str, name: &str) -> Result<Self> {
+        let role = json!({"metadata": {"labels": {"node-role.kubernetes.io/control-plane": ""}}});
+        for node in ["node-0", "node-1"] {
+            t.patch("node", node, role.clone()).await?;
+        }
+        let other = std::env::var_os(OTHER_BUILD).map_or(SHOAL.into(), PathBuf::from);
+        let images = [(Release::IMAGE.into(), SHOAL.into()), (OTHER_IMAGE.into(), other)].into();
+        let kubelet = Arc::new(Kubelet::start(t.cluster(), t.nodes(), namespace, images));
+        let options = FleetOptions { namespace: namespace.into(), name: name.into(), ..FleetOptions::new(SHOAL) };
+        Ok(Self {
+            release: Release::new(t.cluster(), namespace)?,
+            fleet: Fleet::of_pods(t.cluster(), kubelet.clone(), options),
+            kubelet,
+            home: t.within(namespace),
+            prefix: format!("{name}-"),
+        })
+    }
+
+    /// Adds the end of each pod's log to a failure.
+    fn explain(&self, outcome: Result<()>) -> Result<()> {
+        let containers = self.kubelet.containers();
+        let tails = containers.iter().map(|it| format!("--- {} ---\n{}\n", it.pod, it.process.log_tail("")));
+        outcome.with_context(|| tails.collect::<String>())
+    }
+
+    /// Waits until `count` pods are all there is, each with `image`, and the workers among them serve.
+    async fn wait_serving(&self, count: usize, image: &str) -> Result<()> {
+        eventually(&format!("{count} pods run {image}"), || async {
+            let running = self.kubelet.containers().into_iter().filter(|it| it.process.is_running());
+            let images: Vec<_> = running.map(|it| it.image).collect();
+            ensure!(images == vec![image; count], "they run {images:?}");
+            Ok(())
+        })
+        .await?;
+        self.fleet.wait_all_serving().await.map(drop)
+    }
+
+    async fn holder(&self) -> Result<String> {
+        let lease = self.home.within("kube-system").get("lease", "kube-controller-manager").await?;
+        Ok(lease["spec"]["holderIdentity"].as_str().unwrap_or_default().into())
+    }
+
+    /// Fails if any object of these kinds bears the fleet's name.
+    async fn expect_none(&self, kinds: &str) -> Result<()> {
+        for kind in kinds.split_whitespace() {
+            let objects = self.home.within("").list(kind, "").await?;
+            let left: Vec<_> = objects.iter().map(Json::name).filter(|name| name.starts_with(&self.prefix)).collect();
+            ensure!(left.is_empty(), "{kind} {left:?} are left");
+        }
+        Ok(())
+    }
+
+    async fn uninstall_leaves_only(&self, stock: &Stock) -> Result<()> {
+        self.release.uninstall().await?;
+        ensure!(stock.has_led() && !self.holder().await?.starts_with("shoal:"), "stock has not resumed");
+        self.expect_none(
+            "validatingadmissionpolicies validatingadmissionpolicybindings flowschemas secrets configmaps leases \
+             deployments poddisruptionbudgets serviceaccounts roles rolebindings clusterroles clusterrolebindings",
+        )
+        .await
+    }
+}
+
+fn stock_options() -> StockOptions {
+    StockOptions { args: TIMER_FLAGS.map(String::from).into(), lift_rate_limit: true, ..StockOptions::default() }
+}
+
+/// The values of [`TIMER_FLAGS`], and no needless wait.
+fn quick() -> Value {
+    json!({
+        "leaderElection": {"leaseDuration": "6s", "renewDeadline": "4s", "retryPeriod": "400ms"},
+        "worker": {"replicas": 2, "minReadySeconds": 0},
+    })
+}
+
+async fn a_release_is_installed_upgraded_rolled_back_and_removed(t: Context) -> Result<()> {
+    let site = Site::new(&t, "kube-system", "shoal").await?;
+    site.explain(live_a_life(&t, &site).await)
+}
+
+async fn live_a_life(t: &Context, site: &Site) -> Result<()> {
+    let (cluster, Site { release, fleet, home, .. }) = (t.cluster(), site);
+    let stock = Stock::start(cluster, stock_options()).await?;
+    t.create(fixtures::deployment("web", 3)).await?;
+    t.create(fixtures::deployment("churn", 0)).await?;
+    t.wait_rolled_out("web").await?;
+    let users_pods = async || {
+        let pods = t.list("pods", "app=web").await?;
+        anyhow::Ok(pods.iter().map(|pod| (pod.uid().to_owned(), pod["status"].clone())).collect::<Vec<_>>())
+    };
+    let before = users_pods().await?;
+
+    let restricted = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
+    t.patch("namespace", home.namespace(), restricted).await?;
+    release.install(&quick()).await?;
+    let pods = home.wait_count("pods", "app.kubernetes.io/name=shoal", 4).await?;
+    ensure!(pods.iter().all(|pod| pod["spec"]["nodeName"] != "node-2"), "a pod is off the control plane");
+    ensure!(stock.process().is_running() && !site.holder().await?.starts_with("shoal:"), "it did not stand by");
+    rights_are_narrow(t).await?;
+    requests_have_stocks_priority(t).await?;
+
+    let [certificate, key, token_key] =
+        [cluster.ca_file(), cluster.ca_key_file(), cluster.service_account_key_file()].map(std::fs::read_to_string);
+    let files = json!({"ca.crt": certificate?, "ca.key": key?, "sa.key": token_key?});
+    home.create(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": files}))
+        .await?;
+    let with_keys = quick().with(json!({"signingKeys": {"source": "secret", "secretName": "keys"}}));
+    release.upgrade(&with_keys.clone().with(json!({"takeover": true}))).await?;
+    ensure!(site.holder().await? == "shoal:kube-system/shoal", "it did not take over");
+    site.wait_serving(4, Release::IMAGE).await?;
+    home.get("validatingadmissionpolicy", "shoal-fence").await?;
+    drop(stock);
+
+    let standby = Stock::spawn(cluster, stock_options())?;
+    under_load(t, async {
+        release.upgrade(&with_keys.with(json!({"image": {"tag": "other"}}))).await?;
+        site.wait_serving(4, OTHER_IMAGE).await?;
+        release.roll_back(2).await?;
+        site.wait_serving(4, Release::IMAGE).await
+    })
+    .await?;
+    ensure!(!standby.has_led(), "the fleet lost the Lease while it rolled itself");
+    let refused = cluster.audit()?.events(|event| {
+        event.user.contains(":shoal-") && event.code == 403 && !event.message.contains(shoal_sharding::FENCE_REFUSAL)
+    })?;
+    ensure!(refused.is_empty(), "the chart's roles are too narrow for {refused:?}");
+    drop(standby);
+
+    ensure!(release.uninstall().await.is_err(), "the only manager was uninstalled");
+    let hook = site.kubelet.containers().into_iter().find(|it| it.name == "handback").context("no hook ran")?;
+    ensure!(hook.process.log().contains("no kube-controller-manager has taken Lease"), "the hook did not say why");
+    fleet.wait_all_serving().await?;
+    rig::expect_repair(t).await?;
+    // For one who now wants to keep it: Helm has marked the release as uninstalling.
+    release.roll_back(4).await?;
+
+    let stock = Stock::spawn(cluster, stock_options())?;
+    site.uninstall_leaves_only(&stock).await?;
+    eventually("the fleet's pods are gone", || site.expect_none("pods")).await?;
+    ensure!(users_pods().await? == before, "a user's pod was disturbed");
+    Ok(())
+}
+
+/// Scales a Deployment up and down for as long as `work` takes. Each step must be carried out.
+async fn under_load(t: &Context, work: impl Future<Output = Result<()>>) -> Result<()> {
+    let is_done = Cell::new(false);
+    let load = async {
+        for replicas in [4, 1].into_iter().cycle().take_while(|_| !is_done.get()) {
+            t.patch("deployment", "churn", json!({"spec": {"replicas": replicas}})).await?;
+            t.wait_rolled_out("churn").await?;
+        }
+        anyhow::Ok(())
+    };
+    tokio::try_join!(load, async { work.await.map(|()| is_done.set(true)) }).map(drop)
+}
+
+async fn rights_are_narrow(t: &Context) -> Result<()> {
+    for (account, right, answer) in [
+        ("worker", "impersonate serviceaccounts/job-controller", "yes"),
+        ("worker", "impersonate serviceaccounts/shoal-coordinator", "no"),
+        ("worker", "create pods", "no"),
+        ("coordinator", "get secrets --all-namespaces", "no"),
+    ] {
+        let line = format!("auth can-i {right} --as=system:serviceaccount:kube-system:shoal-{account}");
+        let said = t.cluster().kubectl("kube-system").output(&line.split(' ').collect::<Vec<_>>()).await?;
+        ensure!(said.stdout.trim() == answer, "{line}: {said:?}");
+    }
+    Ok(())
+}
+
+async fn requests_have_stocks_priority(t: &Context) -> Result<()> {
+    let token = t.cluster().kubectl("kube-system").run("create token shoal-worker").await?;
+    let worker = t.cluster().client_with_token(token.trim())?;
+    let plan = "/api/v1/namespaces/kube-system/configmaps/shoal-plan";
+    for (path, schema, level) in
+        [(plan, "shoal-leases", "leader-election"), ("/api/v1/pods?limit=1", "shoal-worker", "workload-high")]
+    {
+        let reply = worker.send(http::Request::get(path).body(kube::client::Body::empty())?).await?;
+        for (kind, name) in [("flowschema", schema), ("prioritylevel", level)] {
+            let expected = t.get(&kind.replace("level", "levelconfiguration"), name).await?;
+            let actual = reply.headers().get(format!("x-kubernetes-pf-{kind}-uid"));
+            ensure!(actual.is_some_and(|uid| uid == expected.uid()), "{path} is not in the {kind} {name}");
+        }
+    }
+    Ok(())
+}
+
+/// It also has another name and namespace, the hosts' keys, and a takeover at once.
+async fn a_dead_fleet_is_removed(t: Context) -> Result<()> {
+    let site = Site::new(&t, t.namespace(), "other").await?;
+    let outcome = async {
+        let stock = Stock::start(t.cluster(), stock_options()).await?;
+        let keys = json!({"source": "host", "hostPath": t.cluster().dir(), "serviceAccountPrivateKeyFile": "service-account.key"});
+        site.release.install(&quick().with(json!({"fleet": "other", "takeover": true, "signingKeys": keys}))).await?;
+        site.wait_serving(4, Release::IMAGE).await?;
+        t.get("validatingadmissionpolicy", &format!("other-fence.{}", t.namespace())).await?;
+        drop(stock);
+
+        // Unlike a killed process, a frozen one is not restarted.
+        site.fleet.members().iter().try_for_each(|member| member.process().signal(Signal::STOP))?;
+        let stock = Stock::spawn(t.cluster(), stock_options())?;
+        site.uninstall_leaves_only(&stock).await?;
+        rig::expect_repair(&t).await
+    };
+    site.explain(outcome.await)
+}
+
+async fn one_controller_runs_beside_stock(t: Context) -> Result<()> {
+    let site = Site::new(&t, t.namespace(), "trial").await?;
+    let outcome = async {
+        let mut options = stock_options();
+        options.args.push("--controllers=*,-job".into());
+        let stock = Stock::start(t.cluster(), options).await?;
+        let values = json!({
+            "fleet": "trial",
+            "controllers": ["job"],
+            "leaderElection": {"resourceName": "beside-stock"},
+            "takeover": true,
+        });
+        site.release.install(&quick().with(values)).await?;
+        t.kubectl("create job once --image=sim/exit-0").await?;
+        t.wait_for("job", "once", |job| job.condition("Complete")["status"] == "True").await?;
+        ensure!(stock.process().is_running(), "stock was displaced");
+        site.uninstall_leaves_only(&stock).await
+    };
+    site.explain(outcome.await)
+}

@@ -1,0 +1,42 @@
+{{/*
+A component's ServiceAccount and roles. It takes a dict of `it`, the usual list; `rules`, as YAML under the keys
+`cluster`, `own` (the release's namespace) and `system` (kube-system); and optionally `annotations`.
+*/}}
+{{- define "shoal.rbac" -}}
+{{- $root := first .it -}}
+{{- $rules := fromYaml .rules -}}
+{{- $global := include "shoal.globalName" .it -}}
+{{- $common := dict "labels" (include "shoal.labels" .it | fromYaml) -}}
+{{- with .annotations }}{{ $_ := set $common "annotations" . }}{{ end -}}
+{{- $own := dict "name" (include "shoal.name" .it) "namespace" $root.Release.Namespace -}}
+{{- $roles := list (list "ClusterRole" (dict "name" $global) $rules.cluster) -}}
+{{- if eq $root.Release.Namespace "kube-system" -}}
+  {{- $roles = append $roles (list "Role" $own (concat ($rules.own | default list) $rules.system | uniq)) -}}
+{{- else -}}
+  {{- with $rules.own }}{{ $roles = append $roles (list "Role" $own .) }}{{ end -}}
+  {{- $roles = append $roles (list "Role" (dict "name" $global "namespace" "kube-system") $rules.system) -}}
+{{- end -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- merge (dict) $own $common | toYaml | nindent 2 }}
+{{- range $roles }}
+{{- $kind := index . 0 }}
+{{- $metadata := merge (dict) (index . 1) $common }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  {{- toYaml $metadata | nindent 2 }}
+rules:
+  {{- index . 2 | toYaml | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  {{- toYaml $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $metadata.name }}}
+subjects:
+  {{- include "shoal.subject" $.it | nindent 2 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,59 @@
+{{- /* What values.schema.json cannot say, or could only say obscurely. */ -}}
+
+{{- $keys := .Values.signingKeys -}}
+{{- if and (eq $keys.source "secret") (not $keys.secretName) -}}
+  {{- fail "signingKeys.secretName must name a Secret when signingKeys.source is secret" -}}
+{{- end -}}
+{{- if and $keys.secretName (ne $keys.source "secret") -}}
+  {{- fail "signingKeys.secretName has no effect unless signingKeys.source is secret" -}}
+{{- end -}}
+{{- if ne (empty $keys.clusterSigningCertFile) (empty $keys.clusterSigningKeyFile) -}}
+  {{- fail "give both of signingKeys.clusterSigningCertFile and signingKeys.clusterSigningKeyFile, or neither" -}}
+{{- end -}}
+
+{{- $election := .Values.leaderElection -}}
+{{- $replacesStock := eq $election.resourceName "kube-controller-manager" -}}
+{{- $hasKeys := or (ne $keys.source "none") (join " " .Values.worker.extraArgs | contains "-key-file=") -}}
+{{- if and .Values.takeover $replacesStock (not $hasKeys) -}}
+  {{- fail "takeover needs the signing keys: set signingKeys.source, or leave it false and run `shoal takeover --force`" -}}
+{{- end -}}
+{{- if and (not $replacesStock) (has "*" .Values.controllers) -}}
+  {{- fail "with another leaderElection.resourceName the fleet acts beside stock: list in controllers only those that are off in stock, and not *" -}}
+{{- end -}}
+
+{{- $milliseconds := list -}}
+{{- range list $election.retryPeriod $election.renewDeadline $election.leaseDuration -}}
+  {{- $milliseconds = append $milliseconds (regexFind "[0-9]+" . | atoi | mul (hasSuffix "ms" . | ternary 1 1000)) -}}
+{{- end -}}
+{{- if not (and (lt (index $milliseconds 0) (index $milliseconds 1)) (lt (index $milliseconds 1) (index $milliseconds 2))) -}}
+  {{- fail "leaderElection.retryPeriod must be shorter than renewDeadline, and that shorter than leaseDuration" -}}
+{{- end -}}
+
+{{- with .Values.worker.autoscaling -}}
+  {{- if gt (int .minReplicas) (int .maxReplicas) -}}
+    {{- fail "worker.autoscaling.minReplicas must not be above maxReplicas" -}}
+  {{- end -}}
+{{- end -}}
+
+{{- /* The chart's roles, probes and hooks rest on these flags. */ -}}
+{{- $managed := dict
+  "fleet" "set fleet"
+  "namespace" "use helm's --namespace"
+  "name" "each process is named after its pod"
+  "kubeconfig" "the pods use their ServiceAccounts"
+  "listen" "the chart sets it"
+  "metrics-listen" "the chart sets it"
+  "fence" "set coordinator.fence"
+  "standby" "set takeover"
+  "leader-elect" "the fleet always holds the Lease that leaderElection.resourceName names"
+  "leader-elect-resource-name" "set leaderElection.resourceName"
+  "leader-elect-resource-namespace" "the Lease is always in kube-system"
+-}}
+{{- range $component := list "coordinator" "worker" -}}
+  {{- range (get $.Values $component).extraArgs -}}
+    {{- $flag := splitList "=" . | first | trimPrefix "--" | replace "_" "-" -}}
+    {{- with get $managed $flag -}}
+      {{- fail (printf "%s.extraArgs must not have --%s: %s" $component $flag .) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}

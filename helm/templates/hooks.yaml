@@ -1,0 +1,86 @@
+{{- /*
+Each hook is a bare Pod, as a Job would need the very manager that is being changed, and that may be dead or paused.
+Their account exists only while they run.
+*/ -}}
+
+{{- define "shoal.hook.rules" -}}
+{{- $fleet := .Values.fleet -}}
+cluster:
+  # A takeover looks for pod ranges.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
+    resourceNames: [{{ include "shoal.globalName" (list . "fence") }}]
+    verbs: [delete]
+own:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ $fleet }}-plan]
+    verbs: [get, patch, delete]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [{{ $fleet }}-viewer-tls, {{ $fleet }}-admin-tls]
+    verbs: [get, delete]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [{{ $fleet }}-ca, {{ $fleet }}-worker-tls]
+    verbs: [delete]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $fleet }}-coordinator]
+    verbs: [get, delete]
+system:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: {{ list "kube-controller-manager" .Values.leaderElection.resourceName | uniq | toJson }}
+    verbs: [get, patch]
+{{- end -}}
+
+{{- $it := list . "hook" -}}
+{{- $hooks := dict "handback" "pre-delete" "purge" "post-delete" -}}
+{{- if .Values.takeover }}{{ $_ := set $hooks "takeover" "post-install,post-upgrade" }}{{ end -}}
+{{- $annotations := dict
+  "helm.sh/hook" (values $hooks | sortAlpha | join ",")
+  "helm.sh/hook-weight" "-1"
+  "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded"
+-}}
+
+{{ include "shoal.rbac" (dict "it" $it "rules" (include "shoal.hook.rules" .) "annotations" $annotations) }}
+{{- range $hook, $events := $hooks }}
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: {{ include "shoal.name" (list $ $hook) }}
+  namespace: {{ quote $.Release.Namespace }}
+  labels:
+    {{- include "shoal.labels" $it | nindent 4 }}
+  annotations:
+    helm.sh/hook: {{ $events }}
+    # One that fails stays, for its log.
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+spec:
+  {{- include "shoal.pod" $it | nindent 2 }}
+  restartPolicy: Never
+  containers:
+    - name: {{ $hook }}
+      args:
+        - hook
+        - {{ $hook }}
+        - --fleet={{ $.Values.fleet }}
+        - --namespace={{ $.Release.Namespace }}
+        {{- if eq $hook "handback" }}
+        - --lease={{ $.Values.leaderElection.resourceName }}
+        {{- end }}
+      {{- include "shoal.container" $ | nindent 6 }}
+      {{- with $.Values.coordinator.extraEnv }}
+      env:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with $.Values.coordinator.resources }}
+      resources:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+{{- end }}

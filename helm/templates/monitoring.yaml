@@ -1,0 +1,65 @@
+{{- with .Values.monitoring.serviceMonitor }}
+{{- if .enabled }}
+{{- $it := list $ "metrics" }}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "shoal.metadata" $it | nindent 2 }}
+spec:
+  clusterIP: None
+  # A pod that is not ready has the metrics that say why.
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "shoal.fleetSelector" $ | nindent 4 }}
+  ports:
+    - {name: metrics, port: 8080, targetPort: metrics}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  {{- include "shoal.metadata" $it | nindent 2 }}
+    {{- with .labels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "shoal.selector" $it | nindent 6 }}
+  endpoints:
+    - port: metrics
+      interval: {{ .interval }}
+      relabelings:
+        - {action: replace, targetLabel: job, replacement: {{ quote $.Values.fleet }}}
+{{- end }}
+{{- end }}
+
+{{- with .Values.monitoring.prometheusRule }}
+{{- if .enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "shoal.metadata" (list $ "alerts") | nindent 2 }}
+    {{- with .labels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+spec:
+  {{- $.Files.Get "files/alerts.yaml" | required "the chart lacks files/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- with .Values.monitoring.dashboard }}
+{{- if .enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "shoal.metadata" (list $ "dashboard") | nindent 2 }}
+    {{- with .labels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+data:
+  shoal.json: |
+    {{- $.Files.Get "files/dashboard.json" | required "the chart lacks files/dashboard.json" | nindent 4 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,89 @@
+{{- define "shoal.worker.rules" -}}
+cluster:
+  # The garbage collector and quotas follow every kind.
+  - apiGroups: ["*"]
+    resources: ["*"]
+    verbs: [get, list, watch]
+  # The slot label, and the Event about a wrong one.
+  - apiGroups: [""]
+    resources: [endpoints, pods, replicationcontrollers]
+    verbs: [patch]
+  - apiGroups: [apps]
+    resources: [controllerrevisions, daemonsets, deployments, replicasets, statefulsets]
+    verbs: [patch]
+  - apiGroups: [batch]
+    resources: [cronjobs, jobs]
+    verbs: [patch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+  # The token controller has no account of its own, in stock either.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [update, delete]
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [update]
+  # Each write says which worker sent it.
+  - apiGroups: [authentication.k8s.io]
+    resources: [userextras/{{ if ne .Values.fleet "shoal" }}{{ .Values.fleet }}.{{ end }}shoal.dev/epoch]
+    verbs: [impersonate]
+system:
+  # A worker renews the manager Lease when no coordinator does.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ quote .Values.leaderElection.resourceName }}]
+    verbs: [patch]
+  # Every other write is made as stock's account for that controller, and so within Kubernetes' own roles.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [impersonate]
+    resourceNames:
+      - attachdetach-controller
+      - bootstrap-signer
+      - certificate-controller
+      - clusterrole-aggregation-controller
+      - cronjob-controller
+      - daemon-set-controller
+      - deployment-controller
+      - device-taint-eviction-controller
+      - disruption-controller
+      - endpoint-controller
+      - endpointslice-controller
+      - endpointslicemirroring-controller
+      - ephemeral-volume-controller
+      - expand-controller
+      - generic-garbage-collector
+      - horizontal-pod-autoscaler
+      - job-controller
+      - kube-apiserver-serving-clustertrustbundle-publisher
+      - legacy-service-account-token-cleaner
+      - namespace-controller
+      - node-controller
+      - persistent-volume-binder
+      - pod-garbage-collector
+      - podcertificaterequestcleaner
+      - pv-protection-controller
+      - pvc-protection-controller
+      - replicaset-controller
+      - replication-controller
+      - resource-claim-controller
+      - resourcequota-controller
+      - root-ca-cert-publisher
+      - selinux-warning-controller
+      - service-account-controller
+      - service-cidrs-controller
+      - statefulset-controller
+      - storage-version-garbage-collector
+      - storage-version-migrator-controller
+      - token-cleaner
+      - ttl-after-finished-controller
+      - ttl-controller
+      - validatingadmissionpolicy-status-controller
+      - volumeattributesclass-protection-controller
+{{- end -}}
+
+{{ include "shoal.rbac" (dict "it" (list . "worker") "rules" (include "shoal.worker.rules" .)) }}

@@ -1,0 +1,66 @@
+{{- $it := list . "worker" -}}
+{{- $keys := .Values.signingKeys -}}
+{{- /* The file for each flag that is given one. */ -}}
+{{- $files := dict -}}
+{{- range $flag, $file := dict
+  "root-ca-file" $keys.rootCAFile
+  "cluster-signing-cert-file" $keys.clusterSigningCertFile
+  "cluster-signing-key-file" $keys.clusterSigningKeyFile
+  "service-account-private-key-file" $keys.serviceAccountPrivateKeyFile
+-}}
+  {{- if and $file (ne $keys.source "none") }}{{ $_ := set $files $flag $file }}{{ end -}}
+{{- end -}}
+
+{{- $directory := "/etc/shoal/keys" -}}
+{{- $volumes := .Values.worker.extraVolumes -}}
+{{- $mounts := .Values.worker.extraVolumeMounts -}}
+{{- $items := list -}}
+{{- range $index, $file := values $files | uniq | sortAlpha -}}
+  {{- if eq $keys.source "host" -}}
+    {{- $name := printf "signing-keys-%d" $index -}}
+    {{- $volumes = append $volumes (dict "name" $name "hostPath" (dict "path" (printf "%s/%s" $keys.hostPath $file | clean) "type" "File")) -}}
+    {{- $mounts = append $mounts (dict "name" $name "mountPath" (printf "%s/%s" $directory $file) "readOnly" true) -}}
+  {{- else -}}
+    {{- $items = append $items (dict "key" $file "path" $file) -}}
+  {{- end -}}
+{{- end -}}
+{{- with $items -}}
+  {{- $volumes = append $volumes (dict "name" "signing-keys" "secret" (dict "secretName" $keys.secretName "items" . "defaultMode" 0440)) -}}
+  {{- $mounts = append $mounts (dict "name" "signing-keys" "mountPath" $directory "readOnly" true) -}}
+{{- end -}}
+
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "shoal.metadata" $it | nindent 2 }}
+spec:
+  {{- if not .Values.worker.autoscaling.enabled }}
+  replicas: {{ int .Values.worker.replicas }}
+  {{- end }}
+  minReadySeconds: {{ int .Values.worker.minReadySeconds }}
+  {{- include "shoal.member.deployment" $it | nindent 2 }}
+      containers:
+        - name: worker
+          args:
+            - worker
+            {{- include "shoal.member.args" . | nindent 12 }}
+            - --leader-elect-resource-name={{ .Values.leaderElection.resourceName }}
+            - --controllers={{ join "," .Values.controllers }}
+            - --label-objects={{ .Values.labelObjects }}
+            {{- range $flag, $file := $files }}
+            - --{{ $flag }}={{ $directory }}/{{ $file }}
+            {{- end }}
+            {{- range .Values.worker.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: 8080}
+          {{- include "shoal.member.container" $it | nindent 10 }}
+          {{- with $mounts }}
+          volumeMounts:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+      {{- with $volumes }}
+      volumes:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
