@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use shoal_testbed::{
-    Audit, Cluster, ClusterOptions, Fleet, FleetOptions, Gate, Identity, MemberRole, MemberSpec, Nodes, NodesOptions,
-    Proxy, SHORT_TIMERS,
+    Audit, Cluster, ClusterOptions, Fleet, FleetOptions, FleetStatus, Gate, Identity, MemberRole, MemberSpec, Nodes,
+    NodesOptions, Proxy, SHORT_TIMERS, eventually, eventually_within,
 };
 
 use super::recorder::Recorder;
@@ -17,6 +17,8 @@ const COORDINATORS: usize = 2;
 const WORKERS: usize = 3;
 const SHORT_LEASE: Duration = Duration::from_secs(6);
 const DEFAULT_LEASE: Duration = Duration::from_secs(15);
+/// The minute for which a write may be in doubt, and the wait for the next halt after that.
+const RESHAPE_PATIENCE: Duration = Duration::from_secs(100);
 
 pub struct Rig {
     pub fleet: Fleet,
@@ -27,6 +29,7 @@ pub struct Rig {
     /// The longest of the fleet's timers.
     pub lease: Duration,
     pub has_policy: bool,
+    reshapes: bool,
     pub recorder: Recorder,
     _nodes: Nodes,
     pub cluster: Cluster,
@@ -61,7 +64,17 @@ impl Rig {
         }
         fleet.wait_all_serving().await?;
         let lease = if options.real_timers { DEFAULT_LEASE } else { SHORT_LEASE };
-        Ok(Self { fleet, proxies, gates, lease, has_policy: options.has_policy(), recorder, _nodes: nodes, cluster })
+        Ok(Self {
+            fleet,
+            proxies,
+            gates,
+            lease,
+            has_policy: options.has_policy(),
+            reshapes: options.splits,
+            recorder,
+            _nodes: nodes,
+            cluster,
+        })
     }
 
     pub fn proxy(&self, member: &str) -> Result<&Proxy> {
@@ -78,7 +91,21 @@ impl Rig {
                 self.fleet.restart(member.name()).await?;
             }
         }
+        if self.reshapes {
+            self.wait_reshaped().await?;
+        }
         self.fleet.wait_all_serving().await.map(drop)
+    }
+
+    /// Shards must be served again as soon as ever, but a split or a merge may first have to outwait a write in doubt.
+    async fn wait_reshaped(&self) -> Result<()> {
+        let reaches = async |goal: fn(&FleetStatus) -> bool| {
+            let status = self.fleet.status().await?;
+            ensure!(goal(&status), "it is {status:?}");
+            Ok(())
+        };
+        eventually("every shard is served", || reaches(|status| status.unserved == 0)).await?;
+        eventually_within(RESHAPE_PATIENCE, "splits and merges go on", || reaches(|status| status.settled)).await
     }
 
     /// Fails unless the fleet, left alone, finishes all its work.
