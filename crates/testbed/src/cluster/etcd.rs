@@ -18,6 +18,8 @@ use super::{Cluster, Shared, start_etcd};
 use crate::eventually;
 
 const PREFIX: &str = "/registry/";
+/// etcd's JSON gateway refuses a reply of over 4 MiB.
+const PAGE: usize = 100;
 /// Keeps a reader from spinning while etcd is down, and adds little once it is back.
 const REWATCH_PAUSE: Duration = Duration::from_millis(50);
 
@@ -48,9 +50,20 @@ impl Cluster {
     /// Reads all that etcd holds now.
     pub async fn history(&self) -> Result<History> {
         let etcd = self.0.servers.etcd;
-        let reply = eventually("etcd answers", || ask(etcd, "kv/range", every_key())).await?;
-        let objects = reply["kvs"].as_array().into_iter().flatten().map(decode).collect::<Result<_>>()?;
-        Ok(History { objects, revision: number(&reply["header"]["revision"])?, etcd })
+        let revision = eventually("etcd answers", || self.revision()).await?;
+        let mut objects = Vec::new();
+        let mut range = every_key();
+        range["revision"] = revision.into();
+        range["limit"] = PAGE.into();
+        loop {
+            let reply = ask(etcd, "kv/range", range.clone()).await?;
+            let page = reply["kvs"].as_array().map_or(&[][..], Vec::as_slice);
+            objects.extend(page.iter().map(decode).collect::<Result<Vec<_>>>()?);
+            match page.last() {
+                Some(last) if reply["more"] == true => range["key"] = key_after(last)?.into(),
+                _ => return Ok(History { objects, revision, etcd }),
+            }
+        }
     }
 
     /// The revision of etcd's latest write.
@@ -96,6 +109,8 @@ impl History {
         loop {
             let mut range = every_key();
             range["start_revision"] = (self.revision + 1).into();
+            // A backlog would otherwise come as one reply, too large for the gateway.
+            range["fragment"] = true.into();
             if let Ok(mut body) = post(self.etcd, "watch", json!({"create_request": range})).await {
                 let mut unread = Vec::new();
                 while let Some(Ok(frame)) = body.frame().await {
@@ -121,6 +136,12 @@ impl History {
 fn every_key() -> Value {
     let unbounded = BASE64_STANDARD.encode([0]);
     json!({"key": unbounded, "range_end": unbounded})
+}
+
+fn key_after(entry: &Value) -> Result<String> {
+    let mut key = BASE64_STANDARD.decode(entry["key"].as_str().context("etcd sent an entry with no key")?)?;
+    key.push(0);
+    Ok(BASE64_STANDARD.encode(key))
 }
 
 fn decode(entry: &Value) -> Result<Stored> {
