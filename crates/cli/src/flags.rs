@@ -10,7 +10,11 @@ use shoal_coordinator::{Fencing, STOCK_LEASE};
 use shoal_runtime::{Client, ClientOptions, ConnectError};
 use shoal_sharding::{FleetName, Timers};
 
-use crate::{secure::SecureFlags, stock};
+use crate::{
+    observe::{LogFlags, ObserveFlags},
+    secure::SecureFlags,
+    stock,
+};
 
 pub const USER_AGENT: &str = concat!("shoal/", env!("CARGO_PKG_VERSION"));
 
@@ -69,9 +73,8 @@ pub struct ProcessFlags {
     /// How often Leases are read and renewed
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = go::period)]
     leader_elect_retry_period: Duration,
-    /// How much to log: 4 adds debugging, and 6 adds tracing
-    #[arg(long = "v", short = 'v', value_name = "LEVEL", default_value = "0", value_parser = go::integer::<i32>)]
-    pub verbosity: i32,
+    #[command(flatten)]
+    pub logs: LogFlags,
 }
 
 impl ProcessFlags {
@@ -176,6 +179,8 @@ pub struct WorkerFlags {
     pub watch_silence: Option<Duration>,
     #[command(flatten)]
     pub settings: Settings,
+    #[command(flatten, next_help_heading = "Metrics and traces")]
+    pub observe: ObserveFlags,
     #[command(flatten, next_help_heading = "Secure port")]
     pub secure: SecureFlags,
     /// See [`shared_by_workers`].

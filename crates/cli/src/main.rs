@@ -4,14 +4,14 @@ mod admin;
 mod demo;
 mod flags;
 mod hook;
+mod observe;
 mod secure;
 mod serve;
 mod stock;
 
-use std::{ffi::OsString, io::IsTerminal, process::ExitCode};
+use std::{ffi::OsString, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
-use tracing_subscriber::EnvFilter;
 
 use crate::{
     admin::{Format, Target, Waiting},
@@ -182,6 +182,10 @@ fn main() -> ExitCode {
     });
     match result {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if observe::logs_are_json() => {
+            tracing::error!(%error, "stopping");
+            ExitCode::FAILURE
+        }
         Err(error) => {
             let lines: Vec<_> = error.to_string().lines().map(admin::printable).collect();
             eprintln!("error: {}", lines.join("\n    "));
@@ -192,7 +196,7 @@ fn main() -> ExitCode {
 
 async fn run(Arguments { command, fleet }: Arguments, warnings: &[String]) -> anyhow::Result<()> {
     let serve = async |process: ProcessFlags, coordinator, worker| {
-        start_logging(process.verbosity);
+        process.logs.start();
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         serve::run(&fleet, process, coordinator, worker).await
     };
@@ -216,19 +220,6 @@ async fn run(Arguments { command, fleet }: Arguments, warnings: &[String]) -> an
         Command::Pause { controller, waiting } => admin::pause(&fleet, controller, waiting).await,
         Command::Resume { controller, waiting } => admin::resume(&fleet, controller, waiting).await,
     }
-}
-
-fn start_logging(verbosity: i32) {
-    // Only our own crates say more: a library that traces its requests would print their tokens.
-    let from_flag = match verbosity {
-        ..4 => "",
-        4..6 => "shoal=debug",
-        6.. => "shoal=trace",
-    };
-    let from_variable = std::env::var("SHOAL_LOG").ok().filter(|filter| !filter.is_empty());
-    let filter = format!("{from_flag},{}", from_variable.as_deref().unwrap_or("info"));
-    let logs = tracing_subscriber::fmt().with_env_filter(EnvFilter::builder().parse_lossy(filter));
-    logs.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).init();
 }
 
 #[test]

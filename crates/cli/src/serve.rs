@@ -5,6 +5,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{Context, Result, anyhow};
+use futures::future::OptionFuture;
 use shoal_api::{Directory, LeaderAddress};
 use shoal_coordinator::Coordinator;
 use shoal_runtime::{Client, Engine, EngineOptions, Health, RateLimit, ops};
@@ -18,6 +19,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
     flags::{Advertised, CoordinatorFlags, FleetFlags, ProcessFlags, ShardBy, WorkerFlags},
+    observe,
     secure::{self, SecurePort},
 };
 
@@ -47,6 +49,8 @@ pub async fn run(
     let directory = fleet.directory(&client, timers.permit() / 2);
     let process = Process { name: flags.name(), timers, client, directory, health: Health::default() };
 
+    observe::identify(&process.directory, &process.name, coordinator.is_some(), worker.is_some());
+    let traces = worker.as_ref().map(|flags| flags.observe.start(&process.directory, &process.name)).transpose()?;
     let secure = worker.as_ref().map(|flags| flags.secure.clone());
     let worker = worker.map(|flags| process.worker(flags)).transpose()?;
     let secure = match secure {
@@ -91,7 +95,8 @@ pub async fn run(
         let _stop = stop.drop_guard_ref();
         coordinator.run(listener, worker_done.cancelled()).await
     };
-    let (worked, coordinated) = tokio::join!(work, coordinate);
+    let export = OptionFuture::from(traces.flatten().map(|traces| traces.run(worker_done.cancelled())));
+    let (worked, coordinated, _) = tokio::join!(work, coordinate, export);
     coordinated?;
     Ok(worked?)
 }
@@ -130,12 +135,14 @@ impl Process {
                 .map(|qps| RateLimit { qps, burst: flags.kube_api_burst }),
             watch_silence: flags.watch_silence.unwrap_or(EngineOptions::default().watch_silence),
         };
+        let engine = Engine::start(self.client.clone(), options, controllers, self.health.clone());
+        observe::show_controllers(&engine, &self.health);
         Ok(Worker {
             name: self.name.clone(),
             directory: self.directory.clone(),
             manager_lease: flags.manager_lease(&self.directory),
             timers: self.timers,
-            engine: Engine::start(self.client.clone(), options, controllers, self.health.clone()),
+            engine,
             controllers: names,
             weight: flags.weight,
             flags: flags.given,

@@ -42,6 +42,7 @@ pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
         publish(term, Some("the coordinator has --fence=timer".into()));
         return heed(policy, term).await;
     };
+    metrics::FENCE_WANTED.set(1);
     let mut keeper = Keeper { policy, term, margin, enforced: None };
     loop {
         let turn = keeper.turn().await;
@@ -102,7 +103,10 @@ impl Keeper<'_> {
         let edited = self.policy.write(&stored, &fence).await?;
         metrics::FENCE_WRITES.inc_by(edited.into());
         if edited || enforced.as_ref() != Some(&fence) {
-            self.confirm(&fence).await?;
+            let took = self.confirm(&fence).await?;
+            if edited {
+                metrics::fenced_after(took);
+            }
         }
         self.term.state().leader.fence_enforced(&fence);
         self.term.news.notify_one();
@@ -110,7 +114,8 @@ impl Keeper<'_> {
         Ok(())
     }
 
-    async fn confirm(&self, fence: &Fence) -> Result<(), Trouble> {
+    /// Returns how long that took.
+    async fn confirm(&self, fence: &Fence) -> Result<Duration, Trouble> {
         let written = Instant::now();
         while !self.policy.is_enforced(fence).await? {
             if written.elapsed() > self.term.timers.permit() {
@@ -119,6 +124,6 @@ impl Keeper<'_> {
             sleep(PROBE_INTERVAL.max(written.elapsed() / 20)).await;
         }
         sleep_until(written + self.margin).await;
-        Ok(())
+        Ok(written.elapsed())
     }
 }

@@ -46,7 +46,7 @@ pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
                 .fold(wake.min(started + timers.period().mul_f64(RENEWAL_SHARE_OF_PERIOD)), Instant::min);
         }
         let leases: Vec<_> = keepers.values().map(|keeper| keeper.status.clone()).collect();
-        metrics::MANAGER_LEASE.set((!leases.is_empty() && leases.iter().all(|lease| lease.held)).into());
+        metrics::publish_leases(&leases, orders.hand_back());
         {
             let mut state = term.state();
             (state.manager_leases, state.orders_followed) = (leases, orders.serial);

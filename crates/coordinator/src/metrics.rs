@@ -1,9 +1,23 @@
 //! The coordinator's metrics. Those that describe the fleet are zero on any coordinator but the leader.
 
-use std::{sync::LazyLock, time::Instant};
+use std::{
+    collections::BTreeMap,
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
 
 use prometheus::{IntCounter, IntGauge, register_int_counter, register_int_gauge};
-use shoal_sharding::{Namespaces, handoff::Leader};
+use shoal_api::{split_manager_lease_key, v1};
+use shoal_runtime::metrics::{HistogramVec, IntGaugeVec, gauges, histograms};
+use shoal_sharding::{LeaseOrder, Namespaces, Orders, Shard, ShardSet};
+
+use crate::{STOCK_LEASE, term::State};
+
+/// A planned move takes a fraction of a second, the fence a second or two, and the timer 11 s by default.
+const SECONDS: &[f64] = &[0.05, 0.1, 0.25, 0.5, 1.0, 1.5, 2.5, 5.0, 10.0, 15.0, 30.0, 60.0];
+
+const MOVE: &str = "move";
+const FAILOVER: &str = "failover";
 
 macro_rules! metrics {
     ($type:ty, $register:ident, $all:ident: $($constant:ident = $name:literal, $help:literal;)*) => {
@@ -16,6 +30,9 @@ macro_rules! metrics {
 metrics! { IntGauge, register_int_gauge, GAUGES:
     LEADER = "shoal_coordinator_leader", "1 on the leading coordinator.";
     MANAGER_LEASE = "shoal_manager_lease_held", "1 while the fleet holds the manager Lease.";
+    LEASE_WANTED = "shoal_manager_lease_wanted", "1 unless the fleet was told to stand by, or to hand back.";
+    FENCE_WANTED = "shoal_fence_wanted", "1 unless the coordinator has --fence=timer.";
+    PAUSED = "shoal_controllers_paused", "Controllers that are paused by order. All of them count as one.";
     FENCE = "shoal_fence_in_force", "1 while the admission fence is known to be in force.";
     SPLIT = "shoal_namespaces_split", "Namespaces that are split by name.";
     WORKERS = "shoal_workers", "Workers whose epochs are live.";
@@ -32,17 +49,101 @@ metrics! { IntCounter, register_int_counter, COUNTERS:
     REVOCATIONS = "shoal_worker_revocations_total", "Workers whose epochs ended with shards that had to wait.";
 }
 
+static MASTER: LazyLock<IntGaugeVec> = LazyLock::new(|| {
+    gauges("leader_election_master_status", "1 on the leading coordinator, while the fleet holds the Lease.", &["name"])
+});
+static HANDOFFS: LazyLock<HistogramVec> = LazyLock::new(|| {
+    let help = "From the plan that takes a shard from its owner until another serves it.";
+    histograms("shoal_handoff_duration_seconds", help, &["kind"], SECONDS)
+});
+static FENCINGS: LazyLock<HistogramVec> = LazyLock::new(|| {
+    histograms("shoal_fence_duration_seconds", "From an edit of the fence until it is in force.", &[], SECONDS)
+});
+
 /// Zeroes the gauges, and makes every metric visible before its first event.
 pub(crate) fn clear() {
     GAUGES.iter().for_each(|gauge| gauge.set(0));
     COUNTERS.iter().for_each(|counter| counter.inc_by(0));
+    for kind in [MOVE, FAILOVER] {
+        HANDOFFS.with_label_values(&[kind]);
+    }
+    FENCINGS.with_label_values::<&str>(&[]);
+    publish_leases(&[], false);
 }
 
-pub(crate) fn publish(leader: &Leader, now: Instant) {
-    let plan = leader.plan();
+/// After a handback a Lease may bear the fleet's name until another takes it, though no worker acts.
+pub(crate) fn publish_leases(leases: &[v1::ManagerLease], handed_back: bool) {
+    MANAGER_LEASE.set((!leases.is_empty() && leases.iter().all(|lease| lease.held)).into());
+    MASTER.reset();
+    for lease in leases {
+        MASTER.with_label_values(&[split_manager_lease_key(&lease.name).1]).set((lease.held && !handed_back).into());
+    }
+    // Only workers know the Lease's name, and they tell only the leader.
+    if leases.is_empty() {
+        MASTER.with_label_values(&[STOCK_LEASE]).set(0);
+    }
+}
+
+pub(crate) fn publish_orders(orders: &Orders, standby: bool) {
+    LEASE_WANTED.set(orders.lease.map_or(!standby, |order| order != LeaseOrder::Handback).into());
+    PAUSED.set(orders.paused.len() as i64);
+}
+
+pub(crate) fn fenced_after(wait: Duration) {
+    FENCINGS.with_label_values::<&str>(&[]).observe(wait.as_secs_f64());
+}
+
+pub(crate) fn publish(state: &State, handoffs: &mut Handoffs, now: Instant) {
+    let (plan, overview) = (state.leader.plan(), state.leader.overview(now));
+    let (moving, waiting) = (plan.moving(), plan.waiting());
     WORKERS.set(plan.members().len() as i64);
     SPLIT.set(plan.layout().split_namespaces().filter(|name| *name != Namespaces::ALL).count() as i64);
-    UNSERVED.set(leader.overview(now).unserved.len() as i64);
-    MOVING.set(plan.moving().len() as i64);
-    WAITING.set(plan.waiting().len() as i64);
+    UNSERVED.set(overview.unserved.len() as i64);
+    MOVING.set(moving.len() as i64);
+    WAITING.set(waiting.len() as i64);
+
+    // A fleet that stands by serves nothing, however well its shards move.
+    if !state.manager_leases.iter().any(|lease| lease.held) {
+        return handoffs.0.clear();
+    }
+    for (kind, took) in handoffs.follow(moving, waiting, overview.served, now) {
+        HANDOFFS.with_label_values(&[kind]).observe(took.as_secs_f64());
+    }
+}
+
+/// The shards that are between owners: why, and since when.
+#[derive(Default)]
+pub(crate) struct Handoffs(BTreeMap<Shard, (&'static str, Instant)>);
+
+impl Handoffs {
+    /// Returns the handoffs that have ended.
+    fn follow(
+        &mut self,
+        moving: ShardSet,
+        waiting: ShardSet,
+        served: ShardSet,
+        now: Instant,
+    ) -> Vec<(&'static str, Duration)> {
+        for shard in moving.iter() {
+            self.0.entry(shard).or_insert((MOVE, now));
+        }
+        for shard in waiting.iter() {
+            self.0.entry(shard).or_insert((FAILOVER, now)).0 = FAILOVER;
+        }
+        // The old owner of a moving shard may still be serving it.
+        let arrived = served - moving;
+        let ended = self.0.extract_if(.., |shard, _| arrived.contains(*shard));
+        ended.map(|(_, (kind, since))| (kind, now - since)).collect()
+    }
+}
+
+#[test]
+fn a_handoff_lasts_until_the_shard_is_served_and_a_move_can_end_as_a_failover() {
+    let [a, b] = [1, 2].map(|slot| ShardSet::from_iter([shoal_sharding::Slot(slot)]));
+    let (mut handoffs, start, none) = (Handoffs::default(), Instant::now(), ShardSet::EMPTY);
+    let second = Duration::from_secs(1);
+    assert_eq!(handoffs.follow(a | b, none, a | b, start), []);
+    assert_eq!(handoffs.follow(none, b, a, start + second), [(MOVE, second)]);
+    assert_eq!(handoffs.follow(none, none, a, start + second * 2), []);
+    assert_eq!(handoffs.follow(none, none, a | b, start + second * 3), [(FAILOVER, second * 3)]);
 }

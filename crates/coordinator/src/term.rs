@@ -103,11 +103,14 @@ impl Term {
     /// Stores each plan that the leader proposes, and only then tells the workers.
     pub async fn steer(&self, store: &mut PlanStore<'_>) -> Result<Infallible, Error> {
         let mut verify_at = Instant::now() + self.timers.period();
+        let mut handoffs = metrics::Handoffs::default();
         loop {
             let proposal = self.state().leader.propose(Instant::now());
             let doubtful = match proposal {
                 Some(plan) if store.write(&plan).await => {
                     self.adopt(plan);
+                    // The next plan may follow at once, and a handoff is timed from this one.
+                    metrics::publish(&self.state(), &mut handoffs, Instant::now());
                     continue;
                 }
                 doubtful => doubtful,
@@ -124,7 +127,8 @@ impl Term {
             self.turns.send_replace(());
             let wake = {
                 let (state, now) = (self.state(), Instant::now());
-                metrics::publish(&state.leader, now);
+                metrics::publish(&state, &mut handoffs, now);
+                metrics::publish_orders(&state.orders, self.standby);
                 state.leader.next_turn(now).min(verify_at)
             };
             timeout_at(wake.into(), self.news.notified()).await.ok();

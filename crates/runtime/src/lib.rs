@@ -17,6 +17,7 @@ pub mod kinds;
 pub mod metrics;
 mod object;
 pub mod ops;
+pub mod traces;
 mod wire;
 mod write;
 
@@ -25,7 +26,8 @@ pub use client::{ApiError, Client, ClientOptions, ConnectError, Permission, Pref
 pub use controller::{Context, Controller, Key, Keys, Memory, Registration, Scope, Setup, Tenure};
 pub use discovery::{ApiResource, Catalog, Discovery};
 pub use engine::{
-    Census, Engine, EngineError, EngineOptions, EngineStatus, Handoff, NamespaceCensus, ShardCensus, Versions,
+    Census, ControllerStatus, Engine, EngineError, EngineOptions, EngineStatus, Handoff, NamespaceCensus, ShardCensus,
+    Versions,
 };
 pub use error::{Error, Result};
 pub use informer::{AllKinds, AnyObject};

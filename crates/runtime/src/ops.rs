@@ -1,8 +1,16 @@
 //! `/metrics`, `/healthz` and `/readyz`, over plain HTTP.
 
-use std::{collections::BTreeMap, convert::Infallible, fmt::Write, io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    fmt::{self, Write},
+    io,
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
-use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
+use http::{HeaderValue, Response, StatusCode, Uri, header::CONTENT_TYPE};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
@@ -12,17 +20,34 @@ use tokio::{net::TcpListener, task::JoinSet};
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// The checks that `/readyz` reports. A process is ready when it has some, and all of them pass.
-#[derive(Clone, Debug, Default)]
-pub struct Health(Arc<Mutex<BTreeMap<&'static str, Result<(), String>>>>);
+#[derive(Clone, Default)]
+pub struct Health(Arc<Checks>);
+
+#[derive(Default)]
+struct Checks {
+    states: Mutex<BTreeMap<&'static str, Result<(), String>>>,
+    details: OnceLock<Box<dyn Fn() -> String + Send + Sync>>,
+}
+
+impl fmt::Debug for Health {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Health").field(&self.0.states).finish()
+    }
+}
 
 impl Health {
     /// Records the state of one check, with the reason if it fails.
     pub fn set(&self, check: &'static str, state: Result<(), String>) {
-        self.0.lock().insert(check, state);
+        self.0.states.lock().insert(check, state);
     }
 
-    fn report(&self) -> (StatusCode, String) {
-        let checks = self.0.lock();
+    /// Has `/readyz?verbose` add the lines that `details` returns. They do not bear on readiness. Call it once.
+    pub fn detail_with(&self, details: impl Fn() -> String + Send + Sync + 'static) {
+        self.0.details.get_or_init(|| Box::new(details));
+    }
+
+    fn report(&self, verbose: bool) -> (StatusCode, String) {
+        let checks = self.0.states.lock().clone();
         let ready = !checks.is_empty() && checks.values().all(Result::is_ok);
         let mut text = String::new();
         for (check, state) in checks.iter() {
@@ -32,6 +57,7 @@ impl Health {
                 Err(reason) => writeln!(text, "[-]{check} failed: {}", reason.replace(char::is_control, " ")),
             };
         }
+        text.extend(self.0.details.get().filter(|_| verbose).map(|details| details()));
         if ready { (StatusCode::OK, text + "ready\n") } else { (StatusCode::SERVICE_UNAVAILABLE, text + "not ready\n") }
     }
 }
@@ -64,7 +90,7 @@ impl Listener {
             while connections.try_join_next().is_some() {}
             let health = health.clone();
             let service = service_fn(move |request| {
-                std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &health)))
+                std::future::ready(Ok::<_, Infallible>(answer(target(request.uri()), &health)))
             });
             connections
                 .spawn(http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(socket), service));
@@ -72,12 +98,18 @@ impl Listener {
     }
 }
 
-/// The reply to a request for `path`.
+/// The path and query of a request, for [`answer`].
+pub fn target(uri: &Uri) -> &str {
+    uri.path_and_query().map_or("", |target| target.as_str())
+}
+
+/// The reply to a request for `path`, which may have a query.
 pub fn answer(path: &str, health: &Health) -> Response<String> {
+    let (path, query) = path.split_once('?').unwrap_or((path, ""));
     let (status, text) = match path {
         "/healthz" | "/livez" => (StatusCode::OK, "ok\n".to_owned()),
-        "/readyz" => health.report(),
-        "/metrics" => match prometheus::TextEncoder::new().encode_to_string(&prometheus::gather()) {
+        "/readyz" => health.report(form_urlencoded::parse(query.as_bytes()).any(|(name, _)| name == "verbose")),
+        "/metrics" => match crate::metrics::page() {
             Ok(text) => (StatusCode::OK, text),
             Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
         },
@@ -110,5 +142,16 @@ mod tests {
         assert_eq!(unready.status(), 503);
         assert_eq!(unready.body(), "[-]api-server failed: connection refused\n[+]caches ok\nnot ready\n");
         assert_eq!(answer("/healthz", &health).status(), 200);
+    }
+
+    #[test]
+    fn details_are_given_only_when_asked_for() {
+        let health = Health::default();
+        health.set("caches", Ok(()));
+        health.detail_with(|| "more\n".into());
+        assert_eq!(answer("/readyz?terse", &health).body(), "[+]caches ok\nready\n");
+        for target in ["/readyz?verbose", "/readyz?a=b&verbose=1"] {
+            assert_eq!(answer(target, &health).body(), "[+]caches ok\nmore\nready\n");
+        }
     }
 }

@@ -17,14 +17,19 @@ static ACTIVE: LazyLock<IntGauge> =
 static SHARDS: LazyLock<IntGauge> =
     LazyLock::new(|| register_int_gauge!("shoal_worker_shards", "Shards that the worker holds.").expect(ONCE));
 
+static SERVING: LazyLock<IntGauge> = LazyLock::new(|| {
+    register_int_gauge!("shoal_worker_shards_serving", "Shards that the worker reconciles.").expect(ONCE)
+});
+
 pub(crate) static RENEWALS: LazyLock<IntCounter> = LazyLock::new(|| {
     let help = "Renewals of the manager Lease by this worker, in place of a coordinator.";
     register_int_counter!("shoal_worker_lease_renewals_total", help).expect(ONCE)
 });
 
-pub(crate) fn publish(epoch: Epoch, condition: Condition, holding: ShardSet) {
+pub(crate) fn publish(epoch: Epoch, condition: Condition, holding: ShardSet, serving: ShardSet) {
     EPOCH.set(epoch.0 as i64);
     ACTIVE.set((condition == Condition::Active).into());
     SHARDS.set(holding.len() as i64);
+    SERVING.set(serving.len() as i64);
     LazyLock::force(&RENEWALS);
 }

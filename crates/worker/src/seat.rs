@@ -46,14 +46,14 @@ impl Seat {
         for action in step(&mut state.follower) {
             self.act(&mut state, action);
         }
-        state.publish();
+        state.publish(&self.engine);
         self.changed.notify_one();
     }
 
     pub fn report(&self) -> Report {
         let mut state = self.state.lock();
         self.observe(&mut state);
-        state.publish();
+        state.publish(&self.engine);
         state.follower.report(Instant::now())
     }
 
@@ -115,9 +115,9 @@ impl Seat {
 }
 
 impl State {
-    fn publish(&mut self) {
+    fn publish(&mut self, engine: &Engine) {
         let condition = self.follower.condition(Instant::now());
-        metrics::publish(self.epoch, condition, self.follower.holding());
+        metrics::publish(self.epoch, condition, self.follower.holding(), engine.status().borrow().serving);
         match (std::mem::replace(&mut self.logged, condition), condition) {
             (before, now) if before == now => {}
             (_, Condition::Active) => tracing::info!("active"),

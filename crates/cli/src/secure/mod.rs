@@ -117,7 +117,7 @@ impl Site {
     async fn answer(&self, request: &Parts, chain: &[CertificateDer<'static>]) -> Response<String> {
         let verdict = timeout(PATIENCE, self.refusal(request, chain)).await.context("the API server does not answer");
         let (status, text) = match verdict.flatten() {
-            Ok(None) => return ops::answer(request.uri.path(), &self.health),
+            Ok(None) => return ops::answer(ops::target(&request.uri), &self.health),
             Ok(Some(refusal)) => refusal,
             Err(error) => {
                 tracing::warn!(error = format!("{error:#}"), "cannot judge a caller of the secure port");

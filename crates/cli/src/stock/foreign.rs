@@ -40,7 +40,7 @@ const NO_RECYCLER: &str = "shoal does not recycle volumes";
 const NO_RESYNC: &str = "shoal reconciles on changes, and needs no resync";
 const ALL_METRICS: &str = "shoal always serves all of its own metrics";
 const HTTP_1: &str = "the secure port speaks only HTTP/1.1";
-const PLAIN_LOGS: &str = "logs go to standard error as text, unbuffered";
+const PLAIN_LOGS: &str = "logs go to standard error, unbuffered";
 
 #[rustfmt::skip]
 pub(super) const FOREIGN: &[Flag] = &[
@@ -83,7 +83,6 @@ pub(super) const FOREIGN: &[Flag] = &[
     flag("disabled-metrics", EMPTY, Warn, ALL_METRICS),
     flag("show-hidden-metrics-for-version", EMPTY, Warn, ALL_METRICS),
 
-    flag("logging-format", Text(&["text"]), Refuse, PLAIN_LOGS),
     flag("log-flush-frequency", NONE, Warn, PLAIN_LOGS),
     flag("log-json-info-buffer-size", Text(&["0"]), Warn, PLAIN_LOGS),
     flag("log-text-info-buffer-size", Text(&["0"]), Warn, PLAIN_LOGS),

@@ -21,8 +21,10 @@ mod labels;
 mod membership;
 mod moves;
 mod nodes;
+mod observe;
 mod orders;
 mod plan;
+mod prometheus;
 mod reshaping;
 mod rig;
 mod secure_port;
@@ -57,8 +59,10 @@ fn main() -> std::process::ExitCode {
         membership::tests(),
         moves::tests(),
         nodes::tests(),
+        observe::tests(),
         orders::tests(),
         plan::tests(),
+        prometheus::tests(),
         reshaping::tests(),
         secure_port::tests(),
         security::tests(),

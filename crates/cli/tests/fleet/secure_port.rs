@@ -48,12 +48,21 @@ impl Caller {
 
     /// The status of the answer, on a new connection.
     async fn get(&self, address: SocketAddr, path: &str) -> Result<u16> {
-        let mut config = self.config.clone();
-        config.cluster_url = format!("https://{address}").parse()?;
         let request =
             self.header.iter().fold(http::Request::get(path), |request, (name, value)| request.header(*name, value));
-        let answer = kube::Client::try_from(config)?.send(request.body(kube::client::Body::empty())?).await?;
+        let answer = self.client(address)?.send(request.body(kube::client::Body::empty())?).await?;
         Ok(answer.status().as_u16())
+    }
+
+    /// The text of a page.
+    pub async fn read(&self, address: SocketAddr, path: &str) -> Result<String> {
+        Ok(self.client(address)?.request_text(http::Request::get(path).body(Vec::new())?).await?)
+    }
+
+    fn client(&self, address: SocketAddr) -> Result<kube::Client> {
+        let mut config = self.config.clone();
+        config.cluster_url = format!("https://{address}").parse()?;
+        Ok(config.try_into()?)
     }
 
     pub async fn wait_for(&self, address: SocketAddr, path: &str, wanted: u16) -> Result<()> {
@@ -84,7 +93,7 @@ fn store(t: &Context, name: &str, certificate: &Certificate) -> Result<[String; 
 }
 
 /// The flags for a port with a certificate from the cluster's CA.
-fn serving_flags(t: &Context, address: SocketAddr) -> Result<Vec<String>> {
+pub fn serving_flags(t: &Context, address: SocketAddr) -> Result<Vec<String>> {
     let [chain, key] = store(t, "serving", &t.cluster().server_certificate(&[])?)?;
     Ok([port_flags(address), vec![format!("--tls-cert-file={chain}"), format!("--tls-private-key-file={key}")]]
         .concat())

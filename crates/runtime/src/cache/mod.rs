@@ -3,6 +3,7 @@
 mod anchor;
 mod change;
 mod index;
+mod lag;
 mod progress;
 mod share;
 mod store;

@@ -72,6 +72,11 @@ impl Progress {
         self.feeds.get(feed).is_some_and(|position| position.awaited > position.seen)
     }
 
+    /// Whether a feed has yet to show our write that made `version`.
+    pub(super) fn owes(&self, feed: &FeedId, version: Version) -> bool {
+        self.feeds.get(feed).is_some_and(|position| position.seen < version && version <= position.awaited)
+    }
+
     /// A version that covers all that this cache has seen, and at which the server's cache can list at once.
     pub(crate) fn floor(&self) -> Option<Version> {
         self.reachable.known().filter(|&reachable| reachable >= self.consistent)

@@ -3,15 +3,14 @@
 use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
-use prometheus::IntGauge;
 use shoal_sharding::{Shard, ShardSet, Slot};
 use tokio::{
     sync::{Notify, OnceCell, oneshot},
     time::Instant,
 };
 
-use super::{Change, FeedId, Progress, Share, Source, Store, Stored, Width, store::Farewell};
-use crate::{Meta, ObjectKey, Text, Uid, Version, metrics};
+use super::{Change, FeedId, Progress, Share, Source, Store, Stored, Width, lag::Lag, store::Farewell};
+use crate::{Meta, ObjectKey, Text, Uid, Version, metrics::caches::CacheMetrics};
 
 /// Each stray costs its owner a live read. This many between two reviews cost more than a watch of their namespace.
 const MANY_STRAYS: u32 = 20;
@@ -30,7 +29,7 @@ pub(crate) struct Table {
     removals: Mutex<Vec<Uid>>,
     /// Has the informer look at which namespaces to widen.
     pub(crate) demand: Notify,
-    size: IntGauge,
+    metrics: CacheMetrics,
 }
 
 #[derive(Default)]
@@ -38,6 +37,7 @@ pub(crate) struct State {
     pub(crate) store: Store,
     pub(crate) share: Arc<Share>,
     pub(crate) progress: Progress,
+    lag: Lag,
     /// The serial of the last view that the cache has caught up with.
     pub(crate) synced_to: u64,
     /// Whether the last list found that the server lacks the kind.
@@ -67,9 +67,9 @@ pub(crate) enum Observation {
 
 impl Table {
     pub(crate) fn new(source: Source) -> Self {
-        let size = metrics::CACHE_OBJECTS.with_label_values(&[source.kind.to_string()]);
+        let metrics = CacheMetrics::new(source.kind.to_string());
         let (state, triggers, removals, demand) = Default::default();
-        Self { source, state, triggers, removals, demand, size }
+        Self { source, state, triggers, removals, demand, metrics }
     }
 
     pub(crate) fn read(&self) -> RwLockReadGuard<'_, State> {
@@ -217,10 +217,12 @@ impl Table {
 
     /// Takes in the reply to a write of ours.
     pub(crate) fn record(&self, object: Stored) {
-        self.edit(|State { store, share, progress, .. }| {
+        self.edit(|State { store, share, progress, lag, .. }| {
             let (meta, version) = (object.meta(), object.meta().resource_version);
-            if !progress.wrote(&share.feed_of(&meta.namespace), version) || progress.is_repeat(&meta.namespace, version)
-            {
+            let feed = share.feed_of(&meta.namespace);
+            let is_news = progress.wrote(&feed, version);
+            lag.wrote(feed, version, progress, &self.metrics);
+            if !is_news || progress.is_repeat(&meta.namespace, version) {
                 return;
             }
             if share.keeps(&self.source, meta) { store.observe(object) } else { store.bury(meta, Change::Vanished) }
@@ -329,7 +331,9 @@ impl Table {
             let mut state = self.state.write();
             let before = state.store.len();
             let result = edit(&mut state);
-            self.size.add(state.store.len() as i64 - before as i64);
+            let State { store, progress, lag, .. } = &mut *state;
+            self.metrics.size.add(store.len() as i64 - before as i64);
+            lag.review(progress, &self.metrics);
             let changes = std::mem::take(&mut state.store.changes);
             if !state.waiters.is_empty() {
                 for change in &changes {
@@ -352,7 +356,7 @@ impl Table {
 
 impl Drop for Table {
     fn drop(&mut self) {
-        self.size.sub(self.state.get_mut().store.len() as i64);
+        self.metrics.size.sub(self.state.get_mut().store.len() as i64);
     }
 }
 

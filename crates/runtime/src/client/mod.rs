@@ -13,6 +13,7 @@ pub use config::{ClientOptions, ConnectError};
 pub use error::{ApiError, Status};
 use http::{HeaderValue, Method, header::USER_AGENT};
 use kube::client::{Body, ConfigExt};
+pub(crate) use pool::root_cause;
 use pool::{Pool, ReplyBody};
 pub use preflight::{Permission, PreflightError};
 pub(crate) use reply::Reply;
@@ -21,6 +22,7 @@ use tower::{BoxError, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
 
 use crate::{
     Kind, ObjectKey, Resource, Version,
+    metrics::requests::RequestMetrics,
     wire::{Payload, Wire},
 };
 
@@ -127,6 +129,10 @@ impl Client {
     pub async fn get<K: Resource>(&self, namespace: &str, name: &str) -> Result<Option<K>, ApiError> {
         let payload = self.fetch(K::KIND, K::WIRE, &ObjectKey::new(namespace, name)).await?;
         Ok(payload.as_ref().map(K::decode).transpose()?)
+    }
+
+    pub(crate) fn metrics(&self) -> &RequestMetrics {
+        &self.pool.metrics
     }
 
     pub(crate) async fn fetch(&self, kind: &Kind, wire: Wire, key: &ObjectKey) -> Result<Option<Payload>, ApiError> {

@@ -8,8 +8,9 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt, combinators::BoxBody};
+use hyper::body::{Body as _, Frame};
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
@@ -19,7 +20,7 @@ use kube::client::{Body, ConfigExt};
 use parking_lot::Mutex;
 
 use super::{ApiError, ConnectError};
-use crate::{Health, metrics};
+use crate::{Health, metrics::requests::RequestMetrics, traces::Span};
 
 /// The API server allows 100 streams on a connection, and hyper queues the rest. With a watch on every kind they
 /// could wait for ever, so a full connection gets a sibling.
@@ -43,7 +44,7 @@ pub(crate) type ReplyBody = BoxBody<Bytes, hyper::Error>;
 pub(super) struct Pool {
     connector: HttpsConnector<HttpConnector>,
     lanes: Mutex<Vec<Lane>>,
-    host: String,
+    pub(super) metrics: RequestMetrics,
     health: OnceLock<Health>,
 }
 
@@ -67,7 +68,9 @@ impl Pool {
         Ok(Self {
             connector: https.enable_all_versions().wrap_connector(tcp),
             lanes: Mutex::default(),
-            host: config.cluster_url.authority().map(ToString::to_string).unwrap_or_default(),
+            metrics: RequestMetrics {
+                host: config.cluster_url.authority().map(ToString::to_string).unwrap_or_default(),
+            },
             health: OnceLock::new(),
         })
     }
@@ -77,21 +80,27 @@ impl Pool {
         self.health.get_or_init(|| health.clone());
     }
 
-    pub(super) async fn send(&self, request: Request<Body>) -> Result<Response<ReplyBody>, ApiError> {
+    pub(super) async fn send(&self, mut request: Request<Body>) -> Result<Response<ReplyBody>, ApiError> {
         let (lane, method) = (self.lane(), request.method().clone());
+        // As in stock, a watch is counted and not timed.
+        let is_watch = request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
+        let mut exchange = (!is_watch).then(|| self.metrics.start(&method, request.body().size_hint().lower()));
+        let mut span = Span::request(&mut request);
         let reply = lane.request(request).await.map_err(|error| classify(&error));
 
-        let status = reply.as_ref().map(Response::status).ok();
-        let code = status.as_ref().map_or("<error>", |status| status.as_str());
-        metrics::REQUESTS.with_label_values(&[code, &self.host, method.as_str()]).inc();
-        self.report(reply.as_ref().map(drop));
+        let status = reply.as_ref().map(Response::status);
+        self.metrics.answered(&method, status.ok().map(u16::from));
+        self.report(status.map(drop));
+        span.iter_mut().for_each(|span| conclude(span, status));
 
         Ok(reply?.map(|body| {
-            let occupy_lane = move |frame| {
-                let _ = &lane;
+            // The lane is taken, and the request lasts, for as long as the body is held.
+            let receive = move |frame: Frame<Bytes>| {
+                let _ = (&lane, &span);
+                exchange.iter_mut().for_each(|exchange| exchange.receive(frame.data_ref().map_or(0, Bytes::len)));
                 frame
             };
-            body.map_frame(occupy_lane).boxed()
+            body.map_frame(receive).boxed()
         }))
     }
 
@@ -118,6 +127,18 @@ impl Pool {
     }
 }
 
+fn conclude(span: &mut Span, status: Result<StatusCode, &ApiError>) {
+    match status {
+        Ok(status) => {
+            span.set("http.response.status_code", status.as_u16());
+            if status.is_client_error() || status.is_server_error() {
+                span.fail(status);
+            }
+        }
+        Err(error) => span.fail(error),
+    }
+}
+
 fn classify(error: &legacy::Error) -> ApiError {
     let cause = root_cause(error);
     if cause.is::<rustls::Error>() {
@@ -129,7 +150,7 @@ fn classify(error: &legacy::Error) -> ApiError {
     }
 }
 
-pub(super) fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+pub(crate) fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
     // An `io::Error` leaves the error that it wraps out of its chain of sources.
     let wrapped = error.downcast_ref::<io::Error>().and_then(io::Error::get_ref).map(|inner| inner as &dyn Error);
     wrapped.or_else(|| error.source()).map_or(error, root_cause)

@@ -19,7 +19,7 @@ pub(crate) const JSON: &str = "application/json";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Request {
-    method: Method,
+    pub(crate) method: Method,
     /// The path, and the query so far.
     target: String,
     headers: Vec<(HeaderName, HeaderValue)>,

@@ -100,6 +100,12 @@ impl Scope {
         }
     }
 
+    /// The shards that its keys can belong to.
+    fn shards(self) -> ShardSet {
+        let slots = if matches!(self, Self::Role(_)) { ShardSet::EMPTY } else { ShardSet::all_slots() };
+        slots | self.role().into_iter().collect()
+    }
+
     /// `coverage`, grown to what a controller of this scope needs.
     fn widen(self, coverage: Coverage) -> Coverage {
         match self {

@@ -5,11 +5,10 @@ use std::{
     time::Duration,
 };
 
-use prometheus::{Histogram, IntCounter, IntGauge};
 use tokio::time::Instant;
 
 use super::Key;
-use crate::{Text, backoff::doubled, fair::FairQueue, metrics};
+use crate::{Text, backoff::doubled, fair::FairQueue, metrics::queues::QueueMetrics};
 
 /// Stock's back-off for a key that fails: from 5 ms to 1,000 s. Any trigger still runs the key at once.
 const FIRST_RETRY: Duration = Duration::from_millis(5);
@@ -42,10 +41,7 @@ pub(super) struct Queue<K> {
     entries: HashMap<K, Entry>,
     timers: BTreeMap<Timer, K>,
     timers_set: u64,
-    depth: IntGauge,
-    adds: IntCounter,
-    retries: IntCounter,
-    waited: Histogram,
+    metrics: QueueMetrics,
 }
 
 /// A time, and a number to tell apart the timers that share it.
@@ -82,10 +78,7 @@ impl<K: Key> Queue<K> {
             entries: HashMap::new(),
             timers: BTreeMap::new(),
             timers_set: 0,
-            depth: metrics::QUEUE_DEPTH.with_label_values(&[name]),
-            adds: metrics::QUEUE_ADDS.with_label_values(&[name]),
-            retries: metrics::QUEUE_RETRIES.with_label_values(&[name]),
-            waited: metrics::QUEUE_WAIT.with_label_values(&[name]),
+            metrics: QueueMetrics::new(name),
         }
     }
 
@@ -101,8 +94,8 @@ impl<K: Key> Queue<K> {
             }
         }
         self.line.push(key.object().namespace.clone(), key);
-        self.depth.inc();
-        self.adds.inc();
+        self.metrics.depth.inc();
+        self.metrics.adds.inc();
         true
     }
 
@@ -130,13 +123,13 @@ impl<K: Key> Queue<K> {
         let entry = self.entries.get_mut(&key)?;
         let running = Phase::Running { triggered: false, due: None };
         if let Phase::Waiting { since } = std::mem::replace(&mut entry.phase, running) {
-            self.waited.observe((now - since).as_secs_f64());
+            self.metrics.waited.observe((now - since).as_secs_f64());
         }
         // Each reconcile says anew when it wants to run again.
         if let Some(timer) = entry.timer.take() {
             self.timers.remove(&timer);
         }
-        self.depth.dec();
+        self.metrics.depth.dec();
         Some((key, entry.deferring_since))
     }
 
@@ -155,7 +148,7 @@ impl<K: Key> Queue<K> {
             }
             Outcome::Stale => next_wait(&mut entry.rechecks, FIRST_RECHECK, LONGEST_RECHECK),
             Outcome::Failed => {
-                self.retries.inc();
+                self.metrics.retries.inc();
                 next_wait(&mut entry.failures, FIRST_RETRY, LONGEST_RETRY)
             }
         };

@@ -20,7 +20,7 @@ use super::{
     context::LONGEST_SLEEP,
     queue::{Agenda, Outcome, Queue},
 };
-use crate::{Error, Text, engine::Env, error::Remedy, metrics, write::Actor};
+use crate::{Error, Text, engine::Env, error::Remedy, metrics::queues::ReconcileMetrics, traces::Span, write::Actor};
 
 /// How long a key whose write met a conflict is held back for its cache to move. Running it sooner would only send
 /// the same write. The bound is for an object that the cache never shows.
@@ -31,11 +31,17 @@ pub(super) struct Inbox<K> {
     pub(super) scope: Scope,
     queue: Mutex<Queue<K>>,
     arrived: Notify,
+    metrics: ReconcileMetrics,
 }
 
 impl<K: Key> Inbox<K> {
     pub(super) fn new(name: &str, scope: Scope) -> Self {
-        Self { scope, queue: Mutex::new(Queue::new(name)), arrived: Notify::new() }
+        Self {
+            scope,
+            queue: Mutex::new(Queue::new(name)),
+            arrived: Notify::new(),
+            metrics: ReconcileMetrics::new(name),
+        }
     }
 
     fn add(&self, key: K) {
@@ -121,13 +127,15 @@ impl<C: Controller> Runner<C> {
         let Some(grant) = self.env.authority.grant(key.object(), |layout| C::SCOPE.shard(&key, layout)) else {
             return Report { key, outcome: Outcome::Dropped, agenda: Agenda::default(), caught_up: None };
         };
-        let span = tracing::info_span!("reconcile", controller = C::NAME, %key, shard = %grant.shard);
+        let (stopwatch, mut traced) = (self.inbox.metrics.start(), Span::reconcile(C::NAME, &key, grant.shard));
+        let trace_id = traced.as_ref().and_then(Span::trace).map(tracing::field::display);
+        let span = tracing::info_span!("reconcile", controller = C::NAME, %key, shard = %grant.shard, trace_id);
         let cx = Context::new(self.env.clone(), self.actor.clone(), grant, deferring_since);
         let reconcile = AssertUnwindSafe(async {
             cx.session.check_vantage()?;
             self.controller.reconcile(&key, &cx).await
         });
-        let reconcile = reconcile.catch_unwind();
+        let reconcile = Span::around(traced.as_ref(), reconcile.catch_unwind());
         let result =
             reconcile.instrument(span.clone()).await.unwrap_or_else(|_| Err(Error::failed("the reconcile panicked")));
 
@@ -135,6 +143,7 @@ impl<C: Controller> Runner<C> {
             Ok(()) => (Outcome::Done, "done", None),
             Err(error) => {
                 if error.is_failure() {
+                    traced.iter_mut().for_each(|traced| traced.fail(&error));
                     tracing::warn!(parent: &span, %error, "the reconcile failed, and will be retried");
                 } else {
                     tracing::debug!(parent: &span, %error, "the reconcile was cut short");
@@ -146,8 +155,8 @@ impl<C: Controller> Runner<C> {
                 }
             }
         };
-        metrics::RECONCILES.with_label_values(&[C::NAME, label]).inc();
-        metrics::QUEUE_WORK.with_label_values(&[C::NAME]).observe(cx.started().elapsed().as_secs_f64());
+        self.inbox.metrics.finish(stopwatch, label);
+        traced.iter_mut().for_each(|traced| traced.set("shoal.outcome", label.to_owned()));
         Report { key, outcome, agenda: cx.agenda(), caught_up }
     }
 }

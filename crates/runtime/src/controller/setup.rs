@@ -43,6 +43,7 @@ impl Registration {
             let actor = Arc::new(Actor::new(assembly.installing, C::COMPONENT, C::ACCOUNT).relying_on(pods, vantage));
             assembly.permissions.extend(actor.permissions(&assembly.env));
             assembly.roles.extend(C::SCOPE.role());
+            assembly.shards.entry(assembly.installing).and_modify(|shards| *shards = *shards | C::SCOPE.shards());
             let concurrency = concurrency.map_or(C::CONCURRENCY, NonZeroUsize::get);
             assembly
                 .tasks
@@ -102,6 +103,8 @@ pub(crate) struct Assembly {
     pub(crate) tasks: Vec<BoxFuture<'static, ()>>,
     pub(crate) permissions: BTreeSet<Permission>,
     pub(crate) roles: Vec<Role>,
+    /// The shards for which each controller has a part.
+    pub(crate) shards: BTreeMap<&'static str, ShardSet>,
     pub(crate) lacks: BTreeMap<Role, String>,
     pub(crate) uses_all_kinds: bool,
 }
@@ -115,6 +118,7 @@ impl Assembly {
             tasks: Vec::new(),
             permissions: BTreeSet::new(),
             roles: Vec::new(),
+            shards: controllers.iter().map(|controller| (controller.name, ShardSet::EMPTY)).collect(),
             lacks: BTreeMap::new(),
             uses_all_kinds: false,
         };

@@ -26,7 +26,7 @@ use crate::{
     Client, Health, Permission, RateLimit, Registration,
     cache::Table,
     controller::{Assembly, Declared},
-    informer,
+    informer, metrics,
     write::{Labeler, Recorder},
 };
 
@@ -76,6 +76,18 @@ pub struct EngineStatus {
     pub serving: ShardSet,
 }
 
+/// What one of an engine's controllers is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ControllerStatus {
+    /// Its name.
+    pub name: &'static str,
+    /// The shards that are being served, of those that its keys can belong to.
+    pub serving: ShardSet,
+    /// Whether it has been [paused](Engine::set_paused).
+    pub paused: bool,
+}
+
 /// What the next owner of released shards must know.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Handoff {
@@ -105,6 +117,7 @@ struct Inner {
     health: Health,
     tasks: Mutex<Vec<BoxFuture<'static, ()>>>,
     permissions: Vec<Permission>,
+    controllers: BTreeMap<&'static str, ShardSet>,
     offers: ShardSet,
     lacks: BTreeMap<Role, String>,
 }
@@ -113,7 +126,7 @@ impl Engine {
     /// Sets up `controllers`. Nothing is sent until [`Engine::run`].
     pub fn start(client: Client, options: EngineOptions, controllers: Vec<Registration>, health: Health) -> Self {
         let env = Arc::new(Env::new(client, &options));
-        let Assembly { tables, mut tasks, permissions, roles, lacks, uses_all_kinds, .. } =
+        let Assembly { tables, mut tasks, permissions, roles, shards, lacks, uses_all_kinds, .. } =
             Assembly::of(&env, controllers);
         env.typed_tables.get_or_init(|| tables.iter().map(|declared| declared.table.clone()).collect());
         let of_slots = tables.iter().filter(|it| it.coverage.slots && it.table.source.field_selector.is_none());
@@ -132,6 +145,7 @@ impl Engine {
         }
         tasks.extend([Recorder::run(env.clone()).boxed(), Labeler::run(env.clone()).boxed()]);
 
+        metrics::start_at_zero();
         health.set(SYNCED, Err("not synced yet".to_owned()));
         Self(Arc::new(Inner {
             env,
@@ -142,6 +156,7 @@ impl Engine {
             health,
             tasks: Mutex::new(tasks),
             permissions: permissions.into_iter().collect(),
+            controllers: shards,
             offers: ShardSet::all_slots() | roles.into_iter().collect(),
             lacks,
         }))
@@ -186,6 +201,17 @@ impl Engine {
     /// Follows what the engine is doing.
     pub fn status(&self) -> watch::Receiver<EngineStatus> {
         self.0.status.subscribe()
+    }
+
+    /// What each controller is doing, in the order of their names.
+    pub fn controllers(&self) -> Vec<ControllerStatus> {
+        let authority = &self.0.env.authority;
+        let status = |(&name, &shards)| ControllerStatus {
+            name,
+            serving: authority.serving() & shards,
+            paused: authority.is_paused(name),
+        };
+        self.0.controllers.iter().map(status).collect()
     }
 
     /// Sets which namespaces are split, with none halted or being relabelled. See [`Engine::arrange`].

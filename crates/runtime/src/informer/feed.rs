@@ -121,6 +121,7 @@ impl<'a> Feed<'a> {
                 Err(error) if floor.is_some() && matches!(error.code(), Some(410 | 504)) => floor = None,
                 Err(error) if self.means_absent(&error) => return self.table.apply_absence(&self.id),
                 Err(error) => {
+                    metrics::LIST_FAILURES.with_label_values(&[&self.resource]).inc();
                     complaint.log(&self.resource, "list", &error);
                     backoff.wait().await;
                 }

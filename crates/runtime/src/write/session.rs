@@ -2,14 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::{HeaderName, HeaderValue};
+use http::{HeaderName, HeaderValue, Method};
 use shoal_sharding::FENCE_REFUSAL;
 use tokio::time::Instant;
 
 use super::{Grant, Priority, authority::Tracked, throttle::Admission};
 use crate::{
     ApiError, Error, Meta, Payload, Permission, Query, Result, Text, backoff::Backoff, cache::Table, client::Request,
-    controller::Vantage, engine::Env,
+    controller::Vantage, engine::Env, metrics,
 };
 
 const IMPERSONATE_USER: HeaderName = HeaderName::from_static("impersonate-user");
@@ -81,12 +81,12 @@ impl Session {
 
     /// Makes a live read, under the worker's own identity.
     pub(super) async fn read<T>(&self, namespace: &Text, read: impl Future<Output = Result<T, ApiError>>) -> Result<T> {
-        Ok(self.admit(Priority::Normal, namespace).await?.read(read).await?)
+        Ok(self.admit(&Method::GET, Priority::Normal, namespace).await?.read(read).await?)
     }
 
     /// Like [`Session::read`], but gives up its place among the requests in flight as soon as it starts.
     pub(super) async fn read_aside<T>(&self, namespace: &Text, read: impl Future<Output = T>) -> Result<T> {
-        drop(self.admit(Priority::Normal, namespace).await?);
+        drop(self.admit(&Method::GET, Priority::Normal, namespace).await?);
         self.while_granted(read).await
     }
 
@@ -112,7 +112,7 @@ impl Session {
     ) -> Result<Payload> {
         let (mut backoff, mut attempts) = (Backoff::new(FIRST_RETRY, LONGEST_RETRY), 0);
         loop {
-            let admission = self.admit(priority, namespace).await?;
+            let admission = self.admit(&request.method, priority, namespace).await?;
             let epoch = self.clearance()?;
 
             let signed = self.sign(request, &epoch)?;
@@ -129,6 +129,7 @@ impl Session {
             };
             write.in_doubt = was_in_doubt || error.leaves_outcome_unknown();
             if error.status().is_some_and(|status| status.code == 403 && status.message.contains(FENCE_REFUSAL)) {
+                metrics::FENCED_WRITES.inc();
                 if self.clearance()? == epoch {
                     tracing::warn!(epoch, "the fence has refused a write: this worker's epoch is barred");
                     return Err(Error::stale("the fence does not admit this worker's epoch"));
@@ -140,6 +141,7 @@ impl Session {
             if attempts == ATTEMPTS || !(error.leaves_outcome_unknown() || error.code() == Some(429)) {
                 return Err(Error::from(error).with_doubt(write.in_doubt));
             }
+            self.env.client.metrics().retried(&request.method, error.code());
             match error.status().and_then(|status| status.retry_after) {
                 Some(wait) => self.while_granted(tokio::time::sleep(wait.min(LONGEST_RETRY))).await?,
                 None => self.while_granted(backoff.wait()).await?,
@@ -157,8 +159,14 @@ impl Session {
         Ok(request.clone().header(IMPERSONATE_USER, user.clone()).header(self.env.epoch_header.clone(), epoch))
     }
 
-    async fn admit(&self, priority: Priority, namespace: &Text) -> Result<Admission> {
-        self.while_granted(self.env.throttle.admit(priority, namespace)).await?.ok_or_else(Error::revoked)
+    async fn admit(&self, method: &Method, priority: Priority, namespace: &Text) -> Result<Admission> {
+        let asked = Instant::now();
+        let admission = self.while_granted(self.env.throttle.admit(priority, namespace)).await?;
+        // A stamp waits for idle time by design, and that is no sign of overload.
+        if priority != Priority::Idle {
+            self.env.client.metrics().waited(method, asked.elapsed());
+        }
+        admission.ok_or_else(Error::revoked)
     }
 
     async fn while_granted<T>(&self, wait: impl Future<Output = T>) -> Result<T> {
@@ -201,7 +209,7 @@ impl Session {
         let request = Query::in_namespace(namespace.clone()).list(&source.kind, source.wire, floor);
         let list = async { self.env.client.send(&request).await?.items(collect).await };
         // Urgent writes may be waiting for this.
-        self.admit(Priority::Urgent, namespace).await?.read(list).await?;
+        self.admit(&Method::GET, Priority::Urgent, namespace).await?.read(list).await?;
         for suspect in &suspects {
             pods.adopt(suspect.clone());
             self.env.labeler.inspect(pods, suspect);

@@ -19,7 +19,7 @@ use super::{
     arrivals::Arrivals,
     heartbeats::{Heartbeat, Pulse, is_unknown, unknown_status},
     taints,
-    zones::{EVICTIONS, Gauges, Pace, Survey, Zone},
+    zones::{EVICTIONS, Gauges, Pace, ROUNDS, Survey, Zone},
 };
 use crate::{
     nodes::{ACCOUNT, all_nodes, announce_status},
@@ -93,6 +93,7 @@ impl Controller for Monitor {
             (started, vigil.last_round, vigil.pause) = (now, Some(now), self.settings.node_monitor_period);
             let marked = self.mark_silent(&mut vigil, now, cx).await;
             outcome = self.pace_evictions(&mut vigil, now, cx).await.and(marked);
+            ROUNDS.with_label_values::<&str>(&[]).observe(now.elapsed().as_secs_f64());
         }
         cx.wake_after(vigil.pause.saturating_sub(started.elapsed()));
         outcome

@@ -9,7 +9,7 @@ use std::{
 
 use shoal_runtime::{
     kinds::Node,
-    metrics::{self, IntCounterVec, IntGaugeVec},
+    metrics::{self, HistogramVec, IntCounterVec, IntGaugeVec},
 };
 
 use super::taints;
@@ -31,6 +31,11 @@ static HEALTH: LazyLock<IntGaugeVec> = LazyLock::new(|| {
 });
 pub(super) static EVICTIONS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     metrics::counters("node_collector_evictions_total", "Failed Nodes given a NoExecute taint.", &["zone"])
+});
+pub(super) static ROUNDS: LazyLock<HistogramVec> = LazyLock::new(|| {
+    let (help, buckets) =
+        ("How long a look at every Node takes.", [0.01, 0.04, 0.16, 0.64, 2.56, 10.24, 40.96, 163.84]);
+    metrics::histograms("node_collector_update_all_nodes_health_duration_seconds", help, &[], &buckets)
 });
 
 /// A Node's region and zone, as stock's metrics spell them.

@@ -1,0 +1,105 @@
+//! What a process tells its operators: logs, traces, and the metrics that no single part of it can give.
+
+mod json;
+mod logs;
+mod queue_names;
+
+use std::fmt::Write;
+
+use anyhow::{Result, anyhow};
+use clap::{Args, ValueEnum};
+pub use logs::{LogFlags, logs_are_json};
+use shoal_api::Directory;
+use shoal_controllers::CATALOG;
+use shoal_runtime::{ControllerStatus, Engine, Health, metrics, traces::Exporter};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// A worker's flags for metrics and traces.
+#[derive(Args)]
+pub struct ObserveFlags {
+    /// What the name label of the workqueue_* metrics calls each queue
+    #[arg(long, value_enum, value_name = "NAMES", default_value_t = QueueNames::Controller)]
+    workqueue_names: QueueNames,
+    /// Send a trace of each reconcile to this OpenTelemetry collector, over OTLP/HTTP, such as http://collector:4318
+    #[arg(long, value_name = "URL")]
+    otlp_endpoint: Option<String>,
+    /// The share of reconciles to trace, from 0 to 1
+    #[arg(long, value_name = "RATIO", default_value = "1", value_parser = ratio, requires = "otlp_endpoint")]
+    trace_ratio: f64,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum QueueNames {
+    /// As its controller is called, such as endpointslice
+    Controller,
+    /// As kube-controller-manager calls it, such as endpoint_slice
+    Stock,
+}
+
+impl ObserveFlags {
+    /// Follows the flags, before any controller is set up. Returns the exporter to run, if traces are wanted.
+    pub fn start(&self, directory: &Directory, name: &str) -> Result<Option<Exporter>> {
+        if self.workqueue_names == QueueNames::Stock {
+            metrics::rename_queues(queue_names::STOCK);
+        }
+        let Some(endpoint) = &self.otlp_endpoint else { return Ok(None) };
+        let resource = vec![
+            ("service.name", "shoal".into()),
+            ("service.namespace", fleet(directory)),
+            ("service.instance.id", name.into()),
+            ("service.version", VERSION.into()),
+        ];
+        let exporter = Exporter::install(endpoint, self.trace_ratio, resource);
+        exporter.map(Some).map_err(|error| anyhow!("--otlp-endpoint: {error}"))
+    }
+}
+
+fn ratio(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|ratio| (0.0..=1.0).contains(ratio)).ok_or("use a number from 0 to 1, such as 0.01")
+}
+
+fn fleet(directory: &Directory) -> String {
+    format!("{}/{}", directory.namespace(), directory.fleet())
+}
+
+/// Exports the series by which queries tell shoal's processes from others that have stock's metrics.
+pub fn identify(directory: &Directory, name: &str, coordinates: bool, works: bool) {
+    let role = match (coordinates, works) {
+        (true, true) => "standalone",
+        (true, false) => "coordinator",
+        (false, _) => "worker",
+    };
+    metrics::gauges("shoal_build_info", "1, with what the process is.", &["fleet", "member", "role", "version"])
+        .with_label_values(&[&fleet(directory), name, role, VERSION])
+        .set(1);
+}
+
+/// Shows what each controller is doing, in `/readyz?verbose` and in stock's metric.
+pub fn show_controllers(engine: &Engine, health: &Health) {
+    let for_probe = engine.clone();
+    health.detail_with(move || describe(&for_probe.controllers()));
+
+    let (engine, help) = (engine.clone(), "1 while the controller runs for some shard on this worker.");
+    metrics::sampled_gauges("running_managed_controllers", help, &["manager", "name"], move |gauges| {
+        for ControllerStatus { name, serving, paused, .. } in engine.controllers() {
+            let alias = CATALOG.iter().find(|listing| listing.name == name).and_then(|listing| listing.alias);
+            let runs = !paused && !serving.is_empty();
+            gauges.with_label_values(&["kube-controller-manager", alias.unwrap_or(name)]).set(u8::from(runs).into());
+        }
+    });
+}
+
+fn describe(controllers: &[ControllerStatus]) -> String {
+    controllers.iter().fold(String::new(), |mut text, controller| {
+        let state = match controller.serving.len() {
+            _ if controller.paused => "paused".into(),
+            0 => "idle".into(),
+            1 => "serving 1 shard".into(),
+            shards => format!("serving {shards} shards"),
+        };
+        // Writing to a `String` cannot fail.
+        let _ = writeln!(text, "[+]{}-controller ok: {state}", controller.name);
+        text
+    })
+}

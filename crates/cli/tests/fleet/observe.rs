@@ -1,0 +1,277 @@
+//! Metrics, probes, logs and traces, as an operator's tools see them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    convert::Infallible,
+    sync::Arc,
+};
+
+use http_body_util::BodyExt;
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use shoal_testbed::{Fault, Member, Requests, Stock, StockOptions, free_address, harness::prelude::*};
+use tokio::{net::TcpListener, task::JoinSet};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    rig::{self, NO_CONTROLLERS, Rig, expect_failure, idle_options, wait_metric},
+    secure_port::{Caller, serving_flags},
+};
+
+pub fn tests() -> Vec<Test> {
+    tests![
+        one_process_says_that_it_leads_and_handoffs_are_timed,
+        bad_flags_are_refused_by_name,
+        #[alone]
+        stocks_metrics_have_its_labels_buckets_and_queue_names,
+        #[alone]
+        a_reconcile_shows_in_traces_logs_metrics_and_the_probe,
+    ]
+}
+
+/// Stock has the first only after a retry, the second only while it allocates pod ranges, and the third not at all.
+const NOT_COMPARED: [&str; 3] = ["rest_client_request_retries_total", "running_managed_controllers", "process_threads"];
+
+/// The queues that stock has no match for.
+const OWN_QUEUES: &[&str] = &[
+    "certificatesigningrequest-cleaner",
+    "legacy-serviceaccount-token-cleaner",
+    "node-monitor",
+    "persistentvolume-attach-detach",
+    "persistentvolume-attach-detach-limits",
+    "persistentvolume-attach-detach-unclaimed",
+    "persistentvolume-binder-consumers",
+    "pod-garbage-collector",
+    "pod-garbage-collector-threshold",
+];
+
+/// The shape of each metric on a page.
+type Shapes = BTreeMap<String, Shape>;
+
+#[derive(Debug, Default, PartialEq)]
+struct Shape {
+    kind: String,
+    labels: BTreeSet<String>,
+    /// Rounded, as Go's are not quite powers of ten.
+    buckets: BTreeSet<String>,
+}
+
+/// A sample's labels. No value on these pages has a quote.
+fn labels(line: &str) -> impl Iterator<Item = (&str, &str)> {
+    let inner = line.split_once('{').and_then(|(_, rest)| rest.rsplit_once("\"}")).map_or("", |(inner, _)| inner);
+    inner.split("\",").filter_map(|pair| pair.split_once("=\""))
+}
+
+fn shapes(page: &str) -> Result<Shapes> {
+    let mut shapes = Shapes::new();
+    for family in page.split("# TYPE ").skip(1) {
+        let (name, kind) =
+            family.lines().next().and_then(|head| head.split_once(' ')).context("a TYPE is cut short")?;
+        let shape = shapes.entry(name.into()).or_default();
+        shape.kind = kind.into();
+        for (label, value) in family.lines().filter(|line| !line.starts_with('#')).flat_map(labels) {
+            match label {
+                "le" => shape.buckets.insert(format!("{:.6e}", value.parse::<f64>()?)),
+                _ => shape.labels.insert(label.into()),
+            };
+        }
+    }
+    Ok(shapes)
+}
+
+fn names<'a>(page: &'a str, metric: &str) -> BTreeSet<&'a str> {
+    let samples = page.lines().filter(|line| line.starts_with(metric));
+    samples.flat_map(labels).filter(|(label, _)| *label == "name").map(|(_, name)| name).collect()
+}
+
+/// Waits until the sum of a member's samples passes `test`.
+async fn wait_sum(member: &Member, name: &str, labels: &[(&str, &str)], test: impl Fn(f64) -> bool) -> Result<()> {
+    eventually(&format!("{name}{labels:?} is as it should be on {}", member.name()), || async {
+        let sum = member.metrics().await?.sum(name, labels);
+        ensure!(sum.is_some_and(&test), "it is {sum:?}");
+        Ok(())
+    })
+    .await
+}
+
+async fn stocks_metrics_have_its_labels_buckets_and_queue_names(t: Context) -> Result<()> {
+    const CONTROLLERS: &str = "--controllers=*,bootstrapsigner,tokencleaner";
+    let mut options = rig::options(&t, 1, 1);
+    options.worker_args.extend([CONTROLLERS, "--workqueue-names=stock"].map(String::from));
+    let rig = Rig::start(&t, options).await?;
+    let worker = rig.member("worker-0")?;
+    rig::expect_repair(&t).await?;
+    wait_sum(&worker, "node_collector_update_all_nodes_health_duration_seconds_count", &[], |it| it > 0.0).await?;
+    let ours = [worker.metrics().await?.text(), rig.leader().await?.metrics().await?.text()].concat();
+    rig.finish()?;
+
+    let (our_shapes, docs) = (shapes(&ours)?, include_str!("../../../../docs/observability.md"));
+    for name in our_shapes.keys() {
+        ensure!(docs.contains(&format!("`{name}`")) || docs.contains(&format!("`{name}{{")), "the docs lack {name}");
+    }
+
+    let address = free_address()?;
+    let mut args = serving_flags(&t, address)?;
+    args.extend([CONTROLLERS, "--authorization-always-allow-paths=/metrics"].map(String::from));
+    args.push(format!("--leader-elect-resource-namespace={}", t.namespace()));
+    let kubeconfig = Some(t.cluster().kubeconfig().into());
+    let options = StockOptions { name: t.unique("stock"), kubeconfig, args, lift_rate_limit: true };
+    let (_stock, caller) = (Stock::start(t.cluster(), options).await?, Caller::anonymous(&t).await?);
+    // Stock's metrics appear as its controllers start.
+    eventually("stock has the same metrics", || async {
+        let theirs = caller.read(address, "/metrics").await?;
+        let their_shapes = shapes(&theirs)?;
+        let is_compared = |name: &&String| !name.starts_with("shoal_") && !NOT_COMPARED.contains(&name.as_str());
+        let of_queues = their_shapes.keys().filter(|name| name.starts_with("workqueue_"));
+        for name in our_shapes.keys().filter(is_compared).chain(of_queues) {
+            let (ours, theirs) = (our_shapes.get(name), their_shapes.get(name));
+            ensure!(ours == theirs, "{name} is {ours:?}, and in stock {theirs:?}");
+        }
+        let own = Vec::from_iter(&names(&ours, "workqueue_depth") - &names(&theirs, "workqueue_depth"));
+        ensure!(own == OWN_QUEUES, "stock has no queues {own:?}");
+        Ok(())
+    })
+    .await
+}
+
+async fn one_process_says_that_it_leads_and_handoffs_are_timed(t: Context) -> Result<()> {
+    let rig = Rig::start(&t, idle_options(&t, 2, 3)).await?;
+    let leader = rig.leader().await?;
+    wait_sum(&leader, "leader_election_master_status", &[("name", t.namespace())], |status| status == 1.0).await?;
+    for standby in rig.coordinators().iter().filter(|member| member.name() != leader.name()) {
+        wait_metric(standby, "leader_election_master_status", 0.0).await?;
+    }
+
+    let shards_of = async |name: &str| {
+        let workers = rig.wait_settled().await?.workers;
+        workers.iter().find(|worker| worker.name == name).map(|worker| worker.shards as f64).context("it is gone")
+    };
+    let handoffs = "shoal_handoff_duration_seconds_count";
+    let (drained, before) = (shards_of("worker-0").await?, leader.metrics().await?);
+    rig.cli().run("drain worker-0").await?;
+    let moves = before.sum(handoffs, &[("kind", "move")]).context("it does not start at 0")? + drained;
+    wait_sum(&leader, handoffs, &[("kind", "move")], |count| count >= moves).await?;
+
+    let lost = shards_of("worker-1").await?;
+    rig.kill("worker-1").await?;
+    wait_sum(&leader, handoffs, &[("kind", "failover")], |count| count == lost).await?;
+    wait_sum(&leader, "shoal_fence_duration_seconds_sum", &[], |seconds| seconds > 0.0).await?;
+    wait_metric(&rig.member("worker-2")?, "shoal_worker_shards_serving", 256.0).await?;
+
+    wait_metric(&leader, "shoal_manager_lease_wanted", 1.0).await?;
+    rig.cli().run("handback --no-wait").await?;
+    wait_metric(&leader, "shoal_manager_lease_wanted", 0.0).await?;
+    wait_metric(&leader, "leader_election_master_status", 0.0).await?;
+    rig.finish()
+}
+
+async fn bad_flags_are_refused_by_name(t: Context) -> Result<()> {
+    for flag in ["--logging-format=xml", "--otlp-endpoint=localhost:4317", "--trace-ratio=2", "--workqueue-names=x"] {
+        let worker = rig::spawn(&t, &["worker", "-n", t.namespace(), NO_CONTROLLERS, flag])?;
+        expect_failure(&worker, &Vec::from_iter(flag.split('=').take(1))).await?;
+    }
+    let worker = rig::spawn(&t, &["worker", "--logging-format=json", "--controllers=no\nsuch"])?;
+    ensure!(worker.wait().await.code() == Some(1));
+    let last: Value = serde_json::from_str(&worker.log())?;
+    ensure!(last["level"] == "error" && last["err"].as_str().is_some_and(|error| error.contains("--controllers")));
+    Ok(())
+}
+
+/// Takes OTLP over HTTP, and keeps the spans.
+struct Collector {
+    url: String,
+    spans: Arc<Mutex<Vec<Value>>>,
+    _server: AbortOnDropHandle<()>,
+}
+
+impl Collector {
+    async fn start() -> Result<Self> {
+        let (listener, spans) = (TcpListener::bind("127.0.0.1:0").await?, Arc::<Mutex<Vec<Value>>>::default());
+        let (url, kept) = (format!("http://{}", listener.local_addr()?), spans.clone());
+        let service = service_fn(move |request| {
+            let kept = kept.clone();
+            async move {
+                let mut reply = http::Response::new("{}".to_owned());
+                match Self::read(request).await {
+                    Ok(spans) => kept.lock().extend(spans),
+                    Err(_) => *reply.status_mut() = http::StatusCode::BAD_REQUEST,
+                }
+                Ok::<_, Infallible>(reply)
+            }
+        });
+        let server = tokio::spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((socket, _)) = listener.accept().await {
+                connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(socket), service.clone()));
+            }
+        });
+        Ok(Self { url, spans, _server: AbortOnDropHandle::new(server) })
+    }
+
+    async fn read(request: http::Request<Incoming>) -> Result<Vec<Value>> {
+        ensure!(request.uri() == "/v1/traces" && request.headers()["content-type"] == "application/json");
+        let body: Value = serde_json::from_slice(&request.into_body().collect().await?.to_bytes())?;
+        let batch = &body["resourceSpans"][0];
+        ensure!(attribute(&batch["resource"], "service.name") == "shoal");
+        batch["scopeSpans"][0]["spans"].as_array().cloned().context("there are no spans")
+    }
+
+    async fn wait_for(&self, what: &str, test: impl Fn(&Value) -> bool) -> Result<Value> {
+        eventually(what, || async { self.spans.lock().iter().find(|span| test(span)).cloned().context("no such span") })
+            .await
+    }
+}
+
+fn attribute<'a>(of: &'a Value, key: &str) -> &'a str {
+    let found = of["attributes"].as_array().into_iter().flatten().find(|attribute| attribute["key"] == key);
+    found.and_then(|it| it["value"]["stringValue"].as_str().or(it["value"]["intValue"].as_str())).unwrap_or_default()
+}
+
+async fn a_reconcile_shows_in_traces_logs_metrics_and_the_probe(t: Context) -> Result<()> {
+    let collector = Collector::start().await?;
+    let flags = ["--controllers=replicaset,job", "--logging-format=json", "--otlp-endpoint", &collector.url];
+    let (rig, proxy) = Rig::behind_proxy(&t, &flags).await?;
+    let (worker, creations) = (rig.member("proxied")?, || Requests::to("create", "pods").namespace(t.namespace()));
+
+    // A refusal leads from the log to its trace, and from there to the request.
+    let _refusal = proxy.inject_first(1, creations(), Fault::Status(403));
+    t.create(fixtures::replica_set("web", 1)).await?;
+    t.wait_count("pods", "app=web", 1).await?;
+    let entries = worker.process().log().lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
+    let key = format!("{}/web", t.namespace());
+    let entry =
+        entries.iter().find(|entry| entry["key"] == key && entry["level"] == "warn").context("it is not logged")?;
+    let in_trace = |span: &Value| span["traceId"] == entry["trace_id"];
+    let root =
+        collector.wait_for("the reconcile is exported", |span| in_trace(span) && span["parentSpanId"] == "").await?;
+    ensure!(root["name"] == "reconcile replicaset" && attribute(&root, "shoal.key") == key, "{root}");
+    ensure!(
+        root["status"] == json!({"code": 2, "message": entry["err"]}) && attribute(&root, "shoal.outcome") == "failed"
+    );
+    let post = collector.wait_for("its request is", |span| in_trace(span) && span["name"] == "POST").await?;
+    ensure!(post["parentSpanId"] == root["spanId"] && attribute(&post, "http.response.status_code") == "403", "{post}");
+    ensure!(attribute(&post, "url.path") == format!("/api/v1/namespaces/{}/pods", t.namespace()), "{post}");
+
+    // All goes on with no collector. A request that hangs shows at once, and so does a watch.
+    drop(collector);
+    let (hold, stall) = (proxy.inject(creations(), Fault::Hold), proxy.stall_watches(Requests::to("watch", "pods")));
+    t.patch("replicaset", "web", json!({"spec": {"replicas": 2}})).await?;
+    let (queue, pods) = (&[("name", "replicaset")], &[("resource", "pods")]);
+    wait_sum(&worker, "workqueue_longest_running_processor_seconds", queue, |age| age > 0.3).await?;
+    hold.lift();
+    wait_sum(&worker, "shoal_watch_behind_seconds", pods, |lag| lag > 0.3).await?;
+    stall.lift();
+    wait_sum(&worker, "shoal_watch_behind_seconds", pods, |lag| lag == 0.0).await?;
+    wait_sum(&worker, "shoal_watch_lag_seconds_sum", pods, |lag| lag > 0.3).await?;
+    wait_sum(&worker, "shoal_trace_spans_total", &[("outcome", "dropped")], |spans| spans > 0.0).await?;
+
+    rig.cli().run("pause job").await?;
+    let (code, report) = worker.get("/readyz?verbose").await?;
+    let controllers = "[+]job-controller ok: paused\n[+]replicaset-controller ok: serving 256 shards\nready\n";
+    ensure!(code == 200 && report.ends_with(controllers), "{report}");
+    let running = worker.metrics().await?;
+    let running = ["job", "replicaset"].map(|name| running.sum("running_managed_controllers", &[("name", name)]));
+    ensure!(running == [Some(0.0), Some(1.0)], "{running:?}");
+    rig.finish()
+}

@@ -1,0 +1,130 @@
+//! The runtime's metrics. They have stock's names, labels and buckets wherever the meaning is the same.
+//!
+//! No label names an object, a namespace or a shard, so the number of series does not grow with the cluster.
+
+pub(crate) mod caches;
+pub(crate) mod queues;
+pub(crate) mod requests;
+mod stopwatch;
+
+use std::sync::LazyLock;
+
+use parking_lot::Mutex;
+use prometheus::{
+    GaugeVec, HistogramOpts, IntCounter, IntGauge, Opts,
+    core::{Collector, Desc},
+    proto::MetricFamily,
+};
+pub use prometheus::{HistogramVec, IntCounterVec, IntGaugeVec};
+pub use queues::rename_queues;
+pub(crate) use stopwatch::Stopwatch;
+
+pub(crate) static LISTS: LazyLock<IntCounterVec> =
+    LazyLock::new(|| counters("shoal_lists_total", "Lists that filled a cache.", &["resource", "freshness"]));
+pub(crate) static LIST_FAILURES: LazyLock<IntCounterVec> =
+    LazyLock::new(|| counters("shoal_list_failures_total", "Lists that failed, and were retried.", &["resource"]));
+pub(crate) static WATCH_BYTES: LazyLock<IntCounterVec> =
+    LazyLock::new(|| counters("shoal_watch_bytes_total", "Bytes received on watches.", &["resource"]));
+pub(crate) static WATCH_RESTARTS: LazyLock<IntCounterVec> =
+    LazyLock::new(|| counters("shoal_watch_restarts_total", "Watches that ended, by cause.", &["resource", "cause"]));
+pub(crate) static UNDECODABLE: LazyLock<IntCounterVec> =
+    LazyLock::new(|| counters("shoal_undecodable_objects_total", "Objects that could not be decoded.", &["resource"]));
+
+pub(crate) static LABEL_WRITES: LazyLock<IntCounterVec> = LazyLock::new(|| {
+    counters("shoal_label_writes_total", "Slot labels stamped on objects, or removed from strays.", &["action"])
+});
+pub(crate) static REQUEST_LIMIT: LazyLock<IntGauge> = LazyLock::new(|| {
+    register(IntGauge::new("shoal_request_concurrency_limit", "How many requests reconciles may have in flight."))
+});
+pub(crate) static FENCED_WRITES: LazyLock<IntCounter> =
+    LazyLock::new(|| register(IntCounter::new("shoal_fenced_writes_total", "Writes that the fence refused.")));
+pub(crate) static EVENTS_DROPPED: LazyLock<IntCounter> =
+    LazyLock::new(|| register(IntCounter::new("shoal_events_dropped_total", "Events that were not written.")));
+pub(crate) static SPANS: LazyLock<IntCounterVec> =
+    LazyLock::new(|| counters("shoal_trace_spans_total", "Spans that were exported, or dropped.", &["outcome"]));
+
+/// Exports an engine's counters at zero. A rate misses the event with which a series first appears.
+pub(crate) fn start_at_zero() {
+    FENCED_WRITES.inc_by(0);
+    EVENTS_DROPPED.inc_by(0);
+    for action in ["stamp", "remove"] {
+        LABEL_WRITES.with_label_values(&[action]).inc_by(0);
+    }
+}
+
+/// Exports a family of counters. Call it once for each name.
+pub fn counters(name: &'static str, help: &str, labels: &[&'static str]) -> IntCounterVec {
+    register(IntCounterVec::new(Opts::new(name, help), labels))
+}
+
+/// Exports a family of gauges. Call it once for each name.
+pub fn gauges(name: &'static str, help: &str, labels: &[&'static str]) -> IntGaugeVec {
+    register(IntGaugeVec::new(Opts::new(name, help), labels))
+}
+
+/// Exports a family of histograms. Call it once for each name.
+pub fn histograms(name: &'static str, help: &str, labels: &[&'static str], buckets: &[f64]) -> HistogramVec {
+    register(HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.into()), labels))
+}
+
+/// Exports a family of gauges that `sample` sets anew for each scrape. Call it once for each name.
+pub fn sampled_gauges(
+    name: &'static str,
+    help: &str,
+    labels: &[&'static str],
+    sample: impl FnMut(&GaugeVec) + Send + 'static,
+) {
+    let gauges = GaugeVec::new(Opts::new(name, help), labels).expect(VALID);
+    export(Sampled { gauges, sample: Mutex::new(sample) });
+}
+
+struct Sampled<F> {
+    gauges: GaugeVec,
+    sample: Mutex<F>,
+}
+
+impl<F: FnMut(&GaugeVec) + Send> Collector for Sampled<F> {
+    fn desc(&self) -> Vec<&Desc> {
+        self.gauges.desc()
+    }
+
+    fn collect(&self) -> Vec<MetricFamily> {
+        let mut sample = self.sample.lock();
+        self.gauges.reset();
+        sample(&self.gauges);
+        self.gauges.collect()
+    }
+}
+
+const VALID: &str = "names, labels and buckets are constants, and valid";
+
+fn register<M: Collector + Clone + 'static>(metric: prometheus::Result<M>) -> M {
+    let metric = metric.expect(VALID);
+    export(metric.clone());
+    metric
+}
+
+fn export(metric: impl Collector + 'static) {
+    if let Err(error) = prometheus::register(Box::new(metric)) {
+        tracing::warn!(%error, "a metric is not exported");
+    }
+}
+
+/// The page that Prometheus scrapes.
+pub(crate) fn page() -> prometheus::Result<String> {
+    let page = prometheus::TextEncoder::new().encode_to_string(&prometheus::gather())?;
+    // The format has no escape for these, and some of stock's labels quote pods. Stock's name for a zone has a NUL.
+    Ok(page.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\0'), "\u{fffd}"))
+}
+
+/// The lines of the page that contain `text`.
+#[cfg(test)]
+fn lines_with(text: &str) -> Vec<String> {
+    page().unwrap().lines().filter(|line| line.contains(text)).map(String::from).collect()
+}
+
+#[test]
+fn a_label_stays_text() {
+    gauges("test_text", "Text.", &["value"]).with_label_values(&["a\"} 1\nforged 2\\\u{1b}[2J\r"]).set(3);
+    assert_eq!(lines_with("forged"), ["test_text{value=\"a\\\"} 1\\nforged 2\\\\\u{fffd}[2J\u{fffd}\"} 3"]);
+}
