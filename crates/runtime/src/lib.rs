@@ -23,7 +23,10 @@ mod write;
 
 pub use cache::{Cache, Change, Term};
 pub use client::{ApiError, Client, ClientOptions, ConnectError, Permission, PreflightError, Query, Status};
-pub use controller::{Context, Controller, Key, Keys, Memory, Registration, Scope, Setup, Tenure};
+pub use controller::{
+    Context, Controller, Key, KeyReport, KeyState, Keys, Memory, PastReconcile, QueueReport, Registration, Scope,
+    Setup, Tenure,
+};
 pub use discovery::{ApiResource, Catalog, Discovery};
 pub use engine::{
     Census, ControllerStatus, Engine, EngineError, EngineOptions, EngineStatus, Handoff, NamespaceCensus, ShardCensus,

@@ -20,6 +20,13 @@ pub struct ClientOptions {
     pub user_agent: String,
 }
 
+impl ClientOptions {
+    /// The configuration that they lead to, for what a [`Client`](crate::Client) does not do, such as a port-forward.
+    pub async fn kube_config(&self) -> Result<Config, ConnectError> {
+        load(self).await
+    }
+}
+
 /// There is no usable configuration for reaching the API server.
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}; {cure}")]

@@ -1,6 +1,8 @@
 //! What a controller declares, and the loop that runs it.
 
 mod context;
+mod inspection;
+mod journal;
 mod memory;
 mod queue;
 mod runner;
@@ -11,6 +13,9 @@ mod vantage;
 use std::{fmt::Display, hash::Hash};
 
 pub use context::Context;
+pub(crate) use inspection::Inspector;
+pub use inspection::{KeyReport, KeyState, QueueReport};
+pub use journal::PastReconcile;
 pub use memory::Memory;
 pub(crate) use setup::{Assembly, Declared};
 pub use setup::{Keys, Registration, Setup};

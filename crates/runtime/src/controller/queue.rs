@@ -7,7 +7,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::Key;
+use super::{Key, KeyState};
 use crate::{Text, backoff::doubled, fair::FairQueue, metrics::queues::QueueMetrics};
 
 /// Stock's back-off for a key that fails: from 5 ms to 1,000 s. Any trigger still runs the key at once.
@@ -171,6 +171,18 @@ impl<K: Key> Queue<K> {
             self.timers.remove(&replaced);
         }
         self.timers.insert(timer, key);
+    }
+
+    /// Every key that it holds, with its state and its failures since it last succeeded.
+    pub(super) fn survey(&self, now: Instant) -> impl Iterator<Item = (&K, KeyState, u32)> {
+        self.entries.iter().map(move |(key, entry)| {
+            let state = match (entry.phase, entry.timer) {
+                (Phase::Running { .. }, _) => KeyState::Running,
+                (Phase::Idle, Some((time, _))) if time > now => KeyState::Scheduled(time - now),
+                _ => KeyState::Queued,
+            };
+            (key, state, entry.failures)
+        })
     }
 
     pub(super) fn next_timer(&self) -> Option<Instant> {

@@ -18,6 +18,7 @@ use tracing::Instrument;
 use super::{
     Context, Controller, Key, Scope,
     context::LONGEST_SLEEP,
+    journal::Journal,
     queue::{Agenda, Outcome, Queue},
 };
 use crate::{Error, Text, engine::Env, error::Remedy, metrics::queues::ReconcileMetrics, traces::Span, write::Actor};
@@ -29,7 +30,8 @@ const LONGEST_HOLD: Duration = Duration::from_secs(2);
 /// A controller's queue, as its triggers and its runner share it.
 pub(super) struct Inbox<K> {
     pub(super) scope: Scope,
-    queue: Mutex<Queue<K>>,
+    pub(super) queue: Mutex<Queue<K>>,
+    pub(super) journal: Mutex<Journal<K>>,
     arrived: Notify,
     metrics: ReconcileMetrics,
 }
@@ -39,6 +41,7 @@ impl<K: Key> Inbox<K> {
         Self {
             scope,
             queue: Mutex::new(Queue::new(name)),
+            journal: Mutex::default(),
             arrived: Notify::new(),
             metrics: ReconcileMetrics::new(name),
         }
@@ -125,6 +128,7 @@ impl<C: Controller> Runner<C> {
 
     async fn reconcile(&self, key: C::Key, deferring_since: Option<Instant>) -> Report<C::Key> {
         let Some(grant) = self.env.authority.grant(key.object(), |layout| C::SCOPE.shard(&key, layout)) else {
+            self.inbox.journal.lock().forget(&key);
             return Report { key, outcome: Outcome::Dropped, agenda: Agenda::default(), caught_up: None };
         };
         let (stopwatch, mut traced) = (self.inbox.metrics.start(), Span::reconcile(C::NAME, &key, grant.shard));
@@ -139,6 +143,7 @@ impl<C: Controller> Runner<C> {
         let result =
             reconcile.instrument(span.clone()).await.unwrap_or_else(|_| Err(Error::failed("the reconcile panicked")));
 
+        self.inbox.journal.lock().record(&key, cx.started(), result.as_ref().err());
         let (outcome, label, caught_up) = match result {
             Ok(()) => (Outcome::Done, "done", None),
             Err(error) => {

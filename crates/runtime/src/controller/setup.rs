@@ -12,7 +12,7 @@ use futures::{FutureExt, future::BoxFuture};
 use shoal_sharding::{Class, Layout, Role, ShardSet};
 
 use super::{
-    Controller, Key, Scope, Vantage,
+    Controller, Inspector, Key, Scope, Vantage,
     runner::{Inbox, Runner},
 };
 use crate::{
@@ -44,6 +44,7 @@ impl Registration {
             assembly.permissions.extend(actor.permissions(&assembly.env));
             assembly.roles.extend(C::SCOPE.role());
             assembly.shards.entry(assembly.installing).and_modify(|shards| *shards = *shards | C::SCOPE.shards());
+            assembly.inspectors.push(Inspector::new(assembly.installing, C::NAME, inbox.clone()));
             let concurrency = concurrency.map_or(C::CONCURRENCY, NonZeroUsize::get);
             assembly
                 .tasks
@@ -101,6 +102,7 @@ pub(crate) struct Assembly {
     installing: &'static str,
     pub(crate) tables: Vec<Declared>,
     pub(crate) tasks: Vec<BoxFuture<'static, ()>>,
+    pub(crate) inspectors: Vec<Inspector>,
     pub(crate) permissions: BTreeSet<Permission>,
     pub(crate) roles: Vec<Role>,
     /// The shards for which each controller has a part.
@@ -116,6 +118,7 @@ impl Assembly {
             installing: "",
             tables: Vec::new(),
             tasks: Vec::new(),
+            inspectors: Vec::new(),
             permissions: BTreeSet::new(),
             roles: Vec::new(),
             shards: controllers.iter().map(|controller| (controller.name, ShardSet::EMPTY)).collect(),

@@ -23,9 +23,9 @@ use tokio::{
 };
 
 use crate::{
-    Client, Health, Permission, RateLimit, Registration,
+    Client, Health, ObjectKey, Permission, QueueReport, RateLimit, Registration,
     cache::Table,
-    controller::{Assembly, Declared},
+    controller::{Assembly, Declared, Inspector},
     informer, metrics,
     write::{Labeler, Recorder},
 };
@@ -116,6 +116,7 @@ struct Inner {
     counted: Vec<Arc<Table>>,
     health: Health,
     tasks: Mutex<Vec<BoxFuture<'static, ()>>>,
+    inspectors: Vec<Inspector>,
     permissions: Vec<Permission>,
     controllers: BTreeMap<&'static str, ShardSet>,
     offers: ShardSet,
@@ -126,7 +127,7 @@ impl Engine {
     /// Sets up `controllers`. Nothing is sent until [`Engine::run`].
     pub fn start(client: Client, options: EngineOptions, controllers: Vec<Registration>, health: Health) -> Self {
         let env = Arc::new(Env::new(client, &options));
-        let Assembly { tables, mut tasks, permissions, roles, shards, lacks, uses_all_kinds, .. } =
+        let Assembly { tables, mut tasks, inspectors, permissions, roles, shards, lacks, uses_all_kinds, .. } =
             Assembly::of(&env, controllers);
         env.typed_tables.get_or_init(|| tables.iter().map(|declared| declared.table.clone()).collect());
         let of_slots = tables.iter().filter(|it| it.coverage.slots && it.table.source.field_selector.is_none());
@@ -155,6 +156,7 @@ impl Engine {
             counted,
             health,
             tasks: Mutex::new(tasks),
+            inspectors,
             permissions: permissions.into_iter().collect(),
             controllers: shards,
             offers: ShardSet::all_slots() | roles.into_iter().collect(),
@@ -330,6 +332,12 @@ impl Engine {
     pub fn census(&self) -> Census {
         let rearranging = self.0.holdings.lock().rearranging();
         Census::take(&self.0.env.authority, &self.0.counted, rearranging)
+    }
+
+    /// What each controller's queue holds, and what has become of the keys of `objects`. It looks at every queued key.
+    pub fn inspect(&self, objects: &[ObjectKey]) -> Vec<QueueReport> {
+        let (serving, layout) = (self.0.env.authority.serving(), self.0.env.authority.layout());
+        self.0.inspectors.iter().map(|inspector| inspector.report(objects, serving, &layout)).collect()
     }
 
     fn command(&self, change: impl FnOnce(&mut Holdings, &Env)) {

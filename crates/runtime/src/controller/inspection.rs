@@ -1,0 +1,109 @@
+//! A look into a controller's queue and journal, for somebody who asks why nothing is happening.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use shoal_sharding::{Layout, ShardSet};
+use tokio::time::Instant;
+
+use super::{Key, PastReconcile, runner::Inbox};
+use crate::ObjectKey;
+
+/// The queue of a controller, or of one of its parts.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct QueueReport {
+    /// The name of its [`Registration`](crate::Registration).
+    pub controller: &'static str,
+    /// Its [`Controller::NAME`](crate::Controller::NAME).
+    pub name: &'static str,
+    /// How many keys are in line.
+    pub waiting: u64,
+    /// How many are being reconciled.
+    pub running: u64,
+    /// How many have failed, and not succeeded since.
+    pub failing: u64,
+    /// How many reconciles have ended.
+    pub reconciles: u64,
+    /// The keys that were asked for, if they are queued or were reconciled lately.
+    pub keys: Vec<KeyReport>,
+}
+
+/// One key of a queue.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KeyReport {
+    /// The object that it is about.
+    pub object: ObjectKey,
+    /// The key, as logs spell it.
+    pub key: String,
+    /// Where it is in the queue.
+    pub state: KeyState,
+    /// How often it has failed since it last succeeded.
+    pub failures: u32,
+    /// Its last reconcile.
+    pub last: Option<PastReconcile>,
+    /// The last one that failed.
+    pub last_failure: Option<PastReconcile>,
+}
+
+/// Where a key is in its queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyState {
+    /// It runs on its next trigger.
+    Idle,
+    /// It runs after this long, or on a trigger before then.
+    Scheduled(Duration),
+    /// It is in line.
+    Queued,
+    /// It is being reconciled.
+    Running,
+}
+
+type Look = dyn Fn(&[ObjectKey], ShardSet, &Layout) -> QueueReport + Send + Sync;
+
+/// Reports on one inbox, whatever the type of its keys.
+pub(crate) struct Inspector(Box<Look>);
+
+impl Inspector {
+    pub(super) fn new<K: Key>(controller: &'static str, name: &'static str, inbox: Arc<Inbox<K>>) -> Self {
+        Self(Box::new(move |objects, serving, layout| QueueReport {
+            controller,
+            name,
+            ..look(&inbox, objects, serving, layout)
+        }))
+    }
+
+    /// Keys of shards that are not among `serving` are left out: they are only waiting to be dropped.
+    pub(crate) fn report(&self, objects: &[ObjectKey], serving: ShardSet, layout: &Layout) -> QueueReport {
+        (self.0)(objects, serving, layout)
+    }
+}
+
+fn look<K: Key>(inbox: &Inbox<K>, objects: &[ObjectKey], serving: ShardSet, layout: &Layout) -> QueueReport {
+    let is_served = |key: &K| inbox.scope.shard(key, layout).is_some_and(|shard| serving.contains(shard));
+    let (mut report, mut found) = (QueueReport::default(), HashMap::new());
+    for (key, state, failures) in inbox.queue.lock().survey(Instant::now()).filter(|(key, ..)| is_served(key)) {
+        report.waiting += u64::from(state == KeyState::Queued);
+        report.running += u64::from(state == KeyState::Running);
+        report.failing += u64::from(failures > 0);
+        if objects.contains(key.object()) {
+            found.insert(key.clone(), (state, failures));
+        }
+    }
+    let journal = inbox.journal.lock();
+    for key in journal.pages.keys().filter(|key| objects.contains(key.object()) && is_served(key)) {
+        found.entry(key.clone()).or_insert((KeyState::Idle, 0));
+    }
+    let keys = found.into_iter().map(|(key, (state, failures))| {
+        let page = journal.pages.get(&key);
+        KeyReport {
+            object: key.object().clone(),
+            key: key.to_string(),
+            state,
+            failures,
+            last: page.map(|page| page.last.clone()),
+            last_failure: page.and_then(|page| page.last_failure().cloned()),
+        }
+    });
+    QueueReport { reconciles: journal.reconciles, keys: keys.collect(), ..report }
+}
