@@ -91,16 +91,19 @@ impl fmt::Display for LeaderAddress {
 }
 
 impl LeaderAddress {
-    /// Connects over mutual TLS.
-    pub async fn connect(&self, credentials: &Credentials) -> Result<Channel, DialError> {
+    /// How to speak to it over mutual TLS, by whatever way its port is reached.
+    pub fn endpoint(&self, credentials: &Credentials) -> Result<Endpoint, tonic::transport::Error> {
         let tls = ClientTlsConfig::new()
             .domain_name(SERVER_NAME)
             .ca_certificate(Certificate::from_pem(&credentials.ca))
             .identity(Identity::from_pem(&credentials.certificate, &credentials.key));
-        let connect = async {
-            let endpoint = Endpoint::from_shared(format!("https://{}", self.address))?.tls_config(tls)?;
-            endpoint.http2_keep_alive_interval(KEEPALIVE).keep_alive_timeout(KEEPALIVE).connect().await
-        };
+        let endpoint = Endpoint::from_shared(format!("https://{}", self.address))?.tls_config(tls)?;
+        Ok(endpoint.http2_keep_alive_interval(KEEPALIVE).keep_alive_timeout(KEEPALIVE))
+    }
+
+    /// Connects to its address.
+    pub async fn connect(&self, credentials: &Credentials) -> Result<Channel, DialError> {
+        let connect = async { self.endpoint(credentials)?.connect().await };
         let cause = match tokio::time::timeout(CONNECT_TIMEOUT, connect).await {
             Ok(Ok(channel)) => return Ok(channel),
             Ok(Err(error)) => root_cause(&error),

@@ -11,6 +11,9 @@ mod wire;
 #[allow(missing_docs, clippy::large_enum_variant, clippy::allow_attributes_without_reason, reason = "generated code")]
 pub mod v1 {
     tonic::include_proto!("shoal.v1");
+
+    /// The encoded `FileDescriptorSet`, which gRPC reflection serves.
+    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 }
 
 pub use dial::{Audience, Credentials, DialError, LeaderAddress, SERVER_NAME};

@@ -41,13 +41,16 @@ pub struct FleetFlags {
 
 impl FleetFlags {
     pub async fn client(&self) -> Result<Client, ConnectError> {
-        Client::connect(&ClientOptions {
+        Client::connect(&self.client_options()).await
+    }
+
+    pub fn client_options(&self) -> ClientOptions {
+        ClientOptions {
             kubeconfig: self.kubeconfig.clone(),
             context: self.context.clone(),
             server: self.master.clone().filter(|server| !server.is_empty()),
             user_agent: USER_AGENT.into(),
-        })
-        .await
+        }
     }
 
     pub fn directory(&self, client: &Client, timeout: Duration) -> Directory {
@@ -223,7 +226,7 @@ pub fn namespace(text: &str) -> Result<String, &'static str> {
     is_namespace(text).then(|| text.into()).ok_or("use up to 63 lower-case letters, digits and inner hyphens")
 }
 
-fn object_name(text: &str) -> Result<String, &'static str> {
+pub fn object_name(text: &str) -> Result<String, &'static str> {
     let inner = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-' || c == '.';
     let valid = (1..=253).contains(&text.len()) && text.chars().all(inner) && text.trim_matches(['-', '.']) == text;
     valid.then(|| text.into()).ok_or("use up to 253 lower-case letters, digits, and inner hyphens and dots")

@@ -1,6 +1,7 @@
 //! The `shoal` command.
 
 mod admin;
+mod completion;
 mod demo;
 mod flags;
 mod hook;
@@ -14,7 +15,7 @@ use std::{ffi::OsString, process::ExitCode};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
 
 use crate::{
-    admin::{Format, Target, Waiting},
+    admin::{DoctorFlags, Format, Subject, TopFlags, UnlabelFlags, Waiting, Watching},
     flags::{CoordinatorFlags, FleetFlags, ProcessFlags, WorkerFlags},
 };
 
@@ -66,22 +67,35 @@ enum Command {
     #[command(hide = true, subcommand)]
     Hook(hook::Hook),
     /// Show the state of the fleet
-    Status(Format),
+    Status {
+        /// Exit with 3 unless the fleet is settled
+        #[arg(long, conflicts_with = "watch")]
+        check: bool,
+        #[command(flatten)]
+        watching: Watching,
+    },
     /// List the workers
-    Workers(Format),
+    Workers(Watching),
     /// List the shards, and who serves each
-    Shards(Format),
+    Shards(Watching),
+    /// Show workers, slots, queues and moves as they change
+    Top(TopFlags),
     /// Say which worker serves an object
     Locate {
-        /// The object, such as namespace/shop or deployment/web
-        #[arg(value_name = "KIND/NAME")]
-        target: Target,
-        /// The object's namespace
-        #[arg(long = "in", value_name = "NAMESPACE", default_value = "default", value_parser = flags::namespace)]
-        within: String,
+        #[command(flatten)]
+        subject: Subject,
         #[command(flatten)]
         format: Format,
     },
+    /// Say why nothing is happening to an object: its worker, last reconcile, last error and next retry
+    Explain {
+        #[command(flatten)]
+        subject: Subject,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Look for faults in the cluster and the fleet, installed or not, and give their cures
+    Doctor(DoctorFlags),
     /// Move a worker's shards to the others, and give it no more
     Drain {
         /// The worker's name
@@ -149,12 +163,27 @@ enum Command {
         #[command(flatten)]
         waiting: Waiting,
     },
+    /// Take the slot label off every object, once the fleet has handed back
+    Unlabel(UnlabelFlags),
+    /// Print a script that has a shell complete these commands
+    #[command(alias = "completions")]
+    Completion {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
+
+/// The exit code of a command that did its work, and whose answer is no.
+const UNMET: u8 = 3;
 
 impl Arguments {
     /// Parses a command line, and returns a warning for each flag that will have no effect.
     fn read(words: impl IntoIterator<Item = OsString>) -> Result<(Self, Vec<String>), clap::Error> {
-        let matches = Self::command().try_get_matches_from(stock::respell(words))?;
+        let (mut command, mut words) = (Self::command(), stock::respell(words).peekable());
+        if words.peek().is_some_and(|program| completion::is_called(program, completion::PLUGIN)) {
+            command = command.bin_name("kubectl shoal");
+        }
+        let matches = command.try_get_matches_from(words)?;
         let mut arguments = Self::from_arg_matches(&matches)?;
         if let (Command::Worker { worker, .. } | Command::Standalone { worker, .. }, Some((_, flags))) =
             (&mut arguments.command, matches.subcommand())
@@ -171,6 +200,11 @@ impl Arguments {
 }
 
 fn main() -> ExitCode {
+    let mut words = std::env::args_os();
+    if words.next().is_some_and(|program| completion::is_called(&program, completion::PLUGIN_COMPLETER)) {
+        let words: Vec<_> = words.map(|word| word.to_string_lossy().into_owned()).collect();
+        return exit(admin::emit(&completion::for_kubectl(Arguments::command(), &words)).map(drop));
+    }
     let (arguments, warnings) = Arguments::read(std::env::args_os()).unwrap_or_else(|error| error.exit());
     // One thread: a fleet grows by adding workers, and a thread that is never handed work costs the least.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -180,18 +214,18 @@ fn main() -> ExitCode {
         runtime.shutdown_background();
         result
     });
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) if observe::logs_are_json() => {
-            tracing::error!(%error, "stopping");
-            ExitCode::FAILURE
-        }
-        Err(error) => {
-            let lines: Vec<_> = error.to_string().lines().map(admin::printable).collect();
-            eprintln!("error: {}", lines.join("\n    "));
-            ExitCode::FAILURE
-        }
+    exit(result)
+}
+
+fn exit(result: anyhow::Result<()>) -> ExitCode {
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    if observe::logs_are_json() {
+        tracing::error!(%error, "stopping");
+    } else {
+        let lines: Vec<_> = error.to_string().lines().map(admin::printable).collect();
+        eprintln!("error: {}", lines.join("\n    "));
     }
+    if error.is::<admin::Unmet>() { ExitCode::from(UNMET) } else { ExitCode::FAILURE }
 }
 
 async fn run(Arguments { command, fleet }: Arguments, warnings: &[String]) -> anyhow::Result<()> {
@@ -200,16 +234,25 @@ async fn run(Arguments { command, fleet }: Arguments, warnings: &[String]) -> an
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         serve::run(&fleet, process, coordinator, worker).await
     };
-    match command {
-        Command::Coordinator { process, coordinator } => serve(process, Some(coordinator), None).await,
-        Command::Worker { process, worker } => serve(process, None, Some(*worker)).await,
-        Command::Standalone { process, coordinator, worker } => serve(process, Some(coordinator), Some(*worker)).await,
+    // These need only the plan, so whatever stops them is a fault of the fleet's.
+    let gives_orders = matches!(command, Command::Handback(_) | Command::Pause { .. } | Command::Resume { .. });
+    let result = match command {
+        Command::Coordinator { process, coordinator } => return serve(process, Some(coordinator), None).await,
+        Command::Worker { process, worker } => return serve(process, None, Some(*worker)).await,
+        Command::Standalone { process, coordinator, worker } => {
+            return serve(process, Some(coordinator), Some(*worker)).await;
+        }
         Command::Demo { exit } => demo::run(exit).await,
         Command::Hook(hook) => hook.run(&fleet).await,
-        Command::Status(format) => admin::status(&fleet, format).await,
-        Command::Workers(format) => admin::workers(&fleet, format).await,
-        Command::Shards(format) => admin::shards(&fleet, format).await,
-        Command::Locate { target, within, format } => admin::locate(&fleet, &target, &within, format).await,
+        Command::Completion { shell } => completion::script(shell, Arguments::command()),
+        Command::Doctor(flags) => return admin::doctor(&fleet, flags).await,
+        Command::Status { check, watching } => admin::status(&fleet, watching, check).await,
+        Command::Workers(watching) => admin::workers(&fleet, watching).await,
+        Command::Shards(watching) => admin::shards(&fleet, watching).await,
+        Command::Top(flags) => admin::top(&fleet, flags).await,
+        Command::Locate { subject, format } => admin::locate(&fleet, &subject, format).await,
+        Command::Explain { subject, format } => admin::explain(&fleet, &subject, format).await,
+        Command::Unlabel(flags) => admin::unlabel(&fleet, flags).await,
         Command::Drain { worker, waiting } => admin::drain(&fleet, worker, waiting).await,
         Command::Undrain { worker, waiting } => admin::undrain(&fleet, worker, waiting).await,
         Command::Rebalance { dry_run, waiting } => admin::rebalance(&fleet, dry_run, waiting).await,
@@ -219,7 +262,11 @@ async fn run(Arguments { command, fleet }: Arguments, warnings: &[String]) -> an
         Command::Handback(waiting) => admin::handback(&fleet, waiting).await,
         Command::Pause { controller, waiting } => admin::pause(&fleet, controller, waiting).await,
         Command::Resume { controller, waiting } => admin::resume(&fleet, controller, waiting).await,
-    }
+    };
+    result.map_err(|error| match gives_orders || admin::is_out_of_reach(&error) {
+        true => anyhow::anyhow!("{error}\n`shoal doctor` looks for the cause"),
+        false => error,
+    })
 }
 
 #[test]

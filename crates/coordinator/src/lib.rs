@@ -68,17 +68,22 @@ pub struct Coordinator {
     pub health: Health,
 }
 
+/// The rights that a coordinator of this fleet cannot do without.
+pub fn permissions(directory: &Directory) -> Vec<Permission> {
+    let own = directory.namespace();
+    let leases = "coordination.k8s.io";
+    [(leases, "leases", own), ("", "configmaps", own), ("", "secrets", own), (leases, "leases", MANAGER_NAMESPACE)]
+        .into_iter()
+        .flat_map(|(group, resource, namespace)| {
+            ["get", "create", "patch"].map(|verb| Permission::new(verb, group, resource).in_namespace(namespace))
+        })
+        .collect()
+}
+
 impl Coordinator {
     /// The rights that it cannot do without.
     pub fn permissions(&self) -> Vec<Permission> {
-        let own = self.directory.namespace();
-        let leases = "coordination.k8s.io";
-        [(leases, "leases", own), ("", "configmaps", own), ("", "secrets", own), (leases, "leases", MANAGER_NAMESPACE)]
-            .into_iter()
-            .flat_map(|(group, resource, namespace)| {
-                ["get", "create", "patch"].map(|verb| Permission::new(verb, group, resource).in_namespace(namespace))
-            })
-            .collect()
+        permissions(&self.directory)
     }
 
     /// Stands for election and leads, again and again, until `shutdown`. It then releases its Lease.

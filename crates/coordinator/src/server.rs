@@ -1,11 +1,15 @@
 //! The gRPC listener: mutual TLS under the current term's CA, and who may call what.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
 use futures::{StreamExt, future};
 use shoal_api::{
     Audience, root_cause,
-    v1::{admin_server::AdminServer, fleet_server::FleetServer},
+    v1::{
+        self,
+        admin_server::{self, AdminServer},
+        fleet_server::{self, FleetServer},
+    },
 };
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -14,6 +18,7 @@ use tokio::{
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tonic::{Request, Status, transport::Server};
+use tonic_health::{ServingStatus, server::HealthReporter};
 
 use crate::{Error, term::Term};
 
@@ -61,7 +66,12 @@ impl Gate {
 }
 
 pub(crate) async fn serve(listener: TcpListener, terms: watch::Receiver<Option<Arc<Term>>>) -> Error {
-    let gate = Gate(terms);
+    let (gate, (reporter, health)) = (Gate(terms.clone()), tonic_health::server::health_reporter());
+    // Clients are divided between two versions of the protocol.
+    let (reflection, older_reflection) = match (reflection().build_v1(), reflection().build_v1alpha()) {
+        (Ok(current), Ok(older)) => (current, older),
+        (Err(error), _) | (_, Err(error)) => return Error::Serve(error.to_string()),
+    };
     let accepted = futures::stream::unfold(listener, |listener| async {
         loop {
             match listener.accept().await {
@@ -82,7 +92,33 @@ pub(crate) async fn serve(listener: TcpListener, terms: watch::Receiver<Option<A
         .http2_keepalive_interval(Some(KEEPALIVE))
         .add_service(FleetServer::new(gate.clone()).max_decoding_message_size(MAX_MESSAGE))
         .add_service(AdminServer::new(gate.clone()).max_decoding_message_size(MAX_MESSAGE))
-        .serve_with_incoming(secured)
-        .await;
+        .add_service(health)
+        .add_service(reflection)
+        .add_service(older_reflection)
+        .serve_with_incoming(secured);
+    let served = tokio::select! {
+        served = served => served,
+        never = report_health(reporter, terms) => match never {},
+    };
     Error::Serve(served.map_or_else(|error| root_cause(&error), |()| "the listener closed".into()))
+}
+
+fn reflection() -> tonic_reflection::server::Builder<'static> {
+    tonic_reflection::server::Builder::configure()
+        .register_encoded_file_descriptor_set(v1::DESCRIPTORS)
+        .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+}
+
+/// Only a leader takes connections, but they can outlive its term.
+async fn report_health(reporter: HealthReporter, mut terms: watch::Receiver<Option<Arc<Term>>>) -> Infallible {
+    loop {
+        let status =
+            if terms.borrow_and_update().is_some() { ServingStatus::Serving } else { ServingStatus::NotServing };
+        for service in ["", admin_server::SERVICE_NAME, fleet_server::SERVICE_NAME] {
+            reporter.set_service_status(service, status).await;
+        }
+        if terms.changed().await.is_err() {
+            return future::pending().await;
+        }
+    }
 }

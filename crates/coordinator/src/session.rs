@@ -1,13 +1,16 @@
 //! The Fleet service: one stream for each worker. Whatever goes wrong on a stream ends only that stream.
 
-use std::{sync::Arc, time::Instant};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use shoal_api::{
     Audience, PROTOCOL,
     v1::{self, coordinator_message, fleet_server::Fleet, worker_message},
 };
 use shoal_sharding::handoff::{Condition, Leader, Profile, Report};
-use tokio::{sync::mpsc, time::timeout};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::timeout,
+};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Request, Response, Status, Streaming};
@@ -27,6 +30,9 @@ pub(crate) struct Session {
     closed: CancellationToken,
     /// The revision of the last grant that was sent.
     told: Option<u64>,
+    /// How many questions were sent, and who waits for the answers.
+    asked: u64,
+    askers: BTreeMap<u64, oneshot::Sender<Vec<v1::Queue>>>,
 }
 
 impl Session {
@@ -38,6 +44,18 @@ impl Session {
         if self.outbox.try_send(Ok(v1::CoordinatorMessage { body: Some(body) })).is_err() {
             self.close();
         }
+    }
+
+    /// Asks the worker about its queues, unless it is behind with its reading: a full outbox would end its stream.
+    pub fn ask(&mut self, inquiry: v1::Inquiry) -> oneshot::Receiver<Vec<v1::Queue>> {
+        let (asker, answer) = oneshot::channel();
+        self.askers.retain(|_, asker| !asker.is_closed());
+        if self.outbox.capacity() > OUTBOX / 2 {
+            self.asked += 1;
+            self.askers.insert(self.asked, asker);
+            self.send(coordinator_message::Body::Question(v1::Question { id: self.asked, inquiry: Some(inquiry) }));
+        }
+        answer
     }
 
     /// Tells the worker what the stored plan means for it, if it has not been told.
@@ -78,7 +96,8 @@ impl Fleet for Gate {
         let (outbox, messages) = mpsc::channel(OUTBOX);
         let closed = term.ended.child_token();
         let stream = Stream { term: term.clone(), profile: profile.clone(), outbox: outbox.clone() };
-        let session = Session { hello, profile, outbox, closed: closed.clone(), told: None };
+        let session =
+            Session { hello, profile, outbox, closed: closed.clone(), told: None, asked: 0, askers: BTreeMap::new() };
         if let Some(replaced) = term.state().sessions.insert(session.profile.instance, session) {
             replaced.close();
         }
@@ -106,6 +125,7 @@ impl Stream {
                     self.term.state().leader.count(self.profile.instance, load.into());
                     self.term.news.notify_one();
                 }
+                Some(worker_message::Body::Answer(answer)) => self.pass_on(answer),
                 Some(worker_message::Body::Hello(_)) => return Err(Status::invalid_argument("a second Hello")),
                 None => {}
             }
@@ -127,6 +147,13 @@ impl Stream {
             session.update(&state.leader);
         }
         Ok(())
+    }
+
+    fn pass_on(&self, v1::Answer { id, queues }: v1::Answer) {
+        let mut state = self.term.state();
+        if let Some(asker) = state.sessions.get_mut(&self.profile.instance).and_then(|it| it.askers.remove(&id)) {
+            asker.send(queues).ok();
+        }
     }
 
     fn finish(&self, error: Option<Status>) {

@@ -4,6 +4,7 @@
 
 mod census;
 mod confirm;
+mod inquiry;
 mod link;
 mod metrics;
 mod seat;
@@ -58,22 +59,27 @@ pub struct Worker {
     pub health: Health,
 }
 
+/// The rights that a worker needs besides those of its controllers.
+pub fn permissions(directory: &Directory, manager_lease: &str) -> Vec<Permission> {
+    let (own, fleet, leases) = (directory.namespace(), directory.fleet(), "coordination.k8s.io");
+    let (lease_namespace, lease) = split_manager_lease_key(manager_lease);
+    let needed = [
+        ("get", leases, "leases", own, fleet.object_name("coordinator")),
+        ("get", "", "configmaps", own, directory.plan_name()),
+        ("get", "", "secrets", own, Audience::Worker.secret_name(fleet)),
+        ("get", leases, "leases", lease_namespace, lease.into()),
+        ("patch", leases, "leases", lease_namespace, lease.into()),
+    ];
+    let needed = needed.map(|(verb, group, resource, namespace, name)| {
+        Permission::new(verb, group, resource).in_namespace(namespace).named(name)
+    });
+    needed.into()
+}
+
 impl Worker {
     /// The rights that it and its controllers need.
     pub fn permissions(&self) -> Vec<Permission> {
-        let (own, fleet, leases) = (self.directory.namespace(), self.directory.fleet(), "coordination.k8s.io");
-        let (lease_namespace, lease) = split_manager_lease_key(&self.manager_lease);
-        let needed = [
-            ("get", leases, "leases", own, fleet.object_name("coordinator")),
-            ("get", "", "configmaps", own, self.directory.plan_name()),
-            ("get", "", "secrets", own, Audience::Worker.secret_name(fleet)),
-            ("get", leases, "leases", lease_namespace, lease.into()),
-            ("patch", leases, "leases", lease_namespace, lease.into()),
-        ];
-        let needed = needed.map(|(verb, group, resource, namespace, name)| {
-            Permission::new(verb, group, resource).in_namespace(namespace).named(name)
-        });
-        needed.into_iter().chain(self.engine.permissions()).collect()
+        [permissions(&self.directory, &self.manager_lease), self.engine.permissions()].concat()
     }
 
     /// Serves until `shutdown`, then hands off its shards. If that fails, it gives up after about as long as its timer.

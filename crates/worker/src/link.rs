@@ -14,7 +14,7 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
-use crate::{Error, Worker, census::CensusTaker, seat::Seat};
+use crate::{Error, Worker, census::CensusTaker, inquiry, seat::Seat};
 
 /// Several tries fit in the quarter second for which a coordinator forgives a closed stream.
 const FIRST_RETRY: Duration = Duration::from_millis(25);
@@ -117,6 +117,11 @@ impl<'a> Link<'a> {
                     Some(coordinator_message::Body::Grant(grant)) => self.follow(grant.try_into()?),
                     Some(coordinator_message::Body::Recheck(_)) => self.seat.recheck.notify_one(),
                     Some(coordinator_message::Body::Farewell(_)) => return Ok(()),
+                    // Reports must always find room.
+                    Some(coordinator_message::Body::Question(_)) if outbox.capacity() < OUTBOX / 2 => {}
+                    Some(coordinator_message::Body::Question(question)) => {
+                        send(Body::Answer(inquiry::answer(&self.worker.engine, question))).ok();
+                    }
                     None => {}
                 },
                 Ok(()) = status.changed() => {}

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use serde_json::Value;
 use shoal_api::{ClusterError, v1};
 use shoal_controllers::{CATALOG, Listing, is_built};
@@ -10,13 +10,23 @@ use shoal_coordinator::STOCK_LEASE;
 use shoal_sharding::{Custodian, LeaseOrder, Orders};
 use tokio::time::{Instant, sleep};
 
-use super::{Remote, Waiting, orders::give, printable, remote::bounded, views::Outcome};
+use super::{
+    Remote, Waiting,
+    cluster::{items, text},
+    lease::manager_leases,
+    orders::give,
+    printable,
+    views::Outcome,
+};
 use crate::flags::FleetFlags;
 
 const POLL: Duration = Duration::from_millis(200);
 
 /// Stock runs it only with `--allocate-node-cidrs`.
 const NODE_IPAM: &str = "node-ipam";
+
+/// The releases of the API server that shoal is tested with.
+const TESTED_VERSIONS: &[&str] = &["1.34"];
 
 pub async fn takeover(fleet: &FleetFlags, force: bool, waiting: Waiting) -> Result<()> {
     let mut remote = Remote::new(fleet).await?;
@@ -25,6 +35,9 @@ pub async fn takeover(fleet: &FleetFlags, force: bool, waiting: Waiting) -> Resu
     let is_synced = |worker: &v1::WorkerStatus| matches!(worker.state.as_str(), "Standby" | "Active" | "Drained");
     ensure!(status.workers.iter().any(is_synced), "no worker is ready to take over: see `shoal workers`");
     if !force {
+        if let Some(doubt) = untested_version(&remote.cluster().get("/version").await?.unwrap_or_default()) {
+            bail!("{doubt}: use --force to take over anyway");
+        }
         let gaps = gaps(&status, nodes_have_ranges(&remote).await?);
         ensure!(
             gaps.is_empty(),
@@ -57,8 +70,16 @@ pub async fn takeover(fleet: &FleetFlags, force: bool, waiting: Waiting) -> Resu
     }))
 }
 
-/// What stock, with its usual flags, does and this fleet would not.
-fn gaps(status: &v1::FleetStatus, nodes_have_ranges: bool) -> Vec<String> {
+/// Says so if the server's `/version` is not one that shoal is tested with.
+pub(super) fn untested_version(version: &Value) -> Option<String> {
+    // Some vendors end the minor version with a plus.
+    let release = format!("{}.{}", text(&version["major"]), text(&version["minor"]).trim_end_matches('+'));
+    (!TESTED_VERSIONS.contains(&release.as_str()))
+        .then(|| format!("the API server is {release}, and shoal is tested only with {}", TESTED_VERSIONS.join(", ")))
+}
+
+/// The controllers that stock or some worker runs, each with the workers that do not.
+pub(super) fn missing_controllers(status: &v1::FleetStatus, nodes_have_ranges: bool) -> Vec<(&str, Vec<&str>)> {
     let mut expected: BTreeSet<&str> =
         status.workers.iter().flat_map(|it| &it.controllers).map(String::as_str).collect();
     // Under a Lease of its own the fleet is meant to run only some controllers, and displaces nobody who runs the rest.
@@ -72,8 +93,15 @@ fn gaps(status: &v1::FleetStatus, nodes_have_ranges: bool) -> Vec<String> {
     let missing = expected.into_iter().filter_map(|name| {
         let lacking = reachable().filter(|worker| !worker.controllers.iter().any(|it| it == name));
         let lacking: Vec<_> = lacking.map(|worker| worker.name.as_str()).collect();
-        (!lacking.is_empty()).then(|| format!("{name} does not run on {}", lacking.join(", ")))
+        (!lacking.is_empty()).then_some((name, lacking))
     });
+    missing.collect()
+}
+
+/// What stock, with its usual flags, does and this fleet would not.
+fn gaps(status: &v1::FleetStatus, nodes_have_ranges: bool) -> Vec<String> {
+    let missing = missing_controllers(status, nodes_have_ranges).into_iter();
+    let missing = missing.map(|(name, lacking)| format!("{name} does not run on {}", lacking.join(", ")));
     let vacant = status.vacant_roles.iter().map(|vacancy| format!("{}: {}", vacancy.role, vacancy.reason));
     let paused =
         status.paused.iter().map(|name| format!("{} is paused", if name == Orders::ALL { "the fleet" } else { name }));
@@ -82,10 +110,9 @@ fn gaps(status: &v1::FleetStatus, nodes_have_ranges: bool) -> Vec<String> {
 
 /// Whether something hands out pod ranges, as far as the first few Nodes tell.
 async fn nodes_have_ranges(remote: &Remote) -> Result<bool> {
-    let request = http::Request::get("/api/v1/nodes?limit=20").body(Vec::new())?;
-    let nodes = bounded(async { Ok(remote.client.kube().request::<Value>(request).await?) }).await;
+    let nodes = remote.cluster().get("/api/v1/nodes?limit=20").await;
     let nodes = nodes.map_err(|error| anyhow!("cannot tell whether {NODE_IPAM} is needed: {error}; use --force"))?;
-    Ok(nodes["items"].as_array().into_iter().flatten().any(|node| node["spec"]["podCIDR"].is_string()))
+    Ok(items(&nodes.unwrap_or_default()["items"]).iter().any(|node| node["spec"]["podCIDR"].is_string()))
 }
 
 pub async fn handback(fleet: &FleetFlags, waiting: Waiting) -> Result<()> {
@@ -100,11 +127,7 @@ pub async fn handback(fleet: &FleetFlags, waiting: Waiting) -> Result<()> {
     }
     given.followed(&mut remote).await;
 
-    let members = given.plan.iter().flat_map(|plan| plan.members().values());
-    let mut leases: BTreeSet<&str> = members.map(|member| member.manager_lease.as_str()).collect();
-    if leases.is_empty() {
-        leases.insert(STOCK_LEASE);
-    }
+    let leases = manager_leases(given.plan.as_ref());
     let mut outcome = Outcome::new("the fleet stands by");
     for lease in leases.into_iter().filter(|lease| *lease != remote.directory.private_lease()) {
         match release(&remote, lease, given.plan.is_some()).await? {
@@ -161,4 +184,11 @@ fn a_takeover_is_held_to_what_stock_would_run() {
     assert!(gaps(&status, false).contains(&"deployment does not run on a".to_owned()));
     status.manager_leases[0].name = "beside-stock".into();
     assert!(gaps(&status, true).is_empty());
+}
+
+#[test]
+fn only_a_tested_minor_version_passes() {
+    let doubt = |minor: &str| untested_version(&serde_json::json!({"major": "1", "minor": minor}));
+    assert_eq!([doubt("34"), doubt("34+")], [None, None]);
+    assert!(doubt("99").is_some_and(|doubt| doubt.contains("1.99")));
 }

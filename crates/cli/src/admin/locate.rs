@@ -4,22 +4,40 @@
 
 use std::str::FromStr;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
+use clap::Args;
 use kube::{
     Api,
     api::{ApiResource, DynamicObject, GroupVersionKind},
 };
-use shoal_api::{root_cause, v1};
+use shoal_api::{ClusterError, root_cause, v1};
 
-use super::{
-    Format, Remote,
-    remote::{bounded, refusal},
-    views::LocationView,
-};
+use super::{Format, Remote, remote::bounded, views::LocationView};
 use crate::flags::{self, FleetFlags};
 
+const NAMESPACE: &str = "Namespace";
+
+/// The object that a command is about.
+#[derive(Args)]
+pub struct Subject {
+    /// The object, such as namespace/shop or deployment/web
+    #[arg(value_name = "KIND/NAME")]
+    target: Target,
+    /// The object's namespace
+    #[arg(long = "in", value_name = "NAMESPACE", default_value = "default", value_parser = flags::namespace)]
+    within: String,
+}
+
+/// A [`Subject`] whose kind the server knows.
+pub(super) struct Object {
+    pub resource: ApiResource,
+    /// Empty if the kind has none.
+    pub namespace: String,
+    pub name: String,
+}
+
 #[derive(Clone)]
-pub struct Target {
+struct Target {
     kind: String,
     name: String,
 }
@@ -39,51 +57,79 @@ impl FromStr for Target {
     }
 }
 
-pub async fn locate(fleet: &FleetFlags, target: &Target, within: &str, format: Format) -> Result<()> {
-    format.print(&bounded(find(fleet, target, within)).await?)
+pub async fn locate(fleet: &FleetFlags, subject: &Subject, format: Format) -> Result<()> {
+    let mut remote = Remote::new(fleet).await?;
+    let location = bounded(async {
+        let object = subject.resolve(&remote).await?;
+        object.locate(&mut remote).await?.ok_or_else(|| {
+            anyhow!("{} are in no namespace, so roles serve them: see `shoal workers`", object.resource.plural)
+        })
+    });
+    format.print(&location.await?)
 }
 
-async fn find(fleet: &FleetFlags, Target { kind, name }: &Target, within: &str) -> Result<LocationView> {
-    let remote = Remote::new(fleet).await?;
-    let (client, mut admin) = (&remote.client, remote.reader().await?);
-    let resource = match kind.as_str() {
-        "namespace" | "namespaces" | "ns" => None,
-        _ => Some(resolve(&client.kube(), kind).await?),
-    };
-    let (group, kind, namespace) = match &resource {
-        Some(resource) => (resource.group.as_str(), resource.kind.as_str(), within.to_owned()),
-        None => (
-            "",
-            "Namespace",
-            flags::namespace(name).map_err(|cure| anyhow!("{name:?} is no namespace's name: {cure}"))?,
-        ),
-    };
-    let object = v1::ObjectName { group: group.into(), kind: kind.into(), name: name.clone() };
-    let mut request = v1::LocateRequest { object: Some(object), namespace, owners: Vec::new() };
-    let mut location = admin.locate(request.clone()).await.map_err(refusal)?.into_inner();
-    if let Some(resource) = resource.as_ref().filter(|_| location.split) {
-        request.owners = owners(Api::namespaced_with(client.kube(), within, resource), name).await?;
-        location = admin.locate(request.clone()).await.map_err(refusal)?.into_inner();
+impl Subject {
+    pub(super) async fn resolve(&self, remote: &Remote) -> Result<Object> {
+        let Target { kind, name } = &self.target;
+        let (resource, is_namespaced) = match kind.as_str() {
+            "namespace" | "namespaces" | "ns" => {
+                flags::namespace(name).map_err(|cure| anyhow!("{name:?} is no namespace's name: {cure}"))?;
+                (ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", NAMESPACE)), false)
+            }
+            _ => resolve(&remote.client.kube(), kind).await?,
+        };
+        let namespace = if is_namespaced { self.within.clone() } else { String::new() };
+        Ok(Object { resource, namespace, name: name.clone() })
     }
-    let v1::ShardStatus { worker, state, .. } = location.status.unwrap_or_default();
-    let object = format!("{}/{name}", kind.to_lowercase());
-    Ok(LocationView {
-        object,
-        namespace: request.namespace,
-        slot: location.slot,
-        worker,
-        state,
-        split: location.split,
-        reason: location.reason,
-    })
 }
 
-/// The namespaced resource that `wanted` names, which is `NAME` or `NAME.GROUP`.
-async fn resolve(client: &kube::Client, wanted: &str) -> Result<ApiResource> {
+impl Object {
+    pub fn api(&self, remote: &Remote) -> Api<DynamicObject> {
+        match self.namespace.as_str() {
+            "" => Api::all_with(remote.client.kube(), &self.resource),
+            namespace => Api::namespaced_with(remote.client.kube(), namespace, &self.resource),
+        }
+    }
+
+    /// As `KIND/NAME`.
+    pub fn title(&self) -> String {
+        format!("{}/{}", self.resource.kind.to_lowercase(), self.name)
+    }
+
+    /// Its slot, unless it is neither a Namespace nor in one.
+    pub async fn locate(&self, remote: &mut Remote) -> Result<Option<LocationView>> {
+        let Self { resource: ApiResource { group, kind, .. }, name, .. } = self;
+        let namespace = match self.namespace.as_str() {
+            "" if group.is_empty() && kind == NAMESPACE => name.clone(),
+            "" => return Ok(None),
+            namespace => namespace.to_owned(),
+        };
+        let object = v1::ObjectName { group: group.clone(), kind: kind.clone(), name: name.clone() };
+        let mut request = v1::LocateRequest { object: Some(object), namespace, owners: Vec::new() };
+        let mut location = remote.ask(async |admin| admin.locate(request.clone()).await).await?;
+        if location.split && !self.namespace.is_empty() {
+            request.owners = owners(self.api(remote), name).await?;
+            location = remote.ask(async |admin| admin.locate(request.clone()).await).await?;
+        }
+        let v1::Location { slot, split, status, reason } = location;
+        let v1::ShardStatus { worker, state, .. } = status.unwrap_or_default();
+        Ok(Some(LocationView {
+            object: self.title(),
+            namespace: request.namespace,
+            slot,
+            worker,
+            state,
+            split,
+            reason,
+        }))
+    }
+}
+
+/// The resource that `wanted` names, which is `NAME` or `NAME.GROUP`, and whether it is namespaced.
+async fn resolve(client: &kube::Client, wanted: &str) -> Result<(ApiResource, bool)> {
     let (core, others) =
-        tokio::try_join!(client.list_core_api_versions_aggregated(), client.list_api_groups_aggregated()).map_err(
-            |error| anyhow!("cannot list the cluster's kinds: {}; check the API server", root_cause(&error)),
-        )?;
+        tokio::try_join!(client.list_core_api_versions_aggregated(), client.list_api_groups_aggregated())
+            .map_err(|error| ClusterError::Unavailable("the list of kinds".into(), root_cause(&error)))?;
     let (name, wanted_group) = wanted.split_once('.').map_or((wanted, None), |(name, group)| (name, Some(group)));
     for api in core.items.into_iter().chain(others.items) {
         let group = api.metadata.and_then(|metadata| metadata.name).unwrap_or_default();
@@ -93,9 +139,8 @@ async fn resolve(client: &kube::Client, wanted: &str) -> Result<ApiResource> {
                 let plural = resource.resource.unwrap_or_default();
                 if [&plural, &kind.to_lowercase()].into_iter().chain(&resource.short_names).any(|known| known == name) {
                     let namespaced = resource.scope.as_deref() == Some("Namespaced");
-                    ensure!(namespaced, "{plural} are in no namespace, so roles serve them: see `shoal workers`");
                     let gvk = GroupVersionKind::gvk(&group, version.version.as_deref().unwrap_or_default(), &kind);
-                    return Ok(ApiResource::from_gvk_with_plural(&gvk, &plural));
+                    return Ok((ApiResource::from_gvk_with_plural(&gvk, &plural), namespaced));
                 }
             }
         }

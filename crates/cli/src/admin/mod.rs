@@ -1,45 +1,47 @@
 //! The commands that show a fleet, and those that change it.
 
+mod cluster;
 mod custody;
+mod doctor;
+mod explain;
+mod lease;
 mod locate;
 mod moves;
 mod orders;
 mod output;
 mod remote;
+mod selectors;
+mod show;
+mod top;
+mod tunnel;
+mod unlabel;
 mod views;
 
-use std::cmp::Reverse;
+use std::fmt;
 
-use anyhow::Result;
-
+use self::remote::Remote;
 pub use self::{
     custody::{handback, takeover},
-    locate::{Target, locate},
+    doctor::{DoctorFlags, doctor},
+    explain::explain,
+    locate::{Subject, locate},
     moves::{drain, merge, rebalance, split, undrain},
     orders::{controller, pause, resume},
-    output::{Format, printable},
-    remote::Waiting,
+    output::{Format, emit, printable},
+    remote::{Waiting, is_out_of_reach},
+    show::{Watching, shards, status, workers},
+    top::{TopFlags, top},
+    unlabel::{UnlabelFlags, unlabel},
 };
-use self::{
-    remote::Remote,
-    views::{ShardView, StatusView, WorkerView},
-};
-use crate::flags::FleetFlags;
 
-pub async fn status(fleet: &FleetFlags, format: Format) -> Result<()> {
-    format.print(&StatusView::new(fleet.fleet.to_string(), Remote::new(fleet).await?.status().await?))
-}
+/// The command did its work, and the answer is no. Scripts tell that from a failure by the exit code.
+#[derive(Debug)]
+pub struct Unmet(String);
 
-pub async fn workers(fleet: &FleetFlags, format: Format) -> Result<()> {
-    let workers = Remote::new(fleet).await?.status().await?.workers;
-    format.print(&workers.into_iter().map(WorkerView::from).collect::<Vec<_>>())
-}
-
-pub async fn shards(fleet: &FleetFlags, format: Format) -> Result<()> {
-    let mut shards = Remote::new(fleet).await?.status().await?.shards;
-    // Scripts find a slot by its position.
-    if format.is_for_people() {
-        shards.sort_by_key(|shard| Reverse(shard.load));
+impl fmt::Display for Unmet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
-    format.print(&shards.into_iter().map(ShardView::from).collect::<Vec<_>>())
 }
+
+impl std::error::Error for Unmet {}

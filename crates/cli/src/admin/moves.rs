@@ -6,7 +6,6 @@ use shoal_sharding::Namespaces;
 
 use super::{
     Remote, Waiting,
-    remote::refusal,
     views::{Outcome, RebalanceView},
 };
 use crate::flags::FleetFlags;
@@ -50,13 +49,13 @@ pub async fn undrain(fleet: &FleetFlags, name: String, waiting: Waiting) -> Resu
 pub async fn rebalance(fleet: &FleetFlags, dry_run: bool, waiting: Waiting) -> Result<()> {
     let (mut remote, request) = (Remote::new(fleet).await?, v1::RebalanceRequest { dry_run });
     let rebalancing = if dry_run {
-        super::remote::bounded(async { remote.reader().await?.rebalance(request).await.map_err(refusal) }).await?
+        remote.ask(async |admin| admin.rebalance(request).await).await?
     } else {
         let rebalancing = remote.change(async |mut admin| admin.rebalance(request).await).await?;
         remote.until(waiting, |status| Ok(unrest(status))).await?;
-        rebalancing
+        rebalancing.into_inner()
     };
-    waiting.format.print(&RebalanceView::new(rebalancing.into_inner(), dry_run))
+    waiting.format.print(&RebalanceView::new(rebalancing, dry_run))
 }
 
 pub async fn split(fleet: &FleetFlags, name: String, waiting: Waiting) -> Result<()> {

@@ -1,26 +1,34 @@
 //! Calls to the leading coordinator, and waiting for it to finish a change, even across a change of leader.
 
-use std::time::Duration;
+use std::{fmt, pin::pin, time::Duration};
 
 use anyhow::{Result, anyhow};
 use clap::Args;
+use futures::future::{Either, select};
 use shoal_api::{
-    Audience, ClusterError, DialError, Directory,
+    Audience, ClusterError, Credentials, DialError, Directory, LeaderAddress,
     v1::{self, admin_client::AdminClient},
 };
 use shoal_controllers::settings::go;
-use shoal_runtime::Client;
+use shoal_runtime::{Client, ClientOptions};
 use tokio::time::{Instant, sleep, timeout};
-use tonic::{Code, Status, transport::Channel};
+use tonic::{Code, Response, Status, transport::Channel};
 
-use super::{Format, printable};
+use super::{
+    Format,
+    cluster::{Cluster, PROMPT},
+    printable, tunnel,
+};
 use crate::flags::FleetFlags;
 
 /// An admin command answers within 5 s, even if only to say that there is no fleet.
 const COMMAND_TIMEOUT: Duration = Duration::from_millis(4500);
 
-/// Shorter, so that a silent API server is named as the cause.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
+/// A direct connection that has taken this long is raced by a port-forward, since a firewall may never refuse it.
+const HEAD_START: Duration = Duration::from_millis(250);
+
+/// Ends in time for the command to say which of the two failed how.
+const TUNNEL_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Short beside a planned move. It grows with the wait, up to [`PROGRESS_INTERVAL`].
 const POLL: Duration = Duration::from_millis(50);
@@ -43,17 +51,22 @@ pub struct Waiting {
 pub struct Remote {
     pub client: Client,
     pub directory: Directory,
+    options: ClientOptions,
     admin: Option<AdminClient<Channel>>,
 }
 
 impl Remote {
     pub async fn new(fleet: &FleetFlags) -> Result<Self> {
         let client = fleet.client().await?;
-        Ok(Self { directory: fleet.directory(&client, REQUEST_TIMEOUT), client, admin: None })
+        Ok(Self { directory: fleet.directory(&client, PROMPT), client, options: fleet.client_options(), admin: None })
+    }
+
+    pub fn cluster(&self) -> Cluster {
+        Cluster(self.client.kube())
     }
 
     /// Connects with the weakest certificate that the user may read.
-    pub async fn reader(&self) -> Result<AdminClient<Channel>, DialError> {
+    async fn reader(&self) -> Result<AdminClient<Channel>, DialError> {
         let leader = self.directory.leader().await?;
         let credentials = match self.directory.credentials(Audience::Viewer).await {
             Err(error @ (DialError::Cluster(ClusterError::Refused(..)) | DialError::NoCredentials(_))) => {
@@ -61,26 +74,72 @@ impl Remote {
             }
             other => other?,
         };
-        leader.connect(&credentials).await.map(AdminClient::new)
+        self.connect(&leader, &credentials).await
+    }
+
+    /// Connects directly or through the API server, whichever works first.
+    async fn connect(
+        &self,
+        leader: &LeaderAddress,
+        credentials: &Credentials,
+    ) -> Result<AdminClient<Channel>, DialError> {
+        let direct = pin!(leader.connect(credentials));
+        let forwarded = pin!(async {
+            sleep(HEAD_START).await;
+            let late = |_| anyhow!("no answer within {TUNNEL_TIMEOUT:?}");
+            timeout(TUNNEL_TIMEOUT, self.forward(leader, credentials)).await.map_err(late)?
+        });
+        let (direct, forwarded) = match select(direct, forwarded).await {
+            Either::Left((Ok(channel), _)) | Either::Right((Ok(Some(channel)), _)) => {
+                return Ok(AdminClient::new(channel));
+            }
+            Either::Left((direct, forwarded)) => (direct, forwarded.await),
+            Either::Right((forwarded, direct)) => (direct.await, forwarded),
+        };
+        match (direct, forwarded) {
+            (Ok(channel), _) | (_, Ok(Some(channel))) => Ok(AdminClient::new(channel)),
+            (Err(DialError::Unreachable { leader, cause }), Err(error)) => {
+                Err(DialError::Unreachable { leader, cause: format!("{cause}; nor by port-forward: {error}") })
+            }
+            (Err(error), _) => Err(error),
+        }
+    }
+
+    /// Connects to the leader's pod, if it runs in one.
+    async fn forward(&self, leader: &LeaderAddress, credentials: &Credentials) -> Result<Option<Channel>> {
+        let namespace = self.directory.namespace();
+        let Some(pod) = tunnel::find_pod(&self.cluster(), namespace, leader).await? else { return Ok(None) };
+        tunnel::connect(&self.options, (namespace, &pod), leader, credentials).await.map(Some)
     }
 
     /// Makes one call with the admin certificate.
     pub async fn change<T>(&self, call: impl AsyncFnOnce(AdminClient<Channel>) -> Result<T, Status>) -> Result<T> {
-        let channel = bounded(async { Ok(self.directory.dial(Audience::Admin).await?) }).await?;
-        call(AdminClient::new(channel)).await.map_err(refusal)
+        let admin = bounded(async {
+            let leader = self.directory.leader().await?;
+            Ok(self.connect(&leader, &self.directory.credentials(Audience::Admin).await?).await?)
+        });
+        call(admin.await?).await.map_err(refusal)
     }
 
-    pub async fn status(&mut self) -> Result<v1::FleetStatus> {
+    /// Makes one call that only reads, on a connection that is kept for as long as it works.
+    pub async fn ask<T>(
+        &mut self,
+        call: impl AsyncFnOnce(&mut AdminClient<Channel>) -> Result<Response<T>, Status>,
+    ) -> Result<T> {
         bounded(async {
             let mut admin = match self.admin.take() {
                 Some(admin) => admin,
                 None => self.reader().await?,
             };
-            let status = admin.get_status(v1::GetStatusRequest {}).await.map_err(refusal)?.into_inner();
+            let reply = call(&mut admin).await.map_err(refusal)?.into_inner();
             self.admin = Some(admin);
-            Ok(status)
+            Ok(reply)
         })
         .await
+    }
+
+    pub async fn status(&mut self) -> Result<v1::FleetStatus> {
+        self.ask(async |admin| admin.get_status(v1::GetStatusRequest {}).await).await
     }
 
     /// Waits until `outstanding` finds nothing left to wait for, and prints what it does find. Returns the last status.
@@ -110,16 +169,37 @@ impl Remote {
     }
 }
 
+/// The leader was found, or was being looked for, and no answer came.
+#[derive(Debug)]
+struct Unanswered(String);
+
+impl fmt::Display for Unanswered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl std::error::Error for Unanswered {}
+
+/// Whether a command failed for want of a fleet to talk to.
+pub fn is_out_of_reach(error: &anyhow::Error) -> bool {
+    error.is::<DialError>() || error.is::<ClusterError>() || error.is::<Unanswered>()
+}
+
 pub async fn bounded<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
-    let late =
-        |_| anyhow!("the fleet did not answer within {COMMAND_TIMEOUT:?}: check the API server and the coordinators");
+    let late = |_| {
+        Unanswered(format!(
+            "the fleet did not answer within {COMMAND_TIMEOUT:?}: check the API server and the coordinators"
+        ))
+    };
     timeout(COMMAND_TIMEOUT, command).await.map_err(late)?
 }
 
-pub fn refusal(status: Status) -> anyhow::Error {
+fn refusal(status: Status) -> anyhow::Error {
     match status.code() {
         Code::NotFound | Code::FailedPrecondition | Code::InvalidArgument => anyhow!("{}", status.message()),
         Code::Unimplemented => anyhow!("the leading coordinator runs a release that lacks this command: upgrade it"),
-        _ => anyhow!("the coordinator could not answer: {}; try again, or see its log", status.message()),
+        _ => Unanswered(format!("the coordinator could not answer: {}; try again, or see its log", status.message()))
+            .into(),
     }
 }

@@ -19,6 +19,11 @@ pub fn foreign_flags() -> impl Iterator<Item = clap::Arg> {
     FOREIGN.iter().map(foreign::Flag::arg)
 }
 
+/// Whether the flag of this name sets up the secure port.
+pub fn is_for_the_secure_port(name: &str) -> bool {
+    SecureFlags::augment_args(Command::new("serving")).get_arguments().any(|arg| arg.get_long() == Some(name))
+}
+
 /// Rewrites the spellings that Go allows and clap does not.
 pub fn respell(words: impl IntoIterator<Item = OsString>) -> impl Iterator<Item = OsString> {
     words.into_iter().filter_map(|word| {

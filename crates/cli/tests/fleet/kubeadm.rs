@@ -16,7 +16,7 @@ pub fn tests() -> Vec<Test> {
 }
 
 /// Has kubeadm write its keys and stock's static pod into `dir`, and returns the pod's command.
-async fn kubeadms_command(t: &Context, dir: &Path, port: u16) -> Result<Vec<String>> {
+pub async fn kubeadms_command(t: &Context, dir: &Path, port: u16) -> Result<Vec<String>> {
     // With the version, the address and the runtime's socket given, kubeadm looks for none of them.
     let node = json!({
         "kind": "InitConfiguration",

@@ -22,6 +22,7 @@ mod membership;
 mod moves;
 mod nodes;
 mod observe;
+mod operating;
 mod orders;
 mod plan;
 mod prometheus;
@@ -60,6 +61,7 @@ fn main() -> std::process::ExitCode {
         moves::tests(),
         nodes::tests(),
         observe::tests(),
+        operating::tests(),
         orders::tests(),
         plan::tests(),
         prometheus::tests(),

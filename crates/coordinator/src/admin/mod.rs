@@ -1,5 +1,6 @@
 //! The Admin service: the leader's view of the fleet, and the changes that it takes.
 
+mod inspect;
 mod locate;
 mod status;
 
@@ -33,6 +34,11 @@ impl Admin for Gate {
     async fn locate(&self, request: Request<v1::LocateRequest>) -> Reply<v1::Location> {
         let term = self.admit(&request, READERS)?;
         locate::locate(&term.state(), request.get_ref()).map(Response::new)
+    }
+
+    async fn inspect(&self, request: Request<v1::Inquiry>) -> Reply<v1::Inspection> {
+        let term = self.admit(&request, READERS)?;
+        inspect::inspect(&term, request.into_inner()).await.map(Response::new)
     }
 
     async fn drain(&self, request: Request<v1::WorkerName>) -> Reply<v1::Recorded> {

@@ -128,6 +128,7 @@ impl<'a> View<'a> {
             load: leader.loads().total(shards),
             weight: session.map_or(1, |session| session.profile.weight),
             orders: report.map_or(0, |report| report.orders),
+            flags: session.map(|session| session.hello.flags.clone()).unwrap_or_default(),
         }
     }
 

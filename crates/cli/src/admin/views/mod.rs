@@ -75,11 +75,11 @@ impl Row for WorkerView {
 #[serde(rename_all = "camelCase")]
 pub struct ShardView {
     shard: String,
-    state: String,
-    worker: String,
+    pub state: String,
+    pub worker: String,
     objects: u64,
     moving_to: String,
-    load: u64,
+    pub load: u64,
     namespaces: Vec<String>,
 }
 

@@ -1,10 +1,11 @@
 //! `shoal status`.
 
+use anstyle::Style;
 use serde::Serialize;
 use shoal_api::v1;
 
 use super::WorkerView;
-use crate::admin::output::{Show, rows, table};
+use crate::admin::output::{Cell, Show, rows, style_of, table};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -14,7 +15,7 @@ pub struct StatusView {
     version: String,
     term: u64,
     revision: u64,
-    settled: bool,
+    pub settled: bool,
     served: usize,
     unserved: u32,
     manager_leases: Vec<LeaseView>,
@@ -93,7 +94,7 @@ impl StatusView {
         }
     }
 
-    fn summary(&self) -> &'static str {
+    pub fn summary(&self) -> &'static str {
         if self.settled && self.paused.iter().any(|name| name == "*") {
             "paused"
         } else if self.settled {
@@ -158,7 +159,9 @@ impl Show for StatusView {
             let roles: Vec<_> = alike.iter().map(|vacancy| vacancy.role.as_str()).collect();
             facts.push(("Vacant:", format!("{}: {}", roles.join(", "), alike[0].reason)));
         }
-        let facts = table(facts.into_iter().map(|(label, fact)| [label.to_owned(), fact]));
+        let style = |label| if label == "Fleet:" { style_of(self.summary()) } else { Style::new() };
+        let facts =
+            table(facts.into_iter().map(|(label, fact)| [label.to_owned().into(), Cell::new(&fact, style(label))]));
         format!("{facts}\n\n{}", rows(&self.workers, wide))
     }
 }

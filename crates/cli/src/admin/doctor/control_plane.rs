@@ -1,0 +1,136 @@
+//! The API server, stock, and who holds the Lease between stock and the fleet.
+
+use serde_json::Value;
+use shoal_api::{ClusterError, MANAGER_NAMESPACE};
+use shoal_controllers::settings::go;
+use shoal_coordinator::STOCK_LEASE;
+
+use super::{Check, Finding, Sighting, Verdict, pods::flag, some_of};
+use crate::{
+    admin::{
+        Remote,
+        cluster::{Cluster, Filter, Resource, items, text, words},
+        custody::untested_version,
+        lease::{self, Holder},
+        output::{counted, span},
+    },
+    flags::FleetFlags,
+};
+
+const SERVER: Check = Check("api-server");
+const STOCK: Check = Check("stock");
+const LEASE: Check = Check("lease");
+
+const PROGRAM: &str = "kube-controller-manager";
+
+/// Connects, and judges the server's version. Without a server nothing else can be checked.
+pub(super) async fn reach(flags: &FleetFlags) -> Result<(Remote, Finding), Finding> {
+    const CURE: &str = "name a working kubeconfig with --kubeconfig and --context: `kubectl version` must work with it";
+    let remote = Remote::new(flags).await.map_err(|error| SERVER.fault(error.to_string(), CURE))?;
+    let server = remote.client.server().to_string();
+    let version = match remote.cluster().get("/version").await {
+        Ok(Some(version)) => version,
+        Ok(None) => return Err(SERVER.fault(format!("{server} is no Kubernetes API server"), CURE)),
+        Err(error) => return Err(SERVER.fault(format!("{server}: {error}"), CURE)),
+    };
+    let finding = match untested_version(&version) {
+        None => SERVER.ok(format!("{} at {server}", text(&version["gitVersion"]))),
+        Some(doubt) => {
+            SERVER.warning(doubt, "try shoal on a copy of the cluster first; `shoal takeover` needs --force")
+        }
+    };
+    Ok((remote, finding))
+}
+
+/// One of stock's pods.
+pub(super) struct StockPod {
+    pub name: String,
+    /// The words after the program's name.
+    pub flags: Vec<String>,
+}
+
+impl StockPod {
+    pub fn of(pod: &Value) -> Option<Self> {
+        let flags = items(&pod["spec"]["containers"]).iter().map(words).find_map(|words| {
+            let program = words.iter().position(|word| word.rsplit('/').next() == Some(PROGRAM))?;
+            Some(words[program + 1..].iter().map(ToString::to_string).collect())
+        })?;
+        Some(Self { name: text(&pod["metadata"]["name"]).into(), flags })
+    }
+
+    /// Those that are labelled as kubeadm labels them.
+    pub async fn list(cluster: &Cluster) -> Result<Vec<Self>, ClusterError> {
+        let labels = format!("component={PROGRAM}");
+        let filter = Filter { namespace: Some(MANAGER_NAMESPACE), labels: &labels, ..Filter::default() };
+        cluster.list(Resource::PODS, filter, |pod| Self::of(&pod)).await
+    }
+}
+
+pub(super) async fn managers(remote: &Remote, sighting: &Sighting, installed: bool) -> Vec<Finding> {
+    let leases = lease::manager_leases(sighting.plan());
+    let mut findings = Vec::new();
+    // Under a Lease of its own the fleet is meant to work beside stock.
+    if leases.contains(STOCK_LEASE) {
+        findings.push(StockPod::list(&remote.cluster()).await.map_or_else(|it| STOCK.not_made(&it), |it| stock(&it)));
+    }
+    for key in leases {
+        findings.push(match lease::observe(&remote.directory, key).await {
+            Ok(holder) => custody(key, holder, installed, sighting.stands_by()),
+            Err(error) => LEASE.not_made(&error),
+        });
+    }
+    findings
+}
+
+fn stock(pods: &[StockPod]) -> Finding {
+    let is_deaf = |pod: &&StockPod| {
+        flag(&pod.flags, "leader-elect").is_some_and(|on| go::boolean(on) == Ok(false))
+            || flag(&pod.flags, "leader-elect-resource-name").is_some_and(|name| name != STOCK_LEASE)
+            || flag(&pod.flags, "leader-elect-resource-namespace").is_some_and(|name| name != MANAGER_NAMESPACE)
+    };
+    let deaf = some_of(pods.iter().filter(is_deaf).map(|pod| &pod.name));
+    if !deaf.is_empty() {
+        STOCK.fault(
+            format!("{deaf} does not heed Lease {STOCK_LEASE}, and would act together with the fleet"),
+            "give it --leader-elect=true, and the same --leader-elect-resource-* flags as the fleet",
+        )
+    } else if pods.is_empty() {
+        STOCK.note(
+            format!("no pod of {PROGRAM} is to be seen"),
+            "make sure that any that runs has leader election on; on a managed cluster it may not be yours to displace",
+        )
+    } else {
+        STOCK.ok(format!("{}, with leader election", counted(pods.len(), "pod")))
+    }
+}
+
+fn custody(key: &str, holder: Holder, installed: bool, stands_by: bool) -> Finding {
+    let lack = match holder {
+        Holder::Fleet => return LEASE.ok(format!("the fleet holds Lease {key}")),
+        Holder::Other(name) if installed => {
+            return LEASE
+                .note(format!("{name} holds Lease {key}, so the fleet stands by"), "`shoal takeover` takes it");
+        }
+        Holder::Other(name) => return LEASE.ok(format!("{name} holds Lease {key}, and renews it")),
+        Holder::Nobody => format!("nobody holds Lease {key}"),
+        Holder::Silent(name, waited) => format!("{name} holds Lease {key}, but did not renew it in {}", span(waited)),
+    };
+    let (verdict, cure) = match (installed, stands_by) {
+        (false, _) => (Verdict::Warning, format!("start {PROGRAM}: without it nothing starts the fleet's pods")),
+        (true, true) => (Verdict::Fault, format!("run `shoal takeover`, or start {PROGRAM}")),
+        (true, false) => (Verdict::Fault, format!("start a coordinator and a worker, or {PROGRAM}")),
+    };
+    LEASE.finds(verdict, format!("{lack}, so nothing is reconciled"), cure)
+}
+
+#[test]
+fn a_stock_that_would_act_beside_the_fleet_is_a_fault() {
+    let verdict = |flag: &str| {
+        let container = serde_json::json!({"command": ["/bin/kube-controller-manager"], "args": [flag]});
+        stock(&[StockPod::of(&serde_json::json!({"metadata": {"name": "stock"}, "spec": {"containers": [container]}}))
+            .unwrap()])
+        .result
+    };
+    assert_eq!(["--leader-elect=true", "--leader-elect", "--v=2"].map(verdict), [Verdict::Ok; 3]);
+    assert_eq!(["--leader-elect=false", "--leader-elect-resource-name=mine"].map(verdict), [Verdict::Fault; 2]);
+}

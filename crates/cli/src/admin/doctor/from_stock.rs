@@ -1,0 +1,259 @@
+//! `shoal doctor --from-stock`: stock's command line, as values for the chart.
+//!
+//! Each flag becomes a value, is passed on to the workers, or is left out with the reason. The worker's own parser is
+//! the judge, so what is passed on is known to start.
+
+use std::{collections::BTreeMap, path::Path};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Serialize;
+use serde_json::{Value, json};
+use shoal_api::MANAGER_NAMESPACE;
+use shoal_controllers::settings::go;
+use shoal_coordinator::STOCK_LEASE;
+
+use super::control_plane::StockPod;
+use crate::{
+    Arguments,
+    admin::{
+        Format, Remote, Unmet,
+        output::{Show, yaml},
+        printable,
+    },
+    flags::FleetFlags,
+    stock,
+};
+
+/// Stands for the pods in the cluster, in the place of a file.
+pub const CLUSTER: &str = "";
+
+/// The flags for which `signingKeys` has a file's name, in the groups that must be in its directory together.
+const KEY_FILES: [&[(&str, &str)]; 3] = [
+    &[("service-account-private-key-file", "serviceAccountPrivateKeyFile")],
+    &[("cluster-signing-cert-file", "clusterSigningCertFile"), ("cluster-signing-key-file", "clusterSigningKeyFile")],
+    &[("root-ca-file", "rootCAFile")],
+];
+
+#[derive(Default, Serialize)]
+#[serde(transparent)]
+struct Translation {
+    values: Value,
+    /// From a reason to the flags that are left out for it.
+    #[serde(skip)]
+    left_out: BTreeMap<String, Vec<String>>,
+    /// What stock does and the fleet would not.
+    #[serde(skip)]
+    obstacles: Vec<String>,
+}
+
+pub(super) async fn run(fleet: &FleetFlags, source: &str, format: Format) -> Result<()> {
+    let translation = Translation::of(&match source {
+        CLUSTER => from_cluster(fleet).await?,
+        "-" => from_text(&std::io::read_to_string(std::io::stdin())?)?,
+        path => from_text(&std::fs::read_to_string(path).map_err(|error| anyhow!("cannot read {path}: {error}"))?)?,
+    });
+    format.print(&translation)?;
+    let obstacles = translation.obstacles.join("\n");
+    ensure!(obstacles.is_empty(), Unmet(format!("the values leave out what cannot be carried over:\n{obstacles}")));
+    Ok(())
+}
+
+async fn from_cluster(fleet: &FleetFlags) -> Result<Vec<String>> {
+    let cluster = Remote::new(fleet).await?.cluster();
+    cluster.get("/version").await?;
+    let pods = StockPod::list(&cluster).await?;
+    let first = pods.first().context(
+        "no pod of kube-controller-manager is to be seen: name a file that has its manifest or its command line, as \
+         --from-stock=FILE",
+    )?;
+    for other in pods.iter().filter(|pod| pod.flags != first.flags) {
+        eprintln!(
+            "warning: these are the flags of {}, and {} has others",
+            printable(&first.name),
+            printable(&other.name)
+        );
+    }
+    Ok(first.flags.clone())
+}
+
+/// From a pod's manifest, or from a command line as a shell script or `ps` has it.
+fn from_text(text: &str) -> Result<Vec<String>> {
+    let manifest = serde_saphyr::from_str::<Value>(text).ok().filter(|it| it.get("kind").is_some());
+    let pod = manifest.unwrap_or_else(|| {
+        let words = text.split_whitespace().filter(|word| *word != "\\").map(|word| word.replace(['"', '\''], ""));
+        json!({"spec": {"containers": [{"command": words.collect::<Vec<_>>()}]}})
+    });
+    let flags =
+        StockPod::of(&pod).map(|pod| pod.flags).filter(|flags| flags.first().is_none_or(|it| it.starts_with('-')));
+    flags.context("that is neither a Pod nor a command line that runs kube-controller-manager")
+}
+
+/// Each flag's name and value, however they were spelled. Ends at a word that is no flag, such as a shell's `>`.
+fn pairs(words: &[String]) -> Vec<(String, String)> {
+    let (mut words, mut pairs) = (words.iter().peekable(), Vec::new());
+    let is_flag = |word: &str| word.starts_with("--") || word == "-v" || word.starts_with("-v=");
+    while let Some(word) = words.next_if(|word| is_flag(word)) {
+        let word = word.trim_start_matches('-');
+        let (name, value) = word
+            .split_once('=')
+            .unwrap_or_else(|| (word, words.next_if(|next| !is_flag(next)).map_or("true", String::as_str)));
+        pairs.push((name.replace('_', "-"), value.to_owned()));
+    }
+    pairs
+}
+
+impl Translation {
+    fn of(words: &[String]) -> Self {
+        let (mut this, mut files) = (Self { values: json!({}), ..Self::default() }, BTreeMap::new());
+        for (name, value) in pairs(words) {
+            let flag = format!("--{name}={value}");
+            let warnings = match Arguments::read(["shoal", "worker", &flag].map(Into::into)) {
+                Ok((_, warnings)) => warnings,
+                Err(refusal) => {
+                    let said = refusal.to_string();
+                    this.obstacles.push(said.lines().next().unwrap_or_default().trim_start_matches("error: ").into());
+                    continue;
+                }
+            };
+            match name.as_str() {
+                "kubeconfig" | "master" => this.leave_out(name, "the pods use their ServiceAccounts"),
+                "kube-api-qps" | "kube-api-burst" => this.leave_out(name, "shoal adapts its rate to the API server"),
+                _ if stock::is_for_the_secure_port(&name) => {
+                    this.leave_out(name, "the chart's pods serve probes and metrics on a port of their own");
+                }
+                "controllers" => value.split(',').for_each(|it| push(&mut this.values["controllers"], json!(it))),
+                "leader-elect" | "leader-elect-resource-name" | "leader-elect-resource-namespace" => {
+                    if go::boolean(&value) != Ok(true) && ![STOCK_LEASE, MANAGER_NAMESPACE].contains(&value.as_str()) {
+                        this.obstacles.push(format!("with {flag}, stock would act together with the fleet: remove it"));
+                    }
+                }
+                "leader-elect-lease-duration" => this.set_timer("leaseDuration", &value),
+                "leader-elect-renew-deadline" => this.set_timer("renewDeadline", &value),
+                "leader-elect-retry-period" => this.set_timer("retryPeriod", &value),
+                _ if stock::foreign_flags().any(|arg| arg.get_id() == name.as_str()) => {
+                    let reason = warnings.first().and_then(|warning| warning.split_once(": "));
+                    this.leave_out(name, reason.map_or("shoal does that anyway", |(_, reason)| reason));
+                }
+                _ if name.ends_with("-file") => drop(files.insert(name, value)),
+                _ => push(&mut this.values["worker"]["extraArgs"], json!(flag)),
+            }
+        }
+        files.retain(|_, path| !path.is_empty());
+        this.mount(files);
+        this
+    }
+
+    fn leave_out(&mut self, name: String, reason: &str) {
+        self.left_out.entry(reason.into()).or_default().push(format!("--{name}"));
+    }
+
+    /// The chart takes only seconds and milliseconds.
+    fn set_timer(&mut self, key: &str, value: &str) {
+        let millis = go::period(value).unwrap_or_default().as_millis();
+        let text = if millis.is_multiple_of(1000) { format!("{}s", millis / 1000) } else { format!("{millis}ms") };
+        self.values["leaderElection"][key] = json!(text);
+    }
+
+    /// Gives the workers these files of their hosts: through `signingKeys` as far as that goes, and else one by one.
+    fn mount(&mut self, mut files: BTreeMap<String, String>) {
+        let key = files.iter().rev().find(|(flag, _)| flag.ends_with("-key-file"));
+        if let Some(directory) = key.and_then(|(_, path)| Path::new(path).parent()).map(Path::to_owned) {
+            let mut keys = json!({"source": "host", "hostPath": directory});
+            for group in KEY_FILES {
+                let is_there =
+                    |flag: &str| files.get(flag).is_some_and(|it| Path::new(it).parent() == Some(&directory));
+                let fits = group.iter().all(|(flag, _)| is_there(flag));
+                for (flag, value) in group {
+                    let path = if fits { files.remove(*flag) } else { None }.unwrap_or_default();
+                    keys[*value] = json!(path.rsplit('/').next());
+                }
+            }
+            self.values["signingKeys"] = keys;
+        }
+        let mut mounted = Vec::new();
+        for (flag, path) in &files {
+            let worker = &mut self.values["worker"];
+            push(&mut worker["extraArgs"], json!(format!("--{flag}={path}")));
+            if !mounted.contains(&path) {
+                let name = format!("stock-file-{}", mounted.len());
+                push(&mut worker["extraVolumes"], json!({"name": name, "hostPath": {"path": path, "type": "File"}}));
+                push(&mut worker["extraVolumeMounts"], json!({"name": name, "mountPath": path, "readOnly": true}));
+                mounted.push(path);
+            }
+        }
+    }
+}
+
+fn push(list: &mut Value, item: Value) {
+    match list {
+        Value::Array(items) => items.push(item),
+        _ => *list = json!([item]),
+    }
+}
+
+impl Show for Translation {
+    fn show(&self, _wide: bool) -> String {
+        let heading = "Values for shoal's chart, from the flags of kube-controller-manager.".to_owned();
+        let left_out =
+            self.left_out.iter().map(|(reason, flags)| format!("Left out, as {reason}: {}", flags.join(" ")));
+        let obstacles = self.obstacles.iter().map(|obstacle| format!("NOT CARRIED OVER: {obstacle}"));
+        let comments = [heading].into_iter().chain(left_out).chain(obstacles);
+        // JSON is YAML too.
+        let values = yaml(&self.values).unwrap_or_else(|_| self.values.to_string());
+        comments.map(|comment| format!("# {}\n", printable(&comment))).chain([values]).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn translate(flags: &str) -> Translation {
+        Translation::of(
+            &from_text(&format!("ExecStart=/usr/bin/env /bin/kube-controller-manager \\\n {flags}")).unwrap(),
+        )
+    }
+
+    #[test]
+    fn each_flag_is_a_value_an_argument_or_left_out() {
+        let translation = translate(
+            "--controllers '*,-ttl' --controllers=tokencleaner --allocate_node_cidrs -v 2 --profiling --leader-elect \
+             --leader-elect-lease-duration=1m --leader-elect-retry-period=1.5s --bind-address=::1 --kube-api-qps=50",
+        );
+        let expected = json!({
+            "controllers": ["*", "-ttl", "tokencleaner"],
+            "leaderElection": {"leaseDuration": "60s", "retryPeriod": "1500ms"},
+            "worker": {"extraArgs": ["--allocate-node-cidrs=true", "--v=2"]},
+        });
+        assert_eq!(serde_saphyr::from_str::<Value>(&translation.show(false)).unwrap(), expected);
+        let mut left_out: Vec<_> = translation.left_out.into_values().flatten().collect();
+        left_out.sort();
+        assert_eq!(left_out, ["--bind-address", "--kube-api-qps", "--profiling"]);
+        assert!(translation.obstacles.is_empty());
+    }
+
+    #[test]
+    fn keys_outside_the_one_directory_are_mounted_one_by_one() {
+        let Translation { values, .. } = translate(
+            "--service-account-private-key-file=/pki/sa.key --root-ca-file=/ca/ca.crt \
+             --cluster-signing-cert-file=/ca/ca.crt --cluster-signing-key-file=/pki/ca.key",
+        );
+        let keys = json!({
+            "source": "host", "hostPath": "/pki", "serviceAccountPrivateKeyFile": "sa.key",
+            "rootCAFile": "", "clusterSigningCertFile": "", "clusterSigningKeyFile": "",
+        });
+        assert_eq!(values["signingKeys"], keys);
+        let count = |list: &str| values["worker"][list].as_array().unwrap().len();
+        assert_eq!(["extraArgs", "extraVolumes", "extraVolumeMounts"].map(count), [3, 2, 2]);
+    }
+
+    #[test]
+    fn what_cannot_be_carried_over_is_named() {
+        let Translation { values, obstacles, .. } = translate("--cloud-provider=aws --leader-elect=false --novelty=1");
+        assert_eq!(values, json!({}));
+        for (obstacle, flag) in obstacles.iter().zip(["--cloud-provider", "--leader-elect", "--novelty"]) {
+            assert!(obstacle.contains(flag), "{obstacle}");
+        }
+        assert!(obstacles.len() == 3 && from_text("kind: Service").is_err() && from_text("").is_err());
+    }
+}

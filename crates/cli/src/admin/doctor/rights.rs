@@ -1,0 +1,123 @@
+//! Whether RBAC allows the user to install or run the admin commands, and the fleet to do its work.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::{Value, json};
+use shoal_api::{Audience, ClusterError};
+use shoal_controllers::{Settings, settings::go};
+use shoal_runtime::{Engine, EngineOptions, Health, Permission};
+
+use super::{Check, Finding, FleetPod, Sighting, pods::flag, some_of};
+use crate::admin::{Remote, cluster::Cluster, lease};
+
+const RIGHTS: Check = Check("rights");
+
+const CONCURRENCY: usize = 8;
+
+pub(super) async fn of_the_user(remote: &Remote, installed: bool) -> Vec<Finding> {
+    let (namespace, fleet) = (remote.directory.namespace(), remote.directory.fleet());
+    let own = |verb, group, resource| Permission::new(verb, group, resource).in_namespace(namespace);
+    let (task, needed) = if installed {
+        let needed = vec![
+            own("get", "coordination.k8s.io", "leases").named(fleet.object_name("coordinator")),
+            own("get", "", "secrets").named(Audience::Admin.secret_name(fleet)),
+            own("get", "", "configmaps").named(remote.directory.plan_name()),
+            own("patch", "", "configmaps").named(remote.directory.plan_name()),
+        ];
+        ("change the fleet", needed)
+    } else {
+        // Nobody may grant what they lack, and the workers read everything.
+        let needed = vec![
+            Permission::new("list", "*", "*"),
+            Permission::new("create", "rbac.authorization.k8s.io", "clusterroles"),
+            Permission::new("create", "rbac.authorization.k8s.io", "clusterrolebindings"),
+            own("impersonate", "", "serviceaccounts"),
+            own("create", "", "serviceaccounts"),
+            own("create", "apps", "deployments"),
+        ];
+        ("install a fleet", needed)
+    };
+    vec![match denied(&remote.cluster(), None, &needed).await {
+        Ok(denied) if denied.is_empty() => RIGHTS.ok(format!("you may {task}")),
+        Ok(denied) => RIGHTS.warning(
+            format!("you cannot {task}, as you may not {}", some_of(denied)),
+            "use a kubeconfig with more rights, or grant these with RBAC",
+        ),
+        Err(error) => RIGHTS.not_made(&error),
+    }]
+}
+
+/// Checks `user` for all that a fleet does, or else each pod's account for what that pod does.
+pub(super) async fn of_the_fleet(
+    remote: &Remote,
+    seen: &Sighting,
+    pods: &[FleetPod],
+    user: Option<&str>,
+) -> Vec<Finding> {
+    let namespace = remote.directory.namespace();
+    let commands: BTreeSet<(String, Vec<String>)> = match user {
+        Some(user) => [(user.to_owned(), vec!["standalone".to_owned()])].into(),
+        None => (pods.iter().filter(|pod| flag(&pod.command, "kubeconfig").is_none()))
+            .map(|pod| (format!("system:serviceaccount:{namespace}:{}", pod.account), pod.command.clone()))
+            .collect(),
+    };
+    let mut needs = BTreeMap::<String, BTreeSet<Permission>>::new();
+    for (user, command) in commands {
+        needs.entry(user).or_default().extend(needed_by(remote, seen, &command));
+    }
+    let mut findings = Vec::new();
+    for (user, needed) in needs {
+        findings.push(match denied(&remote.cluster(), Some(&user), &needed).await {
+            Ok(denied) if denied.is_empty() => RIGHTS.ok(format!("{user} has the {} that it needs", needed.len())),
+            Ok(denied) => RIGHTS.fault(
+                format!("{user} may not {}", some_of(denied)),
+                "restore the chart's roles with `helm upgrade`, or for stock's user apply deploy/rbac.yaml",
+            ),
+            Err(error) => RIGHTS.not_made(&error),
+        });
+    }
+    findings
+}
+
+/// What the process would insist on as it starts, but for the controllers that need a key: those files are not here.
+fn needed_by(remote: &Remote, seen: &Sighting, command: &[String]) -> Vec<Permission> {
+    let (directory, subcommand) = (&remote.directory, command.first().map_or("", String::as_str));
+    let mut needed = if subcommand == "worker" { Vec::new() } else { shoal_coordinator::permissions(directory) };
+    if subcommand != "coordinator" {
+        let choices: Vec<_> = flag(command, "controllers").unwrap_or("*").split(',').map(String::from).collect();
+        let controllers = shoal_controllers::select(&choices, &Settings::default()).unwrap_or_default();
+        let label_objects = flag(command, "label-objects").is_none_or(|on| go::boolean(on) != Ok(false));
+        let options = EngineOptions { fleet: directory.fleet().clone(), label_objects, ..EngineOptions::default() };
+        needed.extend(Engine::start(remote.client.clone(), options, controllers, Health::default()).permissions());
+        let leases =
+            flag(command, "leader-elect-resource-name").map_or(lease::manager_leases(seen.plan()), |it| [it].into());
+        needed.extend(leases.into_iter().flat_map(|key| shoal_worker::permissions(directory, key)));
+    }
+    needed
+}
+
+/// Those of `needed` that `user` lacks, or with no name the caller.
+async fn denied<'a>(
+    cluster: &Cluster,
+    user: Option<&str>,
+    needed: impl IntoIterator<Item = &'a Permission>,
+) -> Result<Vec<&'a Permission>, ClusterError> {
+    let reviews = stream::iter(needed).map(|permission| async move {
+        let (resource, mut spec) =
+            user.map_or(("selfsubjectaccessreviews", json!({})), |user| ("subjectaccessreviews", subject(user)));
+        spec["resourceAttributes"] = json!(permission);
+        let review = cluster.post(&format!("/apis/authorization.k8s.io/v1/{resource}"), &json!({"spec": spec})).await?;
+        Ok::<_, ClusterError>((review.unwrap_or_default()["status"]["allowed"] != true).then_some(permission))
+    });
+    Ok(reviews.buffered(CONCURRENCY).try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
+}
+
+/// A user, with the groups that the name implies.
+fn subject(user: &str) -> Value {
+    let mut groups = vec!["system:authenticated".to_owned()];
+    if let Some((namespace, _)) = user.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split_once(':')) {
+        groups.extend(["system:serviceaccounts".to_owned(), format!("system:serviceaccounts:{namespace}")]);
+    }
+    json!({"user": user, "groups": groups})
+}
