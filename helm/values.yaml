@@ -16,6 +16,10 @@ fleet: shoal
 # carries on until `shoal handback`.
 takeover: false
 
+# Only read, beside stock. `shoal shadow` reports what the fleet would write. It needs a namespace other than
+# kube-system, and leaves out flowControl and priorityClassName.
+shadow: false
+
 # As stock's --controllers. kubeadm adds bootstrapsigner and tokencleaner.
 controllers: ["*"]
 

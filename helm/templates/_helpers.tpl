@@ -87,8 +87,8 @@ securityContext:
 {{- end -}}
 serviceAccountName: {{ include "shoal.name" . }}
 enableServiceLinks: false
-{{- with $.Values.priorityClassName }}
-priorityClassName: {{ quote . }}
+{{- if and $.Values.priorityClassName (not $.Values.shadow) }}
+priorityClassName: {{ quote $.Values.priorityClassName }}
 {{- end }}
 {{- with $.Values.imagePullSecrets }}
 imagePullSecrets:

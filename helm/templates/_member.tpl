@@ -46,6 +46,9 @@ template:
 - --leader-elect-lease-duration={{ .Values.leaderElection.leaseDuration }}
 - --leader-elect-renew-deadline={{ .Values.leaderElection.renewDeadline }}
 - --leader-elect-retry-period={{ .Values.leaderElection.retryPeriod }}
+{{- if .Values.shadow }}
+- --shadow
+{{- end }}
 {{- end }}
 
 {{- define "shoal.member.container" -}}

@@ -14,7 +14,7 @@ A component's ServiceAccount and roles. It takes a dict of `it`, the usual list;
   {{- $roles = append $roles (list "Role" $own (concat ($rules.own | default list) $rules.system | uniq)) -}}
 {{- else -}}
   {{- with $rules.own }}{{ $roles = append $roles (list "Role" $own .) }}{{ end -}}
-  {{- $roles = append $roles (list "Role" (dict "name" $global "namespace" "kube-system") $rules.system) -}}
+  {{- with $rules.system }}{{ $roles = append $roles (list "Role" (dict "name" $global "namespace" "kube-system") .) }}{{ end -}}
 {{- end -}}
 apiVersion: v1
 kind: ServiceAccount

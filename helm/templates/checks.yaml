@@ -1,5 +1,12 @@
 {{- /* What values.schema.json cannot say, or could only say obscurely. */ -}}
 
+{{- if and .Values.shadow .Values.takeover -}}
+  {{- fail "a shadow cannot take over: turn off shadow or takeover" -}}
+{{- end -}}
+{{- if and .Values.shadow (eq .Release.Namespace "kube-system") -}}
+  {{- fail "a shadow may write in its own namespace, so give it one: add --namespace shoal-shadow --create-namespace" -}}
+{{- end -}}
+
 {{- $keys := .Values.signingKeys -}}
 {{- if and (eq $keys.source "secret") (not $keys.secretName) -}}
   {{- fail "signingKeys.secretName must name a Secret when signingKeys.source is secret" -}}
@@ -45,6 +52,7 @@
   "metrics-listen" "the chart sets it"
   "fence" "set coordinator.fence"
   "standby" "set takeover"
+  "shadow" "set shadow"
   "leader-elect" "the fleet always holds the Lease that leaderElection.resourceName names"
   "leader-elect-resource-name" "set leaderElection.resourceName"
   "leader-elect-resource-namespace" "the Lease is always in kube-system"

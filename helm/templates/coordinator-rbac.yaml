@@ -4,6 +4,7 @@ cluster:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [get]
+  {{- if not .Values.shadow }}
   # The fence. With the timer, one that is left from before is still read.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
@@ -17,6 +18,7 @@ cluster:
   {{- else }}
     verbs: [get]
   {{- end }}
+  {{- end }}
 own:
   # The plan and the certificates.
   - apiGroups: [""]
@@ -25,10 +27,12 @@ own:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, create, patch]
+{{- if not .Values.shadow }}
 system:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, create, patch]
+{{- end }}
 {{- end -}}
 
 {{ include "shoal.rbac" (dict "it" (list . "coordinator") "rules" (include "shoal.coordinator.rules" .)) }}

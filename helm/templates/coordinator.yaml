@@ -13,7 +13,9 @@ spec:
             {{- include "shoal.member.args" . | nindent 12 }}
             - --listen={{ include "shoal.listenHost" . }}:7443
             - --advertise-address=$(POD_IP)
+            {{- if not .Values.shadow }}
             - --standby
+            {{- end }}
             {{- with .Values.coordinator }}
             - --fence={{ .fence }}
             - --shard-by={{ .shardBy }}

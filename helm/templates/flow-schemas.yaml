@@ -7,7 +7,7 @@ requests that the fleet makes in its own name.
   serviceAccount: {name: {{ include "shoal.name" . }}, namespace: {{ (first .).Release.Namespace | quote }}}
 {{- end -}}
 
-{{- if .Values.flowControl.enabled }}
+{{- if and .Values.flowControl.enabled (not .Values.shadow) }}
 {{- $coordinator := include "shoal.flowSubject" (list . "coordinator") }}
 {{- $worker := include "shoal.flowSubject" (list . "worker") }}
 # A worker that cannot confirm the plan and the Lease stops, so these must not queue behind the controllers' work.

@@ -29,17 +29,20 @@ own:
     verbs: [delete]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    resourceNames: [{{ $fleet }}-coordinator]
+    resourceNames: [{{ $fleet }}-coordinator, {{ $fleet }}-manager]
     verbs: [get, delete]
+{{- if not .Values.shadow }}
 system:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: {{ list "kube-controller-manager" .Values.leaderElection.resourceName | uniq | toJson }}
     verbs: [get, patch]
+{{- end }}
 {{- end -}}
 
 {{- $it := list . "hook" -}}
-{{- $hooks := dict "handback" "pre-delete" "purge" "post-delete" -}}
+{{- $hooks := dict "purge" "post-delete" -}}
+{{- if not .Values.shadow }}{{ $_ := set $hooks "handback" "pre-delete" }}{{ end -}}
 {{- if .Values.takeover }}{{ $_ := set $hooks "takeover" "post-install,post-upgrade" }}{{ end -}}
 {{- $annotations := dict
   "helm.sh/hook" (values $hooks | sortAlpha | join ",")

@@ -4,6 +4,14 @@ cluster:
   - apiGroups: ["*"]
     resources: ["*"]
     verbs: [get, list, watch]
+{{- if .Values.shadow }}
+own:
+  # A worker renews the fleet's own Lease when no coordinator does.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ .Values.fleet }}-manager]
+    verbs: [patch]
+{{- else }}
   # The slot label, and the Event about a wrong one.
   - apiGroups: [""]
     resources: [endpoints, pods, replicationcontrollers]
@@ -84,6 +92,7 @@ system:
       - ttl-controller
       - validatingadmissionpolicy-status-controller
       - volumeattributesclass-protection-controller
+{{- end }}
 {{- end -}}
 
 {{ include "shoal.rbac" (dict "it" (list . "worker") "rules" (include "shoal.worker.rules" .)) }}

@@ -65,12 +65,29 @@ pub struct Directory {
     namespace: String,
     fleet: FleetName,
     timeout: Duration,
+    is_shadow: bool,
 }
 
 impl Directory {
     /// The objects of `fleet` in `namespace`. A call that takes longer than `timeout` fails.
     pub fn new(client: kube::Client, namespace: String, fleet: FleetName, timeout: Duration) -> Self {
-        Self { client, namespace, fleet, timeout }
+        Self { client, namespace, fleet, timeout, is_shadow: false }
+    }
+
+    /// The same, for a fleet that writes nothing but these objects.
+    #[must_use]
+    pub fn into_shadow(self) -> Self {
+        Self { is_shadow: true, ..self }
+    }
+
+    /// Whether the fleet writes nothing but these objects.
+    pub fn is_shadow(&self) -> bool {
+        self.is_shadow
+    }
+
+    /// The protocol that its workers and coordinators speak.
+    pub fn protocol(&self) -> u32 {
+        if self.is_shadow { crate::SHADOW_PROTOCOL } else { crate::PROTOCOL }
     }
 
     /// The fleet's name.

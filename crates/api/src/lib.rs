@@ -20,4 +20,4 @@ pub use dial::{Audience, Credentials, DialError, LeaderAddress, SERVER_NAME};
 pub use directory::{ClusterError, Directory, ORDERS_KEY, PLAN_KEY, StoredPlan, root_cause};
 pub use fence::{FenceHandle, StoredFence};
 pub use lease::{LeaseHandle, MANAGER_NAMESPACE, StoredLease, manager_lease_key, split_manager_lease_key};
-pub use wire::{MAX_WEIGHT, Malformed, PROTOCOL, is_namespace};
+pub use wire::{MAX_WEIGHT, Malformed, PROTOCOL, SHADOW_PROTOCOL, is_namespace};

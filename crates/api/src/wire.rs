@@ -12,6 +12,10 @@ use crate::v1;
 /// The version of the Fleet protocol. Adding a field or a message does not change it.
 pub const PROTOCOL: u32 = 1;
 
+/// A shadow in a real fleet would hold shards and do nothing for them. So it claims a protocol of its own, which also
+/// a coordinator that knows nothing of shadows refuses.
+pub const SHADOW_PROTOCOL: u32 = 1000 + PROTOCOL;
+
 /// As long as the name of a Pod or a host can be.
 const MAX_NAME: usize = 253;
 

@@ -67,6 +67,9 @@ pub struct ProcessFlags {
     /// Serve /metrics, /healthz and /readyz here, over plain HTTP
     #[arg(long, value_name = "ADDR", value_parser = listen_address)]
     pub metrics_listen: Option<SocketAddr>,
+    /// Run beside kube-controller-manager and only read; `shoal shadow` reports what the fleet would write
+    #[arg(long)]
+    pub shadow: bool,
     /// How long a Lease must go unrenewed before another may take it
     #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = go::period)]
     leader_elect_lease_duration: Duration,
@@ -115,7 +118,7 @@ pub struct CoordinatorFlags {
     #[arg(long, value_name = "DURATION", default_value = "1250ms", value_parser = fence_margin)]
     fence_margin: Duration,
     /// Do not take the manager Lease, even if it is free, until `shoal takeover`
-    #[arg(long)]
+    #[arg(long, conflicts_with = "shadow")]
     pub standby: bool,
     /// What a slot holds
     #[arg(long, value_enum, value_name = "UNIT", default_value_t = ShardBy::Namespace)]
@@ -208,7 +211,7 @@ pub fn shared_by_workers(matches: &ArgMatches) -> BTreeMap<String, String> {
 impl WorkerFlags {
     /// The key of the manager Lease. The timer needs one even with no election, and it is then the fleet's own.
     pub fn manager_lease(&self, directory: &Directory) -> String {
-        match self.leader_elect {
+        match self.leader_elect && !directory.is_shadow() {
             true => manager_lease_key(&self.leader_elect_resource_namespace, &self.leader_elect_resource_name),
             false => directory.private_lease(),
         }

@@ -117,10 +117,13 @@ async fn purge(client: &kube::Client, directory: &Directory) -> Result<()> {
     let secrets =
         Audience::ALL.map(|audience| audience.secret_name(fleet)).into_iter().chain([fleet.object_name("ca")]);
     let secrets = secrets.map(|name| format!("/api/v1/namespaces/{namespace}/secrets/{name}"));
-    // The Lease goes last. While it exists, a new fleet takes a missing plan for a lost one, and waits out the timer.
+    // The coordinators' Lease goes last. While it exists, a new fleet takes a missing plan for a lost one, and waits out the timer.
+    let lease =
+        |name| format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{}", fleet.object_name(name));
     let rest = [
         format!("/api/v1/namespaces/{namespace}/configmaps/{}", directory.plan_name()),
-        format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{}", fleet.object_name("coordinator")),
+        lease("manager"),
+        lease("coordinator"),
     ];
     for path in fence.into_iter().chain(secrets).chain(rest) {
         match client.request_text(http::Request::delete(&path).body(Vec::new())?).await {

@@ -94,6 +94,8 @@ enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Say what a fleet with --shadow would write, and what it costs
+    Shadow(Format),
     /// Look for faults in the cluster and the fleet, installed or not, and give their cures
     Doctor(DoctorFlags),
     /// Move a worker's shards to the others, and give it no more
@@ -192,7 +194,9 @@ impl Arguments {
         }
         let warnings = match (&arguments.command, matches.subcommand()) {
             (Command::Worker { .. }, Some((_, flags))) => stock::review(flags, serve::default_secure_port(false)),
-            (Command::Standalone { .. }, Some((_, flags))) => stock::review(flags, serve::default_secure_port(true)),
+            (Command::Standalone { process, .. }, Some((_, flags))) => {
+                stock::review(flags, serve::default_secure_port(!process.shadow))
+            }
             _ => Ok(Vec::new()),
         };
         Ok((arguments, warnings.map_err(|refusal| clap::Error::raw(ErrorKind::InvalidValue, refusal + "\n"))?))
@@ -252,6 +256,7 @@ async fn run(Arguments { command, fleet }: Arguments, warnings: &[String]) -> an
         Command::Top(flags) => admin::top(&fleet, flags).await,
         Command::Locate { subject, format } => admin::locate(&fleet, &subject, format).await,
         Command::Explain { subject, format } => admin::explain(&fleet, &subject, format).await,
+        Command::Shadow(format) => admin::shadow(&fleet, format).await,
         Command::Unlabel(flags) => admin::unlabel(&fleet, flags).await,
         Command::Drain { worker, waiting } => admin::drain(&fleet, worker, waiting).await,
         Command::Undrain { worker, waiting } => admin::undrain(&fleet, worker, waiting).await,

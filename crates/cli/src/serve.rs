@@ -32,9 +32,9 @@ struct Process {
     health: Health,
 }
 
-/// `shoal standalone` takes stock's place, and so its port. A worker opens none unless it is asked to.
-pub fn default_secure_port(is_standalone: bool) -> u16 {
-    if is_standalone { secure::STOCK_PORT } else { 0 }
+/// `shoal standalone` takes stock's place, and so its port. A worker or a shadow opens none unless it is asked to.
+pub fn default_secure_port(replaces_stock: bool) -> u16 {
+    if replaces_stock { secure::STOCK_PORT } else { 0 }
 }
 
 pub async fn run(
@@ -47,16 +47,16 @@ pub async fn run(
     let (timers, client) = (flags.timers()?, fleet.client().await?);
     // A call that hangs must leave time for another before the timer runs out.
     let directory = fleet.directory(&client, timers.permit() / 2);
+    let directory = if flags.shadow { directory.into_shadow() } else { directory };
     let process = Process { name: flags.name(), timers, client, directory, health: Health::default() };
 
     observe::identify(&process.directory, &process.name, coordinator.is_some(), worker.is_some());
     let traces = worker.as_ref().map(|flags| flags.observe.start(&process.directory, &process.name)).transpose()?;
     let secure = worker.as_ref().map(|flags| flags.secure.clone());
     let worker = worker.map(|flags| process.worker(flags)).transpose()?;
+    let default_port = default_secure_port(coordinator.is_some() && !flags.shadow);
     let secure = match secure {
-        Some(flags) => {
-            SecurePort::bind(&flags, default_secure_port(coordinator.is_some()), process.health.clone()).await?
-        }
+        Some(flags) => SecurePort::bind(&flags, default_port, process.health.clone()).await?,
         None => None,
     };
     let _secure = secure.map(|port| AbortOnDropHandle::new(tokio::spawn(port.serve())));
@@ -135,7 +135,8 @@ impl Process {
                 .map(|qps| RateLimit { qps, burst: flags.kube_api_burst }),
             watch_silence: flags.watch_silence.unwrap_or(EngineOptions::default().watch_silence),
         };
-        let engine = Engine::start(self.client.clone(), options, controllers, self.health.clone());
+        let start = if self.directory.is_shadow() { Engine::shadow } else { Engine::start };
+        let engine = start(self.client.clone(), options, controllers, self.health.clone());
         observe::show_controllers(&engine, &self.health);
         Ok(Worker {
             name: self.name.clone(),

@@ -37,6 +37,10 @@ enum Trouble {
 }
 
 pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
+    if coordinator.directory.is_shadow() {
+        term.state().fence_lack = Some("a shadow needs no policy".into());
+        return std::future::pending().await;
+    }
     let policy = coordinator.directory.fence();
     let Fencing::Admission { margin } = coordinator.fencing else {
         publish(term, Some("the coordinator has --fence=timer".into()));

@@ -72,8 +72,10 @@ pub struct Coordinator {
 pub fn permissions(directory: &Directory) -> Vec<Permission> {
     let own = directory.namespace();
     let leases = "coordination.k8s.io";
-    [(leases, "leases", own), ("", "configmaps", own), ("", "secrets", own), (leases, "leases", MANAGER_NAMESPACE)]
+    let manager_leases = (!directory.is_shadow()).then_some((leases, "leases", MANAGER_NAMESPACE));
+    [(leases, "leases", own), ("", "configmaps", own), ("", "secrets", own)]
         .into_iter()
+        .chain(manager_leases)
         .flat_map(|(group, resource, namespace)| {
             ["get", "create", "patch"].map(|verb| Permission::new(verb, group, resource).in_namespace(namespace))
         })
@@ -118,7 +120,8 @@ impl Coordinator {
         let (mut store, mut pki) = (PlanStore::new(self), Pki::new(self));
         // The plan goes first: if it is a newer release's, so are the certificates.
         let plan = store.take_up(first_ever).await?;
-        let (trust, fence) = (pki.establish().await?, self.directory.fence().read().await);
+        let trust = pki.establish().await?;
+        let fence = if self.directory.is_shadow() { None } else { self.directory.fence().read().await.ok() };
         let term = Arc::new(Term::new(self, plan, store.orders().clone(), trust));
         // Also with the timer: an earlier leader's policy may bar the epochs that this one would give out.
         fence.iter().for_each(|stored| term.state().leader.fence_stored(&stored.fence));

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use shoal_api::{
-    Audience, PROTOCOL,
+    Audience, PROTOCOL, SHADOW_PROTOCOL,
     v1::{self, coordinator_message, fleet_server::Fleet, worker_message},
 };
 use shoal_sharding::handoff::{Condition, Leader, Profile, Report};
@@ -32,7 +32,7 @@ pub(crate) struct Session {
     told: Option<u64>,
     /// How many questions were sent, and who waits for the answers.
     asked: u64,
-    askers: BTreeMap<u64, oneshot::Sender<Vec<v1::Queue>>>,
+    askers: BTreeMap<u64, oneshot::Sender<v1::Answer>>,
 }
 
 impl Session {
@@ -47,7 +47,7 @@ impl Session {
     }
 
     /// Asks the worker about its queues, unless it is behind with its reading: a full outbox would end its stream.
-    pub fn ask(&mut self, inquiry: v1::Inquiry) -> oneshot::Receiver<Vec<v1::Queue>> {
+    pub fn ask(&mut self, inquiry: v1::Inquiry) -> oneshot::Receiver<v1::Answer> {
         let (asker, answer) = oneshot::channel();
         self.askers.retain(|_, asker| !asker.is_closed());
         if self.outbox.capacity() > OUTBOX / 2 {
@@ -86,12 +86,7 @@ impl Fleet for Gate {
         let Some(worker_message::Body::Hello(hello)) = first.and_then(|message| message.body) else {
             return Err(Status::invalid_argument("a stream must open with a Hello"));
         };
-        if hello.protocol != PROTOCOL {
-            return Err(Status::failed_precondition(format!(
-                "the worker speaks protocol {}, and the coordinator {PROTOCOL}: run adjacent releases of shoal",
-                hello.protocol
-            )));
-        }
+        check_protocol(hello.protocol, term.directory.protocol()).map_err(Status::failed_precondition)?;
         let profile = hello.profile()?;
         let (outbox, messages) = mpsc::channel(OUTBOX);
         let closed = term.ended.child_token();
@@ -106,6 +101,19 @@ impl Fleet for Gate {
             stream.finish(end.and_then(Result::err));
         });
         Ok(Response::new(ReceiverStream::new(messages)))
+    }
+}
+
+fn check_protocol(theirs: u32, ours: u32) -> Result<(), String> {
+    match (theirs, ours) {
+        _ if theirs == ours => Ok(()),
+        (SHADOW_PROTOCOL, PROTOCOL) | (PROTOCOL, SHADOW_PROTOCOL) => {
+            Err("only one of the worker and the coordinator has --shadow: give a shadow a --namespace of its own"
+                .into())
+        }
+        _ => Err(format!(
+            "the worker speaks protocol {theirs}, and the coordinator {ours}: run adjacent releases of shoal"
+        )),
     }
 }
 
@@ -149,10 +157,11 @@ impl Stream {
         Ok(())
     }
 
-    fn pass_on(&self, v1::Answer { id, queues }: v1::Answer) {
+    fn pass_on(&self, answer: v1::Answer) {
         let mut state = self.term.state();
-        if let Some(asker) = state.sessions.get_mut(&self.profile.instance).and_then(|it| it.askers.remove(&id)) {
-            asker.send(queues).ok();
+        if let Some(asker) = state.sessions.get_mut(&self.profile.instance).and_then(|it| it.askers.remove(&answer.id))
+        {
+            asker.send(answer).ok();
         }
     }
 

@@ -25,7 +25,7 @@ pub use cache::{Cache, Change, Term};
 pub use client::{ApiError, Client, ClientOptions, ConnectError, Permission, PreflightError, Query, Status};
 pub use controller::{
     Context, Controller, Key, KeyReport, KeyState, Keys, Memory, PastReconcile, QueueReport, Registration, Scope,
-    Setup, Tenure,
+    Setup, Tenure, WithheldWrite,
 };
 pub use discovery::{ApiResource, Catalog, Discovery};
 pub use engine::{

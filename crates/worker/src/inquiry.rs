@@ -3,17 +3,40 @@
 use std::time::Duration;
 
 use shoal_api::v1;
-use shoal_runtime::{Engine, KeyReport, KeyState, ObjectKey, PastReconcile, QueueReport};
+use shoal_runtime::{
+    Engine, KeyReport, KeyState, ObjectKey, PastReconcile, QueueReport, WithheldWrite, metrics::Usage,
+};
+
+/// For each queue. It keeps an answer well within the size of a message.
+const MOST_WITHHELD: usize = 10;
 
 pub(crate) fn answer(engine: &Engine, question: v1::Question) -> v1::Answer {
     let v1::Inquiry { namespace, names } = question.inquiry.unwrap_or_default();
     let objects: Vec<_> = names.iter().map(|name| ObjectKey::new(namespace.as_str(), name.as_str())).collect();
-    v1::Answer { id: question.id, queues: engine.inspect(&objects).into_iter().map(queue).collect() }
+    let queues = engine.inspect(&objects).into_iter().map(queue).collect();
+    v1::Answer { id: question.id, queues, usage: Some(usage(Usage::now())) }
 }
 
-fn queue(QueueReport { controller, name, waiting, running, failing, reconciles, keys, .. }: QueueReport) -> v1::Queue {
-    let keys = keys.into_iter().map(key).collect();
-    v1::Queue { controller: controller.into(), name: name.into(), waiting, running, failing, reconciles, keys }
+fn queue(report: QueueReport) -> v1::Queue {
+    v1::Queue {
+        controller: report.controller.into(),
+        name: report.name.into(),
+        waiting: report.waiting,
+        running: report.running,
+        failing: report.failing,
+        reconciles: report.reconciles,
+        keys: report.keys.into_iter().map(key).collect(),
+        withholding: report.withheld.len() as u64,
+        withheld: report.withheld.into_iter().take(MOST_WITHHELD).map(withheld).collect(),
+    }
+}
+
+fn withheld(WithheldWrite { key, request, since, .. }: WithheldWrite) -> v1::Withheld {
+    v1::Withheld { key, request, age_ms: millis(since.elapsed()) }
+}
+
+fn usage(Usage { age, cpu, resident_bytes, watch_bytes, .. }: Usage) -> v1::Usage {
+    v1::Usage { age_ms: millis(age), cpu_ms: millis(cpu), resident_bytes, watch_bytes }
 }
 
 fn key(report: KeyReport) -> v1::Key {

@@ -96,6 +96,7 @@ impl Worker {
         let follower = Follower::new(&profile, self.directory.identity(), Slot::home(self.directory.namespace()));
         let seat = Arc::new(Seat::new(follower, self.engine.clone()));
         let mut hello = v1::Hello::new(&profile, self.controllers.clone());
+        hello.protocol = self.directory.protocol();
         hello.flags.extend(self.flags.clone());
         hello.lacks.extend(self.engine.lacks().iter().map(|(role, reason)| (role.name().into(), reason.clone())));
 

@@ -31,6 +31,7 @@ const TESTED_VERSIONS: &[&str] = &["1.34"];
 pub async fn takeover(fleet: &FleetFlags, force: bool, waiting: Waiting) -> Result<()> {
     let mut remote = Remote::new(fleet).await?;
     let status = remote.status().await?;
+    ensure!(!status.shadow, "a shadow cannot take over: install a fleet without --shadow");
     ensure!(!status.fence.is_empty(), "the leading coordinator runs a release that takes no orders: upgrade it");
     let is_synced = |worker: &v1::WorkerStatus| matches!(worker.state.as_str(), "Standby" | "Active" | "Drained");
     ensure!(status.workers.iter().any(is_synced), "no worker is ready to take over: see `shoal workers`");

@@ -11,6 +11,7 @@ mod orders;
 mod output;
 mod remote;
 mod selectors;
+mod shadow;
 mod show;
 mod top;
 mod tunnel;
@@ -29,6 +30,7 @@ pub use self::{
     orders::{controller, pause, resume},
     output::{Format, emit, printable},
     remote::{Waiting, is_out_of_reach},
+    shadow::shadow,
     show::{Watching, shards, status, workers},
     top::{TopFlags, top},
     unlabel::{UnlabelFlags, unlabel},

@@ -18,6 +18,8 @@ pub fn tests() -> Vec<Test> {
         #[alone]
         a_release_is_installed_upgraded_rolled_back_and_removed,
         #[alone]
+        a_shadow_reports_what_it_would_write_and_writes_nothing,
+        #[alone]
         #[slow]
         a_dead_fleet_is_removed,
         #[alone]
@@ -265,4 +267,64 @@ async fn one_controller_runs_beside_stock(t: Context) -> Result<()> {
         site.uninstall_leaves_only(&stock).await
     };
     site.explain(outcome.await)
+}
+
+async fn a_shadow_reports_what_it_would_write_and_writes_nothing(t: Context) -> Result<()> {
+    let site = Site::new(&t, t.add_namespace("shadow").await?.namespace(), "shade").await?;
+    site.explain(shadow_stock(&t, &site).await)
+}
+
+async fn shadow_stock(t: &Context, site: &Site) -> Result<()> {
+    let stock = Stock::start(t.cluster(), stock_options()).await?;
+    t.create(fixtures::deployment("web", 3)).await?;
+    t.create(fixtures::service("web")).await?;
+    t.kubectl("create poddisruptionbudget web --selector=app=web --min-available=1").await?;
+    t.kubectl("create quota few --hard=pods=10").await?;
+    t.kubectl("create job once --image=sim/exit-0").await?;
+    site.release.install(&quick().with(json!({"fleet": "shade", "shadow": true}))).await?;
+    site.wait_serving(4, Release::IMAGE).await?;
+
+    let cli = site.fleet.cli();
+    let report = async || anyhow::Ok(serde_json::from_str::<Value>(&cli.run("shadow -o json").await?)?);
+    let would_write_nothing = || async {
+        let report = report().await?;
+        ensure!(report["complete"] == true && report["queued"] == 0 && report["wouldWrite"] == 0, "it says {report}");
+        Ok(report)
+    };
+    let settled = eventually("the shadow agrees with stock", would_write_nothing).await?;
+    for figure in ["cpuMs", "residentBytes", "watchBytes", "ageMs"] {
+        ensure!(settled["workers"][0][figure].as_u64() > Some(0), "there is no {figure} in {settled}");
+    }
+    ensure!(cli.run("takeover").await.is_err_and(|error| format!("{error:#}").contains("a shadow cannot take over")));
+    let joined = cli.run("worker --controllers=job").await;
+    ensure!(joined.is_err_and(|error| format!("{error:#}").contains("--shadow")), "a real worker was not refused");
+    cli.run("doctor").await?;
+
+    drop(stock);
+    t.delete("pod", t.list("pods", "app=web").await?[0].name()).await?;
+    let create = format!("POST /api/v1/namespaces/{}/pods", t.namespace());
+    eventually("the shadow would replace the pod", || async {
+        let said = cli.run("shadow").await?;
+        ensure!(said.lines().any(|line| line.starts_with("replicaset") && line.ends_with(&create)), "it says {said}");
+        Ok(())
+    })
+    .await?;
+    t.wait_count("pods", "app=web", 2).await?;
+
+    let stock = Stock::start(t.cluster(), stock_options()).await?;
+    t.wait_count("pods", "app=web", 3).await?;
+    eventually("the shadow sees that stock has done it", would_write_nothing).await?;
+    let oversteps = t.cluster().audit()?.events(|event| {
+        let is_write = !matches!(event.verb.as_str(), "get" | "list" | "watch") && !event.resource.ends_with("reviews");
+        event.user.contains(":shade-") && (event.code == 403 || (is_write && event.namespace != site.home.namespace()))
+    })?;
+    ensure!(oversteps.is_empty(), "the shadow sent {oversteps:?}");
+    for account in ["worker", "coordinator"] {
+        let user = format!("system:serviceaccount:{}:shade-{account}", site.home.namespace());
+        let rights = t.cluster().kubectl("kube-system").run(&format!("auth can-i --list --as={user}")).await?;
+        let writes =
+            |line: &&str| ["create", "patch", "update", "delete", "impersonate"].iter().any(|it| line.contains(it));
+        ensure!(rights.lines().filter(writes).all(|line| line.starts_with("selfsubject")), "{account} has {rights}");
+    }
+    site.uninstall_leaves_only(&stock).await
 }

@@ -22,6 +22,7 @@ async fn bad_values_fail_by_name(t: Context) -> Result<()> {
         (json!({"signingKeys": {"source": "secret"}}), "signingKeys.secretName"),
         (json!({"signingKeys": {"clusterSigningKeyFile": ""}}), "signingKeys.clusterSigningKeyFile"),
         (json!({"takeover": true}), "signingKeys.source"),
+        (json!({"takeover": true, "shadow": true}), "a shadow cannot take over"),
     ] {
         let output = release.render(&values).await?;
         ensure!(!output.status.success() && output.stderr.contains(name), "{values} gave: {}", output.stderr);

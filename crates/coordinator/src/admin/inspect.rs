@@ -33,7 +33,9 @@ pub(super) async fn inspect(term: &Term, inquiry: v1::Inquiry) -> Result<v1::Ins
     let mut inspection = v1::Inspection::default();
     for (name, answer) in join_all(answers).await {
         match answer {
-            Ok(Ok(queues)) => inspection.workers.push(v1::WorkerQueues { name, queues }),
+            Ok(Ok(v1::Answer { queues, usage, .. })) => {
+                inspection.workers.push(v1::WorkerQueues { name, queues, usage })
+            }
             _ => inspection.silent.push(name),
         }
     }

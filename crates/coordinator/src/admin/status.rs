@@ -54,6 +54,7 @@ impl<'a> View<'a> {
             orders: state.orders_followed,
             paused: state.orders.paused.iter().cloned().collect(),
             lease_order: lease_order.into(),
+            shadow: term.directory.is_shadow(),
             drained: plan.drained().iter().cloned().collect(),
             reshaping: self.reshaping(),
             differences: self.differences(),

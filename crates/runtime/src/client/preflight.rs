@@ -47,6 +47,10 @@ impl Permission {
     pub fn named(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
     }
+
+    pub(crate) fn only_reads(&self) -> bool {
+        matches!(&*self.verb, "get" | "list" | "watch")
+    }
 }
 
 impl fmt::Display for Permission {

@@ -63,6 +63,11 @@ impl Request {
         Self { timeout, ..self }
     }
 
+    /// The method and the path.
+    pub(crate) fn outline(&self) -> String {
+        format!("{} {}", self.method, self.target.split_once('?').map_or(&*self.target, |(path, _)| path))
+    }
+
     pub(super) fn to_http(&self) -> Result<http::Request<Body>, ApiError> {
         let body = if self.body.is_empty() { Body::empty() } else { self.body.clone().into() };
         let mut request = http::Request::builder()

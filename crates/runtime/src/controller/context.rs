@@ -61,7 +61,10 @@ impl Context {
         reason: &'static str,
         message: impl Into<String>,
     ) {
-        self.session.env.recorder.record(&self.session.actor, kind, about, event_type, reason, message.into());
+        let Session { env, actor, .. } = &self.session;
+        if !env.is_shadow {
+            env.recorder.record(actor, kind, about, event_type, reason, message.into());
+        }
     }
 
     /// Runs this key again after `delay` at the latest, however this reconcile ends. The request lapses if the key

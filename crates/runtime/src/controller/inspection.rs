@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use shoal_sharding::{Layout, ShardSet};
 use tokio::time::Instant;
 
-use super::{Key, PastReconcile, runner::Inbox};
+use super::{Key, PastReconcile, WithheldWrite, runner::Inbox};
 use crate::ObjectKey;
 
 /// The queue of a controller, or of one of its parts.
@@ -26,6 +26,8 @@ pub struct QueueReport {
     pub reconciles: u64,
     /// The keys that were asked for, if they are queued or were reconciled lately.
     pub keys: Vec<KeyReport>,
+    /// What a shadow would write, the oldest first.
+    pub withheld: Vec<WithheldWrite>,
 }
 
 /// One key of a queue.
@@ -105,5 +107,6 @@ fn look<K: Key>(inbox: &Inbox<K>, objects: &[ObjectKey], serving: ShardSet, layo
             last_failure: page.and_then(|page| page.last_failure().cloned()),
         }
     });
-    QueueReport { reconciles: journal.reconciles, keys: keys.collect(), ..report }
+    let withheld = inbox.withheld.lock().oldest_first(is_served);
+    QueueReport { reconciles: journal.reconciles, keys: keys.collect(), withheld, ..report }
 }

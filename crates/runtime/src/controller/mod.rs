@@ -7,6 +7,7 @@ mod memory;
 mod queue;
 mod runner;
 mod setup;
+mod shadow;
 mod tenure;
 mod vantage;
 
@@ -19,6 +20,7 @@ pub use journal::PastReconcile;
 pub use memory::Memory;
 pub(crate) use setup::{Assembly, Declared};
 pub use setup::{Keys, Registration, Setup};
+pub use shadow::WithheldWrite;
 use shoal_sharding::{Class, Layout, Role, Shard, ShardSet};
 pub use tenure::Tenure;
 pub(crate) use vantage::Vantage;

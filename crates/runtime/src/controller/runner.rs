@@ -20,18 +20,30 @@ use super::{
     context::LONGEST_SLEEP,
     journal::Journal,
     queue::{Agenda, Outcome, Queue},
+    shadow::Withheld,
 };
-use crate::{Error, Text, engine::Env, error::Remedy, metrics::queues::ReconcileMetrics, traces::Span, write::Actor};
+use crate::{
+    Error, Result, Text,
+    engine::Env,
+    error::Remedy,
+    metrics::{self, queues::ReconcileMetrics},
+    traces::Span,
+    write::Actor,
+};
 
 /// How long a key whose write met a conflict is held back for its cache to move. Running it sooner would only send
 /// the same write. The bound is for an object that the cache never shows.
 const LONGEST_HOLD: Duration = Duration::from_secs(2);
+
+/// How often a shadow looks again at a key whose write it withheld. Mostly another manager's write is a trigger first.
+const WITHHELD_RECHECK: Duration = Duration::from_secs(30);
 
 /// A controller's queue, as its triggers and its runner share it.
 pub(super) struct Inbox<K> {
     pub(super) scope: Scope,
     pub(super) queue: Mutex<Queue<K>>,
     pub(super) journal: Mutex<Journal<K>>,
+    pub(super) withheld: Mutex<Withheld<K>>,
     arrived: Notify,
     metrics: ReconcileMetrics,
 }
@@ -42,6 +54,7 @@ impl<K: Key> Inbox<K> {
             scope,
             queue: Mutex::new(Queue::new(name)),
             journal: Mutex::default(),
+            withheld: Mutex::default(),
             arrived: Notify::new(),
             metrics: ReconcileMetrics::new(name),
         }
@@ -129,6 +142,7 @@ impl<C: Controller> Runner<C> {
     async fn reconcile(&self, key: C::Key, deferring_since: Option<Instant>) -> Report<C::Key> {
         let Some(grant) = self.env.authority.grant(key.object(), |layout| C::SCOPE.shard(&key, layout)) else {
             self.inbox.journal.lock().forget(&key);
+            self.inbox.withheld.lock().forget(&key);
             return Report { key, outcome: Outcome::Dropped, agenda: Agenda::default(), caught_up: None };
         };
         let (stopwatch, mut traced) = (self.inbox.metrics.start(), Span::reconcile(C::NAME, &key, grant.shard));
@@ -144,6 +158,7 @@ impl<C: Controller> Runner<C> {
             reconcile.instrument(span.clone()).await.unwrap_or_else(|_| Err(Error::failed("the reconcile panicked")));
 
         self.inbox.journal.lock().record(&key, cx.started(), result.as_ref().err());
+        let result = if self.env.is_shadow { self.note_withheld(&key, &cx, result) } else { result };
         let (outcome, label, caught_up) = match result {
             Ok(()) => (Outcome::Done, "done", None),
             Err(error) => {
@@ -163,5 +178,21 @@ impl<C: Controller> Runner<C> {
         self.inbox.metrics.finish(stopwatch, label);
         traced.iter_mut().for_each(|traced| traced.set("shoal.outcome", label.to_owned()));
         Report { key, outcome, agenda: cx.agenda(), caught_up }
+    }
+
+    /// Records what a shadow's reconcile would write. To withhold that is all that it can do, so it counts as done.
+    fn note_withheld(&self, key: &C::Key, cx: &Context, result: Result) -> Result {
+        let mut withheld = self.inbox.withheld.lock();
+        let Some(request) = cx.session.withheld.get() else {
+            if result.is_ok() && cx.agenda().deferring_since.is_none() {
+                withheld.forget(key);
+            }
+            return result;
+        };
+        if withheld.note(key, request.clone(), Instant::now()) {
+            metrics::WITHHELD_WRITES.with_label_values(&[self.actor.controller]).inc();
+        }
+        cx.wake_after(WITHHELD_RECHECK);
+        Ok(())
     }
 }

@@ -37,10 +37,12 @@ pub(crate) struct Env {
     pub(crate) epoch_key: String,
     pub(crate) epoch_header: HeaderName,
     pub(crate) watch_silence: Duration,
+    /// Whether every write is withheld.
+    pub(crate) is_shadow: bool,
 }
 
 impl Env {
-    pub(super) fn new(client: Client, options: &EngineOptions) -> Self {
+    pub(super) fn new(client: Client, options: &EngineOptions, is_shadow: bool) -> Self {
         let view = watch::Sender::new(View { serial: 1, ..View::default() });
         let (discovery, epoch_key) = (Discovery::new(client.clone()), options.fleet.epoch_key());
         let epoch_header = HeaderName::try_from(format!("impersonate-extra-{}", epoch_key.replace('/', "%2f")))
@@ -61,6 +63,7 @@ impl Env {
             epoch_key,
             epoch_header,
             watch_silence: options.watch_silence,
+            is_shadow,
         }
     }
 

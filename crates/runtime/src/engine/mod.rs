@@ -126,9 +126,21 @@ struct Inner {
 impl Engine {
     /// Sets up `controllers`. Nothing is sent until [`Engine::run`].
     pub fn start(client: Client, options: EngineOptions, controllers: Vec<Registration>, health: Health) -> Self {
-        let env = Arc::new(Env::new(client, &options));
-        let Assembly { tables, mut tasks, inspectors, permissions, roles, shards, lacks, uses_all_kinds, .. } =
+        Self::assemble(Env::new(client, &options, false), controllers, health)
+    }
+
+    /// Like [`Engine::start`], for an engine that only reads. Each write ends its reconcile instead, and shows in
+    /// [`Engine::inspect`] until a later reconcile no longer wants it. There are no Events and no slot labels.
+    pub fn shadow(client: Client, options: EngineOptions, controllers: Vec<Registration>, health: Health) -> Self {
+        let options = EngineOptions { label_objects: false, ..options };
+        Self::assemble(Env::new(client, &options, true), controllers, health)
+    }
+
+    fn assemble(env: Env, controllers: Vec<Registration>, health: Health) -> Self {
+        let env = Arc::new(env);
+        let Assembly { tables, mut tasks, inspectors, mut permissions, roles, shards, lacks, uses_all_kinds, .. } =
             Assembly::of(&env, controllers);
+        permissions.retain(|permission| !env.is_shadow || permission.only_reads());
         env.typed_tables.get_or_init(|| tables.iter().map(|declared| declared.table.clone()).collect());
         let of_slots = tables.iter().filter(|it| it.coverage.slots && it.table.source.field_selector.is_none());
         let whole: Vec<_> = of_slots.map(|declared| declared.table.clone()).collect();

@@ -6,6 +6,7 @@ pub(crate) mod caches;
 pub(crate) mod queues;
 pub(crate) mod requests;
 mod stopwatch;
+mod usage;
 
 use std::sync::LazyLock;
 
@@ -18,6 +19,7 @@ use prometheus::{
 pub use prometheus::{HistogramVec, IntCounterVec, IntGaugeVec};
 pub use queues::rename_queues;
 pub(crate) use stopwatch::Stopwatch;
+pub use usage::Usage;
 
 pub(crate) static LISTS: LazyLock<IntCounterVec> =
     LazyLock::new(|| counters("shoal_lists_total", "Lists that filled a cache.", &["resource", "freshness"]));
@@ -40,6 +42,9 @@ pub(crate) static FENCED_WRITES: LazyLock<IntCounter> =
     LazyLock::new(|| register(IntCounter::new("shoal_fenced_writes_total", "Writes that the fence refused.")));
 pub(crate) static EVENTS_DROPPED: LazyLock<IntCounter> =
     LazyLock::new(|| register(IntCounter::new("shoal_events_dropped_total", "Events that were not written.")));
+pub(crate) static WITHHELD_WRITES: LazyLock<IntCounterVec> = LazyLock::new(|| {
+    counters("shoal_withheld_writes_total", "Writes that a shadow came to want, and did not send.", &["controller"])
+});
 pub(crate) static SPANS: LazyLock<IntCounterVec> =
     LazyLock::new(|| counters("shoal_trace_spans_total", "Spans that were exported, or dropped.", &["outcome"]));
 

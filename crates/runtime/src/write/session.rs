@@ -1,6 +1,9 @@
 //! Sends the requests of one reconcile: in turn, as the right account, and again where that is safe.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use http::{HeaderName, HeaderValue, Method};
 use shoal_sharding::FENCE_REFUSAL;
@@ -64,11 +67,13 @@ pub(crate) struct Session {
     /// `None` for Events and labels, which need no shard.
     grant: Option<Grant>,
     pub(crate) started: Instant,
+    /// The first write that a shadow did not send.
+    pub(crate) withheld: OnceLock<String>,
 }
 
 impl Session {
     pub(crate) fn new(env: Arc<Env>, actor: Arc<Actor>, grant: Option<Grant>) -> Self {
-        Self { env, actor, grant, started: Instant::now() }
+        Self { env, actor, grant, started: Instant::now(), withheld: OnceLock::new() }
     }
 
     /// Fails, with no failure, if the key needs all of its split namespace and the caches may have lacked some.
@@ -110,6 +115,10 @@ impl Session {
         priority: Priority,
         namespace: &Text,
     ) -> Result<Payload> {
+        if self.env.is_shadow {
+            let outline = self.withheld.get_or_init(|| request.outline());
+            return Err(Error::stale(format!("a shadow does not send {outline}")));
+        }
         let (mut backoff, mut attempts) = (Backoff::new(FIRST_RETRY, LONGEST_RETRY), 0);
         loop {
             let admission = self.admit(&request.method, priority, namespace).await?;

@@ -184,6 +184,7 @@ fn keys(status: &v1::FleetStatus) -> Vec<Finding> {
 fn fence(status: &v1::FleetStatus) -> Finding {
     let slow = format!("a failed worker's shards will wait out the timer: {}", status.fence_reason);
     match status.fence.as_str() {
+        _ if status.shadow => FENCE.ok("a shadow needs none"),
         "admission" => FENCE.ok("the admission policy is in force"),
         "" => FENCE.warning("the leader's release has only the timer", "upgrade the coordinators"),
         _ if status.fence_reason.contains("--fence=timer") => {

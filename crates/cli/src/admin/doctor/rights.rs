@@ -82,16 +82,20 @@ pub(super) async fn of_the_fleet(
 
 /// What the process would insist on as it starts, but for the controllers that need a key: those files are not here.
 fn needed_by(remote: &Remote, seen: &Sighting, command: &[String]) -> Vec<Permission> {
-    let (directory, subcommand) = (&remote.directory, command.first().map_or("", String::as_str));
+    let subcommand = command.first().map_or("", String::as_str);
+    let is_shadow = command.iter().any(|word| word == "--shadow");
+    let directory = &if is_shadow { remote.directory.clone().into_shadow() } else { remote.directory.clone() };
     let mut needed = if subcommand == "worker" { Vec::new() } else { shoal_coordinator::permissions(directory) };
     if subcommand != "coordinator" {
         let choices: Vec<_> = flag(command, "controllers").unwrap_or("*").split(',').map(String::from).collect();
         let controllers = shoal_controllers::select(&choices, &Settings::default()).unwrap_or_default();
         let label_objects = flag(command, "label-objects").is_none_or(|on| go::boolean(on) != Ok(false));
         let options = EngineOptions { fleet: directory.fleet().clone(), label_objects, ..EngineOptions::default() };
-        needed.extend(Engine::start(remote.client.clone(), options, controllers, Health::default()).permissions());
-        let leases =
-            flag(command, "leader-elect-resource-name").map_or(lease::manager_leases(seen.plan()), |it| [it].into());
+        let start = if is_shadow { Engine::shadow } else { Engine::start };
+        needed.extend(start(remote.client.clone(), options, controllers, Health::default()).permissions());
+        let private = directory.private_lease();
+        let named = if is_shadow { Some(private.as_str()) } else { flag(command, "leader-elect-resource-name") };
+        let leases = named.map_or(lease::manager_leases(seen.plan()), |it| [it].into());
         needed.extend(leases.into_iter().flat_map(|key| shoal_worker::permissions(directory, key)));
     }
     needed

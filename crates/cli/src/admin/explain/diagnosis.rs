@@ -43,6 +43,7 @@ impl Evidence<'_> {
     fn in_the_fleet(&self) -> Vec<String> {
         let Self { status, location, .. } = self;
         let (mut causes, controllers) = (Vec::new(), concerns::controllers(self.resource));
+        causes.extend(status.shadow.then(|| "the fleet is a shadow, and writes nothing: see `shoal shadow`".into()));
         if status.workers.is_empty() {
             causes.push("the fleet has no worker".into());
         } else if status.lease_order == "handback" || status.manager_leases.iter().all(|lease| !lease.held) {

@@ -246,7 +246,7 @@ fn a_frame_shows_rates_heat_and_moves() {
         let busy = v1::Queue { name: "job".into(), waiting: 7, reconciles, ..Default::default() };
         let queues = vec![v1::Queue { name: "idle".into(), ..Default::default() }, busy];
         let at = start + std::time::Duration::from_secs(seconds);
-        Sample { status: status.clone(), workers: vec![v1::WorkerQueues { name: "a".into(), queues }], at }
+        Sample { status: status.clone(), workers: vec![v1::WorkerQueues { name: "a".into(), queues, usage: None }], at }
     };
 
     let picture = Frame::new("shoal", &sample(15, 2), &sample(10, 0)).show(false);

@@ -16,6 +16,7 @@ pub struct StatusView {
     term: u64,
     revision: u64,
     pub settled: bool,
+    shadow: bool,
     served: usize,
     unserved: u32,
     manager_leases: Vec<LeaseView>,
@@ -77,6 +78,7 @@ impl StatusView {
             term: status.term,
             revision: status.revision,
             settled: status.settled,
+            shadow: status.shadow,
             served: status.workers.iter().map(|worker| worker.serving as usize).sum(),
             unserved: status.unserved,
             manager_leases: status.manager_leases.into_iter().map(lease).collect(),
@@ -118,6 +120,7 @@ impl Show for StatusView {
             ("Leader:", format!("{} (term {})", self.leader, self.term)),
             ("Shards:", format!("{} served, {} unserved", self.served, self.unserved)),
         ];
+        facts.extend(self.shadow.then(|| ("Shadow:", "it writes nothing; see `shoal shadow`".into())));
         facts.extend(self.manager_leases.iter().map(|LeaseView { name, holder, held }| match holder.as_str() {
             _ if *held => ("Lease:", format!("{name} is held by the fleet")),
             "" => ("Lease:", format!("{name} is not held yet")),
