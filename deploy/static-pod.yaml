@@ -5,7 +5,7 @@ kind: Pod
 metadata:
   name: shoal
   namespace: kube-system
-  labels: {component: shoal, tier: control-plane}
+  labels: {app.kubernetes.io/name: shoal, component: shoal, tier: control-plane}
 spec:
   hostNetwork: true
   priorityClassName: system-node-critical
@@ -20,7 +20,8 @@ spec:
       args:
         - standalone
         - --standby
-        # The control-plane nodes must be able to reach each other on this port.
+        # The control-plane nodes must be able to reach each other on this port. If the kubeconfig names a loopback
+        # address, add --advertise-address=$(HOST_IP).
         - --listen=:7443
         - --metrics-listen=127.0.0.1:10357
         # kube-controller-manager has the usual one.
@@ -32,6 +33,8 @@ spec:
         - --service-account-private-key-file=/etc/kubernetes/pki/sa.key
         - --controllers=*,bootstrapsigner,tokencleaner
         # Add what else kube-controller-manager.yaml has, such as --allocate-node-cidrs and --cluster-cidr.
+      env:
+        - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
       resources:
         requests: {cpu: 200m, memory: 128Mi}
       securityContext:

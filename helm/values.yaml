@@ -15,9 +15,11 @@ fleet: shoal
 # Run `shoal takeover` after each install and upgrade. With false, a new fleet stands by, and one that has taken over
 # carries on until `shoal handback`.
 takeover: false
+# Give that takeover --force, as an untested server version, a missing key or a missing controller calls for.
+forceTakeover: false
 
 # Only read, beside stock. `shoal shadow` reports what the fleet would write. It needs a namespace other than
-# kube-system, and leaves out flowControl and priorityClassName.
+# kube-system, and leaves out signingKeys, flowControl and priorityClassName.
 shadow: false
 
 # As stock's --controllers. kubeadm adds bootstrapsigner and tokencleaner.
@@ -135,10 +137,14 @@ networkPolicy:
   metricsFrom: []
 
 monitoring:
+  # Give the workqueue_* metrics stock's names for the queues.
+  stockQueueNames: true
   # This and the next need the Prometheus Operator's CRDs.
   serviceMonitor:
     enabled: false
     interval: 30s
+    # The label `job`: the fleet's name if empty. With kube-controller-manager, queries for stock read the fleet too.
+    job: ""
     labels: {}
   prometheusRule:
     enabled: false

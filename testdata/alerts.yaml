@@ -47,6 +47,20 @@ tests:
               summary: The fleet should hold the manager Lease, and does not.
               runbook: docs/runbook.md#shoalnotincontrol
 
+  - name: a fleet keeps letting go of the Lease
+    interval: 1m
+    input_series:
+      - {series: 'shoal_manager_lease_held{job="shoal", instance="c"}', values: 1 0 1 0 1 0 0 1 0 0}
+      - {series: 'shoal_manager_lease_wanted{job="shoal", instance="c"}', values: 1x9}
+    alert_rule_test:
+      - alertname: ShoalNotInControl
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: shoal, instance: c}
+            exp_annotations:
+              summary: The fleet should hold the manager Lease, and does not.
+              runbook: docs/runbook.md#shoalnotincontrol
+
   - name: shards are unserved while standing by, and then in earnest
     interval: 1m
     input_series:
@@ -129,8 +143,9 @@ tests:
   - name: the plan is lost once
     interval: 1m
     input_series:
-      - {series: 'shoal_plan_rebuilds_total{job="shoal", instance="c"}', values: 0x9 1x80}
+      - {series: 'shoal_plan_rebuilds_total{job="shoal", instance="c"}', values: _x10 1x80}
     alert_rule_test:
+      - {alertname: ShoalPlanRebuilt, eval_time: 30m}
       - {alertname: ShoalPlanRebuilt, eval_time: 9m}
       - alertname: ShoalPlanRebuilt
         eval_time: 11m
@@ -252,8 +267,9 @@ tests:
   - name: an object cannot be decoded
     interval: 1m
     input_series:
-      - {series: 'shoal_undecodable_objects_total{job="shoal", instance="w", resource="pods"}', values: 0x9 1x80}
+      - {series: 'shoal_undecodable_objects_total{job="shoal", instance="w", resource="pods"}', values: _x10 1x80}
     alert_rule_test:
+      - {alertname: ShoalUndecodableObjects, eval_time: 45m}
       - {alertname: ShoalUndecodableObjects, eval_time: 9m}
       - alertname: ShoalUndecodableObjects
         eval_time: 11m

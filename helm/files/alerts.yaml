@@ -22,7 +22,8 @@ groups:
           runbook: docs/runbook.md#shoalnoleader
 
       - alert: ShoalNotInControl
-        expr: shoal_manager_lease_held == 0 and on (job, instance) shoal_manager_lease_wanted == 1
+        # Over a window, as a fleet that cannot serve lets go and takes over again and again.
+        expr: min_over_time(shoal_manager_lease_held[3m]) == 0 and on (job, instance) shoal_manager_lease_wanted == 1
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -71,7 +72,10 @@ groups:
           runbook: docs/runbook.md#shoalfencemissing
 
       - alert: ShoalPlanRebuilt
-        expr: increase(shoal_plan_rebuilds_total[15m]) > 0
+        # It mostly happens before a process is first scraped, and `increase` would miss that.
+        expr: |
+          increase(shoal_plan_rebuilds_total[15m]) > 0
+          or (shoal_plan_rebuilds_total > 0 unless shoal_plan_rebuilds_total offset 15m)
         labels: {severity: warning}
         annotations:
           summary: The plan was lost or damaged, and has been rebuilt.
@@ -137,7 +141,10 @@ groups:
           runbook: docs/runbook.md#shoallistsfailing
 
       - alert: ShoalUndecodableObjects
-        expr: increase(shoal_undecodable_objects_total[30m]) > 0
+        # It mostly happens before a process is first scraped, and `increase` would miss that.
+        expr: |
+          increase(shoal_undecodable_objects_total[30m]) > 0
+          or (shoal_undecodable_objects_total > 0 unless shoal_undecodable_objects_total offset 30m)
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot read some {{ $labels.resource }}."

@@ -9,7 +9,8 @@ A component's ServiceAccount and roles. It takes a dict of `it`, the usual list;
 {{- $common := dict "labels" (include "shoal.labels" .it | fromYaml) -}}
 {{- with .annotations }}{{ $_ := set $common "annotations" . }}{{ end -}}
 {{- $own := dict "name" (include "shoal.name" .it) "namespace" $root.Release.Namespace -}}
-{{- $roles := list (list "ClusterRole" (dict "name" $global) $rules.cluster) -}}
+{{- $roles := list -}}
+{{- with $rules.cluster }}{{ $roles = append $roles (list "ClusterRole" (dict "name" $global) .) }}{{ end -}}
 {{- if eq $root.Release.Namespace "kube-system" -}}
   {{- $roles = append $roles (list "Role" $own (concat ($rules.own | default list) $rules.system | uniq)) -}}
 {{- else -}}

@@ -6,6 +6,11 @@
 {{- if and .Values.shadow (eq .Release.Namespace "kube-system") -}}
   {{- fail "a shadow may write in its own namespace, so give it one: add --namespace shoal-shadow --create-namespace" -}}
 {{- end -}}
+{{- with lookup "apps/v1" "Deployment" .Release.Namespace (include "shoal.name" (list . "coordinator")) -}}
+  {{- if ne (has "--shadow" (first .spec.template.spec.containers).args) $.Values.shadow -}}
+    {{- fail "shadow cannot change in an upgrade: uninstall, and install again" -}}
+  {{- end -}}
+{{- end -}}
 
 {{- $keys := .Values.signingKeys -}}
 {{- if and (eq $keys.source "secret") (not $keys.secretName) -}}
@@ -21,11 +26,19 @@
 {{- $election := .Values.leaderElection -}}
 {{- $replacesStock := eq $election.resourceName "kube-controller-manager" -}}
 {{- $hasKeys := or (ne $keys.source "none") (join " " .Values.worker.extraArgs | contains "-key-file=") -}}
-{{- if and .Values.takeover $replacesStock (not $hasKeys) -}}
-  {{- fail "takeover needs the signing keys: set signingKeys.source, or leave it false and run `shoal takeover --force`" -}}
+{{- if and .Values.takeover $replacesStock (not $hasKeys) (not .Values.forceTakeover) -}}
+  {{- fail "takeover needs the signing keys: set signingKeys.source, or else forceTakeover" -}}
 {{- end -}}
 {{- if and (not $replacesStock) (has "*" .Values.controllers) -}}
   {{- fail "with another leaderElection.resourceName the fleet acts beside stock: list in controllers only those that are off in stock, and not *" -}}
+{{- end -}}
+
+{{- $controllers := .Files.Lines "files/controllers.txt" -}}
+{{- range without .Values.controllers "*" -}}
+  {{- $name := trimPrefix "-" . -}}
+  {{- if not (or (has $name $controllers) (has (trimSuffix "-controller" $name) $controllers)) -}}
+    {{- fail (printf "controllers has %q, which is none of those in the chart's files/controllers.txt" .) -}}
+  {{- end -}}
 {{- end -}}
 
 {{- $milliseconds := list -}}
@@ -34,6 +47,9 @@
 {{- end -}}
 {{- if not (and (lt (index $milliseconds 0) (index $milliseconds 1)) (lt (index $milliseconds 1) (index $milliseconds 2))) -}}
   {{- fail "leaderElection.retryPeriod must be shorter than renewDeadline, and that shorter than leaseDuration" -}}
+{{- end -}}
+{{- if or (lt (first $milliseconds) 10) (lt (last $milliseconds) 1000) (gt (last $milliseconds) 86400000) -}}
+  {{- fail "leaderElection.retryPeriod must be at least 10ms, and leaseDuration from 1s to 24h" -}}
 {{- end -}}
 
 {{- with .Values.worker.autoscaling -}}
@@ -53,6 +69,11 @@
   "fence" "set coordinator.fence"
   "standby" "set takeover"
   "shadow" "set shadow"
+  "controllers" "set controllers"
+  "label-objects" "set labelObjects"
+  "leader-elect-lease-duration" "set leaderElection.leaseDuration"
+  "leader-elect-renew-deadline" "set leaderElection.renewDeadline"
+  "leader-elect-retry-period" "set leaderElection.retryPeriod"
   "leader-elect" "the fleet always holds the Lease that leaderElection.resourceName names"
   "leader-elect-resource-name" "set leaderElection.resourceName"
   "leader-elect-resource-namespace" "the Lease is always in kube-system"

@@ -5,6 +5,7 @@ Their account exists only while they run.
 
 {{- define "shoal.hook.rules" -}}
 {{- $fleet := .Values.fleet -}}
+{{- if not .Values.shadow }}
 cluster:
   # A takeover looks for pod ranges.
   - apiGroups: [""]
@@ -14,6 +15,7 @@ cluster:
     resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
     resourceNames: [{{ include "shoal.globalName" (list . "fence") }}]
     verbs: [delete]
+{{- end }}
 own:
   - apiGroups: [""]
     resources: [configmaps]
@@ -74,8 +76,14 @@ spec:
         - {{ $hook }}
         - --fleet={{ $.Values.fleet }}
         - --namespace={{ $.Release.Namespace }}
-        {{- if eq $hook "handback" }}
+        {{- if ne $hook "purge" }}
         - --lease={{ $.Values.leaderElection.resourceName }}
+        {{- end }}
+        {{- if $.Values.shadow }}
+        - --shadow
+        {{- end }}
+        {{- if and (eq $hook "takeover") $.Values.forceTakeover }}
+        - --force
         {{- end }}
       {{- include "shoal.container" $ | nindent 6 }}
       {{- with $.Values.coordinator.extraEnv }}

@@ -29,7 +29,7 @@ spec:
     - port: metrics
       interval: {{ .interval }}
       relabelings:
-        - {action: replace, targetLabel: job, replacement: {{ quote $.Values.fleet }}}
+        - {action: replace, targetLabel: job, replacement: {{ .job | default $.Values.fleet | quote }}}
 {{- end }}
 {{- end }}
 

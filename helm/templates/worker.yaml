@@ -8,7 +8,7 @@
   "cluster-signing-key-file" $keys.clusterSigningKeyFile
   "service-account-private-key-file" $keys.serviceAccountPrivateKeyFile
 -}}
-  {{- if and $file (ne $keys.source "none") }}{{ $_ := set $files $flag $file }}{{ end -}}
+  {{- if and $file (ne $keys.source "none") (not $.Values.shadow) }}{{ $_ := set $files $flag $file }}{{ end -}}
 {{- end -}}
 
 {{- $directory := "/etc/shoal/keys" -}}
@@ -47,6 +47,9 @@ spec:
             - --leader-elect-resource-name={{ .Values.leaderElection.resourceName }}
             - --controllers={{ join "," .Values.controllers }}
             - --label-objects={{ .Values.labelObjects }}
+            {{- if .Values.monitoring.stockQueueNames }}
+            - --workqueue-names=stock
+            {{- end }}
             {{- range $flag, $file := $files }}
             - --{{ $flag }}={{ $directory }}/{{ $file }}
             {{- end }}

@@ -101,7 +101,7 @@ impl v1::Hello {
 }
 
 impl From<Census> for v1::Load {
-    fn from(Census { revision, shards, namespaces, residents }: Census) -> Self {
+    fn from(Census { revision, shards, namespaces }: Census) -> Self {
         let by_shard =
             |figure: fn(&ShardLoad) -> u64| shards.iter().map(move |(shard, load)| (shard.to_string(), figure(load)));
         let namespace = |(name, NamespaceLoad { pods, objects, mislabelled })| {
@@ -112,9 +112,7 @@ impl From<Census> for v1::Load {
             reconciles_per_minute: by_shard(|load| load.reconciles_per_minute).filter(|(_, rate)| *rate > 0).collect(),
             namespaces: namespaces.into_iter().map(namespace).collect(),
             revision,
-            residents: (residents.into_iter())
-                .map(|(shard, namespaces)| (shard.to_string(), v1::Residents { namespaces }))
-                .collect(),
+            ..Self::default()
         }
     }
 }
@@ -131,16 +129,7 @@ impl From<v1::Load> for Census {
         let namespace = |(name, v1::NamespaceLoad { pods, objects, mislabelled })| {
             (name, NamespaceLoad { pods, objects, mislabelled })
         };
-        let residents = load.residents.into_iter().filter_map(|(shard, v1::Residents { mut namespaces })| {
-            namespaces.retain(|name| is_namespace(name));
-            Some((shard.parse().ok()?, namespaces))
-        });
-        Self {
-            revision: load.revision,
-            shards,
-            namespaces: namespaces.map(namespace).collect(),
-            residents: residents.collect(),
-        }
+        Self { revision: load.revision, shards, namespaces: namespaces.map(namespace).collect() }
     }
 }
 
@@ -308,8 +297,7 @@ mod tests {
         };
         let shards = [(Slot(1).into(), ShardLoad { objects: 2, reconciles_per_minute: 3 })].into();
         let namespaces = [("shop".into(), NamespaceLoad { pods: 4, objects: 5, mislabelled: 6 })].into();
-        let residents = [(Slot(1).into(), vec!["shop".into()])].into();
-        let census = Census { revision: 7, shards, namespaces, residents };
+        let census = Census { revision: 7, shards, namespaces };
         assert_eq!(Census::from(v1::Load::from(census.clone())), census);
         assert_eq!(Grant::try_from(v1::Grant::from(grant.clone())).unwrap(), grant);
         assert_eq!(v1::Hello::new(&profile(), Vec::new()).profile().unwrap(), profile());

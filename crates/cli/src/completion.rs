@@ -22,7 +22,10 @@ pub fn is_called(program: &OsStr, name: &str) -> bool {
     Path::new(program).file_name().is_some_and(|called| called == name)
 }
 
-pub fn script(shell: Shell, mut command: Command) -> Result<()> {
+pub fn script(shell: Shell, whole: Command) -> Result<()> {
+    // The generators would offer hidden commands too.
+    let shown = whole.get_subcommands().filter(|it| !it.is_hide_set()).cloned();
+    let mut command = Command::new("shoal").args(whole.get_arguments().cloned()).subcommands(shown);
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut command, "shoal", &mut script);
     emit(&String::from_utf8_lossy(&script)).map(drop)
@@ -48,7 +51,8 @@ pub fn for_kubectl(mut root: Command, words: &[String]) -> String {
             command.get_arguments().filter(|arg| !arg.is_hide_set()).flat_map(spellings).collect()
         }
         None => {
-            let subcommands = command.get_subcommands().map(|it| it.get_name().to_owned());
+            let subcommands =
+                command.get_subcommands().filter(|it| !it.is_hide_set()).map(|it| it.get_name().to_owned());
             subcommands.chain(command.get_positionals().flat_map(values)).collect()
         }
     };
@@ -66,6 +70,7 @@ fn kubectl_is_offered_commands_flags_and_values() {
     };
     assert_eq!(offers("un"), "undrain unlabel :4");
     assert_eq!(offers("-n shoal workers --wa"), "--watch :4");
+    assert!(!offers("h").contains("hook"));
     assert_eq!(offers("status -o "), "table wide json yaml :4");
     assert_eq!(offers("status --kubeconfig "), ":0");
 }

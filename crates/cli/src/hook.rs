@@ -23,7 +23,16 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Subcommand)]
 pub enum Hook {
     /// Take over as soon as the fleet is fit to
-    Takeover(Waiting),
+    Takeover {
+        /// As for `shoal takeover`
+        #[arg(long)]
+        force: bool,
+        /// The manager Lease's name
+        #[arg(long, value_name = "NAME", default_value = STOCK_LEASE)]
+        lease: String,
+        #[command(flatten)]
+        waiting: Waiting,
+    },
     /// Hand back, but carry on as before and fail if kube-controller-manager does not resume
     Handback {
         /// The manager Lease's name
@@ -33,7 +42,11 @@ pub enum Hook {
         waiting: Waiting,
     },
     /// Once no coordinator runs, delete the objects that the fleet made for itself
-    Purge,
+    Purge {
+        /// The fleet was a shadow, and so has no fence
+        #[arg(long)]
+        shadow: bool,
+    },
 }
 
 impl Hook {
@@ -41,9 +54,17 @@ impl Hook {
         let client = fleet.client().await?;
         let directory = fleet.directory(&client, REQUEST_TIMEOUT);
         match self {
-            Self::Takeover(waiting) => persist(async || admin::takeover(fleet, false, waiting).await).await,
+            Self::Takeover { force, lease, waiting } => {
+                // A fleet that is in control has passed the checks, or was forced past them.
+                let force = force || Custodian::is_fleet(&directory.identity(), &holder(&directory, &lease).await?);
+                if !force {
+                    // No wait would cure this one.
+                    admin::check_version(fleet).await?;
+                }
+                persist(async || admin::takeover(fleet, force, waiting).await).await
+            }
             Self::Handback { lease, waiting } => hand_back(fleet, &directory, &lease, waiting).await,
-            Self::Purge => persist(async || purge(&client.kube(), &directory).await).await,
+            Self::Purge { shadow } => persist(async || purge(&client.kube(), &directory, shadow).await).await,
         }
     }
 }
@@ -64,10 +85,13 @@ async fn persist(attempt: impl AsyncFn() -> Result<()>) -> Result<()> {
     }
 }
 
+async fn holder(directory: &Directory, lease: &str) -> Result<String> {
+    Ok(directory.manager_lease(lease).read().await?.map(|seen| seen.record.holder).unwrap_or_default())
+}
+
 async fn hand_back(fleet: &FleetFlags, directory: &Directory, name: &str, waiting: Waiting) -> Result<()> {
     let (lease, identity) = (directory.manager_lease(name), directory.identity());
-    let holder = async || anyhow::Ok(lease.read().await?.map(|seen| seen.record.holder).unwrap_or_default());
-    let was_acting = Custodian::is_fleet(&identity, &holder().await?);
+    let was_acting = Custodian::is_fleet(&identity, &holder(directory, name).await?);
     // A fleet that never started has no plan.
     let stored = directory.read_plan().await?;
 
@@ -79,7 +103,7 @@ async fn hand_back(fleet: &FleetFlags, directory: &Directory, name: &str, waitin
         if name != STOCK_LEASE {
             return Ok(());
         }
-        let successor = holder().await?;
+        let successor = holder(directory, name).await?;
         if successor.is_empty() || Custodian::is_fleet(&identity, &successor) || !is_renewed(&lease).await? {
             bail!(
                 "no kube-controller-manager has taken Lease {name}, so the cluster would have no manager: start one, \
@@ -107,7 +131,7 @@ async fn call_off(directory: &Directory, earlier: Option<LeaseOrder>, was_acting
     Ok(())
 }
 
-async fn purge(client: &kube::Client, directory: &Directory) -> Result<()> {
+async fn purge(client: &kube::Client, directory: &Directory, is_shadow: bool) -> Result<()> {
     if is_renewed(&directory.coordinator_lease()).await? {
         bail!("a coordinator still runs, and would make the fleet's objects again");
     }
@@ -125,7 +149,7 @@ async fn purge(client: &kube::Client, directory: &Directory) -> Result<()> {
         lease("manager"),
         lease("coordinator"),
     ];
-    for path in fence.into_iter().chain(secrets).chain(rest) {
+    for path in fence.into_iter().filter(|_| !is_shadow).chain(secrets).chain(rest) {
         match client.request_text(http::Request::delete(&path).body(Vec::new())?).await {
             Ok(_) => println!("deleted {path}"),
             Err(kube::Error::Api(status)) if status.is_not_found() => {}

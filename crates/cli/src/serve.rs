@@ -4,9 +4,9 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use futures::future::OptionFuture;
-use shoal_api::{Directory, LeaderAddress};
+use shoal_api::{Directory, LeaderAddress, MANAGER_NAMESPACE};
 use shoal_coordinator::Coordinator;
 use shoal_runtime::{Client, Engine, EngineOptions, Health, RateLimit, ops};
 use shoal_sharding::Timers;
@@ -48,6 +48,10 @@ pub async fn run(
     // A call that hangs must leave time for another before the timer runs out.
     let directory = fleet.directory(&client, timers.permit() / 2);
     let directory = if flags.shadow { directory.into_shadow() } else { directory };
+    ensure!(
+        !flags.shadow || directory.namespace() != MANAGER_NAMESPACE,
+        "a shadow writes in its own namespace, so give it one with --namespace"
+    );
     let process = Process { name: flags.name(), timers, client, directory, health: Health::default() };
 
     observe::identify(&process.directory, &process.name, coordinator.is_some(), worker.is_some());
@@ -79,6 +83,9 @@ pub async fn run(
         return Ok(());
     };
     checked?;
+    if flags.shadow {
+        rule_out_a_real_fleet(&process.directory).await?;
+    }
 
     // The coordinator outlives the worker, whose handoff may need it. If either fails, the other stops in good order.
     let worker_done = CancellationToken::new();
@@ -99,6 +106,19 @@ pub async fn run(
     let (worked, coordinated, _) = tokio::join!(work, coordinate, export);
     coordinated?;
     Ok(worked?)
+}
+
+/// A shadow that came to lead a real fleet would refuse all of its workers.
+async fn rule_out_a_real_fleet(directory: &Directory) -> Result<()> {
+    let plan = directory.read_plan().await?.and_then(|stored| stored.plan.ok());
+    let mut members = plan.iter().flat_map(|plan| plan.members().values());
+    ensure!(
+        members.all(|member| member.manager_lease == directory.private_lease()),
+        "fleet {} in namespace {} is no shadow: give the shadow another --namespace",
+        directory.fleet(),
+        directory.namespace()
+    );
+    Ok(())
 }
 
 /// Cancelled by SIGTERM or SIGINT. A second signal ends the process at once.

@@ -26,6 +26,8 @@ type Outbox = mpsc::Sender<Result<v1::CoordinatorMessage, Status>>;
 pub(crate) struct Session {
     pub hello: v1::Hello,
     pub profile: Profile,
+    /// For each slot, the namespaces that have the most objects in it. They are only shown.
+    pub residents: BTreeMap<String, v1::Residents>,
     outbox: Outbox,
     closed: CancellationToken,
     /// The revision of the last grant that was sent.
@@ -91,8 +93,16 @@ impl Fleet for Gate {
         let (outbox, messages) = mpsc::channel(OUTBOX);
         let closed = term.ended.child_token();
         let stream = Stream { term: term.clone(), profile: profile.clone(), outbox: outbox.clone() };
-        let session =
-            Session { hello, profile, outbox, closed: closed.clone(), told: None, asked: 0, askers: BTreeMap::new() };
+        let session = Session {
+            hello,
+            profile,
+            outbox,
+            closed: closed.clone(),
+            residents: BTreeMap::new(),
+            told: None,
+            asked: 0,
+            askers: BTreeMap::new(),
+        };
         if let Some(replaced) = term.state().sessions.insert(session.profile.instance, session) {
             replaced.close();
         }
@@ -129,10 +139,7 @@ impl Stream {
         while let Some(message) = inbox.message().await? {
             match message.body {
                 Some(worker_message::Body::Report(report)) => self.hear(report.try_into()?)?,
-                Some(worker_message::Body::Load(load)) => {
-                    self.term.state().leader.count(self.profile.instance, load.into());
-                    self.term.news.notify_one();
-                }
+                Some(worker_message::Body::Load(load)) => self.count(load),
                 Some(worker_message::Body::Answer(answer)) => self.pass_on(answer),
                 Some(worker_message::Body::Hello(_)) => return Err(Status::invalid_argument("a second Hello")),
                 None => {}
@@ -155,6 +162,15 @@ impl Stream {
             session.update(&state.leader);
         }
         Ok(())
+    }
+
+    fn count(&self, mut load: v1::Load) {
+        let mut state = self.term.state();
+        if let Some(session) = state.sessions.get_mut(&self.profile.instance) {
+            session.residents = std::mem::take(&mut load.residents).into_iter().collect();
+        }
+        state.leader.count(self.profile.instance, load.into());
+        self.term.news.notify_one();
     }
 
     fn pass_on(&self, answer: v1::Answer) {

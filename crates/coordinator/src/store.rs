@@ -44,7 +44,8 @@ impl<'a> PlanStore<'a> {
                 let stored = directory.read_plan().await?;
                 // Only a fleet that has never acted can skip the wait that follows a lost plan.
                 let pristine = first_ever && stored.is_none() && {
-                    let lease = directory.manager_lease(STOCK_LEASE).read().await?;
+                    let key = if directory.is_shadow() { directory.private_lease() } else { STOCK_LEASE.into() };
+                    let lease = directory.manager_lease(&key).read().await?;
                     lease.is_none_or(|lease| lease.record.holder != directory.identity())
                 };
                 Ok((stored, pristine))

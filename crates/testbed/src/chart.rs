@@ -11,6 +11,8 @@ use crate::{Cli, Cluster, Fleet, FleetOptions, Kubelet, Nodes, Output, Stock, St
 
 const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../helm");
 const NAME: &str = "shoal";
+/// The chart takes this flag only as a value.
+const CONTROLLERS: &str = "--controllers=";
 
 /// A release of the chart, which need not be installed.
 pub struct Release {
@@ -73,8 +75,12 @@ pub(crate) async fn start_fleet(cluster: &Cluster, nodes: &Nodes, options: Fleet
     let kubelet = Arc::new(Kubelet::start(cluster, nodes, &options.namespace, images));
     let args = options.worker_args.clone();
     let stock = Stock::start(cluster, StockOptions { args, lift_rate_limit: true, ..StockOptions::default() }).await?;
+    let (controllers, extra_args): (Vec<_>, Vec<_>) =
+        options.worker_args.iter().partition(|arg| arg.starts_with(CONTROLLERS));
+    let controllers = controllers.last().map_or("*", |arg| arg.trim_start_matches(CONTROLLERS));
     let values = json!({
         "fleet": options.name,
+        "controllers": Vec::from_iter(controllers.split(',')),
         // Labelling the nodes as the control plane's would change what controllers do with them.
         "runOnControlPlane": false,
         // Whether to sign certificates is left to the workers' flags.
@@ -86,7 +92,7 @@ pub(crate) async fn start_fleet(cluster: &Cluster, nodes: &Nodes, options: Fleet
             "clusterSigningKeyFile": "",
         },
         "coordinator": {"replicas": options.coordinators, "extraArgs": options.coordinator_args},
-        "worker": {"replicas": options.workers, "extraArgs": options.worker_args, "minReadySeconds": 0},
+        "worker": {"replicas": options.workers, "extraArgs": extra_args, "minReadySeconds": 0},
     });
     Release::new(cluster, &options.namespace)?.install(&values).await?;
 

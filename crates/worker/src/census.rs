@@ -2,6 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
+use shoal_api::v1;
 use shoal_runtime::Engine;
 use shoal_sharding::{
     Layout, Shard, Slot,
@@ -19,7 +20,7 @@ pub(crate) struct CensusTaker {
 }
 
 impl CensusTaker {
-    pub fn take(&mut self, engine: &Engine, revision: u64, layout: &Layout) -> Census {
+    pub fn take(&mut self, engine: &Engine, revision: u64, layout: &Layout) -> v1::Load {
         let (counts, earlier, now) = (engine.census(), std::mem::take(&mut self.reconciles), Instant::now());
         let mut census = Census { revision: if engine.is_arranged() { revision } else { 0 }, ..Census::default() };
         for (shard, count) in counts.shards {
@@ -29,13 +30,6 @@ impl CensusTaker {
             let reconciles_per_minute = (count.reconciles.saturating_sub(before) as f64 / minutes) as u64;
             census.shards.insert(shard, ShardLoad { objects: count.objects, reconciles_per_minute });
             self.reconciles.insert(shard, (count.reconciles, now));
-        }
-
-        for (slot, residents) in counts.residents {
-            let mut residents = Vec::from_iter(residents);
-            residents.sort_by_key(|(_, objects)| Reverse(*objects));
-            let largest = residents.into_iter().take(LARGEST_OF_A_SLOT).map(|(name, _)| name.into());
-            census.residents.insert(slot.into(), largest.collect());
         }
 
         let (mut namespaces, mut named) = (counts.namespaces, [0; Slot::COUNT]);
@@ -49,6 +43,14 @@ impl CensusTaker {
                 census.namespaces.insert(it.name, load);
             }
         }
-        census
+
+        let mut load = v1::Load::from(census);
+        for (slot, residents) in counts.residents {
+            let mut residents = Vec::from_iter(residents);
+            residents.sort_by_key(|(_, objects)| Reverse(*objects));
+            let namespaces = residents.into_iter().take(LARGEST_OF_A_SLOT).map(|(name, _)| name.into()).collect();
+            load.residents.insert(slot.to_string(), v1::Residents { namespaces });
+        }
+        load
     }
 }

@@ -105,7 +105,7 @@ impl<'a> Link<'a> {
                     send(Body::Report(report.clone().into()))?;
                     if report.serving != sent.serving || load_due <= now {
                         let (revision, arrangement) = self.seat.ask(|follower| follower.arrangement());
-                        send(Body::Load(census.take(&self.worker.engine, revision, &arrangement.layout).into()))?;
+                        send(Body::Load(census.take(&self.worker.engine, revision, &arrangement.layout)))?;
                         load_due =
                             now + heartbeat * if arrangement.relabelling.is_empty() { HEARTBEATS_PER_LOAD } else { 1 };
                     }

@@ -31,14 +31,16 @@ const TESTED_VERSIONS: &[&str] = &["1.34"];
 pub async fn takeover(fleet: &FleetFlags, force: bool, waiting: Waiting) -> Result<()> {
     let mut remote = Remote::new(fleet).await?;
     let status = remote.status().await?;
-    ensure!(!status.shadow, "a shadow cannot take over: install a fleet without --shadow");
+    // All that a shadow can take is its own Lease, after a handback.
+    ensure!(
+        !status.shadow || status.lease_order == "handback",
+        "a shadow cannot take over: install a fleet without --shadow"
+    );
     ensure!(!status.fence.is_empty(), "the leading coordinator runs a release that takes no orders: upgrade it");
     let is_synced = |worker: &v1::WorkerStatus| matches!(worker.state.as_str(), "Standby" | "Active" | "Drained");
     ensure!(status.workers.iter().any(is_synced), "no worker is ready to take over: see `shoal workers`");
     if !force {
-        if let Some(doubt) = untested_version(&remote.cluster().get("/version").await?.unwrap_or_default()) {
-            bail!("{doubt}: use --force to take over anyway");
-        }
+        check_version(fleet).await?;
         let gaps = gaps(&status, nodes_have_ranges(&remote).await?);
         ensure!(
             gaps.is_empty(),
@@ -69,6 +71,15 @@ pub async fn takeover(fleet: &FleetFlags, force: bool, waiting: Waiting) -> Resu
     } else {
         "the fleet has taken over"
     }))
+}
+
+/// Fails if the API server's version calls for a forced takeover.
+pub async fn check_version(fleet: &FleetFlags) -> Result<()> {
+    let version = Remote::new(fleet).await?.cluster().get("/version").await?;
+    match untested_version(&version.unwrap_or_default()) {
+        Some(doubt) => bail!("{doubt}: to take over anyway, use --force, or the chart's forceTakeover"),
+        None => Ok(()),
+    }
 }
 
 /// Says so if the server's `/version` is not one that shoal is tested with.

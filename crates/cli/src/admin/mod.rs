@@ -22,7 +22,7 @@ use std::fmt;
 
 use self::remote::Remote;
 pub use self::{
-    custody::{handback, takeover},
+    custody::{check_version, handback, takeover},
     doctor::{DoctorFlags, doctor},
     explain::explain,
     locate::{Subject, locate},

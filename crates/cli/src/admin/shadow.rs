@@ -19,6 +19,8 @@ struct Report {
     complete: bool,
     /// Keys that wait for their turn, and whose writes are not known yet.
     queued: u64,
+    /// Keys that fail before they get to a write.
+    failing: u64,
     would_write: u64,
     /// The oldest of each worker's queues.
     writes: Vec<Write>,
@@ -57,10 +59,12 @@ pub async fn shadow(fleet: &FleetFlags, format: Format) -> Result<()> {
 impl Report {
     fn new(status: &v1::FleetStatus, inspection: v1::Inspection) -> Self {
         let complete = status.settled && status.paused.is_empty() && inspection.silent.is_empty();
-        let mut report = Self { complete, queued: 0, would_write: 0, writes: Vec::new(), workers: Vec::new() };
+        let mut report =
+            Self { complete, queued: 0, failing: 0, would_write: 0, writes: Vec::new(), workers: Vec::new() };
         for v1::WorkerQueues { name, queues, usage } in inspection.workers {
             for queue in queues {
                 report.queued += queue.waiting;
+                report.failing += queue.failing;
                 report.would_write += queue.withholding;
                 report.writes.extend(queue.withheld.into_iter().map(|v1::Withheld { key, request, age_ms }| Write {
                     controller: queue.controller.clone(),
@@ -90,6 +94,9 @@ impl Report {
             verdict += ". That is not all, as some shards or controllers are not served: see `shoal status`";
         } else if self.queued > 0 {
             verdict += &format!(". It has yet to look at {}", counted(self.queued as usize, "key"));
+        }
+        if self.failing > 0 {
+            verdict += &format!(". It fails on {}: see the workers' logs", counted(self.failing as usize, "key"));
         }
         verdict + "."
     }
@@ -138,6 +145,7 @@ fn a_partial_view_is_not_passed_off_as_the_whole() {
     };
     assert_eq!(verdict(true, v1::Queue::default()), "The fleet would write nothing.");
     assert!(verdict(false, v1::Queue::default()).contains("That is not all"));
+    assert!(verdict(true, v1::Queue { failing: 1, ..Default::default() }).contains("fails on 1 key"));
     let busy = v1::Queue { waiting: 2, withholding: 30, withheld: vec![v1::Withheld::default()], ..Default::default() };
     assert_eq!(
         verdict(true, busy),

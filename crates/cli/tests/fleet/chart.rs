@@ -152,11 +152,17 @@ async fn live_a_life(t: &Context, site: &Site) -> Result<()> {
     ensure!(site.holder().await? == "shoal:kube-system/shoal", "it did not take over");
     site.wait_serving(4, Release::IMAGE).await?;
     home.get("validatingadmissionpolicy", "shoal-fence").await?;
+    let findings = fleet.cli().run("doctor").await?;
+    let beside = fleet.cli().run("coordinator --shadow").await;
+    ensure!(beside.is_err_and(|error| format!("{error:#}").contains("--namespace")), "a shadow could lead this fleet");
+    ensure!(findings.contains("shoal-worker has the") && findings.contains("shoal-coordinator has the"), "{findings}");
     drop(stock);
 
     let standby = Stock::spawn(cluster, stock_options())?;
     under_load(t, async {
-        release.upgrade(&with_keys.with(json!({"image": {"tag": "other"}}))).await?;
+        // The other build may be older than `--workqueue-names`.
+        let other = json!({"image": {"tag": "other"}, "monitoring": {"stockQueueNames": false}});
+        release.upgrade(&with_keys.with(other)).await?;
         site.wait_serving(4, OTHER_IMAGE).await?;
         release.roll_back(2).await?;
         site.wait_serving(4, Release::IMAGE).await
@@ -264,6 +270,11 @@ async fn one_controller_runs_beside_stock(t: Context) -> Result<()> {
         t.kubectl("create job once --image=sim/exit-0").await?;
         t.wait_for("job", "once", |job| job.condition("Complete")["status"] == "True").await?;
         ensure!(stock.process().is_running(), "stock was displaced");
+        let beside = site.fleet.cli().run("coordinator --shadow").await;
+        ensure!(
+            beside.is_err_and(|error| format!("{error:#}").contains("is no shadow")),
+            "a shadow could lead this fleet"
+        );
         site.uninstall_leaves_only(&stock).await
     };
     site.explain(outcome.await)
@@ -288,7 +299,10 @@ async fn shadow_stock(t: &Context, site: &Site) -> Result<()> {
     let report = async || anyhow::Ok(serde_json::from_str::<Value>(&cli.run("shadow -o json").await?)?);
     let would_write_nothing = || async {
         let report = report().await?;
-        ensure!(report["complete"] == true && report["queued"] == 0 && report["wouldWrite"] == 0, "it says {report}");
+        ensure!(
+            report["complete"] == true && report["queued"] == 0 && report["failing"] == 0 && report["wouldWrite"] == 0,
+            "it says {report}"
+        );
         Ok(report)
     };
     let settled = eventually("the shadow agrees with stock", would_write_nothing).await?;
@@ -299,6 +313,8 @@ async fn shadow_stock(t: &Context, site: &Site) -> Result<()> {
     let joined = cli.run("worker --controllers=job").await;
     ensure!(joined.is_err_and(|error| format!("{error:#}").contains("--shadow")), "a real worker was not refused");
     cli.run("doctor").await?;
+    let changed = site.release.upgrade(&quick().with(json!({"fleet": "shade"}))).await;
+    ensure!(changed.is_err_and(|error| format!("{error:#}").contains("shadow cannot change")));
 
     drop(stock);
     t.delete("pod", t.list("pods", "app=web").await?[0].name()).await?;

@@ -1,9 +1,12 @@
 //! What the Helm chart makes of its values, with nothing installed.
 
+use std::collections::BTreeSet;
+
+use shoal_controllers::CATALOG;
 use shoal_testbed::{Release, harness::prelude::*};
 
 pub fn tests() -> Vec<Test> {
-    tests![bad_values_fail_by_name, every_option_gives_objects_that_the_server_accepts]
+    tests![bad_values_fail_by_name, every_controller_can_be_named, every_option_gives_objects_that_the_server_accepts]
 }
 
 async fn bad_values_fail_by_name(t: Context) -> Result<()> {
@@ -21,12 +24,26 @@ async fn bad_values_fail_by_name(t: Context) -> Result<()> {
         (json!({"leaderElection": {"resourceName": "beside"}}), "leaderElection.resourceName"),
         (json!({"signingKeys": {"source": "secret"}}), "signingKeys.secretName"),
         (json!({"signingKeys": {"clusterSigningKeyFile": ""}}), "signingKeys.clusterSigningKeyFile"),
+        (json!({"controllers": ["*", "-jobs"]}), "controllers has \"-jobs\""),
+        (json!({"worker": {"extraArgs": ["--controllers=*"]}}), "set controllers"),
+        (json!({"leaderElection": {"retryPeriod": "5ms"}}), "retryPeriod"),
         (json!({"takeover": true}), "signingKeys.source"),
         (json!({"takeover": true, "shadow": true}), "a shadow cannot take over"),
     ] {
         let output = release.render(&values).await?;
         ensure!(!output.status.success() && output.stderr.contains(name), "{values} gave: {}", output.stderr);
     }
+    Ok(())
+}
+
+async fn every_controller_can_be_named(t: Context) -> Result<()> {
+    let names = CATALOG.iter().flat_map(|listing| listing.alias.into_iter().chain([listing.name]));
+    let names = BTreeSet::from_iter(names);
+    ensure!(names == include_str!("../../../../helm/files/controllers.txt").lines().collect());
+    let choices = names.iter().flat_map(|name| [name.to_string(), format!("-{name}-controller")]);
+    let values = json!({"controllers": Vec::from_iter(choices), "takeover": true, "forceTakeover": true});
+    let output = Release::new(t.cluster(), t.namespace())?.render(&values).await?;
+    ensure!(output.stdout.contains("- --force"), "{}", output.stderr);
     Ok(())
 }
 
@@ -53,7 +70,11 @@ async fn every_option_gives_objects_that_the_server_accepts(t: Context) -> Resul
         "tolerations": [{"key": "system", "operator": "Exists"}],
         "ipFamily": "IPv6",
         "networkPolicy": {"enabled": true, "adminFrom": peers, "metricsFrom": peers},
-        "monitoring": {"serviceMonitor": {"enabled": true, "labels": {"release": "prometheus"}}},
+        "monitoring": {
+            "serviceMonitor": {"enabled": true, "job": "stock", "labels": {"release": "prometheus"}},
+            "prometheusRule": {"enabled": true},
+            "dashboard": {"enabled": true},
+        },
     });
     let output = Release::new(t.cluster(), t.namespace())?.render(&values).await?;
     ensure!(output.status.success(), "{}", output.stderr);
@@ -68,6 +89,8 @@ async fn every_option_gives_objects_that_the_server_accepts(t: Context) -> Resul
         objects.into_iter().partition(|object| object["apiVersion"] == "monitoring.coreos.com/v1");
     let monitor = foreign.iter().find(|object| object["kind"] == "ServiceMonitor").context("no ServiceMonitor")?;
     ensure!(monitor["metadata"]["labels"]["release"] == "prometheus", "{monitor}");
+    ensure!(monitor["spec"]["endpoints"][0]["relabelings"][0]["replacement"] == "stock", "{monitor}");
+    ensure!(foreign.iter().any(|object| object["spec"]["groups"][0]["rules"].is_array()), "there are no alerts");
 
     let file = t.cluster().dir().join(t.unique("chart.json"));
     std::fs::write(&file, json!({"apiVersion": "v1", "kind": "List", "items": native}).to_string())?;

@@ -18,6 +18,7 @@ mod keys;
 mod kubeadm;
 mod label_faults;
 mod labels;
+mod manual;
 mod membership;
 mod moves;
 mod nodes;
@@ -57,6 +58,7 @@ fn main() -> std::process::ExitCode {
         labels::tests(),
         kubeadm::tests(),
         keys::tests(),
+        manual::tests(),
         membership::tests(),
         moves::tests(),
         nodes::tests(),

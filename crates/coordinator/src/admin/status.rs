@@ -71,6 +71,8 @@ impl<'a> View<'a> {
             Placement::Moving { to, .. } => ("Moving", to),
             Placement::Waiting(_) => ("Waiting", None),
         };
+        let owner = placement.owner().and_then(|owner| self.plan.members().get(&owner));
+        let residents = owner.and_then(|it| self.state.sessions.get(&it.instance)?.residents.get(&shard.to_string()));
         v1::ShardStatus {
             shard: shard.to_string(),
             state: label.into(),
@@ -78,7 +80,7 @@ impl<'a> View<'a> {
             moving_to: self.name(to),
             objects: self.state.leader.objects(shard),
             load: self.state.leader.loads().of(shard),
-            namespaces: self.state.leader.residents(shard).to_vec(),
+            namespaces: residents.map(|it| it.namespaces.clone()).unwrap_or_default(),
         }
     }
 

@@ -85,11 +85,12 @@ impl Pool {
         // As in stock, a watch is counted and not timed.
         let is_watch = request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
         let mut exchange = (!is_watch).then(|| self.metrics.start(&method, request.body().size_hint().lower()));
-        let mut span = Span::request(&mut request);
+        let span = Span::request(&mut request);
+        let mut attempt = Attempt { metrics: &self.metrics, method, code: None, span };
         let reply = lane.request(request).await.map_err(|error| classify(&error));
 
-        let status = reply.as_ref().map(Response::status);
-        self.metrics.answered(&method, status.ok().map(u16::from));
+        let (status, mut span) = (reply.as_ref().map(Response::status), attempt.span.take());
+        attempt.code = status.ok().map(u16::from);
         self.report(status.map(drop));
         span.iter_mut().for_each(|span| conclude(span, status));
 
@@ -124,6 +125,22 @@ impl Pool {
             .http2_keep_alive_timeout(PING_INTERVAL)
             .build(self.connector.clone());
         lanes.push_mut(Arc::new(lane)).clone()
+    }
+}
+
+/// Counts a request when it is dropped, so that one that is given up, as on a timeout, counts too.
+struct Attempt<'a> {
+    metrics: &'a RequestMetrics,
+    method: http::Method,
+    code: Option<u16>,
+    /// Until there is a reply or an error.
+    span: Option<Span>,
+}
+
+impl Drop for Attempt<'_> {
+    fn drop(&mut self) {
+        self.metrics.answered(&self.method, self.code);
+        self.span.iter_mut().for_each(|span| span.fail("it was given up"));
     }
 }
 

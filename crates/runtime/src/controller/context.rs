@@ -94,6 +94,11 @@ impl Context {
         open
     }
 
+    /// Whether this is a [shadow](crate::Engine::shadow), whose writes are reported instead of sent.
+    pub fn is_shadow(&self) -> bool {
+        self.session.env.is_shadow
+    }
+
     /// The shard that this reconcile acts for.
     pub fn shard(&self) -> Shard {
         self.grant.shard

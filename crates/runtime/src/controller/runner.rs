@@ -35,8 +35,10 @@ use crate::{
 /// the same write. The bound is for an object that the cache never shows.
 const LONGEST_HOLD: Duration = Duration::from_secs(2);
 
-/// How often a shadow looks again at a key whose write it withheld. Mostly another manager's write is a trigger first.
-const WITHHELD_RECHECK: Duration = Duration::from_secs(30);
+/// A shadow looks again at a key once its withheld write is twice as old, within these bounds. Mostly another
+/// manager's write is a trigger first.
+const FIRST_REVISIT: Duration = Duration::from_secs(30);
+const LONGEST_REVISIT: Duration = Duration::from_secs(600);
 
 /// A controller's queue, as its triggers and its runner share it.
 pub(super) struct Inbox<K> {
@@ -189,10 +191,11 @@ impl<C: Controller> Runner<C> {
             }
             return result;
         };
-        if withheld.note(key, request.clone(), Instant::now()) {
+        let since = withheld.note(key, request.clone(), Instant::now());
+        if since.is_none() {
             metrics::WITHHELD_WRITES.with_label_values(&[self.actor.controller]).inc();
         }
-        cx.wake_after(WITHHELD_RECHECK);
+        cx.wake_after(since.map_or(FIRST_REVISIT, |since| since.elapsed().clamp(FIRST_REVISIT, LONGEST_REVISIT)));
         Ok(())
     }
 }

@@ -28,13 +28,13 @@ impl<K> Default for Withheld<K> {
 }
 
 impl<K: Key> Withheld<K> {
-    /// Returns whether this is news.
-    pub(super) fn note(&mut self, key: &K, request: String, now: Instant) -> bool {
-        let is_news = self.0.get(key).is_none_or(|(wanted, _)| *wanted != request);
-        if is_news {
+    /// Returns since when the key has wanted this write, unless it is news.
+    pub(super) fn note(&mut self, key: &K, request: String, now: Instant) -> Option<Instant> {
+        let since = self.0.get(key).filter(|(wanted, _)| *wanted == request).map(|(_, since)| *since);
+        if since.is_none() {
             self.0.insert(key.clone(), (request, now));
         }
-        is_news
+        since
     }
 
     pub(super) fn forget(&mut self, key: &K) {
@@ -59,8 +59,9 @@ fn a_write_ages_only_while_it_stays_the_same() {
     let (mut withheld, start) = (Withheld::default(), Instant::now());
     let later = start + std::time::Duration::from_secs(1);
     let [web, db] = ["web", "db"].map(|name| crate::ObjectKey::new("shop", name));
-    assert!(withheld.note(&web, "POST /pods".into(), start) && withheld.note(&db, "POST /pods".into(), start));
-    assert!(!withheld.note(&web, "POST /pods".into(), later) && withheld.note(&db, "PUT /db".into(), later));
+    assert_eq!([&web, &db].map(|key| withheld.note(key, "POST /pods".into(), start)), [None, None]);
+    assert_eq!(withheld.note(&web, "POST /pods".into(), later), Some(start));
+    assert_eq!(withheld.note(&db, "PUT /db".into(), later), None);
     let ages = |withheld: &Withheld<_>| withheld.oldest_first(|_| true).iter().map(|it| it.since).collect::<Vec<_>>();
     assert_eq!(ages(&withheld), [start, later]);
     withheld.forget(&web);

@@ -117,7 +117,9 @@ fn export(metric: impl Collector + 'static) {
 
 /// The page that Prometheus scrapes.
 pub(crate) fn page() -> prometheus::Result<String> {
-    let page = prometheus::TextEncoder::new().encode_to_string(&prometheus::gather())?;
+    let mut families = prometheus::gather();
+    usage::refine_cpu_time(&mut families);
+    let page = prometheus::TextEncoder::new().encode_to_string(&families)?;
     // The format has no escape for these, and some of stock's labels quote pods. Stock's name for a zone has a NUL.
     Ok(page.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\0'), "\u{fffd}"))
 }

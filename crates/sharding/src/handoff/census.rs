@@ -13,8 +13,6 @@ pub struct Census {
     pub shards: BTreeMap<Shard, ShardLoad>,
     /// The notable namespaces in them: the largest of each slot, and those that are split by name or mislabelled.
     pub namespaces: BTreeMap<String, NamespaceLoad>,
-    /// For each slot, the few namespaces that have the most objects in it, largest first.
-    pub residents: BTreeMap<Shard, Vec<String>>,
 }
 
 /// The cost of one shard.

@@ -78,9 +78,14 @@ async fn from_cluster(fleet: &FleetFlags) -> Result<Vec<String>> {
 
 /// From a pod's manifest, or from a command line as a shell script or `ps` has it.
 fn from_text(text: &str) -> Result<Vec<String>> {
+    let text = text.trim_start_matches('\u{feff}');
     let manifest = serde_saphyr::from_str::<Value>(text).ok().filter(|it| it.get("kind").is_some());
     let pod = manifest.unwrap_or_else(|| {
-        let words = text.split_whitespace().filter(|word| *word != "\\").map(|word| word.replace(['"', '\''], ""));
+        let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+        let words = lines
+            .flat_map(str::split_whitespace)
+            .filter(|word| *word != "\\")
+            .map(|word| word.replace(['"', '\''], ""));
         json!({"spec": {"containers": [{"command": words.collect::<Vec<_>>()}]}})
     });
     let flags =
@@ -88,24 +93,30 @@ fn from_text(text: &str) -> Result<Vec<String>> {
     flags.context("that is neither a Pod nor a command line that runs kube-controller-manager")
 }
 
-/// Each flag's name and value, however they were spelled. Ends at a word that is no flag, such as a shell's `>`.
-fn pairs(words: &[String]) -> Vec<(String, String)> {
+/// Each flag's name and value, however they were spelled, up to a word that is no flag. Then the words from there on.
+fn pairs(words: &[String]) -> (Vec<(String, String)>, Vec<&String>) {
     let (mut words, mut pairs) = (words.iter().peekable(), Vec::new());
-    let is_flag = |word: &str| word.starts_with("--") || word == "-v" || word.starts_with("-v=");
+    let is_flag = |word: &str| word.starts_with("--") || word.starts_with("-v");
+    let is_value = |word: &str| !is_flag(word) && !word.starts_with(['$', '#', '>', '|', '&']);
     while let Some(word) = words.next_if(|word| is_flag(word)) {
+        let joined = word.strip_prefix("-v").filter(|level| level.parse::<u32>().is_ok()).map(|level| ("v", level));
         let word = word.trim_start_matches('-');
-        let (name, value) = word
-            .split_once('=')
-            .unwrap_or_else(|| (word, words.next_if(|next| !is_flag(next)).map_or("true", String::as_str)));
+        let (name, value) = (joined.or(word.split_once('=')))
+            .unwrap_or_else(|| (word, words.next_if(|next| is_value(next)).map_or("true", String::as_str)));
         pairs.push((name.replace('_', "-"), value.to_owned()));
     }
-    pairs
+    (pairs, words.collect())
 }
 
 impl Translation {
     fn of(words: &[String]) -> Self {
         let (mut this, mut files) = (Self { values: json!({}), ..Self::default() }, BTreeMap::new());
-        for (name, value) in pairs(words) {
+        let (pairs, rest) = pairs(words);
+        // A shell's redirection, or the rest of a unit, is no loss.
+        if let Some(word) = rest.iter().find(|word| word.starts_with("--") || word.starts_with('$')) {
+            this.obstacles.push(format!("{word} and what follows are unread: give the command line as `ps` shows it"));
+        }
+        for (name, value) in pairs {
             let flag = format!("--{name}={value}");
             let warnings = match Arguments::read(["shoal", "worker", &flag].map(Into::into)) {
                 Ok((_, warnings)) => warnings,
@@ -193,7 +204,8 @@ fn push(list: &mut Value, item: Value) {
 
 impl Show for Translation {
     fn show(&self, _wide: bool) -> String {
-        let heading = "Values for shoal's chart, from the flags of kube-controller-manager.".to_owned();
+        let heading =
+            "Values for shoal's chart, from kube-controller-manager's flags. Add image.repository.".to_owned();
         let left_out =
             self.left_out.iter().map(|(reason, flags)| format!("Left out, as {reason}: {}", flags.join(" ")));
         let obstacles = self.obstacles.iter().map(|obstacle| format!("NOT CARRIED OVER: {obstacle}"));
@@ -245,6 +257,16 @@ mod tests {
         assert_eq!(values["signingKeys"], keys);
         let count = |list: &str| values["worker"][list].as_array().unwrap().len();
         assert_eq!(["extraArgs", "extraVolumes", "extraVolumeMounts"].map(count), [3, 2, 2]);
+    }
+
+    #[test]
+    fn no_flag_is_lost_in_silence() {
+        let whole = translate("-v2 \\\r\n # a comment \n --allocate-node-cidrs > log");
+        assert_eq!(whole.values["worker"]["extraArgs"], json!(["--v=2", "--allocate-node-cidrs=true"]));
+        assert!(whole.obstacles.is_empty());
+        for flags in ["--profiling $MORE", "--v=2 # why --allocate-node-cidrs"] {
+            assert!(translate(flags).obstacles[0].contains("are unread"), "{flags}");
+        }
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
-use shoal_api::{Audience, ClusterError};
+use shoal_api::{Audience, ClusterError, MANAGER_NAMESPACE};
 use shoal_controllers::{Settings, settings::go};
 use shoal_runtime::{Engine, EngineOptions, Health, Permission};
 
@@ -19,23 +19,38 @@ pub(super) async fn of_the_user(remote: &Remote, installed: bool) -> Vec<Finding
     let (namespace, fleet) = (remote.directory.namespace(), remote.directory.fleet());
     let own = |verb, group, resource| Permission::new(verb, group, resource).in_namespace(namespace);
     let (task, needed) = if installed {
-        let needed = vec![
+        let needed = BTreeSet::from([
             own("get", "coordination.k8s.io", "leases").named(fleet.object_name("coordinator")),
             own("get", "", "secrets").named(Audience::Admin.secret_name(fleet)),
             own("get", "", "configmaps").named(remote.directory.plan_name()),
             own("patch", "", "configmaps").named(remote.directory.plan_name()),
-        ];
+        ]);
         ("change the fleet", needed)
     } else {
-        // Nobody may grant what they lack, and the workers read everything.
-        let needed = vec![
-            Permission::new("list", "*", "*"),
-            Permission::new("create", "rbac.authorization.k8s.io", "clusterroles"),
-            Permission::new("create", "rbac.authorization.k8s.io", "clusterrolebindings"),
-            own("impersonate", "", "serviceaccounts"),
+        let (rbac, policies) = ("rbac.authorization.k8s.io", "admissionregistration.k8s.io");
+        let system = |verb, group, resource| Permission::new(verb, group, resource).in_namespace(MANAGER_NAMESPACE);
+        let needed = BTreeSet::from([
+            // The chart's objects, and Helm's record.
+            Permission::new("create", rbac, "clusterroles"),
+            Permission::new("create", rbac, "clusterrolebindings"),
+            Permission::new("create", "flowcontrol.apiserver.k8s.io", "flowschemas"),
+            own("create", rbac, "roles"),
+            own("create", rbac, "rolebindings"),
+            system("create", rbac, "roles"),
+            system("create", rbac, "rolebindings"),
             own("create", "", "serviceaccounts"),
+            own("create", "", "secrets"),
+            own("create", "", "pods"),
             own("create", "apps", "deployments"),
-        ];
+            own("create", "policy", "poddisruptionbudgets"),
+            // Nobody may grant what they lack. These are the rarest of the fleet's rights.
+            Permission::new("get", "*", "*"),
+            Permission::new("list", "*", "*"),
+            Permission::new("watch", "*", "*"),
+            Permission::new("create", policies, "validatingadmissionpolicies"),
+            Permission::new("impersonate", "authentication.k8s.io", &format!("userextras/{}", fleet.epoch_key())),
+            system("impersonate", "", "serviceaccounts"),
+        ]);
         ("install a fleet", needed)
     };
     vec![match denied(&remote.cluster(), None, &needed).await {

@@ -90,6 +90,9 @@ impl Evidence<'_> {
                 }
                 ("Queued", _) => Some(format!("{name} is in the queue of {queue}, which holds {}", key.queue_length)),
                 ("Running", _) => Some(format!("{queue} is reconciling {name} now")),
+                (_, Some(last)) if last.outcome == "stale" && self.status.shadow => {
+                    Some(format!("{queue} stopped short: {}", last.error))
+                }
                 (_, Some(last)) if last.outcome == "stale" => {
                     Some(format!("{queue} waits for a cache{next}: {}", last.error))
                 }

@@ -1,6 +1,6 @@
 //! `shoal doctor`, and the commands that send people to it.
 
-use shoal_testbed::{Identity, MemberSpec, harness::prelude::*};
+use shoal_testbed::{Identity, MemberSpec, Release, harness::prelude::*};
 use tokio::net::TcpListener;
 
 use super::{UNMET, items, shoal};
@@ -144,6 +144,8 @@ async fn kubeadms_flags_become_values(t: Context) -> Result<()> {
         ]},
     });
     ensure!(values == expected, "{}", from_file.stdout);
+    let rendered = Release::new(t.cluster(), "kube-system")?.render(&values).await?;
+    ensure!(rendered.stdout.contains("--cluster-cidr=10.244.0.0/16"), "{}", rendered.stderr);
 
     // As a kubelet would mirror it.
     let (system, name) = (t.within("kube-system"), t.unique("stock"));

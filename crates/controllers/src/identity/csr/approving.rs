@@ -67,6 +67,10 @@ fn sufficient_rights(Csr { spec, status, .. }: &Csr) -> &'static [Right] {
 }
 
 async fn sender_may(spec: &Spec, subresource: &str, cx: &Context) -> Result<bool> {
+    // A shadow has no right to ask, and the question is no write to report.
+    if cx.is_shadow() {
+        return Ok(false);
+    }
     let Kind { group, resource, .. } = Csr::KIND;
     let review = json!({"spec": {
         "user": spec.username, "uid": spec.uid, "groups": spec.groups, "extra": spec.extra,

@@ -109,6 +109,12 @@ impl Autoscalers {
             Some(history) => Arc::unwrap_or_clone(history),
             None => History::begin(current, autoscaler.status.last_scale_time, Timestamp::now()),
         };
+        if let Some(time) = autoscaler.status.last_scale_time.filter(|_| cx.is_shadow())
+            && Some(time) > history.last_change()
+        {
+            // Stock's rescales use up the allowance of a scaling policy, as our own would have.
+            history.note_change(autoscaler.status.current_replicas, autoscaler.status.desired_replicas, time);
+        }
         if history.last_change() > autoscaler.status.last_scale_time {
             // The status that told of that change was refused, and without metrics nothing below would replace it.
             report.status.desired_replicas = current;

@@ -42,7 +42,8 @@ impl<'a> Report<'a> {
 
     /// Writes the status, if it has changed.
     pub(super) async fn write(self) {
-        if self.status == self.autoscaler.status {
+        // A shadow reads the metrics at other moments than stock, so its status would nearly always differ.
+        if self.status == self.autoscaler.status || self.cx.is_shadow() {
             return;
         }
         let written = self.cx.api::<Autoscaler>().update_status(&self.autoscaler.meta, &self.status).await;

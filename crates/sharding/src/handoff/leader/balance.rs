@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Instant};
 use super::Leader;
 use crate::{
     Epoch, Loads, Placement, Plan, Shard, ShardSet,
-    handoff::{Census, roster::Peer},
+    handoff::roster::Peer,
     planner::{self, Candidate},
 };
 
@@ -35,17 +35,9 @@ impl Leader {
 
     /// How many objects its owner last counted in `shard`.
     pub fn objects(&self, shard: Shard) -> u64 {
-        self.census_of(shard).and_then(|census| census.shards.get(&shard)).map_or(0, |load| load.objects)
-    }
-
-    /// The largest namespaces that its owner last counted in `shard`.
-    pub fn residents(&self, shard: Shard) -> &[String] {
-        self.census_of(shard).and_then(|census| census.residents.get(&shard)).map_or(&[], Vec::as_slice)
-    }
-
-    fn census_of(&self, shard: Shard) -> Option<&Census> {
-        let owner = self.plan.members().get(&self.plan.placement(shard).owner()?)?;
-        Some(&self.roster.get(owner.instance)?.census)
+        let owner = self.plan.placement(shard).owner().and_then(|owner| self.plan.members().get(&owner));
+        let load = owner.and_then(|owner| self.roster.get(owner.instance)?.census.shards.get(&shard));
+        load.map_or(0, |load| load.objects)
     }
 
     /// The moves that [`Request::Rebalance`](super::Request::Rebalance) would make.

@@ -93,7 +93,7 @@ impl Fleet {
         for (name, load) in &namespaces {
             shards.entry(Slot::home(name).into()).or_default().objects += load.objects;
         }
-        Census { revision: grant.revision, shards, namespaces, ..Census::default() }
+        Census { revision: grant.revision, shards, namespaces }
     }
 
     fn fill(&mut self, namespace: &str, pods: u64) {
