@@ -13,6 +13,9 @@ static OWN_CLUSTER: Profile = Profile { name: "chart", ..Profile::PLAIN };
 const OTHER_BUILD: &str = "SHOAL_OTHER_BIN";
 const OTHER_IMAGE: &str = "shoal:other";
 
+/// As in `User "…" cannot create resource "pods"`. The fence and a terminating namespace answer with 403 too.
+const RBAC_REFUSAL: &str = "\" cannot ";
+
 pub fn tests() -> Vec<Test> {
     OWN_CLUSTER.of(tests![
         #[alone]
@@ -169,9 +172,9 @@ async fn live_a_life(t: &Context, site: &Site) -> Result<()> {
     })
     .await?;
     ensure!(!standby.has_led(), "the fleet lost the Lease while it rolled itself");
-    let refused = cluster.audit()?.events(|event| {
-        event.user.contains(":shoal-") && event.code == 403 && !event.message.contains(shoal_sharding::FENCE_REFUSAL)
-    })?;
+    let refused = cluster
+        .audit()?
+        .events(|event| event.user.contains(":shoal-") && event.code == 403 && event.message.contains(RBAC_REFUSAL))?;
     ensure!(refused.is_empty(), "the chart's roles are too narrow for {refused:?}");
     drop(standby);
 
