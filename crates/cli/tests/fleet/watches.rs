@@ -46,10 +46,13 @@ async fn a_worker_recovers_from_dropped_silent_and_expired_watches(t: Context) -
         let labels = [("resource", "pods"), ("cause", cause)];
         anyhow::Ok(worker.metrics().await?.sum("shoal_watch_restarts_total", &labels).unwrap_or_default())
     };
-    let lists = || proxy.seen(Requests::to("list", "pods").namespace("").when(|it| it.uri.contains("notin"))).len();
+    // The pod garbage collector lists finished pods for itself.
+    let of_all_pods = || Requests::to("list", "pods").namespace("").when(|it| !it.uri.contains("fieldSelector"));
+    let lists = || proxy.seen(of_all_pods()).len();
     t.create(fixtures::replica_set("web", 1)).await?;
     t.wait_count("pods", "app=web", 1).await?;
     let lists_at_start = lists();
+    ensure!(lists_at_start > 0);
 
     eventually("a watch is dropped", || async {
         ensure!(proxy.drop_watches(pod_watches()) > 0);
