@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Serialize;
 use serde_json::{Value, json};
 use shoal_api::MANAGER_NAMESPACE;
@@ -79,7 +79,10 @@ async fn from_cluster(fleet: &FleetFlags) -> Result<Vec<String>> {
 /// From a pod's manifest, or from a command line as a shell script or `ps` has it.
 fn from_text(text: &str) -> Result<Vec<String>> {
     let text = text.trim_start_matches('\u{feff}');
-    let manifest = serde_saphyr::from_str::<Value>(text).ok().filter(|it| it.get("kind").is_some());
+    let manifest = match serde_saphyr::from_str::<Value>(text) {
+        Err(error) if text.contains("apiVersion") => bail!("that manifest is not valid YAML: {error}"),
+        parsed => parsed.ok().filter(|it| it.get("kind").is_some()),
+    };
     let pod = manifest.unwrap_or_else(|| {
         let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
         let words = lines
@@ -277,5 +280,6 @@ mod tests {
             assert!(obstacle.contains(flag), "{obstacle}");
         }
         assert!(obstacles.len() == 3 && from_text("kind: Service").is_err() && from_text("").is_err());
+        assert!(from_text("apiVersion: v1\nkind: [Pod").is_err_and(|error| error.to_string().contains("line 2")));
     }
 }
