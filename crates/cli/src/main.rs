@@ -210,9 +210,7 @@ fn main() -> ExitCode {
         return exit(admin::emit(&completion::for_kubectl(Arguments::command(), &words)).map(drop));
     }
     let (arguments, warnings) = Arguments::read(std::env::args_os()).unwrap_or_else(|error| error.exit());
-    // One thread: a fleet grows by adding workers, and a thread that is never handed work costs the least.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let result = runtime.map_err(Into::into).and_then(|runtime| {
+    let result = shoal_runtime::executor().map_err(Into::into).and_then(|runtime| {
         let result = runtime.block_on(run(arguments, &warnings));
         // A name lookup that hangs must not hold up the exit.
         runtime.shutdown_background();

@@ -47,6 +47,17 @@ impl<T> FairQueue<T> {
         item
     }
 
+    /// The item at the head of one namespace's line, if it is `wanted`. The namespace keeps its turn.
+    pub(crate) fn pop_out_of_turn(&mut self, namespace: &Text, wanted: impl FnOnce(&mut T) -> bool) -> Option<T> {
+        let line = self.lines.get_mut(namespace)?;
+        let item = line.pop_front_if(wanted)?;
+        self.len -= 1;
+        if line.is_empty() {
+            self.close(namespace);
+        }
+        Some(item)
+    }
+
     /// Drops the newest item of the namespace that has the most.
     pub(crate) fn shed(&mut self) {
         let Some((namespace, line)) = self.lines.iter_mut().max_by_key(|(_, line)| line.len()) else { return };
@@ -54,9 +65,13 @@ impl<T> FairQueue<T> {
         self.len -= 1;
         if line.is_empty() {
             let namespace = namespace.clone();
-            self.lines.remove(&namespace);
-            self.turns.retain(|waiting| *waiting != namespace);
+            self.close(&namespace);
         }
+    }
+
+    fn close(&mut self, namespace: &Text) {
+        self.lines.remove(namespace);
+        self.turns.retain(|waiting| waiting != namespace);
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -11,6 +11,7 @@ mod controller;
 mod discovery;
 mod engine;
 mod error;
+mod executor;
 mod fair;
 mod informer;
 pub mod kinds;
@@ -33,6 +34,7 @@ pub use engine::{
     Versions,
 };
 pub use error::{Error, Result};
+pub use executor::executor;
 pub use informer::{AllKinds, AnyObject};
 pub use object::{
     Condition, Decode, InvalidSelector, Kind, Meta, Object, ObjectKey, Opaque, OwnerReference, Resource, Selector,

@@ -117,6 +117,10 @@ impl Endpoint {
 }
 
 impl EndpointSlice {
+    pub fn has_a_ready_endpoint(&self) -> bool {
+        self.endpoints.iter().any(Endpoint::is_ready)
+    }
+
     fn claim(&self) -> Option<Term> {
         [Manager::Selector, Manager::Mirroring]
             .into_iter()

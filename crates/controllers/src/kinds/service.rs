@@ -33,6 +33,8 @@ pub(crate) struct ServiceSpec {
     pub ports: Vec<ServicePort>,
     pub publish_not_ready_addresses: bool,
     pub traffic_distribution: Text,
+    pub internal_traffic_policy: Text,
+    pub external_traffic_policy: Text,
     pub allocate_load_balancer_node_ports: Option<bool>,
 }
 

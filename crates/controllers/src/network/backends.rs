@@ -15,13 +15,20 @@ use crate::kinds::{
 
 const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
 
+/// How long the first pod of a batch of deletions waits for the rest. Withdrawn alone, it would keep them waiting for
+/// longer: until its own write is answered.
+const BATCH_PATIENCE: Duration = Duration::from_millis(100);
+
 /// The cache of pods. A change that could show in a Service's addresses queues that Service, after
 /// `batch_period`.
 pub(super) fn watch_pods(setup: &mut Setup<ObjectKey>, batch_period: Duration) -> Cache<Pod> {
     setup.widen_for(|service: &Service| service.pod_selector().is_some());
-    let services = setup.cache::<Service>();
+    let (services, pods) = (setup.cache::<Service>(), setup.cache::<Pod>());
     setup.watch(move |change: Change<&Pod>, keys| {
-        let queue = |pod: &Pod| services_of(&services, pod).for_each(|key| keys.add_after(key, batch_period));
+        let queue = |pod: &Pod| {
+            let delay = if leads_a_batch(pod, &pods) { batch_period.max(BATCH_PATIENCE) } else { batch_period };
+            services_of(&services, pod).for_each(|key| keys.add_after(key, delay));
+        };
         match change {
             // The Services are replayed too.
             Change::Existing(_) => {}
@@ -31,6 +38,12 @@ pub(super) fn watch_pods(setup: &mut Setup<ObjectKey>, batch_period: Duration) -
             _ => change.versions().for_each(queue),
         }
     })
+}
+
+/// Whether a pod is terminating, and this worker has asked to delete a sibling that is not yet.
+fn leads_a_batch(pod: &Pod, pods: &Cache<Pod>) -> bool {
+    let follows = |other: &Arc<Pod>| !other.meta.is_terminating() && other.meta.controller() == pod.meta.controller();
+    pod.meta.is_terminating() && pods.being_deleted(&pod.meta.namespace).iter().any(follows)
 }
 
 pub(super) fn services_of(services: &Cache<Service>, pod: &Pod) -> impl Iterator<Item = ObjectKey> {
@@ -87,6 +100,21 @@ impl Backends {
     pub fn are_starting(&self, is_new: bool) -> bool {
         let is_starting = |pod: &Arc<Pod>| pod.is_active() && !(is_addressable(pod) && self.is_ready(pod));
         (is_new && self.pods.is_empty()) || self.pods.iter().any(is_starting)
+    }
+
+    /// Whether no proxy has a use for a terminating pod. One falls back on those when it finds no pod that is ready.
+    pub fn need_no_fallback(&self) -> bool {
+        let spec = &self.service.spec;
+        let is_local = [&spec.internal_traffic_policy, &spec.external_traffic_policy].contains(&&"Local".into());
+        // With a named port or a second family, a ready pod may not offer all that a terminating one does.
+        let is_uniform =
+            spec.ip_families.len() == 1 && spec.ports.iter().all(|it| matches!(it.target_port, TargetPort::Number(_)));
+        !is_local && is_uniform && self.addressable().any(|pod| self.is_ready(pod))
+    }
+
+    /// Whether more addresses are about to go.
+    pub fn are_draining(&self) -> bool {
+        self.addressable().any(|pod| pod.meta.is_terminating())
     }
 
     /// A pod's address in one family, if it has one.
@@ -206,6 +234,16 @@ mod tests {
         assert!(!backends(json!({}), [pod(1, true), terminating(pod(2, false))]).are_starting(false));
         assert!(!backends(json!({"publishNotReadyAddresses": true}), [pod(1, false)]).are_starting(false));
         assert_eq!([true, false].map(|is_new| backends(json!({}), []).are_starting(is_new)), [true, false]);
+    }
+
+    #[test]
+    fn a_terminating_pod_is_of_use_wherever_a_proxy_may_find_no_ready_one() {
+        let spare = |spec, ready| backends(spec, [terminating(pod(1, true)), pod(2, ready)]).need_no_fallback();
+        assert!(spare(json!({}), true));
+        assert!(!spare(json!({}), false));
+        assert!(!spare(json!({"externalTrafficPolicy": "Local"}), true));
+        assert!(!spare(json!({"internalTrafficPolicy": "Local"}), true));
+        assert!(!spare(json!({"ports": [{"protocol": "TCP", "targetPort": "http"}]}), true));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use shoal_runtime::{
 
 use super::{
     TRIGGER_TIME_ANNOTATION, ip,
-    slices::{Groups, Packing, Slices, Writes},
+    slices::{Fallback, Groups, Packing, Slices, Writes},
     subsets,
 };
 use crate::{
@@ -85,7 +85,7 @@ impl Controller for Mirroring {
                 cx.event(Endpoints::KIND, &source.meta, EventType::Warning, reason, message);
             }
         }
-        let priority = if writes.withdraw() { Priority::Urgent } else { Priority::Normal };
+        let priority = if writes.withdraw(Fallback::Possible) { Priority::Urgent } else { Priority::Normal };
         self.slices.write(key, &existing, &writes, priority, cx).await
     }
 }

@@ -33,7 +33,9 @@ pub fn terminating(mut pod: Pod) -> Pod {
 pub fn backends(mut spec: Value, pods: impl IntoIterator<Item = Pod>) -> Backends {
     spec["ipFamilies"] = json!(["IPv4"]);
     spec["clusterIP"] = json!("10.0.0.1");
-    spec["ports"] = json!([{"protocol": "TCP", "targetPort": 80}]);
+    if spec["ports"].is_null() {
+        spec["ports"] = json!([{"protocol": "TCP", "targetPort": 80}]);
+    }
     let service = json!({"metadata": {"name": "web", "creationTimestamp": Timestamp::UNIX_EPOCH}, "spec": spec});
     Backends { service: serde_json::from_value(service).unwrap(), pods: pods.into_iter().map(Arc::new).collect() }
 }

@@ -86,6 +86,11 @@ impl<K: Object> Cache<K> {
         }
     }
 
+    /// The objects in a namespace whose deletion this worker is asking for right now.
+    pub fn being_deleted(&self, namespace: &str) -> Vec<Arc<K>> {
+        collect(self.table.being_removed(namespace).iter())
+    }
+
     /// The objects that gave `term` in [`Object::index`].
     pub fn indexed(&self, term: Term) -> Vec<Arc<K>> {
         collect(self.table.read().store.indexed(term))

@@ -26,7 +26,7 @@ pub(crate) struct Table {
     state: RwLock<State>,
     triggers: RwLock<Vec<Trigger>>,
     /// The objects for which a request of ours is under way that will remove them.
-    removals: Mutex<Vec<Uid>>,
+    removals: Mutex<Vec<(Uid, ObjectKey)>>,
     /// Has the informer look at which namespaces to widen.
     pub(crate) demand: Notify,
     metrics: CacheMetrics,
@@ -245,14 +245,21 @@ impl Table {
     }
 
     /// Marks an object as being removed by us, for as long as the result is held.
-    pub(crate) fn expect_removal(&self, uid: &Uid) -> ExpectedRemoval<'_> {
-        self.removals.lock().push(uid.clone());
-        ExpectedRemoval { table: self, uid: uid.clone() }
+    pub(crate) fn expect_removal(&self, meta: &Meta) -> ExpectedRemoval<'_> {
+        self.removals.lock().push((meta.uid.clone(), meta.key()));
+        ExpectedRemoval { table: self, uid: meta.uid.clone() }
+    }
+
+    /// The cached objects of a namespace that are so marked.
+    pub(super) fn being_removed(&self, namespace: &str) -> Vec<Stored> {
+        let (state, removals) = (self.read(), self.removals.lock());
+        let keys = removals.iter().map(|(_, key)| key).filter(|key| key.namespace == namespace);
+        keys.filter_map(|key| state.store.get(key).cloned()).collect()
     }
 
     /// Whether we have removed an object, or are doing so.
     pub(crate) fn is_our_removal(&self, meta: &Meta) -> bool {
-        let under_way = self.removals.lock().contains(&meta.uid);
+        let under_way = self.removals.lock().iter().any(|(uid, _)| *uid == meta.uid);
         under_way || self.read().store.is_buried(meta)
     }
 
@@ -401,7 +408,7 @@ pub(crate) struct ExpectedRemoval<'a> {
 impl Drop for ExpectedRemoval<'_> {
     fn drop(&mut self) {
         let mut removals = self.table.removals.lock();
-        if let Some(at) = removals.iter().position(|uid| *uid == self.uid) {
+        if let Some(at) = removals.iter().position(|(uid, _)| *uid == self.uid) {
             removals.swap_remove(at);
         }
     }

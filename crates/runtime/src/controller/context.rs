@@ -19,6 +19,9 @@ use crate::{
 /// must show within a second.
 const COALESCING_WINDOW: Duration = Duration::from_millis(450);
 
+/// The same while writes queue for the server. Each that is outdated on arrival then holds up one that matters.
+const BACKLOGGED_WINDOW: Duration = Duration::from_secs(4);
+
 /// Longer waits are cut to this, so that no sum of times can overflow. The reconcile then asks again.
 pub(super) const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -81,15 +84,17 @@ impl Context {
     /// Asks whether to put off a write that is likely to be outdated soon, such as the status of a rollout under way.
     ///
     /// On `true`, skip the write: the key runs again within half a second of first being put off, and the answer is
-    /// then `false`. Ask only when there is something to write, and never for a write that completes a rollout or
-    /// withdraws an endpoint.
+    /// then `false`. That takes up to four seconds while other writes wait for an overloaded server. Ask only when
+    /// there is something to write, and never for a write that completes a rollout or withdraws an endpoint.
     #[must_use]
     pub fn defer(&self) -> bool {
         let since = self.deferring_since.unwrap_or(self.started());
-        let open = self.started() < since + COALESCING_WINDOW;
+        let window = if self.session.env.throttle.is_backlogged() { BACKLOGGED_WINDOW } else { COALESCING_WINDOW };
+        let open = self.started() < since + window;
         if open {
             self.agenda.lock().deferring_since = Some(since);
-            self.wake(since + COALESCING_WINDOW);
+            // The backlog may clear sooner.
+            self.wake((since + window).min(self.started() + COALESCING_WINDOW));
         }
         open
     }

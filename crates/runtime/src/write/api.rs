@@ -190,7 +190,7 @@ impl<'a, K: Decode> Api<'a, K> {
         let mut remaining = meta.clone();
         remaining.finalizers.retain(|candidate| candidate != finalizer);
         let _removal =
-            self.table.as_ref().filter(|_| self.is_gone(&remaining)).map(|table| table.expect_removal(&meta.uid));
+            self.table.as_ref().filter(|_| self.is_gone(&remaining)).map(|table| table.expect_removal(meta));
         self.patch(meta, Patch::Merge(json!({"metadata": {"finalizers": remaining.finalizers}}))).await
     }
 
@@ -203,7 +203,7 @@ impl<'a, K: Decode> Api<'a, K> {
         });
         let request = self.request(Method::DELETE, meta, "").body(JSON, &options)?;
         let mut write = self.session.begin(&meta.namespace).await?;
-        let _removal = self.table.as_ref().map(|table| table.expect_removal(&meta.uid));
+        let _removal = self.table.as_ref().map(|table| table.expect_removal(meta));
         let reply = self.session.send(&mut write, &request, self.priority(Priority::Normal), &meta.namespace).await;
         match (reply, &self.table) {
             (Err(error), _) if !error.is_not_found() => return Err(self.explain(error, meta, "")),

@@ -9,7 +9,7 @@ use http::{HeaderName, HeaderValue, Method};
 use shoal_sharding::FENCE_REFUSAL;
 use tokio::time::Instant;
 
-use super::{Grant, Priority, authority::Tracked, throttle::Admission};
+use super::{Grant, Priority, authority::Tracked, throttle::{Admission, Origin}};
 use crate::{
     ApiError, Error, Meta, Payload, Permission, Query, Result, Text, backoff::Backoff, cache::Table, client::Request,
     controller::Vantage, engine::Env, metrics,
@@ -169,8 +169,8 @@ impl Session {
     }
 
     async fn admit(&self, method: &Method, priority: Priority, namespace: &Text) -> Result<Admission> {
-        let asked = Instant::now();
-        let admission = self.while_granted(self.env.throttle.admit(priority, namespace)).await?;
+        let (asked, origin) = (Instant::now(), Origin(std::ptr::from_ref(self).addr()));
+        let admission = self.while_granted(self.env.throttle.admit(priority, namespace, origin)).await?;
         // A stamp waits for idle time by design, and that is no sign of overload.
         if priority != Priority::Idle {
             self.env.client.metrics().waited(method, asked.elapsed());

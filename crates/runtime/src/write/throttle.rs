@@ -11,7 +11,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use crate::{Text, fair::FairQueue, metrics};
+use crate::{Text, executor, fair::FairQueue, metrics};
 
 /// The least keeps a worker useful behind slow webhooks. The most is more than one server's share for controllers.
 const LEAST_IN_FLIGHT: f64 = 8.0;
@@ -29,6 +29,10 @@ const STALLED: Duration = Duration::from_millis(500);
 const NORMAL_TURN: u64 = 3;
 const STATUS_TURN: u64 = 4;
 const EVENT_TURN: u64 = 7;
+
+/// So many requests of one reconcile leave together. What follows from them, such as a change of endpoints, can then be
+/// one write too.
+const BATCH: usize = 8;
 
 /// How soon a request should leave, most urgent first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,8 +65,18 @@ struct State {
     in_flight: usize,
     last_cut: Instant,
     admissions: u64,
-    waiting: [FairQueue<oneshot::Sender<Admission>>; 5],
+    waiting: [FairQueue<Waiter>; 5],
     pacer: Option<Pacer>,
+}
+
+/// Tells apart the reconciles that are running.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Origin(pub(super) usize);
+
+struct Waiter {
+    origin: Origin,
+    namespace: Text,
+    turn: oneshot::Sender<Admission>,
 }
 
 /// The right to have one request in flight.
@@ -80,15 +94,21 @@ impl Throttle {
         }))
     }
 
-    pub(super) async fn admit(self: &Arc<Self>, priority: Priority, namespace: &Text) -> Option<Admission> {
+    /// Whether the server takes writes more slowly than they come.
+    pub(crate) fn is_backlogged(&self) -> bool {
+        self.0.lock().waiting[..Priority::Idle as usize].iter().any(|line| !line.is_empty())
+    }
+
+    pub(super) async fn admit(self: &Arc<Self>, priority: Priority, namespace: &Text, origin: Origin) -> Option<Admission> {
         let turn = {
             let mut state = self.0.lock();
             if state.has_room() {
                 state.in_flight += 1;
                 None
             } else {
-                let (sender, receiver) = oneshot::channel();
-                state.waiting[priority as usize].push(namespace.clone(), sender);
+                let (turn, receiver) = oneshot::channel();
+                let waiter = Waiter { origin, namespace: namespace.clone(), turn };
+                state.waiting[priority as usize].push(namespace.clone(), waiter);
                 Some(receiver)
             }
         };
@@ -109,17 +129,20 @@ impl State {
         (self.in_flight as f64) < self.limit.floor()
     }
 
-    fn next_waiter(&mut self) -> Option<oneshot::Sender<Admission>> {
+    fn next_batch(&mut self) -> Option<Vec<Waiter>> {
         self.admissions += 1;
         let favoured =
             [(EVENT_TURN, Priority::Event), (STATUS_TURN, Priority::Status), (NORMAL_TURN, Priority::Normal)]
                 .into_iter()
                 .filter(|(turn, _)| self.admissions.is_multiple_of(*turn))
                 .map(|(_, priority)| priority as usize);
-        let waiting = &mut self.waiting;
-        favoured
-            .chain(0..waiting.len())
-            .find_map(|at| std::iter::from_fn(|| waiting[at].pop()).find(|it| !it.is_closed()))
+        favoured.chain(0..self.waiting.len()).find_map(|at| {
+            let line = &mut self.waiting[at];
+            let first = std::iter::from_fn(|| line.pop()).find(|waiter| !waiter.turn.is_closed())?;
+            let (namespace, origin) = (first.namespace.clone(), first.origin);
+            let rest = std::iter::from_fn(|| line.pop_out_of_turn(&namespace, |next| next.origin == origin));
+            Some(std::iter::once(first).chain(rest).take(BATCH).collect())
+        })
     }
 }
 
@@ -148,6 +171,7 @@ impl Admission {
 
     fn report(self, sent: Instant, refused_for_load: bool) {
         let (now, mut state) = (Instant::now(), self.0.0.lock());
+        executor::note_write(now - sent);
         if refused_for_load || now - sent > SLOW {
             // Requests that left before the last cut say nothing of its effect.
             if sent >= state.last_cut {
@@ -169,15 +193,15 @@ impl Drop for Admission {
             let mut state = self.0.0.lock();
             state.in_flight -= 1;
             while state.has_room()
-                && let Some(waiter) = state.next_waiter()
+                && let Some(batch) = state.next_batch()
             {
-                state.in_flight += 1;
-                admitted.push(waiter);
+                state.in_flight += batch.len();
+                admitted.extend(batch);
             }
         }
         for waiter in admitted {
             // If the waiter has just left, this drops its admission, which passes the turn on.
-            let _ = waiter.send(Admission(self.0.clone()));
+            let _ = waiter.turn.send(Admission(self.0.clone()));
         }
     }
 }
@@ -210,7 +234,7 @@ mod tests {
 
     async fn saturate(throttle: &Arc<Throttle>) -> Vec<Admission> {
         let mut admissions = Vec::new();
-        while let Some(admission) = throttle.admit(Priority::Normal, &Text::default()).now_or_never() {
+        while let Some(admission) = throttle.admit(Priority::Normal, &Text::default(), Origin(0)).now_or_never() {
             admissions.extend(admission);
         }
         admissions
@@ -223,7 +247,8 @@ mod tests {
         let mut in_flight = saturate(&throttle).await;
         let mut waiting: FuturesUnordered<_> = [Idle, Event, Status, Normal, Urgent, Urgent, Urgent, Urgent, Urgent]
             .into_iter()
-            .map(|priority| throttle.admit(priority, &namespace).map(move |_| priority))
+            .enumerate()
+            .map(|(at, priority)| throttle.admit(priority, &namespace, Origin(at)).map(move |_| priority))
             .collect();
         assert!(waiting.next().now_or_never().is_none());
         in_flight.pop();
@@ -234,12 +259,26 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn a_batch_leaves_together_but_a_long_one_gives_way() {
+        let (throttle, [loud, quiet]) = (Arc::new(Throttle::new(None)), ["loud", "quiet"].map(Text::new));
+        let mut in_flight = saturate(&throttle).await;
+        let requests = std::iter::repeat_n((&loud, 1), BATCH + 1).chain([(&quiet, 2)]);
+        let mut waiting: FuturesUnordered<_> = requests
+            .map(|(namespace, origin)| throttle.admit(Priority::Normal, namespace, Origin(origin)).map(move |_| origin))
+            .collect();
+        assert!(waiting.next().now_or_never().is_none() && throttle.is_backlogged());
+        in_flight.pop();
+        assert_eq!(waiting.collect::<Vec<_>>().await, [[1; BATCH].as_slice(), &[2, 1]].concat());
+        assert!(!throttle.is_backlogged());
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn requests_that_hang_give_up_their_places() {
         let (throttle, start) = (Arc::new(Throttle::new(None)), Instant::now());
         for admission in saturate(&throttle).await {
             tokio::spawn(admission.write(std::future::pending::<()>(), |()| false));
         }
-        throttle.admit(Priority::Normal, &Text::default()).await;
+        throttle.admit(Priority::Normal, &Text::default(), Origin(0)).await;
         assert_eq!(start.elapsed(), STALLED);
     }
 
@@ -263,7 +302,7 @@ mod tests {
         let (throttle, start) = (Arc::new(Throttle::new(Some(RateLimit { qps: 10.0, burst: 3 }))), Instant::now());
         let mut departures = Vec::new();
         for _ in 0..5 {
-            throttle.admit(Priority::Normal, &Text::default()).await;
+            throttle.admit(Priority::Normal, &Text::default(), Origin(0)).await;
             departures.push(start.elapsed().as_millis());
         }
         assert_eq!(departures, [0, 0, 0, 100, 200]);

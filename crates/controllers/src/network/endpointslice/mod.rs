@@ -19,7 +19,7 @@ use self::{hints::Notice, zones::Capacity};
 use super::{
     Urgency,
     backends::{self, Backends},
-    slices::{Groups, Packing, Slices, Writes},
+    slices::{Fallback, Groups, Packing, Slices, Writes},
 };
 use crate::{
     Settings,
@@ -105,8 +105,11 @@ impl Controller for EndpointSliceController {
             cx.event(Service::KIND, &service.meta, EventType::Warning, "FailedToUpdateEndpointSlices", message);
         };
         if !writes.is_empty() {
-            let more_to_come = !toggled && backends.are_starting(existing.is_empty());
-            let Some(priority) = Urgency::of(writes.withdraw(), more_to_come).admit(cx) else { return Ok(()) };
+            // A pod that is ready but unpublished is of no use to a proxy yet.
+            let is_spared = backends.need_no_fallback() && existing.iter().any(|slice| slice.has_a_ready_endpoint());
+            let withdraws = writes.withdraw(if is_spared { Fallback::RuledOut } else { Fallback::Possible });
+            let more_to_come = backends.are_starting(existing.is_empty()) || (is_spared && backends.are_draining());
+            let Some(priority) = Urgency::of(withdraws, more_to_come && !toggled).admit(cx) else { return Ok(()) };
             date(&mut writes, &backends, &existing);
             let written = self.slices.write(key, &existing, &writes, priority, cx).await;
             written.inspect_err(|error| {

@@ -5,7 +5,7 @@ mod packing;
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::future::join_all;
-pub(super) use packing::{Draft, Groups, Packing};
+pub(super) use packing::{Draft, Fallback, Groups, Packing};
 use parking_lot::Mutex;
 use shoal_runtime::{Cache, Change, Context, Deletion, Error, Meta, ObjectKey, Priority, Result, Setup};
 use smol_str::format_smolstr;
@@ -56,9 +56,9 @@ impl Writes {
     }
 
     /// Whether they take traffic away from any endpoint.
-    pub fn withdraw(&self) -> bool {
+    pub fn withdraw(&self, fallback: Fallback) -> bool {
         let mut deleted = self.deletions.iter().flat_map(|slice| &slice.endpoints);
-        deleted.any(|old| packing::loses_traffic(old, None)) || self.puts.iter().any(|(_, draft)| draft.withdraws())
+        deleted.any(|old| packing::loses_traffic(old, None, fallback)) || self.puts.iter().any(|(_, draft)| draft.withdraws(fallback))
     }
 }
 

@@ -35,13 +35,13 @@ impl Draft {
     }
 
     /// Whether traffic that the slice now directs somewhere must stop.
-    pub fn withdraws(&self) -> bool {
+    pub fn withdraws(&self, fallback: Fallback) -> bool {
         let Some(base) = &self.base else { return false };
         let offers_the_ports = base.ports.iter().all(|port| self.ports.contains(port));
         let kept: HashMap<_, _> = self.endpoints.iter().map(|endpoint| (endpoint.identity(), endpoint)).collect();
         base.endpoints
             .iter()
-            .any(|old| loses_traffic(old, kept.get(&old.identity()).copied().filter(|_| offers_the_ports)))
+            .any(|old| loses_traffic(old, kept.get(&old.identity()).copied().filter(|_| offers_the_ports), fallback))
     }
 
     fn has_ports_of(&self, slice: &EndpointSlice) -> bool {
@@ -49,10 +49,16 @@ impl Draft {
     }
 }
 
-/// An endpoint that is serving but not ready still gets traffic when no other is ready.
-pub(super) fn loses_traffic(old: &Endpoint, new: Option<&Endpoint>) -> bool {
+/// Whether an endpoint that is serving but not ready may be getting traffic, as it does when no other is ready.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::network) enum Fallback {
+    Possible,
+    RuledOut,
+}
+
+pub(super) fn loses_traffic(old: &Endpoint, new: Option<&Endpoint>, fallback: Fallback) -> bool {
     (old.is_ready() && !new.is_some_and(Endpoint::is_ready))
-        || (old.is_serving() && !new.is_some_and(Endpoint::is_serving))
+        || (fallback == Fallback::Possible && old.is_serving() && !new.is_some_and(Endpoint::is_serving))
 }
 
 /// All the slices that a Service should have, and those that it should not.
@@ -218,7 +224,7 @@ mod tests {
                 endpoint
             };
             let (base, endpoints) = (Some(slice(0, vec![], vec![with(old)])), new.map(with).into_iter().collect());
-            Draft { base, address_type: AddressType::IPv4, ports: vec![], endpoints }.withdraws()
+            Draft { base, address_type: AddressType::IPv4, ports: vec![], endpoints }.withdraws(Fallback::Possible)
         };
         assert!(withdraws((true, true), Some((false, true))));
         assert!(withdraws((false, true), None));
