@@ -8,10 +8,15 @@ use anyhow::{Result, bail, ensure};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use shoal_testbed::{Change, Cluster, follow};
+use shoal_testbed::{Change, follow};
+use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::latency::Stopwatch;
 use crate::workload::App;
+
+/// Endpoints hold no more addresses than this.
+const ENDPOINTS_CAPACITY: usize = 1000;
 
 /// A current view of every app. It costs the API server four watches, the same under either manager.
 pub struct Observer {
@@ -19,15 +24,66 @@ pub struct Observer {
     pods: Watched<Pod>,
     slices: Watched<Slice>,
     endpoints: Watched<Endpoints>,
+    pub stopwatch: Arc<Stopwatch>,
+}
+
+/// What a probe needs to know of a pod.
+pub struct PodState {
+    pub name: String,
+    pub is_ready: bool,
 }
 
 impl Observer {
-    pub fn start(cluster: &Cluster) -> Self {
+    pub fn start(client: kube::Client) -> Self {
+        let stopwatch = Arc::new(Stopwatch::default());
+        let (for_pods, for_slices) = (stopwatch.clone(), stopwatch.clone());
+        let time_pod = move |pod: &Pod, is_new| {
+            let Metadata { namespace, name, uid, .. } = &pod.metadata;
+            if is_new {
+                for_pods.created(namespace, name, uid);
+            }
+            if pod.is_ready() {
+                for_pods.ready(uid);
+            }
+        };
+        let time_slice =
+            move |slice: &Slice, _| for_slices.published(slice.ready().map(|member| member.target_ref.uid.as_str()));
         Self {
-            deployments: Watched::start(cluster, "/apis/apps/v1/deployments"),
-            pods: Watched::start(cluster, "/api/v1/pods"),
-            slices: Watched::start(cluster, "/apis/discovery.k8s.io/v1/endpointslices"),
-            endpoints: Watched::start(cluster, "/api/v1/endpoints"),
+            deployments: Watched::start(&client, "/apis/apps/v1/deployments", |_, _| {}),
+            pods: Watched::start(&client, "/api/v1/pods", time_pod),
+            slices: Watched::start(&client, "/apis/discovery.k8s.io/v1/endpointslices", time_slice),
+            endpoints: Watched::start(&client, "/api/v1/endpoints", |_, _| {}),
+            stopwatch,
+        }
+    }
+
+    /// The pods of an app that are not terminating.
+    pub fn pods(&self, app: &App) -> Vec<PodState> {
+        let pods = self.pods.of(app).into_iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
+        pods.map(|pod| PodState { name: pod.metadata.name.clone(), is_ready: pod.is_ready() }).collect()
+    }
+
+    /// How many pods of the whole cluster are ready.
+    pub fn ready_pods(&self) -> usize {
+        self.pods.index.lock().values().flat_map(HashMap::values).filter(|pod| pod.is_ready()).count()
+    }
+
+    /// Whether an app's slices send traffic to an endpoint that is `wanted`, by the names of its pod and its zone.
+    pub fn publishes(&self, app: &App, wanted: impl Fn(&str, &str) -> bool) -> bool {
+        self.slices.of(app).iter().any(|slice| slice.ready().any(|it| wanted(&it.target_ref.name, &it.zone)))
+    }
+
+    /// Waits until `holds`, and looks again the moment that a pod or a slice changes.
+    pub async fn until(&self, holds: impl Fn() -> bool) {
+        loop {
+            let changes = (self.pods.changed.notified(), self.slices.changed.notified());
+            if holds() {
+                return;
+            }
+            tokio::select! {
+                () = changes.0 => {}
+                () = changes.1 => {}
+            }
         }
     }
 
@@ -50,15 +106,25 @@ type Index<T> = HashMap<(String, String), HashMap<String, Arc<T>>>;
 
 struct Watched<T> {
     index: Arc<Mutex<Index<T>>>,
+    changed: Arc<Notify>,
     _task: AbortOnDropHandle<Infallible>,
 }
 
 impl<T: Labelled + DeserializeOwned + Clone + Send + Sync + 'static> Watched<T> {
-    fn start(cluster: &Cluster, path: &'static str) -> Self {
-        let index = Arc::new(Mutex::new(Index::new()));
-        let shared = index.clone();
-        let task = tokio::spawn(follow(cluster.client(), path, move |change| apply(&mut shared.lock(), change)));
-        Self { index, _task: AbortOnDropHandle::new(task) }
+    /// `note` is shown each object that the watch brings, and told whether it is new.
+    fn start(client: &kube::Client, path: &'static str, note: impl Fn(&T, bool) + Send + 'static) -> Self {
+        let (index, changed) = (Arc::new(Mutex::new(Index::new())), Arc::new(Notify::new()));
+        let (shared, signal) = (index.clone(), changed.clone());
+        let task = tokio::spawn(follow(client.clone(), path, move |change: Change<T>| {
+            let mut index = shared.lock();
+            if let Change::Applied(object) = &change {
+                let known = index.get(&object.key()).is_some_and(|app| app.contains_key(&object.metadata().name));
+                note(object, !known);
+            }
+            apply(&mut index, change);
+            signal.notify_waiters();
+        }));
+        Self { index, changed, _task: AbortOnDropHandle::new(task) }
     }
 
     fn of(&self, app: &App) -> Vec<Arc<T>> {
@@ -68,17 +134,16 @@ impl<T: Labelled + DeserializeOwned + Clone + Send + Sync + 'static> Watched<T> 
 }
 
 fn apply<T: Labelled>(index: &mut Index<T>, change: Change<T>) {
-    let key = |object: &T| (object.metadata().namespace.clone(), object.metadata().labels.app.clone());
     match change {
         Change::Listed(objects) => {
             index.clear();
             objects.into_iter().for_each(|object| apply(index, Change::Applied(object)));
         }
         Change::Applied(object) => {
-            index.entry(key(&object)).or_default().insert(object.metadata().name.clone(), Arc::new(object));
+            index.entry(object.key()).or_default().insert(object.metadata().name.clone(), Arc::new(object));
         }
         Change::Deleted(object) => {
-            index.entry(key(&object)).or_default().remove(&object.metadata().name);
+            index.entry(object.key()).or_default().remove(&object.metadata().name);
         }
     }
 }
@@ -118,7 +183,9 @@ impl AppState {
         ensure!(members().all(|member| member.conditions.ready), "an EndpointSlice has a pod as not ready");
         let subsets = self.endpoints.iter().flat_map(|endpoints| &endpoints.subsets);
         let in_endpoints = sorted(subsets.flat_map(|subset| &subset.addresses).map(|address| &address.ip));
-        ensure!(in_endpoints == running, "the Endpoints have {in_endpoints:?}, and the pods {running:?}");
+        let is_complete = in_endpoints.len() == running.len().min(ENDPOINTS_CAPACITY)
+            && in_endpoints.iter().all(|address| running.binary_search(address).is_ok());
+        ensure!(is_complete, "the Endpoints have {in_endpoints:?}, and the pods {running:?}");
         Ok(())
     }
 }
@@ -131,6 +198,10 @@ fn sorted<'a>(addresses: impl Iterator<Item = &'a String>) -> Vec<&'a String> {
 
 trait Labelled {
     fn metadata(&self) -> &Metadata;
+
+    fn key(&self) -> (String, String) {
+        (self.metadata().namespace.clone(), self.metadata().labels.app.clone())
+    }
 }
 
 /// Declares the few fields that are read of each object. Any may be missing.
@@ -143,7 +214,9 @@ macro_rules! slim {
 }
 
 slim! {
-    Metadata { namespace: String, name: String, generation: u64, labels: Labels }
+    Metadata {
+        namespace: String, name: String, uid: String, generation: u64, labels: Labels, deletion_timestamp: Option<String>
+    }
     Labels { app: String }
 
     Deployment { metadata: Metadata, status: DeploymentStatus }
@@ -152,15 +225,29 @@ slim! {
     Pod { metadata: Metadata, spec: PodSpec, status: PodStatus }
     PodSpec { containers: Vec<Container> }
     Container { image: String }
-    PodStatus { #[serde(rename = "podIP")] ip: String }
+    PodStatus { #[serde(rename = "podIP")] ip: String, conditions: Vec<Condition> }
+    Condition { r#type: String, status: String }
 
     Slice { metadata: Metadata, endpoints: Option<Vec<Member>> }
-    Member { addresses: Vec<String>, conditions: MemberConditions }
+    Member { addresses: Vec<String>, conditions: MemberConditions, zone: String, target_ref: Target }
+    Target { name: String, uid: String }
     MemberConditions { ready: bool }
 
     Endpoints { metadata: Metadata, subsets: Vec<Subset> }
     Subset { addresses: Vec<Address> }
     Address { ip: String }
+}
+
+impl Pod {
+    fn is_ready(&self) -> bool {
+        self.status.conditions.iter().any(|condition| condition.r#type == "Ready" && condition.status == "True")
+    }
+}
+
+impl Slice {
+    fn ready(&self) -> impl Iterator<Item = &Member> {
+        self.endpoints.iter().flatten().filter(|member| member.conditions.ready)
+    }
 }
 
 macro_rules! labelled {

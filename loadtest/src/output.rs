@@ -1,11 +1,11 @@
-//! The file that `--json` names.
+//! The files that results go to, and text that is safe for a terminal.
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-/// Finds out now, and not after minutes of measuring, if it cannot be written.
+/// Finds out now, and not after minutes of measuring, if a file cannot be written.
 pub fn check(path: Option<&Path>) -> Result<()> {
     let Some(path) = path else { return Ok(()) };
     let opened = std::fs::File::options().create(true).append(true).open(path);
@@ -14,6 +14,19 @@ pub fn check(path: Option<&Path>) -> Result<()> {
 
 pub fn write(path: Option<&Path>, report: &impl Serialize) -> Result<()> {
     let Some(path) = path else { return Ok(()) };
-    let json = serde_json::to_string_pretty(report)? + "\n";
-    std::fs::write(path, json).with_context(|| format!("cannot write {}", path.display()))
+    write_text(path, &(serde_json::to_string_pretty(report)? + "\n"))
+}
+
+pub fn write_text(path: &Path, text: &str) -> Result<()> {
+    std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Spells out the characters with which a file or a cluster could steer the terminal.
+pub fn printable(text: &str) -> String {
+    let spell = |c: char| if c.is_control() && c != '\n' { c.escape_default().to_string() } else { c.to_string() };
+    text.chars().map(spell).collect()
+}
+
+pub fn warn(message: impl AsRef<str>) {
+    eprintln!("warning: {}", printable(message.as_ref()));
 }

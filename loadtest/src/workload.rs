@@ -4,8 +4,8 @@ use std::num::NonZeroU32;
 
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt};
-use serde::Serialize;
-use serde_json::json;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use shoal_testbed::fixtures::{self, Json};
 use shoal_testbed::{Cluster, Objects};
 
@@ -13,8 +13,11 @@ use shoal_testbed::{Cluster, Objects};
 const REQUESTS_IN_FLIGHT: usize = 16;
 const NAMESPACE_PREFIX: &str = "load-";
 
+/// What simulated pods run before a rollout, and after it.
+pub const IMAGES: [&str; 2] = [fixtures::IMAGE, "app:2"];
+
 /// The size of the load.
-#[derive(Clone, Copy, clap::Args, Serialize)]
+#[derive(Clone, Copy, PartialEq, clap::Args, Serialize, Deserialize)]
 pub struct Workload {
     /// How many simulated nodes
     #[arg(long, default_value = "100")]
@@ -39,30 +42,6 @@ pub struct App {
     pub has_service: bool,
 }
 
-/// One measured step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
-    Create,
-    Roll,
-}
-
-impl Phase {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Create => "create",
-            Self::Roll => "roll",
-        }
-    }
-
-    /// What every pod runs when the phase is over.
-    pub fn image(self) -> &'static str {
-        match self {
-            Self::Create => fixtures::IMAGE,
-            Self::Roll => "app:2",
-        }
-    }
-}
-
 impl Workload {
     /// The last app gets the pods that are left over.
     pub fn apps(&self) -> Vec<App> {
@@ -85,29 +64,28 @@ impl Workload {
         })
         .await
     }
-
-    /// Sends the requests that begin `phase`.
-    pub async fn begin(&self, cluster: &Cluster, phase: Phase) -> Result<()> {
-        for_each(self.apps(), |app| async move { app.begin(&cluster.objects(&app.namespace), phase).await }).await
-    }
 }
 
 impl App {
-    pub async fn begin(&self, objects: &Objects, phase: Phase) -> Result<()> {
-        let mut template = fixtures::template(&self.name);
-        template["spec"]["containers"][0]["image"] = phase.image().into();
-        let change = json!({"spec": {"template": template}});
-        match phase {
-            Phase::Create => {
-                if self.has_service {
-                    objects.create(fixtures::service(&self.name)).await?;
-                }
-                objects.create(fixtures::deployment(&self.name, self.replicas).with(change)).await?
-            }
-            Phase::Roll => objects.patch("deployment", &self.name, change).await?,
-        };
+    /// Its objects, with pods that run `image`.
+    pub fn manifests(&self, image: &str) -> impl Iterator<Item = Value> + use<> {
+        let deployment = fixtures::deployment(&self.name, self.replicas).with(running(&self.name, image));
+        self.has_service.then(|| fixtures::service(&self.name)).into_iter().chain([deployment])
+    }
+
+    pub async fn create(&self, objects: &Objects, image: &str) -> Result<()> {
+        for manifest in self.manifests(image) {
+            objects.create(manifest).await?;
+        }
         Ok(())
     }
+}
+
+/// The patch that has the pods of a workload called `name` run `image`.
+pub fn running(name: &str, image: &str) -> Value {
+    let mut template = fixtures::template(name);
+    template["spec"]["containers"][0]["image"] = image.into();
+    json!({"spec": {"template": template}})
 }
 
 pub async fn for_each<T, F>(items: impl IntoIterator<Item = T>, action: impl FnMut(T) -> F) -> Result<()>

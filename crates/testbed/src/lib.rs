@@ -51,7 +51,7 @@ pub use manager::{
 };
 pub use metrics_api::{MetricsApi, Outage};
 pub use nodes::{BEHAVIOR_ANNOTATION, NodeSpec, Nodes, NodesOptions};
-pub use objects::{Cascade, Objects, status_code};
+pub use objects::{Cascade, Kind, Objects, status_code};
 pub use ports::free_address;
 pub use process::{Process, Signal, Usage};
 pub use proxy::{Fault, Gate, Injection, Proxy, Requests, SeenRequest};

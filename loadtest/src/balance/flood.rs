@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::rig::{Rig, apps};
+use crate::latency::Latencies;
 
 const FLOODED: &str = "flooded";
 
@@ -37,25 +38,6 @@ pub struct Flood {
     pub replacement: Latencies,
     /// The part of that which the API server took to answer the request.
     pub deletion: Latencies,
-}
-
-#[derive(Serialize)]
-pub struct Latencies {
-    pub count: usize,
-    pub median_seconds: f64,
-    pub p99_seconds: f64,
-    pub max_seconds: f64,
-}
-
-impl Latencies {
-    fn of(mut times: Vec<Duration>) -> Self {
-        times.sort_unstable();
-        let percentile = |percent: usize| {
-            times.get((times.len() * percent).div_ceil(100).saturating_sub(1)).map_or(f64::NAN, Duration::as_secs_f64)
-        };
-        let [median_seconds, p99_seconds, max_seconds] = [50, 99, 100].map(percentile);
-        Self { count: times.len(), median_seconds, p99_seconds, max_seconds }
-    }
 }
 
 pub async fn run(rig: &Rig<'_>) -> Result<Flood> {
@@ -110,10 +92,4 @@ async fn probe(rig: &Rig<'_>, namespace: &str, over: &CancellationToken) -> Resu
         sleep(PROBE_PAUSE).await;
     }
     Ok([deletions, replacements].map(Latencies::of))
-}
-
-#[test]
-fn a_percentile_is_the_nearest_rank_at_or_above() {
-    let latencies = Latencies::of((1..=150).rev().map(Duration::from_secs).collect());
-    assert_eq!([latencies.median_seconds, latencies.p99_seconds, latencies.max_seconds], [75.0, 149.0, 150.0]);
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use shoal_testbed::{
-    Audit, AuditEvent, AuditMark, Cluster, ClusterOptions, Fleet, FleetOptions, MemberSpec, Nodes, NodesOptions,
+    Audit, AuditEvent, AuditMark, Cluster, ClusterOptions, Fleet, FleetOptions, Nodes, NodesOptions,
     fixtures,
 };
 use tokio::time::sleep;
@@ -17,7 +17,7 @@ use tokio::time::sleep;
 use super::Options;
 use crate::measure::is_manager_write;
 use crate::observe::Observer;
-use crate::workload::{App, Phase, for_each};
+use crate::workload::{App, for_each};
 
 /// Some waits run the `shoal` command each time, which must not become a load of its own.
 const POLL: Duration = Duration::from_millis(500);
@@ -83,7 +83,7 @@ impl<'a> Rig<'a> {
         let nodes = Nodes::start(&cluster, NodesOptions { count, ..NodesOptions::default() }).await?;
         let fleet = FleetOptions { workers, worker_args: options.worker_arg.clone(), ..FleetOptions::new(binary) };
         let fleet = Fleet::start(&cluster, fleet).await?;
-        Ok(Self { options, observer: Observer::start(&cluster), fleet, _nodes: nodes, cluster })
+        Ok(Self { options, observer: Observer::start(cluster.client()), fleet, _nodes: nodes, cluster })
     }
 
     /// Creates `apps` and their namespaces, and waits until they run.
@@ -96,7 +96,7 @@ impl<'a> Rig<'a> {
             objects.wait_for("serviceaccount", "default", |_| true).await.map(drop)
         })
         .await?;
-        for_each(apps, |app| async move { app.begin(&self.cluster.objects(&app.namespace), Phase::Create).await })
+        for_each(apps, |app| async move { app.create(&self.cluster.objects(&app.namespace), fixtures::IMAGE).await })
             .await?;
         self.wait_running(apps, fixtures::IMAGE).await
     }
@@ -127,18 +127,6 @@ impl<'a> Rig<'a> {
         self.wait_quiet().await?;
         self.fleet.cli().run("rebalance").await?;
         self.fleet.wait_settled().await.map(drop)
-    }
-
-    /// Starts or stops the last workers, one at a time, until there are `count`.
-    pub async fn resize(&self, count: usize) -> Result<()> {
-        loop {
-            match self.fleet.workers().len() {
-                running if running < count => drop(self.fleet.add(MemberSpec::worker(worker_name(running)))?),
-                running if running > count => drop(self.fleet.terminate(&worker_name(running - 1)).await?),
-                _ => return Ok(()),
-            }
-            self.fleet.wait_all_serving().await?;
-        }
     }
 
     pub async fn placement(&self) -> Result<Placement> {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use shoal_testbed::fixtures;
 
 use super::rig::{Rig, apps};
-use crate::workload::{App, Phase, for_each};
+use crate::workload::{App, IMAGES, for_each};
 
 const LARGE: &str = "large";
 const SMALL_NAMESPACES: u32 = 20;
@@ -95,9 +95,9 @@ pub async fn run(rig: &Rig<'_>) -> Result<Skew> {
 
     let size = options.skew.sample.get().min(all.len());
     let sample: Vec<&App> = (0..size).map(|index| &all[index * all.len() / size]).collect();
-    let unsplit = churn(rig, &sample, [Phase::Create, Phase::Roll].map(Phase::image)).await?;
+    let unsplit = churn(rig, &sample, IMAGES).await?;
     split(rig).await?;
-    let split = churn(rig, &sample, [Phase::Roll, Phase::Create].map(Phase::image)).await?;
+    let split = churn(rig, &sample, [IMAGES[1], IMAGES[0]]).await?;
     Ok(Skew { pods, pods_in_one_namespace: in_large, unsplit, split })
 }
 

@@ -127,11 +127,11 @@ pub async fn stay(rig: &Rig<'_>, apps: &[App]) -> Result<Steady> {
 
 pub async fn scale(rig: &Rig<'_>, workers: usize) -> Result<Scale> {
     eprintln!("Going from {workers} workers to {}, and back", workers + 1);
-    rig.resize(workers).await?;
+    rig.fleet.resize(workers).await?;
     rig.rebalance().await?;
     let (mark, before) = (rig.mark()?, rig.placement().await?);
     let resized = async |count| {
-        rig.resize(count).await?;
+        rig.fleet.resize(count).await?;
         // Time for a new owner to count its shards, and to write whatever it would.
         rig.wait_quiet().await?;
         rig.placement().await

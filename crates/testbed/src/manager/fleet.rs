@@ -140,6 +140,18 @@ impl Fleet {
         Ok(member)
     }
 
+    /// Starts or stops the last workers, one at a time, until `count` serve.
+    pub async fn resize(&self, count: usize) -> Result<()> {
+        loop {
+            match self.workers().len() {
+                running if running < count => drop(self.add(MemberSpec::worker(format!("worker-{running}")))?),
+                running if running > count => drop(self.terminate(&format!("worker-{}", running - 1)).await?),
+                _ => return Ok(()),
+            }
+            self.wait_all_serving().await?;
+        }
+    }
+
     /// Every member, including any that have ended.
     pub fn members(&self) -> Vec<Member> {
         match &self.kubelet {

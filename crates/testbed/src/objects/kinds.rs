@@ -4,16 +4,19 @@ use anyhow::{Context, Result};
 use futures::future::join_all;
 use parking_lot::Mutex;
 
-#[derive(Clone)]
-pub(super) struct Kind {
+/// A kind that the API server has.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Kind {
     api_version: String,
-    pub kind: String,
+    pub(super) kind: String,
     plural: String,
     short_names: Vec<String>,
+    /// Whether its objects live in namespaces.
     pub namespaced: bool,
 }
 
 impl Kind {
+    /// The path of its objects in a namespace, or in all if that is empty.
     pub fn collection(&self, namespace: &str) -> String {
         let Self { api_version, plural, .. } = self;
         let root = if api_version.contains('/') { "apis" } else { "api" };
@@ -25,7 +28,7 @@ impl Kind {
     }
 
     /// Lists leave the type out of their items, and callers need it to name an item as an owner.
-    pub fn label(&self, object: &mut serde_json::Value) {
+    pub(super) fn label(&self, object: &mut serde_json::Value) {
         object["apiVersion"] = self.api_version.as_str().into();
         object["kind"] = self.kind.as_str().into();
     }

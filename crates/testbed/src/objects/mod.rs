@@ -9,7 +9,8 @@ use kube::core::Request;
 use kube::core::params::{DeleteParams, GetParams, ListParams, Patch, PatchParams, PostParams};
 use serde_json::Value;
 
-use self::kinds::{Kind, Kinds};
+pub use self::kinds::Kind;
+use self::kinds::Kinds;
 use crate::eventually;
 
 /// What becomes of a deleted object's dependents.
@@ -53,6 +54,11 @@ impl Objects {
     /// The client underneath, for typed calls and watches.
     pub fn client(&self) -> kube::Client {
         self.client.clone()
+    }
+
+    /// The kind that an object's `apiVersion` and `kind` name.
+    pub async fn kind_of(&self, object: &Value) -> Result<Kind> {
+        self.kinds.of(&self.client, object).await
     }
 
     /// Creates an object, and returns it as stored.

@@ -1,0 +1,105 @@
+//! Go templates, with Sprig's functions, whose output is YAML.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+use gtmpl_ng::{Context, ExecError, Limits, ParseError, Value};
+use serde::de::DeserializeOwned;
+
+use super::source::{self, Dialect};
+use super::sprig;
+
+const LARGEST_OUTPUT: usize = 4 << 20;
+
+pub type Variables = serde_json::Map<String, serde_json::Value>;
+
+/// What becomes of a variable that nobody has set.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Missing {
+    Error,
+    NoValue,
+}
+
+pub struct Template {
+    pub file: String,
+    lines: usize,
+    parsed: gtmpl_ng::Template,
+}
+
+impl Template {
+    /// `libraries` are files of `define` blocks.
+    pub fn load(path: &Path, libraries: &[impl AsRef<Path>]) -> Result<Self> {
+        let mut template = Self::parse(path.display().to_string(), &source::read(path)?)?;
+        for library in libraries.iter().map(AsRef::as_ref) {
+            let added = template.parsed.add_template(library.display().to_string(), source::read(library)?);
+            added.map_err(|error| anyhow!("{}: {error}", library.display()))?;
+        }
+        Ok(template)
+    }
+
+    pub fn parse(file: String, text: &str) -> Result<Self> {
+        let mut parsed = gtmpl_ng::Template::with_limits(Limits::default().with_output_bytes(LARGEST_OUTPUT));
+        parsed.name.clone_from(&file);
+        parsed.add_funcs(sprig::FUNCTIONS);
+        parsed.parse(text).map_err(|error| match error {
+            ParseError::WithContext(at, message) => anyhow!("{file}:{}: {message}", at.line),
+            other => anyhow!("{file}: {other}"),
+        })?;
+        Ok(Self { file, lines: text.lines().count(), parsed })
+    }
+
+    pub fn render(&self, variables: &Variables, missing: Missing) -> Result<String> {
+        self.parsed.render(&Context::from(map(variables, missing))).map_err(|error| self.explain(&error))
+    }
+
+    pub fn documents<T: DeserializeOwned>(&self, variables: &Variables, missing: Missing, dialect: Dialect) -> Result<Vec<T>> {
+        let text = self.render(variables, missing)?;
+        source::documents(&text, &self.file, dialect).map_err(|error| match text.lines().count() == self.lines {
+            true => error,
+            false => anyhow!("{error} (lines are counted after the template is filled in)"),
+        })
+    }
+
+    fn explain(&self, error: &ExecError) -> anyhow::Error {
+        let (file, message) = match error.as_structured() {
+            Some(error) => (format!("{}:{}", error.context.name, error.context.line), error.message.clone()),
+            None => (self.file.clone(), error.to_string()),
+        };
+        // The library goes on to print every variable, and those of a configuration are the user's environment.
+        match message.strip_prefix("no field `").and_then(|rest| rest.split_once('`')) {
+            Some((name, _)) => anyhow!("{file}: the variable {name} is not set"),
+            None => anyhow!("{file}: {message}"),
+        }
+    }
+}
+
+fn map(variables: &Variables, missing: Missing) -> Value {
+    let fields: HashMap<_, _> = variables.iter().map(|(name, json)| (name.clone(), value(json, missing))).collect();
+    if missing == Missing::Error { Value::Object(fields) } else { Value::Map(fields) }
+}
+
+fn value(json: &serde_json::Value, missing: Missing) -> Value {
+    match json {
+        serde_json::Value::Null => Value::Nil,
+        serde_json::Value::Bool(holds) => Value::Bool(*holds),
+        serde_json::Value::Number(number) => number.as_i64().map_or_else(|| Value::from(number.as_f64()), Value::from),
+        serde_json::Value::String(text) => Value::from(text),
+        serde_json::Value::Array(items) => Value::Array(items.iter().map(|item| value(item, missing)).collect()),
+        serde_json::Value::Object(fields) => map(fields, missing),
+    }
+}
+
+#[cfg(test)]
+pub(super) fn fill(text: &str) -> Result<String> {
+    let variables = serde_json::json!({"Replica": 3, "count": "12", "secret": "hunter2", "labels": {"a": "b"}});
+    Template::parse("t.yml".into(), text)?.render(&serde_json::from_value(variables)?, Missing::Error)
+}
+
+#[test]
+fn a_fault_is_given_with_its_line_and_no_variable_leaks() {
+    let fault = |text| fill(text).unwrap_err().to_string();
+    assert_eq!(fault("a\nb: {{ .Replicas }}"), "t.yml:2: the variable Replicas is not set");
+    assert!(fault("a\n\n{{ sparkle 1 }}").starts_with("t.yml:3: "));
+    assert!(fault("{{ div 1 0 }}").starts_with("t.yml:1: "));
+}

@@ -1,0 +1,5 @@
+spec:
+  template:
+    metadata:
+      annotations:
+        example.com/restart: "{{ .JobName }}-{{ .Iteration }}"
