@@ -3,6 +3,8 @@
 //! The policy also refuses the creation of one ConfigMap, with a message that spells out the fence. A dry run of that
 //! shows which version an API server enforces, and needs no right to impersonate.
 
+use std::collections::BTreeSet;
+
 use http::Method;
 use serde_json::{Value, json};
 use shoal_sharding::{FENCE_REFUSAL, Fence, MAX_COUNTER};
@@ -15,6 +17,9 @@ const BINDINGS: (&str, &str) = ("ValidatingAdmissionPolicyBinding", "validatinga
 
 /// Holds the fence as JSON, from which the rest of the policy is made.
 const ANNOTATION: &str = "shoal.dev/fence";
+
+/// Lists what a custom operator's fence covers, so that it outlasts the workers that asked for it.
+const RESOURCES_ANNOTATION: &str = "shoal.dev/fenced-resources";
 
 /// The policy makes each write that it matches dearer, whoever sends it. These are the kinds of which a late creation
 /// or deletion runs or stops something, or misroutes traffic. Updates carry a resourceVersion instead.
@@ -30,6 +35,7 @@ const FENCED: [(&str, &[&str]); 6] = [
 /// A fleet's policy.
 pub struct FenceHandle<'a> {
     directory: &'a Directory,
+    custom: BTreeSet<String>,
 }
 
 /// The policy as it was read.
@@ -40,9 +46,25 @@ pub struct StoredFence {
     policy: Option<Value>,
 }
 
+impl StoredFence {
+    /// The resources of a custom operator that it covers.
+    pub fn custom_resources(&self) -> impl Iterator<Item = &str> {
+        let listed = self.policy.as_ref().and_then(|it| it["metadata"]["annotations"][RESOURCES_ANNOTATION].as_str());
+        listed.into_iter().flat_map(str::split_whitespace)
+    }
+}
+
 impl<'a> FenceHandle<'a> {
     pub(crate) fn new(directory: &'a Directory) -> Self {
-        Self { directory }
+        Self { directory, custom: BTreeSet::new() }
+    }
+
+    /// Has the policy cover every write to these resources, instead of the built-in controllers' riskiest. An
+    /// operator's updates need not carry a resourceVersion. Each is spelled as for kubectl: `deployments.apps`.
+    pub fn cover<'r>(&mut self, resources: impl IntoIterator<Item = &'r str>) {
+        let is_plain = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.');
+        let is_resource = |name: &&str| name.starts_with(char::is_alphanumeric) && name.bytes().all(is_plain);
+        self.custom.extend(resources.into_iter().filter(is_resource).map(str::to_owned));
     }
 
     /// The name of the policy, and of its binding.
@@ -62,8 +84,12 @@ impl<'a> FenceHandle<'a> {
 
     /// Makes the policy say `fence`, if it is still as it was `seen`, and binds it. Returns whether anything changed.
     pub async fn write(&self, seen: &StoredFence, fence: &Fence) -> Result<bool, ClusterError> {
-        let policy =
+        let mut policy =
             json!({"metadata": {"annotations": {ANNOTATION: json!(fence).to_string()}}, "spec": self.spec(fence)});
+        if !self.custom.is_empty() {
+            policy["metadata"]["annotations"][RESOURCES_ANNOTATION] =
+                Vec::from_iter(self.custom.clone()).join(" ").into();
+        }
         let edited = self.put(POLICIES, seen.policy.clone(), policy).await?;
         let binding = json!({"spec": {"policyName": self.name(), "validationActions": ["Deny"]}});
         Ok(self.put(BINDINGS, self.get(BINDINGS).await?, binding).await? || edited)
@@ -85,10 +111,17 @@ impl<'a> FenceHandle<'a> {
         let rule = |group: &str, resources: &[&str], operations: &[&str]| json!({"apiGroups": [group], "apiVersions": ["*"], "resources": resources, "operations": operations, "scope": "*"});
         let mut probe = rule("", &["configmaps"], &["CREATE"]);
         probe["resourceNames"] = json!([self.probe_name()]);
-        let rules = FENCED.iter().map(|(group, resources)| rule(group, resources, &["CREATE", "DELETE"]));
+        let built_in = FENCED.iter().filter(|_| self.custom.is_empty());
+        let custom = self.custom.iter().map(|name| name.split_once('.').unwrap_or((name, "")));
+        let rules = built_in.map(|(group, resources)| rule(group, resources, &["CREATE", "DELETE"])).chain(
+            custom.map(|(name, group)| rule(group, &[name, &format!("{name}/*")], &["CREATE", "UPDATE", "DELETE"])),
+        );
 
         let (key, namespace) = (directory.fleet().epoch_key(), directory.namespace());
-        let (is_probe, extra) = ("request.resource.resource == 'configmaps'", "request.userInfo.extra");
+        let (mut is_probe, extra) = ("request.resource.resource == 'configmaps'".to_owned(), "request.userInfo.extra");
+        if self.custom.iter().any(|name| name.starts_with("configmaps")) {
+            is_probe += &format!(" && has(request.name) && request.name == '{}'", self.probe_name());
+        }
         let is_ours = format!(
             "{is_probe} ? request.namespace == '{namespace}' : \
              has({extra}) && '{key}' in {extra} && {extra}['{key}'][0].matches('^{prefix}[0-9]{{1,18}}$')"
@@ -142,8 +175,8 @@ impl<'a> FenceHandle<'a> {
         };
         let before = object.clone();
         object["spec"] = wanted["spec"].take();
-        if let Some(fence) = wanted["metadata"]["annotations"].get(ANNOTATION) {
-            object["metadata"]["annotations"][ANNOTATION] = fence.clone();
+        for (key, value) in wanted["metadata"]["annotations"].as_object().into_iter().flatten() {
+            object["metadata"]["annotations"][key] = value.clone();
         }
         if object == before {
             return Ok(false);

@@ -69,6 +69,7 @@ impl v1::Hello {
             weight: profile.weight,
             flags: Default::default(),
             lacks: Default::default(),
+            fenced_resources: Vec::new(),
             lease_duration_ms: millis(profile.timers.lease()),
             timer_ms: millis(profile.timers.permit()),
             period_ms: millis(profile.timers.period()),

@@ -98,6 +98,8 @@ impl Keeper<'_> {
         let stored = self.policy.read().await?;
         let needed = {
             let mut state = self.term.state();
+            let asked = state.sessions.values().flat_map(|session| &session.hello.fenced_resources);
+            self.policy.cover(asked.map(String::as_str).chain(stored.custom_resources()));
             state.leader.fence_stored(&stored.fence);
             state.leader.plan().fence()
         };

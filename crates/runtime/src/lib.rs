@@ -25,8 +25,8 @@ mod write;
 pub use cache::{Cache, Change, Term};
 pub use client::{ApiError, Client, ClientOptions, ConnectError, Permission, PreflightError, Query, Status};
 pub use controller::{
-    Context, Controller, Key, KeyReport, KeyState, Keys, Memory, PastReconcile, QueueReport, Registration, Scope,
-    Setup, Tenure, WithheldWrite,
+    Context, Controller, Key, KeyReport, KeyState, Keys, Memory, PastReconcile, QueueReport, Reach, Registration,
+    Scope, Setup, Tenure, WithheldWrite,
 };
 pub use discovery::{ApiResource, Catalog, Discovery};
 pub use engine::{
@@ -42,7 +42,7 @@ pub use object::{
 };
 pub use ops::Health;
 pub use wire::{DecodeError, Payload, Wire};
-pub use write::{Api, Deletion, EventType, Patch, Priority, Propagation, RateLimit, Scale};
+pub use write::{Api, Deletion, EventType, Patch, Priority, Propagation, RateLimit, Relay, Scale};
 
 #[cfg(test)]
 mod testing {

@@ -90,6 +90,8 @@ roles! {
     PodGarbageCollector = "pod-garbage-collector",
     /// Binds claims to volumes, and sees to the volumes that no claim leads to.
     Storage = "storage",
+    /// Keeps a cloud's routes and the Nodes in step.
+    Cloud = "cloud",
 }
 
 /// The unit of ownership: at most one worker acts for a shard.
@@ -111,9 +113,9 @@ impl Shard {
     }
 
     /// Whether the fence is enough to stop a former owner. It is not for the roles that allocate by update, nor for
-    /// the one whose writes carry no epoch.
+    /// those whose writes carry no epoch.
     pub fn is_fenced(self) -> bool {
-        !matches!(self, Self::Role(Role::NodeIpam | Role::Storage | Role::TokenSigner))
+        !matches!(self, Self::Role(Role::NodeIpam | Role::Storage | Role::TokenSigner | Role::Cloud))
     }
 
     /// The shard's position in [`Shard::all`]. For tables in memory; never store it.

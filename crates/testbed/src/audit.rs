@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, SeekFrom};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -142,6 +142,23 @@ impl AuditLog {
     /// The events that `wanted` accepts, oldest first.
     pub fn events(&self, wanted: impl Fn(&AuditEvent) -> bool) -> Result<Vec<AuditEvent>> {
         self.events_since(AuditMark::default(), wanted)
+    }
+
+    /// Fails if one of `users` wrote in a namespace after another had taken that over from it, since `mark`.
+    pub fn check_turns(&self, mark: AuditMark, users: impl Fn(&str) -> bool) -> Result<()> {
+        let mut writes = self.events_since(mark, |it| {
+            it.is_write() && it.succeeded() && it.impersonated_user.is_some() && users(&it.user)
+        })?;
+        writes.sort_by_key(|write| write.received);
+        let mut writers = HashMap::<_, Vec<_>>::new();
+        for AuditEvent { namespace, user, uri, .. } in &writes {
+            let turns = writers.entry(namespace).or_default();
+            if turns.last() != Some(&user) {
+                ensure!(!turns.contains(&user), "{user} wrote {uri} when the turns had been {turns:?}");
+                turns.push(user);
+            }
+        }
+        Ok(())
     }
 
     /// The events after `mark` that `wanted` accepts, oldest first.

@@ -47,7 +47,7 @@ pub use follow::{Change, follow};
 pub use kubelet::{Container, Kubelet};
 pub use manager::{
     Fleet, FleetOptions, FleetStatus, Location, Manager, ManagerKind, Member, MemberRole, MemberSpec, Metrics,
-    SHORT_TIMERS, Stock, StockOptions, WorkerStatus, shoal_binary,
+    SHORT_TIMERS, Stock, StockOptions, WorkerStatus, shoal_binary, workspace_binary,
 };
 pub use metrics_api::{MetricsApi, Outage};
 pub use nodes::{BEHAVIOR_ANNOTATION, NodeSpec, Nodes, NodesOptions};

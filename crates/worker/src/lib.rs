@@ -84,6 +84,11 @@ impl Worker {
 
     /// Serves until `shutdown`, then hands off its shards. If that fails, it gives up after about as long as its timer.
     pub async fn run(&self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+        self.run_fencing(Vec::new(), shutdown).await
+    }
+
+    /// The same for a custom operator, whose fence must [cover](shoal_api::FenceHandle::cover) these resources.
+    pub async fn run_fencing(&self, resources: Vec<String>, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
         let (instance, offers) = (Instance(fastrand::u64(..MAX_COUNTER)), self.engine.offers());
         let profile = Profile {
             offers,
@@ -97,6 +102,7 @@ impl Worker {
         let seat = Arc::new(Seat::new(follower, self.engine.clone()));
         let mut hello = v1::Hello::new(&profile, self.controllers.clone());
         hello.protocol = self.directory.protocol();
+        hello.fenced_resources = resources;
         hello.flags.extend(self.flags.clone());
         hello.lacks.extend(self.engine.lacks().iter().map(|(role, reason)| (role.name().into(), reason.clone())));
 

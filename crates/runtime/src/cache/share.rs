@@ -37,6 +37,15 @@ impl Source {
         }
     }
 
+    /// For a kind that is known only at run time, and that any slot may write.
+    pub(crate) fn late<K: Decode>(kind: Kind, slot_label: Option<&Text>) -> Self {
+        Self {
+            slot_label: slot_label.filter(|_| kind.namespaced).cloned(),
+            written_by_slots: true,
+            ..Self::of::<K>(kind)
+        }
+    }
+
     pub(crate) fn metadata(kind: Kind) -> Self {
         Self::of::<Metadata>(kind)
     }
@@ -85,6 +94,8 @@ pub(crate) struct Coverage {
     pub(crate) slots: bool,
     /// All of a split namespace whose home slot is ours, even if it has no anchor.
     pub(crate) homes: bool,
+    /// Everything, always.
+    pub(crate) everywhere: bool,
     /// Everything, while we hold one of these roles.
     pub(crate) roles: ShardSet,
 }
@@ -134,7 +145,8 @@ impl Share {
     pub(crate) fn new(source: &Source, coverage: Coverage, held: ShardSet, layout: Arc<Layout>) -> Self {
         let slots = held & ShardSet::all_slots();
         let homes = coverage.homes && source.is_spread() && !slots.is_empty();
-        let whole_kind = coverage.slots && (!source.kind.namespaced || slots == ShardSet::all_slots());
+        let whole_kind =
+            coverage.everywhere || (coverage.slots && (!source.kind.namespaced || slots == ShardSet::all_slots()));
         let extent = if whole_kind || !(coverage.roles & held).is_empty() || (homes && layout.split().is_all()) {
             Extent::Everything
         } else if coverage.slots && !slots.is_empty() {
@@ -252,7 +264,7 @@ mod tests {
         kinds::{Lease, Node, Pod},
     };
 
-    const SLOTS: Coverage = Coverage { slots: true, homes: false, roles: ShardSet::EMPTY };
+    const SLOTS: Coverage = Coverage { slots: true, homes: false, roles: ShardSet::EMPTY, everywhere: false };
 
     fn source<K: Resource>() -> Source {
         Source::typed::<K>(Some(&"shoal.dev/slot".into()))

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::queue::Agenda;
 use crate::{
-    Api, EventType, Kind, Meta, Resource,
+    Api, EventType, Kind, Meta, Relay, Resource, Result,
     engine::Env,
     kinds::Metadata,
     write::{Actor, Grant, Session},
@@ -55,6 +55,27 @@ impl Context {
         Api::new(&self.session, kind, table)
     }
 
+    /// A way to send requests that another client has built.
+    pub fn relay(&self) -> Relay {
+        Relay::new(Session::new(self.session.env.clone(), self.session.actor.clone(), Some(self.grant.clone())))
+    }
+
+    /// Runs `action`, which changes something outside the cluster, unless a write could not start now. It is dropped
+    /// when the shard leaves, as no handoff waits for it, and no fence stops it. `what` names it in a shadow's report.
+    pub async fn act<T>(&self, what: &str, action: impl Future<Output = T>) -> Result<T> {
+        self.session.act(what, action).await
+    }
+
+    /// Runs `work`, and drops it if the shard leaves first.
+    pub async fn while_served<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        self.session.while_granted(work).await
+    }
+
+    /// If this reconcile fails, the key is not backed off: it runs again only on a trigger, or when it asks to.
+    pub fn forgo_back_off(&self) {
+        self.agenda.lock().forgoes_back_off = true;
+    }
+
     /// Records an Event about an object. It is written later, after more urgent writes, or dropped under overload.
     pub fn event(
         &self,
@@ -88,8 +109,17 @@ impl Context {
     /// there is something to write, and never for a write that completes a rollout or withdraws an endpoint.
     #[must_use]
     pub fn defer(&self) -> bool {
+        self.defer_within(if self.session.env.throttle.is_backlogged() { BACKLOGGED_WINDOW } else { COALESCING_WINDOW })
+    }
+
+    /// Like [`Context::defer`], but never for longer than half a second. It is for a write that somebody waits for.
+    #[must_use]
+    pub fn defer_briefly(&self) -> bool {
+        self.defer_within(COALESCING_WINDOW)
+    }
+
+    fn defer_within(&self, window: Duration) -> bool {
         let since = self.deferring_since.unwrap_or(self.started());
-        let window = if self.session.env.throttle.is_backlogged() { BACKLOGGED_WINDOW } else { COALESCING_WINDOW };
         let open = self.started() < since + window;
         if open {
             self.agenda.lock().deferring_since = Some(since);

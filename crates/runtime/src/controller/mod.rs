@@ -19,7 +19,7 @@ pub use inspection::{KeyReport, KeyState, QueueReport};
 pub use journal::PastReconcile;
 pub use memory::Memory;
 pub(crate) use setup::{Assembly, Declared};
-pub use setup::{Keys, Registration, Setup};
+pub use setup::{Keys, Reach, Registration, Setup};
 pub use shadow::WithheldWrite;
 use shoal_sharding::{Class, Layout, Role, Shard, ShardSet};
 pub use tenure::Tenure;

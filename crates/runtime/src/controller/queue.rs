@@ -34,6 +34,7 @@ pub(super) struct Agenda {
     pub(super) wake: Option<Instant>,
     /// When the key first put off a write that it is still putting off.
     pub(super) deferring_since: Option<Instant>,
+    pub(super) forgoes_back_off: bool,
 }
 
 pub(super) struct Queue<K> {
@@ -149,7 +150,7 @@ impl<K: Key> Queue<K> {
             Outcome::Stale => next_wait(&mut entry.rechecks, FIRST_RECHECK, LONGEST_RECHECK),
             Outcome::Failed => {
                 self.metrics.retries.inc();
-                next_wait(&mut entry.failures, FIRST_RETRY, LONGEST_RETRY)
+                next_wait(&mut entry.failures, FIRST_RETRY, LONGEST_RETRY).filter(|_| !agenda.forgoes_back_off)
             }
         };
         entry.deferring_since = entry.deferring_since.or(agenda.deferring_since);
@@ -244,11 +245,16 @@ mod tests {
         let later = start + Duration::from_secs(1);
         queue.add(key(), start);
         queue.start(start);
-        queue.finish(key(), Outcome::Done, Agenda { wake: Some(later), deferring_since: Some(start) }, start);
+        queue.finish(
+            key(),
+            Outcome::Done,
+            Agenda { wake: Some(later), deferring_since: Some(start), ..Agenda::default() },
+            start,
+        );
         assert_eq!(queue.start(start), None);
         assert_eq!(queue.start(later), Some((key(), Some(start))));
 
-        queue.finish(key(), Outcome::Done, Agenda { wake: Some(later), deferring_since: None }, later);
+        queue.finish(key(), Outcome::Done, Agenda { wake: Some(later), ..Agenda::default() }, later);
         assert_eq!(queue.start(later), Some((key(), None)));
     }
 
@@ -271,7 +277,7 @@ mod tests {
         let (mut queue, now) = (Queue::new("test"), Instant::now());
         queue.add(key(), now);
         queue.start(now);
-        queue.finish(key(), Outcome::Dropped, Agenda { wake: Some(now), deferring_since: None }, now);
+        queue.finish(key(), Outcome::Dropped, Agenda { wake: Some(now), ..Agenda::default() }, now);
         assert!(queue.entries.is_empty() && queue.timers.is_empty());
     }
 }

@@ -78,6 +78,7 @@ impl<K: Key> Inbox<K> {
 }
 
 pub(super) struct Runner<C: Controller> {
+    pub(super) name: &'static str,
     pub(super) controller: C,
     pub(super) env: Arc<Env>,
     pub(super) actor: Arc<Actor>,
@@ -147,9 +148,9 @@ impl<C: Controller> Runner<C> {
             self.inbox.withheld.lock().forget(&key);
             return Report { key, outcome: Outcome::Dropped, agenda: Agenda::default(), caught_up: None };
         };
-        let (stopwatch, mut traced) = (self.inbox.metrics.start(), Span::reconcile(C::NAME, &key, grant.shard));
+        let (stopwatch, mut traced) = (self.inbox.metrics.start(), Span::reconcile(self.name, &key, grant.shard));
         let trace_id = traced.as_ref().and_then(Span::trace).map(tracing::field::display);
-        let span = tracing::info_span!("reconcile", controller = C::NAME, %key, shard = %grant.shard, trace_id);
+        let span = tracing::info_span!("reconcile", controller = self.name, %key, shard = %grant.shard, trace_id);
         let cx = Context::new(self.env.clone(), self.actor.clone(), grant, deferring_since);
         let reconcile = AssertUnwindSafe(async {
             cx.session.check_vantage()?;

@@ -16,7 +16,7 @@ use super::{
     runner::{Inbox, Runner},
 };
 use crate::{
-    AllKinds, AnyObject, Cache, Change, Discovery, Kind, Object, ObjectKey, Permission, Resource,
+    AllKinds, AnyObject, Cache, Change, Decode, Discovery, Kind, Object, ObjectKey, Permission, Resource,
     cache::{Anchor, Coverage, Source, Table},
     engine::Env,
     write::{Actor, Authority},
@@ -34,8 +34,16 @@ type Install = Box<dyn FnOnce(&mut Assembly, Option<NonZeroUsize>) + Send>;
 impl Registration {
     /// `build` makes the controller, and declares its caches and triggers.
     pub fn new<C: Controller>(build: impl FnOnce(&mut Setup<C::Key>) -> C + Send + 'static) -> Self {
-        let install = |assembly: &mut Assembly, concurrency: Option<NonZeroUsize>| {
-            let inbox = Arc::new(Inbox::new(C::NAME, C::SCOPE));
+        Self::named(C::NAME, build)
+    }
+
+    /// The same under a name that replaces [`Controller::NAME`], for a type that serves several kinds.
+    pub fn named<C: Controller>(
+        name: &'static str,
+        build: impl FnOnce(&mut Setup<C::Key>) -> C + Send + 'static,
+    ) -> Self {
+        let install = move |assembly: &mut Assembly, concurrency: Option<NonZeroUsize>| {
+            let inbox = Arc::new(Inbox::new(name, C::SCOPE));
             let mut setup = Setup { assembly, inbox: inbox.clone(), pods: None, vantage: Vantage::default() };
             let controller = build(&mut setup);
             let Setup { pods, vantage, .. } = setup;
@@ -44,13 +52,13 @@ impl Registration {
             assembly.permissions.extend(actor.permissions(&assembly.env));
             assembly.roles.extend(C::SCOPE.role());
             assembly.shards.entry(assembly.installing).and_modify(|shards| *shards = *shards | C::SCOPE.shards());
-            assembly.inspectors.push(Inspector::new(assembly.installing, C::NAME, inbox.clone()));
+            assembly.inspectors.push(Inspector::new(assembly.installing, name, inbox.clone()));
             let concurrency = concurrency.map_or(C::CONCURRENCY, NonZeroUsize::get);
             assembly
                 .tasks
-                .push(Runner { controller, env: assembly.env.clone(), actor, inbox }.run(concurrency).boxed());
+                .push(Runner { name, controller, env: assembly.env.clone(), actor, inbox }.run(concurrency).boxed());
         };
-        Self { name: C::NAME, concurrency: None, install: Box::new(install) }
+        Self { name, concurrency: None, install: Box::new(install) }
     }
 
     /// A controller with no part yet.
@@ -162,6 +170,18 @@ impl Assembly {
     }
 }
 
+/// Which objects of a namespaced kind a worker is sent, and keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reach {
+    /// They get the slot label, so it is sent only its own.
+    Stamped,
+    /// It is sent all, and keeps its own.
+    Unstamped,
+    /// It keeps all.
+    Everywhere,
+}
+
 /// Declares a controller's caches and triggers.
 ///
 /// A trigger maps a change to the keys that it may affect. It is called for our own writes too, and for every object
@@ -176,12 +196,17 @@ pub struct Setup<'a, K> {
 impl<K: Key> Setup<'_, K> {
     /// The cache of kind `R`, which controllers share. It is synced before any key runs.
     pub fn cache<R: Resource>(&mut self) -> Cache<R> {
-        let Declared { table, coverage, .. } =
-            self.assembly.table(Source::typed::<R>(self.assembly.env.slot_label.as_ref()));
-        *coverage = self.inbox.scope.widen(*coverage);
+        let cache = self.declare(Source::typed::<R>(self.assembly.env.slot_label.as_ref()), false);
         if R::KIND.class() == Class::Pod {
-            self.pods = Some(table.clone());
+            self.pods = Some(cache.table.clone());
         }
+        cache
+    }
+
+    fn declare<R: Object>(&mut self, source: Source, everywhere: bool) -> Cache<R> {
+        let Declared { table, coverage, .. } = self.assembly.table(source);
+        *coverage = self.inbox.scope.widen(*coverage);
+        coverage.everywhere |= everywhere;
         if table.source.is_spread() && !self.vantage.tables.iter().any(|known| Arc::ptr_eq(known, table)) {
             self.vantage.tables.push(table.clone());
         }
@@ -201,7 +226,28 @@ impl<K: Key> Setup<'_, K> {
 
     /// The cache of kind `R`, with `trigger` called for each of its changes.
     pub fn watch<R: Resource>(&mut self, trigger: impl Fn(Change<&R>, &Keys<K>) + Send + Sync + 'static) -> Cache<R> {
-        let (cache, with_keys) = (self.cache::<R>(), self.key_sink());
+        let cache = self.cache::<R>();
+        self.attach(cache, trigger)
+    }
+
+    /// The same for a kind that is not a constant. `R` must stand for that kind, with that reach, and for no other.
+    pub fn watch_kind<R: Decode>(
+        &mut self,
+        kind: Kind,
+        reach: Reach,
+        trigger: impl Fn(Change<&R>, &Keys<K>) + Send + Sync + 'static,
+    ) -> Cache<R> {
+        let slot_label = self.assembly.env.slot_label.as_ref().filter(|_| reach == Reach::Stamped);
+        let cache = self.declare(Source::late::<R>(kind, slot_label), reach == Reach::Everywhere);
+        self.attach(cache, trigger)
+    }
+
+    fn attach<R: Object>(
+        &self,
+        cache: Cache<R>,
+        trigger: impl Fn(Change<&R>, &Keys<K>) + Send + Sync + 'static,
+    ) -> Cache<R> {
+        let with_keys = self.key_sink();
         cache.table.add_trigger(Arc::new(move |_, change, shards| {
             if let Some(change) = change.try_map(|object| (&**object as &dyn Any).downcast_ref())
                 && let Some(keys) = with_keys.open(shards)

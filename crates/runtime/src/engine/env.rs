@@ -67,7 +67,7 @@ impl Env {
         }
     }
 
-    pub(super) fn typed_tables(&self) -> &[Arc<Table>] {
+    pub(crate) fn typed_tables(&self) -> &[Arc<Table>] {
         self.typed_tables.get().map_or(&[], Vec::as_slice)
     }
 

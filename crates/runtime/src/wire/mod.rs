@@ -120,7 +120,8 @@ impl Payload {
         Ok(Self { encoding, bytes: envelope.raw, declared_kind: envelope.type_meta.map(|meta| meta.kind.into()) })
     }
 
-    pub(crate) fn json<T: DeserializeOwned>(&self) -> Result<T, DecodeError> {
+    /// The object as a type that serde can read. It must have been asked for as JSON.
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T, DecodeError> {
         match self.encoding {
             Encoding::Json => Ok(serde_json::from_slice(&self.bytes)?),
             Encoding::Protobuf => Err(DecodeError::Framing("the server sent protobuf where JSON was asked for")),

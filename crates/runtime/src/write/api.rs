@@ -189,8 +189,7 @@ impl<'a, K: Decode> Api<'a, K> {
     pub async fn remove_finalizer(&self, meta: &Meta, finalizer: &str) -> Result<Arc<K>> {
         let mut remaining = meta.clone();
         remaining.finalizers.retain(|candidate| candidate != finalizer);
-        let _removal =
-            self.table.as_ref().filter(|_| self.is_gone(&remaining)).map(|table| table.expect_removal(meta));
+        let _removal = self.table.as_ref().filter(|_| self.is_gone(&remaining)).map(|table| table.expect_removal(meta));
         self.patch(meta, Patch::Merge(json!({"metadata": {"finalizers": remaining.finalizers}}))).await
     }
 

@@ -9,13 +9,17 @@ use http::{HeaderName, HeaderValue, Method};
 use shoal_sharding::FENCE_REFUSAL;
 use tokio::time::Instant;
 
-use super::{Grant, Priority, authority::Tracked, throttle::{Admission, Origin}};
+use super::{
+    Grant, Priority,
+    authority::Tracked,
+    throttle::{Admission, Origin},
+};
 use crate::{
     ApiError, Error, Meta, Payload, Permission, Query, Result, Text, backoff::Backoff, cache::Table, client::Request,
     controller::Vantage, engine::Env, metrics,
 };
 
-const IMPERSONATE_USER: HeaderName = HeaderName::from_static("impersonate-user");
+pub(super) const IMPERSONATE_USER: HeaderName = HeaderName::from_static("impersonate-user");
 
 /// Where stock's controllers have their ServiceAccounts, and their RBAC bindings.
 const ACCOUNT_NAMESPACE: &str = "kube-system";
@@ -158,7 +162,17 @@ impl Session {
         }
     }
 
-    fn clearance(&self) -> Result<String> {
+    /// Has something changed outside the cluster, as a write would be: only while there is the right to.
+    pub(crate) async fn act<T>(&self, what: &str, action: impl Future<Output = T>) -> Result<T> {
+        if self.env.is_shadow {
+            let what = self.withheld.get_or_init(|| what.to_owned());
+            return Err(Error::stale(format!("a shadow does not send {what}")));
+        }
+        self.clearance()?;
+        self.while_granted(action).await
+    }
+
+    pub(super) fn clearance(&self) -> Result<String> {
         self.env.authority.clearance(self.grant.as_ref(), self.actor.controller)
     }
 
@@ -168,7 +182,7 @@ impl Session {
         Ok(request.clone().header(IMPERSONATE_USER, user.clone()).header(self.env.epoch_header.clone(), epoch))
     }
 
-    async fn admit(&self, method: &Method, priority: Priority, namespace: &Text) -> Result<Admission> {
+    pub(super) async fn admit(&self, method: &Method, priority: Priority, namespace: &Text) -> Result<Admission> {
         let (asked, origin) = (Instant::now(), Origin(std::ptr::from_ref(self).addr()));
         let admission = self.while_granted(self.env.throttle.admit(priority, namespace, origin)).await?;
         // A stamp waits for idle time by design, and that is no sign of overload.
@@ -178,7 +192,7 @@ impl Session {
         admission.ok_or_else(Error::revoked)
     }
 
-    async fn while_granted<T>(&self, wait: impl Future<Output = T>) -> Result<T> {
+    pub(crate) async fn while_granted<T>(&self, wait: impl Future<Output = T>) -> Result<T> {
         match &self.grant {
             Some(grant) => grant.ended.run_until_cancelled(wait).await.ok_or_else(Error::revoked),
             None => Ok(wait.await),

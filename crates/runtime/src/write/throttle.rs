@@ -99,7 +99,12 @@ impl Throttle {
         self.0.lock().waiting[..Priority::Idle as usize].iter().any(|line| !line.is_empty())
     }
 
-    pub(super) async fn admit(self: &Arc<Self>, priority: Priority, namespace: &Text, origin: Origin) -> Option<Admission> {
+    pub(super) async fn admit(
+        self: &Arc<Self>,
+        priority: Priority,
+        namespace: &Text,
+        origin: Origin,
+    ) -> Option<Admission> {
         let turn = {
             let mut state = self.0.lock();
             if state.has_room() {

@@ -126,6 +126,11 @@ impl Cluster {
         self.0.authority.server_certificate(extra_names)
     }
 
+    /// A certificate from the cluster's authority for a client.
+    pub fn client_certificate(&self, identity: &Identity) -> Result<Certificate> {
+        self.0.authority.client_certificate(identity)
+    }
+
     /// An administrator's kubeconfig.
     pub fn kubeconfig(&self) -> &Path {
         &self.0.kubeconfig

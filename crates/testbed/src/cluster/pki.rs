@@ -165,7 +165,7 @@ impl Authority {
         Ok(builder.with_root_certificates(self.roots()?))
     }
 
-    fn client_certificate(&self, identity: &Identity) -> Result<Certificate> {
+    pub fn client_certificate(&self, identity: &Identity) -> Result<Certificate> {
         let mut params = CertificateParams::default();
         params.distinguished_name = subject(&identity.user, identity.group);
         self.sign(params, ExtendedKeyUsagePurpose::ClientAuth)

@@ -17,6 +17,8 @@ use crate::{Cli, Cluster, Kubelet, eventually};
 pub struct FleetOptions {
     /// The `shoal` binary.
     pub binary: PathBuf,
+    /// A custom operator to run as the workers, instead of `shoal worker`.
+    pub operator: Option<PathBuf>,
     /// How many coordinators, named from `coordinator-0`.
     pub coordinators: usize,
     /// How many workers, named from `worker-0`.
@@ -47,6 +49,7 @@ impl FleetOptions {
     pub fn new(binary: impl Into<PathBuf>) -> Self {
         Self {
             binary: binary.into(),
+            operator: None,
             coordinators: 1,
             workers: 3,
             name: Self::DEFAULT_NAME.into(),

@@ -58,11 +58,13 @@ impl Member {
         let kubeconfig =
             spec.kubeconfig.clone().map_or_else(|| cluster.kubeconfig_for(&Identity::member(&spec.name)), Ok)?;
         let metrics_address = free_address()?;
-        let mut command = Command::new(&fleet.binary);
+        let operator = fleet.operator.as_ref().filter(|_| spec.role == MemberRole::Worker);
+        let mut command = Command::new(operator.unwrap_or(&fleet.binary));
         match spec.role {
             MemberRole::Coordinator => {
                 command.arg("coordinator").arg(format!("--listen={}", free_address()?)).args(&fleet.coordinator_args)
             }
+            MemberRole::Worker if operator.is_some() => command.args(&fleet.worker_args),
             MemberRole::Worker => command
                 .arg("worker")
                 .arg(path_flag("root-ca-file", cluster.ca_file()))
