@@ -4,6 +4,7 @@
 
 mod api;
 mod catalog;
+mod cloud;
 mod identity;
 mod kinds;
 mod lifecycle;

@@ -111,7 +111,15 @@ const CONTROLLERS: &[Entry] = entries![
     Entry { name: "validatingadmissionpolicy-status", register: crate::api::policy_status::register },
     Entry { name: "storage-version-migrator", register: crate::api::migrator::register },
     Entry { name: "storageversion-garbage-collector", register: crate::api::storage_versions::register },
+
+    // Cloud
+    Entry { name: "service-lb", register: crate::cloud::service_lb::register },
+    Entry { name: "node-route", register: crate::cloud::routes::register },
+    Entry { name: "cloud-node-lifecycle", register: crate::cloud::node_lifecycle::register },
 ];
+
+/// `*` turns these on once there is a provider.
+const CLOUD: [&str; 3] = ["service-lb", "node-route", "cloud-node-lifecycle"];
 
 /// Whether shoal has this one of stock's controllers.
 pub fn is_built(listing: &Listing) -> bool {
@@ -122,24 +130,29 @@ pub fn is_built(listing: &Listing) -> bool {
 /// that are on by default.
 pub fn select(choices: &[String], settings: &Settings) -> Result<Vec<Registration>, FlagError> {
     let mut selected = Vec::new();
-    for (listing, is_named) in chosen(choices)? {
+    let has_cloud = settings.cloud.cloud_provider_endpoint.is_some();
+    for (listing, is_named) in chosen(choices, has_cloud)? {
         let name = listing.name;
         let closed = listing.gates.iter().find(|gate| !settings.feature_gates.enabled(**gate));
-        match (closed, CONTROLLERS.iter().find(|entry| entry.name == name)) {
-            (Some(gate), _) if is_named => tracing::warn!("{name} stays off, as the feature gate {gate:?} is off"),
-            (Some(_), _) => {}
-            (None, Some(entry)) => {
-                let registration = (entry.register)(settings)?;
-                selected.extend(registration.map(|it| it.with_concurrency(settings.concurrency(name))));
+        match closed {
+            Some(gate) if is_named => tracing::warn!("{name} stays off, as the feature gate {gate:?} is off"),
+            Some(_) => {}
+            None if CLOUD.contains(&name) && !has_cloud => {
+                tracing::warn!("{name} stays off, as it needs a cloud: see --cloud-provider-endpoint");
             }
-            (None, None) => tracing::warn!("{name} stays off, as it does in stock: it needs a cloud"),
+            None => {
+                for entry in CONTROLLERS.iter().filter(|entry| entry.name == name) {
+                    selected
+                        .extend((entry.register)(settings)?.map(|it| it.with_concurrency(settings.concurrency(name))));
+                }
+            }
         }
     }
     Ok(selected)
 }
 
 /// Each controller that is asked for, and whether by name.
-fn chosen(choices: &[String]) -> Result<Vec<(&'static Listing, bool)>, FlagError> {
+fn chosen(choices: &[String], has_cloud: bool) -> Result<Vec<(&'static Listing, bool)>, FlagError> {
     let mut explicit = Vec::new();
     // As in stock, `--controllers=` is an empty list.
     for choice in choices.iter().filter(|choice| !matches!(choice.as_str(), "*" | "")) {
@@ -154,7 +167,9 @@ fn chosen(choices: &[String]) -> Result<Vec<(&'static Listing, bool)>, FlagError
     // As in stock, the first mention of a controller decides.
     let decide = |listing: &'static Listing| match explicit.iter().find(|(name, _)| *name == listing.name) {
         Some(&(_, on)) => on.then_some((listing, true)),
-        None => (rest && listing.by_default).then_some((listing, false)),
+        None => {
+            (rest && (listing.by_default || (has_cloud && CLOUD.contains(&listing.name)))).then_some((listing, false))
+        }
     };
     Ok(CATALOG.iter().filter_map(decide).collect())
 }
@@ -162,8 +177,6 @@ fn chosen(choices: &[String]) -> Result<Vec<(&'static Listing, bool)>, FlagError
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    const CLOUD: [&str; 3] = ["service-lb", "node-route", "cloud-node-lifecycle"];
 
     fn words(choices: &str) -> Vec<String> {
         choices.split(',').map(str::to_owned).collect()
@@ -175,7 +188,7 @@ mod tests {
     }
 
     fn asked(choices: &str) -> Vec<&'static str> {
-        chosen(&words(choices)).unwrap().iter().map(|(listing, _)| listing.name).collect()
+        chosen(&words(choices), false).unwrap().iter().map(|(listing, _)| listing.name).collect()
     }
 
     #[test]
@@ -194,8 +207,7 @@ mod tests {
         for listing in CATALOG {
             let rows: Vec<_> = rows.clone().filter(|row| row.contains(&format!("`{}`", listing.name))).collect();
             let [row] = rows[..] else { panic!("{} is in {} rows", listing.name, rows.len()) };
-            assert_eq!(row.contains("| Not built |"), !is_built(listing), "{}", listing.name);
-            assert_eq!(is_built(listing), !CLOUD.contains(&listing.name), "{}", listing.name);
+            assert!(is_built(listing) && row.contains("| Works"), "{}", listing.name);
         }
     }
 
@@ -204,6 +216,16 @@ mod tests {
         assert!(!asked("*").contains(&"token-cleaner") && asked("*,tokencleaner").contains(&"token-cleaner"));
         assert!(asked("").is_empty());
         assert!(selected("device-taint-eviction", &[]).unwrap().is_empty());
+    }
+
+    #[test]
+    fn the_cloud_controllers_run_just_when_there_is_a_provider() {
+        let cloud =
+            |choices, flags: &[&str]| selected(choices, flags).unwrap().iter().filter(|it| CLOUD.contains(it)).count();
+        let provider = ["--cloud-provider-endpoint=unix:///cloud.sock", "--cluster-cidr=10.0.0.0/16"];
+        assert_eq!([cloud("*,service-lb", &[]), cloud("*", &provider), cloud("*,-route", &provider)], [0, 3, 2]);
+        let error = selected("*", &["--cloud-provider-endpoint=cloud:443"]).unwrap_err().to_string();
+        assert!(error.ends_with("correct --cloud-provider-endpoint"), "{error}");
     }
 
     #[test]

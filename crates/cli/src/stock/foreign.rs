@@ -33,7 +33,7 @@ const fn flag(name: &'static str, fitting: Values, otherwise: Treatment, reason:
     Flag { name, fitting, otherwise, reason }
 }
 
-const NO_CLOUD: &str = "shoal has no cloud provider";
+const NO_CLOUD: &str = "shoal has no built-in cloud provider, and calls the one at --cloud-provider-endpoint";
 const NO_MIGRATION: &str = "shoal has no leader migration";
 const NO_PROFILER: &str = "shoal has no Go profiler";
 const NO_RECYCLER: &str = "shoal does not recycle volumes";
@@ -48,10 +48,6 @@ pub(super) const FOREIGN: &[Flag] = &[
     flag("external-cloud-volume-plugin", EMPTY, Refuse, NO_CLOUD),
     flag("cidr-allocator-type", Text(&["RangeAllocator"]), Refuse, "shoal has only the RangeAllocator"),
     flag("cloud-config", EMPTY, Warn, NO_CLOUD),
-    flag("cluster-name", NONE, Warn, NO_CLOUD),
-    flag("configure-cloud-routes", Switch(false), Warn, NO_CLOUD),
-    flag("route-reconciliation-period", NONE, Warn, NO_CLOUD),
-    flag("concurrent-service-syncs", NONE, Warn, NO_CLOUD),
 
     flag("leader-elect-resource-lock", Text(&["leases"]), Refuse, "the only lock is leases"),
     flag("enable-leader-migration", Switch(false), Refuse, NO_MIGRATION),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use shoal_runtime::{Cache, Kind, Meta, Object, Resource, Selector, Term, Text, TextMap};
 
 use super::endpoint_slice::AddressType;
@@ -17,6 +17,31 @@ pub(crate) struct Service {
     pub meta: Meta,
     #[serde(default)]
     pub spec: ServiceSpec,
+    #[serde(default)]
+    pub status: ServiceStatus,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ServiceStatus {
+    pub load_balancer: LoadBalancerStatus,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct LoadBalancerStatus {
+    pub ingress: Vec<Ingress>,
+}
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Ingress {
+    #[serde(skip_serializing_if = "Text::is_empty")]
+    pub ip: Text,
+    #[serde(skip_serializing_if = "Text::is_empty")]
+    pub hostname: Text,
+    #[serde(skip_serializing_if = "Text::is_empty")]
+    pub ip_mode: Text,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
@@ -35,7 +60,13 @@ pub(crate) struct ServiceSpec {
     pub traffic_distribution: Text,
     pub internal_traffic_policy: Text,
     pub external_traffic_policy: Text,
+    pub session_affinity: Text,
     pub allocate_load_balancer_node_ports: Option<bool>,
+    pub load_balancer_class: Option<Text>,
+    #[serde(rename = "loadBalancerIP")]
+    pub load_balancer_ip: Text,
+    pub load_balancer_source_ranges: Vec<Text>,
+    pub health_check_node_port: u16,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
@@ -45,6 +76,8 @@ pub(crate) struct ServicePort {
     pub name: Text,
     pub protocol: Text,
     pub app_protocol: Option<Text>,
+    #[serde(default)]
+    pub port: u16,
     pub target_port: TargetPort,
     /// Zero if it has none.
     #[serde(default)]
@@ -70,6 +103,16 @@ impl Service {
 
     pub fn is_headless(&self) -> bool {
         matches!(self.spec.cluster_ip.as_str(), "None" | "")
+    }
+
+    /// Whether it asks the cloud provider for a load balancer. One with a class asks somebody else.
+    pub fn wants_load_balancer(&self) -> bool {
+        self.spec.service_type == "LoadBalancer" && self.spec.load_balancer_class.is_none()
+    }
+
+    /// The term that finds the Services that do.
+    pub fn load_balanced() -> Term {
+        Term::new("load-balanced", &[])
     }
 
     pub fn wants_topology_hints(&self) -> bool {
@@ -126,6 +169,7 @@ impl Object for Service {
     }
 
     fn index(&self, terms: &mut Vec<Term>) {
+        terms.extend(self.wants_load_balancer().then(Self::load_balanced));
         let Some(selector) = self.pod_selector() else { return };
         let mut path = vec![self.meta.namespace.as_str()];
         for (key, value) in selector.required_labels().iter() {

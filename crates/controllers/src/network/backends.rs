@@ -106,10 +106,15 @@ impl Backends {
     pub fn need_no_fallback(&self) -> bool {
         let spec = &self.service.spec;
         let is_local = [&spec.internal_traffic_policy, &spec.external_traffic_policy].contains(&&"Local".into());
-        // With a named port or a second family, a ready pod may not offer all that a terminating one does.
-        let is_uniform =
-            spec.ip_families.len() == 1 && spec.ports.iter().all(|it| matches!(it.target_port, TargetPort::Number(_)));
-        !is_local && is_uniform && self.addressable().any(|pod| self.is_ready(pod))
+        // With a named port or a second family, a ready pod may not offer all that a terminating one does. UDP flows
+        // keep to a pod for as long as it is published.
+        let is_plain = |it: &ServicePort| it.protocol == "TCP" && matches!(it.target_port, TargetPort::Number(_));
+        let is_uniform = spec.ip_families.len() == 1 && spec.ports.iter().all(is_plain);
+        !is_local && is_uniform && self.have_a_ready_pod()
+    }
+
+    pub fn have_a_ready_pod(&self) -> bool {
+        self.addressable().any(|pod| self.is_ready(pod))
     }
 
     /// Whether more addresses are about to go.
@@ -241,6 +246,7 @@ mod tests {
         let spare = |spec, ready| backends(spec, [terminating(pod(1, true)), pod(2, ready)]).need_no_fallback();
         assert!(spare(json!({}), true));
         assert!(!spare(json!({}), false));
+        assert!(!spare(json!({"ports": [{"protocol": "UDP", "targetPort": 53}]}), true));
         assert!(!spare(json!({"externalTrafficPolicy": "Local"}), true));
         assert!(!spare(json!({"internalTrafficPolicy": "Local"}), true));
         assert!(!spare(json!({"ports": [{"protocol": "TCP", "targetPort": "http"}]}), true));

@@ -111,7 +111,9 @@ impl Revision {
             return None;
         }
         let withdraws = current.is_some_and(|current| subsets::withdraws(&current.subsets, &subsets));
-        Some(Self { urgency: Urgency::of(withdraws, backends.are_starting(current.is_none())), subsets, meta })
+        let is_up = current.is_some_and(|current| current.subsets.iter().any(|it| !it.addresses.is_empty()));
+        let urgency = Urgency::of(withdraws, backends.are_starting(current.is_none()));
+        Some(Self { urgency: urgency.ending_an_outage(!is_up && backends.have_a_ready_pod()), subsets, meta })
     }
 
     async fn write(
@@ -183,6 +185,8 @@ mod tests {
         let current = published([pod(1, true)]);
         let urgency = |pods: Vec<Pod>| Revision::of(&backends(json!({}), pods), Some(&current)).map(|it| it.urgency);
         assert_eq!(urgency(vec![pod(1, true)]), None);
+        let first = Revision::of(&backends(json!({}), [pod(1, true), pod(2, false)]), None);
+        assert_eq!(first.map(|it| it.urgency), Some(Urgency::First));
         assert_eq!(urgency(vec![pod(1, true), pod(2, true), pod(3, false)]), Some(Urgency::Interim));
         assert_eq!(urgency(vec![pod(1, true), pod(2, true)]), Some(Urgency::Final));
         assert_eq!(urgency(vec![terminating(pod(1, true)), pod(2, false)]), Some(Urgency::Withdrawal));

@@ -23,6 +23,8 @@ enum Urgency {
     Withdrawal,
     /// No further change is in sight.
     Final,
+    /// More pods are starting, but the Service is down until it is written.
+    First,
     /// More pods are starting, and will outdate it.
     Interim,
 }
@@ -36,12 +38,17 @@ impl Urgency {
         }
     }
 
+    fn ending_an_outage(self, does: bool) -> Self {
+        if does && self == Self::Interim { Self::First } else { self }
+    }
+
     /// The priority to write with, or `None` if the write is put off.
     fn admit(self, cx: &Context) -> Option<Priority> {
         match self {
             Self::Withdrawal => Some(Priority::Urgent),
             Self::Interim if cx.defer() => None,
-            Self::Final | Self::Interim => Some(Priority::Normal),
+            Self::First if cx.defer_briefly() => None,
+            Self::Final | Self::First | Self::Interim => Some(Priority::Normal),
         }
     }
 }

@@ -4,6 +4,7 @@
 //! controller keeps its own [`CONCURRENCY`](shoal_runtime::Controller::CONCURRENCY) unless one is given.
 
 mod api;
+mod cloud;
 mod gates;
 pub mod go;
 mod identity;
@@ -20,6 +21,7 @@ use clap::{Args, Command, FromArgMatches};
 
 pub use self::{
     api::ApiSettings,
+    cloud::CloudSettings,
     gates::{FeatureGates, Gate},
     identity::IdentitySettings,
     lifecycle::LifecycleSettings,
@@ -53,6 +55,8 @@ pub struct Settings {
     pub identity: IdentitySettings,
     #[command(flatten, next_help_heading = "API")]
     pub api: ApiSettings,
+    #[command(flatten, next_help_heading = "Cloud")]
+    pub cloud: CloudSettings,
 }
 
 impl Settings {
@@ -88,6 +92,7 @@ impl Settings {
             "ephemeral-volume" => self.storage.concurrent_ephemeralvolume_syncs,
             "serviceaccount-token" => self.identity.concurrent_serviceaccount_token_syncs,
             "validatingadmissionpolicy-status" => self.api.concurrent_validating_admission_policy_status_syncs,
+            "service-lb" => self.cloud.concurrent_service_syncs,
             _ => None,
         }
     }

@@ -106,10 +106,13 @@ impl Controller for EndpointSliceController {
         };
         if !writes.is_empty() {
             // A pod that is ready but unpublished is of no use to a proxy yet.
-            let is_spared = backends.need_no_fallback() && existing.iter().any(|slice| slice.has_a_ready_endpoint());
+            let is_up = existing.iter().any(|slice| slice.has_a_ready_endpoint());
+            let is_spared = is_up && backends.need_no_fallback();
             let withdraws = writes.withdraw(if is_spared { Fallback::RuledOut } else { Fallback::Possible });
             let more_to_come = backends.are_starting(existing.is_empty()) || (is_spared && backends.are_draining());
-            let Some(priority) = Urgency::of(withdraws, more_to_come && !toggled).admit(cx) else { return Ok(()) };
+            let urgency = Urgency::of(withdraws, more_to_come && !toggled)
+                .ending_an_outage(!is_up && backends.have_a_ready_pod());
+            let Some(priority) = urgency.admit(cx) else { return Ok(()) };
             date(&mut writes, &backends, &existing);
             let written = self.slices.write(key, &existing, &writes, priority, cx).await;
             written.inspect_err(|error| {

@@ -58,7 +58,8 @@ impl Writes {
     /// Whether they take traffic away from any endpoint.
     pub fn withdraw(&self, fallback: Fallback) -> bool {
         let mut deleted = self.deletions.iter().flat_map(|slice| &slice.endpoints);
-        deleted.any(|old| packing::loses_traffic(old, None, fallback)) || self.puts.iter().any(|(_, draft)| draft.withdraws(fallback))
+        deleted.any(|old| packing::loses_traffic(old, None, fallback))
+            || self.puts.iter().any(|(_, draft)| draft.withdraws(fallback))
     }
 }
 

@@ -160,7 +160,7 @@ impl Controller for Quotas {
 
         // Each pod that is on its way out would outdate this write.
         let more_to_come = pods.next_write_off.is_some() && status.hard == quota.status.hard;
-        if status != quota.status && !(more_to_come && cx.defer()) {
+        if status != quota.status && !(more_to_come && cx.defer_briefly()) {
             let written = cx.api::<ResourceQuota>().update_status(&quota.meta, &status).await?;
             // The server caps an absurd sum, which then never equals our count.
             if written.status != quota.status {

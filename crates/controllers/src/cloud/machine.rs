@@ -1,0 +1,87 @@
+//! A Node as a provider sees it. The slim Node has no addresses, and clusters with no provider should not pay for them.
+
+use serde::Deserialize;
+use shoal_cloud::v1;
+use shoal_runtime::{
+    Kind, Meta, Object, Resource, Text, Truth,
+    kinds::{Node, Taint},
+};
+
+#[derive(Deserialize)]
+pub(super) struct Machine {
+    #[serde(rename = "metadata")]
+    pub meta: Meta,
+    #[serde(default)]
+    pub spec: Spec,
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Spec {
+    #[serde(rename = "providerID")]
+    provider_id: Text,
+    #[serde(rename = "podCIDRs")]
+    pub pod_cidrs: Vec<Text>,
+    pub taints: Vec<Taint>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    addresses: Vec<Address>,
+    conditions: Vec<Condition>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Address {
+    r#type: Text,
+    address: Text,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Condition {
+    r#type: Text,
+    pub status: Truth,
+    pub reason: Text,
+}
+
+impl Machine {
+    pub fn condition(&self, name: &str) -> Option<&Condition> {
+        self.status.conditions.iter().find(|condition| condition.r#type == name)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.condition("Ready").is_some_and(|ready| ready.status == Truth::True)
+    }
+
+    pub fn describe(&self) -> v1::Node {
+        let of_type = |wanted| self.status.addresses.iter().filter(move |it| it.r#type == wanted);
+        v1::Node {
+            name: self.meta.name.to_string(),
+            provider_id: self.spec.provider_id.to_string(),
+            addresses: ["InternalIP", "ExternalIP"]
+                .into_iter()
+                .flat_map(of_type)
+                .map(|it| it.address.to_string())
+                .collect(),
+            zone: self.meta.labels.get("topology.kubernetes.io/zone").unwrap_or_default().to_owned(),
+            is_ready: self.is_ready(),
+        }
+    }
+}
+
+impl Object for Machine {
+    fn meta(&self) -> &Meta {
+        &self.meta
+    }
+}
+
+impl Resource for Machine {
+    const KIND: &'static Kind = Node::KIND;
+    /// It matches every Node, and keeps this cache apart from the slim Nodes' in a handoff report.
+    const FIELD_SELECTOR: Option<&'static str> = Some("metadata.name!=");
+}
