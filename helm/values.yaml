@@ -25,6 +25,14 @@ shadow: false
 # As stock's --controllers. kubeadm adds bootstrapsigner and tokencleaner.
 controllers: ["*"]
 
+# Run a custom operator as the workers, instead of the built-in controllers. It needs a `fleet` of its own, acts at
+# once, and leaves out controllers, signingKeys and leaderElection.resourceName.
+operator:
+  # Its image, with the tag or digest. The program must take the flags of shoal-operator's Options.
+  image: ""
+  # Its rights, as a ClusterRole's rules: get, list, watch and patch on what it reconciles and owns, and its writes.
+  rules: []
+
 # Label objects with their slot, so that each worker is sent only its own.
 labelObjects: true
 

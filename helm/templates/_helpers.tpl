@@ -57,15 +57,22 @@ labels:
 {{- if ne .Values.fleet "shoal" }} --fleet={{ .Values.fleet }}{{ end }}
 {{- end }}
 
+{{/* The image of a custom operator, or nothing if the workers are shoal's own. */}}
+{{- define "shoal.operator" -}}
+{{ get (.Values.operator | default dict) "image" }}
+{{- end }}
+
 {{/* What every container has. */}}
 {{- define "shoal.container" -}}
-{{- with .Values.image -}}
+{{- $ := first . -}}
+{{- $operator := eq (last .) "worker" | ternary (include "shoal.operator" $) "" -}}
+{{- with $.Values.image -}}
 {{- $version := .digest | empty | ternary (print ":" (.tag | default $.Chart.AppVersion)) (print "@" .digest) -}}
-image: {{ print .repository $version | quote }}
+image: {{ $operator | default (print .repository $version) | quote }}
 imagePullPolicy: {{ .pullPolicy }}
 {{- end }}
 terminationMessagePolicy: FallbackToLogsOnError
-{{- with .Values.securityContext }}
+{{- with $.Values.securityContext }}
 securityContext:
   {{- toYaml . | nindent 2 }}
 {{- end }}

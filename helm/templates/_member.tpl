@@ -53,7 +53,7 @@ template:
 
 {{- define "shoal.member.container" -}}
 {{- $own := get (first .).Values (last .) -}}
-{{ include "shoal.container" (first .) }}
+{{ include "shoal.container" . }}
 env:
   - name: POD_NAME
     valueFrom: {fieldRef: {fieldPath: metadata.name}}

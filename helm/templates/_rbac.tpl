@@ -12,7 +12,7 @@ A component's ServiceAccount and roles. It takes a dict of `it`, the usual list;
 {{- $roles := list -}}
 {{- with $rules.cluster }}{{ $roles = append $roles (list "ClusterRole" (dict "name" $global) .) }}{{ end -}}
 {{- if eq $root.Release.Namespace "kube-system" -}}
-  {{- $roles = append $roles (list "Role" $own (concat ($rules.own | default list) $rules.system | uniq)) -}}
+  {{- $roles = append $roles (list "Role" $own (concat ($rules.own | default list) ($rules.system | default list) | uniq)) -}}
 {{- else -}}
   {{- with $rules.own }}{{ $roles = append $roles (list "Role" $own .) }}{{ end -}}
   {{- with $rules.system }}{{ $roles = append $roles (list "Role" (dict "name" $global "namespace" "kube-system") .) }}{{ end -}}

@@ -12,6 +12,16 @@
   {{- end -}}
 {{- end -}}
 
+{{- if include "shoal.operator" . -}}
+  {{- if eq .Values.fleet "shoal" -}}
+    {{- fail "an operator needs a fleet of its own: set fleet" -}}
+  {{- else if not .Values.operator.rules -}}
+    {{- fail "operator.rules must give the operator its rights" -}}
+  {{- else if or .Values.shadow .Values.takeover (ne .Values.signingKeys.source "none") -}}
+    {{- fail "shadow, takeover and signingKeys are for the built-in controllers: turn them off, or clear operator.image" -}}
+  {{- end -}}
+{{- end -}}
+
 {{- $keys := .Values.signingKeys -}}
 {{- if and (eq $keys.source "secret") (not $keys.secretName) -}}
   {{- fail "signingKeys.secretName must name a Secret when signingKeys.source is secret" -}}

@@ -13,7 +13,7 @@ spec:
             {{- include "shoal.member.args" . | nindent 12 }}
             - --listen={{ include "shoal.listenHost" . }}:7443
             - --advertise-address=$(POD_IP)
-            {{- if not .Values.shadow }}
+            {{- if not (or .Values.shadow (include "shoal.operator" .)) }}
             - --standby
             {{- end }}
             {{- with .Values.coordinator }}

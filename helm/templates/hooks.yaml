@@ -33,7 +33,7 @@ own:
     resources: [leases]
     resourceNames: [{{ $fleet }}-coordinator, {{ $fleet }}-manager]
     verbs: [get, delete]
-{{- if not .Values.shadow }}
+{{- if not (or .Values.shadow (include "shoal.operator" .)) }}
 system:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -44,7 +44,7 @@ system:
 
 {{- $it := list . "hook" -}}
 {{- $hooks := dict "purge" "post-delete" -}}
-{{- if not .Values.shadow }}{{ $_ := set $hooks "handback" "pre-delete" }}{{ end -}}
+{{- if not (or .Values.shadow (include "shoal.operator" .)) }}{{ $_ := set $hooks "handback" "pre-delete" }}{{ end -}}
 {{- if .Values.takeover }}{{ $_ := set $hooks "takeover" "post-install,post-upgrade" }}{{ end -}}
 {{- $annotations := dict
   "helm.sh/hook" (values $hooks | sortAlpha | join ",")
@@ -85,7 +85,7 @@ spec:
         {{- if and (eq $hook "takeover") $.Values.forceTakeover }}
         - --force
         {{- end }}
-      {{- include "shoal.container" $ | nindent 6 }}
+      {{- include "shoal.container" $it | nindent 6 }}
       {{- with $.Values.coordinator.extraEnv }}
       env:
         {{- toYaml . | nindent 8 }}

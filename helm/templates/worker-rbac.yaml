@@ -81,9 +81,11 @@ system:
       - resource-claim-controller
       - resourcequota-controller
       - root-ca-cert-publisher
+      - route-controller
       - selinux-warning-controller
       - service-account-controller
       - service-cidrs-controller
+      - service-controller
       - statefulset-controller
       - storage-version-garbage-collector
       - storage-version-migrator-controller
@@ -95,4 +97,36 @@ system:
 {{- end }}
 {{- end -}}
 
-{{ include "shoal.rbac" (dict "it" (list . "worker") "rules" (include "shoal.worker.rules" .)) }}
+{{- define "shoal.operator.rules" -}}
+{{- $fleet := .Values.fleet -}}
+cluster:
+  {{- toYaml .Values.operator.rules | nindent 2 }}
+  # The Event about a wrong slot label.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+  # Each write says which worker sent it, and for that a worker impersonates itself.
+  - apiGroups: [authentication.k8s.io]
+    resources: [userextras/{{ $fleet }}.shoal.dev/epoch]
+    verbs: [impersonate]
+own:
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    resourceNames: [{{ $fleet }}-worker]
+    verbs: [impersonate]
+  - apiGroups: [""]
+    resources: [configmaps, secrets]
+    resourceNames: [{{ $fleet }}-plan, {{ $fleet }}-worker-tls]
+    verbs: [get]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $fleet }}-coordinator]
+    verbs: [get]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $fleet }}-manager]
+    verbs: [get, patch]
+{{- end -}}
+
+{{- $rules := include "shoal.operator" . | empty | ternary "shoal.worker.rules" "shoal.operator.rules" -}}
+{{ include "shoal.rbac" (dict "it" (list . "worker") "rules" (include $rules .)) }}

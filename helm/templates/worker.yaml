@@ -42,6 +42,10 @@ spec:
       containers:
         - name: worker
           args:
+            {{- if include "shoal.operator" . }}
+            {{- include "shoal.member.args" . | nindent 12 }}
+            - --label-objects={{ .Values.labelObjects }}
+            {{- else }}
             - worker
             {{- include "shoal.member.args" . | nindent 12 }}
             - --leader-elect-resource-name={{ .Values.leaderElection.resourceName }}
@@ -52,6 +56,7 @@ spec:
             {{- end }}
             {{- range $flag, $file := $files }}
             - --{{ $flag }}={{ $directory }}/{{ $file }}
+            {{- end }}
             {{- end }}
             {{- range .Values.worker.extraArgs }}
             - {{ quote . }}

@@ -152,7 +152,6 @@ enum Command {
     /// Stop one controller or all, and keep kube-controller-manager out meanwhile
     Pause {
         /// The controller [default: all]
-        #[arg(value_parser = admin::controller)]
         controller: Option<String>,
         #[command(flatten)]
         waiting: Waiting,
@@ -160,7 +159,6 @@ enum Command {
     /// Start what was paused
     Resume {
         /// The controller [default: all]
-        #[arg(value_parser = admin::controller)]
         controller: Option<String>,
         #[command(flatten)]
         waiting: Waiting,
@@ -191,6 +189,13 @@ impl Arguments {
             (&mut arguments.command, matches.subcommand())
         {
             worker.given = flags::shared_by_workers(flags);
+        }
+        if let Command::Pause { controller: Some(name), .. } | Command::Resume { controller: Some(name), .. } =
+            &mut arguments.command
+        {
+            let refusal =
+                |cause| clap::Error::raw(ErrorKind::InvalidValue, format!("invalid value {name:?}: {cause}\n"));
+            *name = admin::controller(name, &arguments.fleet.fleet).map_err(refusal)?;
         }
         let warnings = match (&arguments.command, matches.subcommand()) {
             (Command::Worker { .. }, Some((_, flags))) => stock::review(flags, serve::default_secure_port(false)),

@@ -28,6 +28,8 @@ async fn bad_values_fail_by_name(t: Context) -> Result<()> {
         (json!({"worker": {"extraArgs": ["--controllers=*"]}}), "set controllers"),
         (json!({"leaderElection": {"retryPeriod": "5ms"}}), "retryPeriod"),
         (json!({"takeover": true}), "signingKeys.source"),
+        (json!({"operator": {"image": "sites:1"}}), "set fleet"),
+        (json!({"operator": {"image": "sites:1"}, "fleet": "sites"}), "operator.rules"),
         (json!({"takeover": true, "shadow": true}), "a shadow cannot take over"),
     ] {
         let output = release.render(&values).await?;
