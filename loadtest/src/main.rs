@@ -9,6 +9,7 @@ mod failover;
 mod latency;
 mod measure;
 mod observe;
+mod operator;
 mod output;
 mod report;
 mod workload;
@@ -42,6 +43,8 @@ enum Command {
     Balance(balance::Options),
     /// Time how long a deleted pod waits for its replacement while a process of each manager stops or fails.
     Failover(failover::Options),
+    /// Set the example operator's memory and failover as a fleet beside those of one process.
+    Operator(operator::Options),
     /// Strike a fleet with one fault after another, and check that no write did harm.
     Chaos(chaos::Options),
 }
@@ -54,10 +57,11 @@ async fn main() -> ExitCode {
         Command::Report(options) => report::merge(&options),
         Command::Balance(options) => balance::run(options).await,
         Command::Failover(options) => failover::run(options).await,
+        Command::Operator(options) => operator::run(options).await,
         Command::Chaos(options) => chaos::run(options).await,
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    eprintln!("error: {}", output::printable(&format!("{error:#}")));
+    output::say(format!("error: {error:#}"));
     if error.is::<report::Unmet>() {
         ExitCode::from(UNMET)
     } else if error.is::<bench::Interrupted>() {

@@ -81,7 +81,8 @@ impl Metered {
 
     async fn read(&self) -> Result<Cost> {
         let usage = self.0.usage()?;
-        let cost = Cost { cpu_seconds: usage.cpu.as_secs_f64(), peak_memory_bytes: usage.peak_memory, ..Cost::default() };
+        let cost =
+            Cost { cpu_seconds: usage.cpu.as_secs_f64(), peak_memory_bytes: usage.peak_memory, ..Cost::default() };
         let Some(member) = &self.1 else { return Ok(Cost { received_bytes: bytes_read(&self.0)?, ..cost }) };
         let (metrics, pods) = (member.metrics().await?, [("resource", "pods")]);
         let watch_bytes = metrics.sum("shoal_watch_bytes_total", &[]);

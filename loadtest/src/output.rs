@@ -1,5 +1,6 @@
 //! The files that results go to, and text that is safe for a terminal.
 
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -28,5 +29,10 @@ pub fn printable(text: &str) -> String {
 }
 
 pub fn warn(message: impl AsRef<str>) {
-    eprintln!("warning: {}", printable(message.as_ref()));
+    say(format!("warning: {}", message.as_ref()));
+}
+
+/// Does not panic when the terminal or the pipe has gone, as the clean-up is then still to do.
+pub fn say(message: impl AsRef<str>) {
+    writeln!(std::io::stderr(), "{}", printable(message.as_ref())).ok();
 }

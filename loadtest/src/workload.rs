@@ -10,7 +10,7 @@ use shoal_testbed::fixtures::{self, Json};
 use shoal_testbed::{Cluster, Objects};
 
 /// Enough that the manager, and not this client, sets the pace.
-const REQUESTS_IN_FLIGHT: usize = 16;
+pub const REQUESTS_IN_FLIGHT: usize = 16;
 const NAMESPACE_PREFIX: &str = "load-";
 
 /// What simulated pods run before a rollout, and after it.

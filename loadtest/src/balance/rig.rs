@@ -9,8 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use shoal_testbed::{
-    Audit, AuditEvent, AuditMark, Cluster, ClusterOptions, Fleet, FleetOptions, Nodes, NodesOptions,
-    fixtures,
+    Audit, AuditEvent, AuditMark, Cluster, ClusterOptions, Fleet, FleetOptions, Nodes, NodesOptions, fixtures,
 };
 use tokio::time::sleep;
 

@@ -103,7 +103,8 @@ impl Local {
         let grace = format!("--node-monitor-grace-period={}s", heartbeat * MISSED_HEARTBEATS);
         let flags = |own: &[String]| std::iter::once(&grace).chain(own).cloned().collect::<Vec<_>>();
         let manager = if let Some(binary) = self.binary.as_ref().filter(|_| contender == Contender::Shoal) {
-            let fleet = FleetOptions { workers: workers.get(), worker_args: flags(worker_arg), ..FleetOptions::new(binary) };
+            let fleet =
+                FleetOptions { workers: workers.get(), worker_args: flags(worker_arg), ..FleetOptions::new(binary) };
             Manager::Shoal(Fleet::spawn(&self.cluster, fleet)?)
         } else {
             let is_tuned = contender == Contender::Stock;

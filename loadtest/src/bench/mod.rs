@@ -19,6 +19,7 @@ use self::stage::StageOptions;
 pub use self::target::{RUN_LABEL, Target, collection_of, namespace_of};
 use crate::builtin::{self, Builtin, BuiltinOptions};
 use crate::burner::{Plan, PlanOptions};
+use crate::output::{say, warn};
 use crate::report::{Outputs, Report, Run};
 use crate::workload::Workload;
 
@@ -74,7 +75,7 @@ pub struct CompareOptions {
     common: Options,
 }
 
-/// Ctrl-C ended the run.
+/// Ctrl-C, or another signal, ended the run.
 #[derive(Debug)]
 pub struct Interrupted;
 
@@ -117,18 +118,21 @@ struct Bench<'a> {
     plan: Option<Plan>,
     builtins: Vec<Builtin>,
     report: Report,
-    interrupts: Signal,
+    interrupts: Interrupts,
 }
 
 impl<'a> Bench<'a> {
     fn new(options: &'a Options, plan: Option<Plan>) -> Result<Self> {
-        let builtins = if options.builtins.is_empty() { vec![Builtin::RollingUpdate] } else { options.builtins.clone() };
+        let builtins =
+            if options.builtins.is_empty() { vec![Builtin::RollingUpdate] } else { options.builtins.clone() };
         builtin::check(&builtins)?;
         options.outputs.check()?;
         let title = plan.as_ref().map_or_else(|| builtin::title(&builtins, options.size), Plan::title);
         let mut report = Report::new(title, options.size);
         report.thresholds.extend(plan.iter().flat_map(Plan::thresholds));
-        Ok(Self { options, plan, builtins, report, interrupts: signal(SignalKind::interrupt())? })
+        let interrupts =
+            [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?];
+        Ok(Self { options, plan, builtins, report, interrupts })
     }
 
     async fn on_local_cluster(&mut self, contender: Contender) -> Result<()> {
@@ -150,16 +154,17 @@ impl<'a> Bench<'a> {
         let stage = Stage::new(&self.options.stage, Target::new(Client::connect(&options).await?.kube()), None);
         unless_interrupted(&mut self.interrupts, stage.target.reach()).await?;
 
+        let left = format!("what this run makes bears the label {}", stage.target.selector());
+        say(format!("On a real cluster: {left}"));
         let outcome = self.perform(&stage).await;
-        let left = format!("what this run made bears the label {}", stage.target.selector());
         if outcome.is_ok() && self.plan.as_ref().is_some_and(|plan| !plan.collects_garbage()) {
-            eprintln!("Nothing was deleted, as `global.gc` is off: {left}");
+            say("Nothing was deleted, as `global.gc` is off");
             return outcome;
         }
-        eprintln!("Deleting what this run made; Ctrl-C skips that");
+        say("Deleting what this run made; Ctrl-C skips that");
         let cleaned = unless_interrupted(&mut self.interrupts, stage.target.clean_up_after_a_stop()).await;
         if let Err(error) = &cleaned {
-            crate::output::warn(format!("the clean-up did not end ({error:#}): {left}"));
+            warn(format!("the clean-up did not end ({error:#}): {left}"));
         }
         outcome.and(cleaned)
     }
@@ -185,9 +190,11 @@ impl<'a> Bench<'a> {
     }
 }
 
-async fn unless_interrupted<T>(interrupts: &mut Signal, work: impl Future<Output = Result<T>>) -> Result<T> {
+type Interrupts = [Signal; 3];
+
+async fn unless_interrupted<T>(interrupts: &mut Interrupts, work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::select! {
         outcome = work => outcome,
-        _ = interrupts.recv() => Err(anyhow::Error::msg(Interrupted)),
+        _ = futures::future::select_all(interrupts.iter_mut().map(|signal| Box::pin(signal.recv()))) => Err(anyhow::Error::msg(Interrupted)),
     }
 }

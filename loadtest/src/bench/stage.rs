@@ -63,7 +63,7 @@ impl<'a> Stage<'a> {
         let timed = async {
             work.await?;
             let wall = start.elapsed();
-            eprintln!("{}: {name} took {wall:.1?}", self.manager_name());
+            crate::output::say(format!("{}: {name} took {wall:.1?}", self.manager_name()));
             self.wait_quiet().await.map(|()| wall)
         };
         let wall = tokio::select! {

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use futures::{StreamExt, stream};
 use kube::core::Request;
 use kube::core::params::{DeleteParams, GetParams, ListParams, PostParams, Preconditions};
 use parking_lot::Mutex;
@@ -12,7 +13,7 @@ use shoal_testbed::fixtures::{self, Json};
 use shoal_testbed::{Kind, Objects, status_code};
 use tokio::time::{sleep, timeout};
 
-use crate::workload::for_each;
+use crate::workload::REQUESTS_IN_FLIGHT;
 
 /// Marks what one run made. It is kube-burner's, and no flag or template can set it.
 pub const RUN_LABEL: &str = "kube-burner.io/runid";
@@ -76,7 +77,11 @@ impl Target {
 
     /// Whether this run made an object, or the namespace that it is in.
     pub fn made(&self, object: &Value) -> bool {
-        object["metadata"]["labels"][RUN_LABEL] == self.run || self.namespaces.lock().contains(namespace_of(object))
+        object["metadata"]["labels"][RUN_LABEL] == self.run || self.made_namespace(namespace_of(object))
+    }
+
+    pub fn made_namespace(&self, name: &str) -> bool {
+        self.namespaces.lock().contains(name)
     }
 
     /// Creates an object, in `namespace` unless it names its own. Says whether its name was free.
@@ -120,10 +125,22 @@ impl Target {
             bail!("{} is not this run's to delete", object.name());
         }
         let same = Preconditions { uid: Some(object.uid().to_owned()), resource_version: None };
-        let request = collection_of(kind, object).delete(object.name(), &DeleteParams::background().preconditions(same));
+        let request =
+            collection_of(kind, object).delete(object.name(), &DeleteParams::background().preconditions(same));
+        if !kind.namespaced && kind.collection("").ends_with("/v1/namespaces") {
+            self.namespaces.lock().remove(object.name());
+        }
         match self.send(request?).await {
             Err(error) if !matches!(status_code(&error), Some(404 | 409)) => Err(error),
             _ => Ok(()),
+        }
+    }
+
+    /// An object as it is now, unless it is gone.
+    pub async fn refresh(&self, kind: &Kind, object: &Value) -> Result<Option<Value>> {
+        match self.send(collection_of(kind, object).get(object.name(), &GetParams::default())?).await {
+            Err(error) if status_code(&error) == Some(404) => Ok(None),
+            found => Ok(Some(found?).filter(|found| found.uid() == object.uid())),
         }
     }
 
@@ -132,15 +149,9 @@ impl Target {
         let start = Instant::now();
         // The last to be deleted is likely the last to go.
         for object in objects.iter().rev() {
-            loop {
-                match self.send(collection_of(kind, object).get(object.name(), &GetParams::default())?).await {
-                    Err(error) if status_code(&error) != Some(404) => return Err(error),
-                    Ok(found) if found.uid() == object.uid() => sleep(POLL).await,
-                    _ => break,
-                }
-                if start.elapsed() > limit {
-                    bail!("{} is still there after {limit:?}", object.name());
-                }
+            while self.refresh(kind, object).await?.is_some() {
+                ensure!(start.elapsed() < limit, "{} is still there after {limit:?}", object.name());
+                sleep(POLL).await;
             }
         }
         Ok(())
@@ -148,32 +159,37 @@ impl Target {
 
     /// Deletes the objects of one kind that this run made and that are `wanted`, and waits until they are gone.
     pub async fn remove(&self, kind: &Kind, wanted: impl Fn(&Value) -> bool) -> Result<()> {
-        let mut doomed = self.list(kind, "", &self.selector()).await?;
-        doomed.retain(wanted);
-        for_each(&doomed, |object| self.delete(kind, object)).await?;
-        self.wait_gone(kind, &doomed, CLEAN_UP_TIMEOUT).await
+        self.remove_all(std::slice::from_ref(kind), wanted).await
     }
 
     /// The same for namespaces, by name.
     pub async fn remove_namespaces(&self, wanted: impl Fn(&str) -> bool) -> Result<()> {
-        self.remove(&self.objects.kind_of(&fixtures::namespace("")).await?, |it| wanted(it.name())).await?;
-        self.namespaces.lock().retain(|name| !wanted(name));
-        Ok(())
+        self.remove(&self.objects.kind_of(&fixtures::namespace("")).await?, |it| wanted(it.name())).await
     }
 
     /// Deletes all that this run made and that is `wanted`.
     pub async fn clean_up(&self, wanted: impl Fn(&Value) -> bool) -> Result<()> {
-        let (kinds, mut outcome) = (self.loose_kinds.lock().clone(), Ok(()));
-        // The last first, as it may be of a kind that an earlier object defines. One failure must not keep the rest.
+        let kinds = self.loose_kinds.lock().clone();
+        self.remove_all(&kinds, wanted).await
+    }
+
+    /// Asks for every deletion before it waits for any, as one object may keep another. A failure keeps no other.
+    async fn remove_all(&self, kinds: &[Kind], wanted: impl Fn(&Value) -> bool) -> Result<()> {
+        let (mut outcomes, mut doomed) = (Vec::new(), Vec::new());
         for kind in kinds.iter().rev() {
-            match self.remove(kind, &wanted).await {
-                Err(error) if status_code(&error) != Some(404) => outcome = Err(error),
-                _ => {}
+            match self.list(kind, "", &self.selector()).await {
+                Ok(objects) => doomed.push((kind, objects.into_iter().filter(&wanted).collect::<Vec<_>>())),
+                Err(error) if status_code(&error) == Some(404) => {}
+                Err(error) => outcomes.push(Err(error)),
             }
         }
-        let left = self.list(&self.objects.kind_of(&fixtures::namespace("")).await?, "", &self.selector()).await?;
-        *self.namespaces.lock() = left.iter().map(|namespace| namespace.name().to_owned()).collect();
-        outcome
+        let each = doomed.iter().flat_map(|(kind, objects)| objects.iter().map(|object| self.delete(kind, object)));
+        outcomes.extend(stream::iter(each).buffer_unordered(REQUESTS_IN_FLIGHT).collect::<Vec<_>>().await);
+        outcomes.into_iter().collect::<Result<()>>()?;
+        for (kind, objects) in &doomed {
+            self.wait_gone(kind, objects, CLEAN_UP_TIMEOUT).await?;
+        }
+        Ok(())
     }
 
     pub(super) async fn clean_up_after_a_stop(&self) -> Result<()> {
@@ -188,9 +204,7 @@ impl Target {
         loop {
             match timeout(limit, self.client().request(request.clone())).await {
                 Err(_) => bail!("{what}: no answer within {limit:?}"),
-                Ok(Err(kube::Error::Api(status))) if passes(status.code, &status.message) && start.elapsed() < PATIENCE => {
-                    sleep(POLL).await;
-                }
+                Ok(Err(error)) if passes(&error) && start.elapsed() < PATIENCE => sleep(POLL).await,
                 Ok(reply) => return reply.context(what),
             }
         }
@@ -198,8 +212,13 @@ impl Target {
 }
 
 /// A new namespace takes no pod until the manager has given it a ServiceAccount.
-fn passes(code: u16, message: &str) -> bool {
-    code == 429 || (code == 403 && message.contains("error looking up service account"))
+fn passes(error: &kube::Error) -> bool {
+    match error {
+        kube::Error::Api(status) if status.code == 403 => status.message.contains("error looking up service account"),
+        kube::Error::Api(status) => status.code == 429 || status.code >= 500,
+        kube::Error::Service(_) | kube::Error::HyperError(_) => true,
+        _ => false,
+    }
 }
 
 pub fn namespace_of(object: &Value) -> &str {

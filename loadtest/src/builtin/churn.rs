@@ -12,7 +12,9 @@ impl Scene<'_> {
         let (mut apps, duration) = (self.apps.clone(), Duration::from_secs(self.options.duration.into()));
         let cycles = async {
             let start = Instant::now();
-            while let Some(oldest) = apps.first().map(|app| app.namespace.clone()).filter(|_| start.elapsed() < duration) {
+            while let Some(oldest) =
+                apps.first().map(|app| app.namespace.clone()).filter(|_| start.elapsed() < duration)
+            {
                 let namespace = format!("load-{:x}", fastrand::u32(..));
                 let heirs = apps.extract_if(.., |app| app.namespace == oldest);
                 let heirs: Vec<_> = heirs.map(|app| App { namespace: namespace.clone(), ..app }).collect();

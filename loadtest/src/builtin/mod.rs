@@ -89,7 +89,10 @@ impl BuiltinOptions {
 }
 
 pub fn check(builtins: &[Builtin]) -> Result<()> {
-    ensure!(!builtins.iter().skip(1).any(|it| *it == Builtin::Takeover), "takeover must come first, on a fresh cluster");
+    ensure!(
+        !builtins.iter().skip(1).any(|it| *it == Builtin::Takeover),
+        "takeover must come first, on a fresh cluster"
+    );
     Ok(())
 }
 

@@ -32,8 +32,6 @@ pub struct Lack {
 /// Declares a mapping: the settings that we have, with their defaults; those that we do without; and those that we refuse.
 macro_rules! section {
     ($name:ident { $($field:ident: $type:ty = $default:expr,)* } ignored [$($ignored:ident)*] refused [$($refused:ident)*]) => {
-        #[derive(Deserialize)]
-        #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
         pub struct $name {
             $(pub $field: $type,)*
             $($ignored: Option<Spanned<Value>>,)*
@@ -43,6 +41,21 @@ macro_rules! section {
         impl Default for $name {
             fn default() -> Self {
                 Self { $($field: $default,)* $($ignored: None,)* $($refused: None,)* }
+            }
+        }
+
+        /// A key with no value, as a template often leaves one, has its default.
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                #[derive(Deserialize)]
+                #[serde(deny_unknown_fields, rename_all = "camelCase")]
+                struct Given {
+                    $($field: Option<$type>,)*
+                    $($ignored: Option<Spanned<Value>>,)*
+                    $($refused: Option<Spanned<Value>>,)*
+                }
+                let (Given { $($field,)* $($ignored,)* $($refused,)* }, default) = (Given::deserialize(deserializer)?, Self::default());
+                Ok(Self { $($field: $field.unwrap_or(default.$field),)* $($ignored,)* $($refused,)* })
             }
         }
 
@@ -62,7 +75,11 @@ impl Lack {
     /// As the file spells it.
     pub fn name(&self) -> String {
         let capitalized = |word: &str| word[..1].to_uppercase() + &word[1..];
-        self.key.split('_').enumerate().map(|(at, word)| if at == 0 { word.into() } else { capitalized(word) }).collect()
+        self.key
+            .split('_')
+            .enumerate()
+            .map(|(at, word)| if at == 0 { word.into() } else { capitalized(word) })
+            .collect()
     }
 }
 
@@ -93,7 +110,7 @@ section!(Global {
 section!(Job {
     name: String = String::new(),
     job_type: JobType = JobType::Create,
-    job_iterations: u32 = 0,
+    job_iterations: u32 = 1,
     objects: Vec<Spanned<Object>> = Vec::new(),
     qps: f64 = 0.0,
     burst: u32 = 0,
@@ -128,7 +145,7 @@ section!(Job {
 
 section!(Object {
     object_template: Option<Spanned<String>> = None,
-    replicas: u32 = 0,
+    replicas: u32 = 1,
     input_vars: Option<Variables> = None,
     run_once: bool = false,
     churn: bool = true,
@@ -151,7 +168,8 @@ impl Job {
 
     /// In either release's spelling.
     pub fn churn(&self) -> Option<Churn> {
-        let (cycles, percent, duration, delay) = (self.churn_cycles, self.churn_percent, self.churn_duration, self.churn_delay);
+        let (cycles, percent, duration, delay) =
+            (self.churn_cycles, self.churn_percent, self.churn_duration, self.churn_delay);
         let older = self.churn.then_some(Churn { cycles, percent, duration, delay, mode: ChurnMode::Namespaces });
         self.churn_config.or(older).filter(|churn| churn.cycles > 0 || !churn.duration.0.is_zero())
     }
@@ -205,7 +223,7 @@ pub struct Churn {
 
 impl Default for Churn {
     fn default() -> Self {
-        Self { cycles: 0, percent: 10, duration: Time::seconds(0), delay: Time::seconds(0), mode: ChurnMode::Namespaces }
+        Self { cycles: 0, percent: 0, duration: Time::seconds(0), delay: Time::seconds(0), mode: ChurnMode::Namespaces }
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -37,7 +37,8 @@ impl Execution<'_> {
         let sent = self.create_and_wait(all, |_| true).await?;
         for (index, kind, expected) in sent.into_values().filter(|_| settings.verify_objects) {
             let found = self.stage.target.list(&kind, "", &self.selector(index)).await?.len();
-            let miss = format!("{expected} objects were sent to {}, and {found} of them are there", kind.collection(""));
+            let miss =
+                format!("{expected} objects were sent to {}, and {found} of them are there", kind.collection(""));
             ensure!(found == expected || !settings.error_on_verify, miss);
             if found != expected {
                 warn(miss);
@@ -51,14 +52,19 @@ impl Execution<'_> {
         let (iterations, by_namespace) = (settings.job_iterations, churn.mode == ChurnMode::Namespaces);
         let count = ((u64::from(iterations) * u64::from(churn.percent) / 100) as u32).max(1);
         let goes_on = |cycle: &u32| {
-            (churn.cycles == 0 || *cycle < churn.cycles) && (churn.duration.0.is_zero() || start.elapsed() < churn.duration.0)
+            (churn.cycles == 0 || *cycle < churn.cycles)
+                && (churn.duration.0.is_zero() || start.elapsed() < churn.duration.0)
         };
         for _ in (0..).take_while(goes_on) {
             let first = fastrand::u32(..=iterations - count);
             // A namespace goes with all of its iterations.
             let unit = if by_namespace { settings.iterations_per_namespace } else { 1 };
             let chosen = first - first % unit..(first + count).div_ceil(unit).saturating_mul(unit).min(iterations);
-            let doomed: BTreeSet<_> = chosen.clone().map(|iteration| settings.namespace_of(iteration)).collect();
+            let doomed: BTreeSet<_> = chosen
+                .clone()
+                .map(|iteration| settings.namespace_of(iteration))
+                .filter(|name| target.made_namespace(name))
+                .collect();
             let churns = |order: &Order| match by_namespace {
                 true => doomed.contains(&order.namespace),
                 false => self.job.items[order.index].settings.churn,
@@ -105,15 +111,21 @@ impl Execution<'_> {
             }
             let (mut orders, namespace) = (self.orders(iteration).await?, settings.namespace_of(iteration));
             orders.retain(&wanted);
-            if orders.iter().any(|order| order.namespace == namespace) && namespaces.lock().insert(namespace.clone()) {
+            if orders.iter().any(|order| order.kind.namespaced && order.namespace == namespace)
+                && namespaces.lock().insert(namespace.clone())
+            {
                 self.create_namespace(&namespace).await?;
             }
             progress.inc(1);
-            anyhow::Ok(stream::iter(orders).then(|order| async { self.pace().await; anyhow::Ok(order) }))
+            anyhow::Ok(stream::iter(orders).then(|order| async {
+                self.pace().await;
+                anyhow::Ok(order)
+            }))
         };
         let send = async |Order { index, kind, namespace, object }: Order| {
             sent.lock().entry((index, kind.collection(""))).or_insert((index, kind, 0)).2 += 1;
-            let name = Some(object.name()).filter(|name| !name.is_empty()).or(object["metadata"]["generateName"].as_str());
+            let name =
+                Some(object.name()).filter(|name| !name.is_empty()).or(object["metadata"]["generateName"].as_str());
             let name = name.unwrap_or_default().to_owned();
             self.stage.observer.stopwatch.requesting(&namespace, &name);
             if !self.stage.target.create(&namespace, object).await? {
@@ -152,11 +164,18 @@ impl Execution<'_> {
 
     async fn create_namespace(&self, name: &str) -> Result<()> {
         let settings = &self.job.settings;
-        let own = json!({"metadata": {"labels": settings.namespace_labels, "annotations": settings.namespace_annotations}});
+        let own =
+            json!({"metadata": {"labels": settings.namespace_labels, "annotations": settings.namespace_annotations}});
         let namespace = fixtures::namespace(name).with(json!({"metadata": {"labels": self.labels()}})).with(own);
         let target = &self.stage.target;
-        if !target.create("", namespace).await? && settings.cleanup && !target.made(&json!({"metadata": {"namespace": name}})) {
-            warn(format!("namespace {name} is not this run's, so it is used as it is: `cleanup` does not delete it"));
+        if !target.create("", namespace).await? && settings.cleanup {
+            let found = target.objects("").get("namespace", name).await?;
+            let run = found["metadata"]["labels"][RUN_LABEL].as_str().filter(|_| !target.made(&found));
+            if let Some(run) = run {
+                bail!(
+                    "namespace {name} is an earlier run's, and `cleanup` deletes nothing of another's: use `kubectl delete namespaces -l {RUN_LABEL}={run}`"
+                );
+            }
         }
         Ok(())
     }
@@ -166,7 +185,12 @@ impl Execution<'_> {
         let (settings, objects, mut orders) = (&self.job.settings, self.stage.target.objects(""), Vec::new());
         for (index, item) in self.job.items.iter().enumerate() {
             for replica in item.replicas(self.job, iteration) {
-                let numbers = [("kube-burner-index", index as u32), (INDEX_LABEL, index as u32), (ITERATION_LABEL, iteration), ("kube-burner.io/replica", replica)];
+                let numbers = [
+                    ("kube-burner-index", index as u32),
+                    (INDEX_LABEL, index as u32),
+                    (ITERATION_LABEL, iteration),
+                    ("kube-burner.io/replica", replica),
+                ];
                 let labels = self.labels().with(numbers.into_iter().map(|(key, it)| (key, it.to_string())).collect());
                 for object in self.plan.fill(self.job, item, iteration, replica, self.stage.target.run_id())? {
                     // An earlier job may only just have defined it.
@@ -174,7 +198,11 @@ impl Execution<'_> {
                     let namespace = match namespace_of(&object) {
                         _ if !kind.namespaced => String::new(),
                         "" => {
-                            ensure!(!settings.namespace.is_empty(), "the job needs a `namespace` for {}", object.name());
+                            ensure!(
+                                !settings.namespace.is_empty(),
+                                "the job needs a `namespace` for {}",
+                                object.name()
+                            );
                             settings.namespace_of(iteration)
                         }
                         own => own.to_owned(),

@@ -68,7 +68,8 @@ impl Plan {
             }
             sleep(settings.job_pause.0).await;
             if settings.gc {
-                let is_its = |object: &serde_json::Value| object["metadata"]["labels"][create::JOB_LABEL] == settings.name;
+                let is_its =
+                    |object: &serde_json::Value| object["metadata"]["labels"][create::JOB_LABEL] == settings.name;
                 stage.phase(&format!("{}-gc", settings.name), stage.target.clean_up(is_its)).await?;
             }
         }

@@ -26,7 +26,7 @@ pub struct PlanOptions {
     /// A kube-burner configuration, to run instead of built-in workloads
     #[arg(long, short, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// YAML with variables for the configuration; the environment's come first
+    /// YAML with variables for the configuration, which come before the environment's
     #[arg(long, value_name = "FILE", requires = "config")]
     user_data: Option<PathBuf>,
     /// The templates' UUID [default: a random one]
@@ -65,18 +65,21 @@ pub(super) struct Item {
 impl Plan {
     pub fn load(PlanOptions { config, user_data, uuid }: &PlanOptions) -> Result<Option<Self>> {
         let Some(path) = config else { return Ok(None) };
-        let mut variables = Variables::new();
+        let uuid = uuid.clone().unwrap_or_else(super::sprig::uuid);
+        let environment =
+            std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        let given = [("UUID".to_owned(), uuid.clone())].into_iter().chain(environment);
+        let mut variables: Variables = given.map(|(name, value)| (name, value.into())).collect();
         if let Some(path) = user_data {
             let given = source::documents(&source::read(path)?, &path.display().to_string(), Dialect::Configuration)?;
             variables.extend(given.into_iter().flat_map(|document: Variables| document));
         }
-        let environment = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-        variables.extend(environment.map(|(name, value)| (name, value.into())));
-        let documents = Template::load(path, &[""; 0])?.documents(&variables, Missing::Error, Dialect::Configuration)?;
+        let documents =
+            Template::load(path, &[""; 0])?.documents(&variables, Missing::Error, Dialect::Configuration)?;
 
-        let uuid = uuid.clone().unwrap_or_else(super::sprig::uuid);
         ensure!(is_name(&uuid.to_lowercase()), "--uuid must be fit for a label");
-        let mut plan = Self { path: path.clone(), uuid, global: Global::default(), jobs: Vec::new(), thresholds: Vec::new() };
+        let mut plan =
+            Self { path: path.clone(), uuid, global: Global::default(), jobs: Vec::new(), thresholds: Vec::new() };
         let (mut globals, mut jobs) = (Vec::new(), Vec::new());
         for document in documents {
             plan.heed(Document::lacks(&document))?;
@@ -111,7 +114,8 @@ impl Plan {
         let mut out = std::io::stdout().lock();
         for job in &self.jobs {
             let settings = &job.settings;
-            let (name, iterations, qps, burst) = (&settings.name, settings.job_iterations, settings.qps(), settings.burst());
+            let (name, iterations, qps, burst) =
+                (&settings.name, settings.job_iterations, settings.qps(), settings.burst());
             writeln!(out, "{}", json!({"job": name, "iterations": iterations, "qps": qps, "burst": burst}))?;
             for (iteration, item) in (0..iterations).flat_map(|at| job.items.iter().map(move |item| (at, item))) {
                 let (kind, selector) = (&item.settings.kind, &item.settings.label_selector);
@@ -119,7 +123,9 @@ impl Plan {
                     let objects = self.fill(job, item, iteration, replica, NO_RUN)?;
                     let line = match settings.job_type {
                         JobType::Create => json!({"namespace": settings.namespace_of(iteration), "create": objects}),
-                        _ => json!({"kind": kind, "selector": selector, "patch": objects.first()}),
+                        _ => {
+                            json!({"kind": kind, "selector": selector, "patch": objects.first().filter(|_| settings.job_type == JobType::Patch)})
+                        }
                     };
                     writeln!(out, "{line}")?;
                 }
@@ -142,9 +148,12 @@ impl Plan {
     /// The kinds that the server must have already, each with the line that needs it.
     pub(super) fn kinds_needed(&self) -> impl Iterator<Item = (&String, &String, &String)> {
         let items = || self.jobs.iter().flat_map(|job| &job.items);
-        let defined: HashSet<_> = items().flat_map(|item| &item.defines).map(|(group, kind)| (group.as_str(), kind)).collect();
+        let defined: HashSet<_> =
+            items().flat_map(|item| &item.defines).map(|(group, kind)| (group.as_str(), kind)).collect();
         let used = items().flat_map(|item| item.kinds.iter().map(move |(version, kind)| (&item.origin, version, kind)));
-        used.filter(move |(_, version, kind)| !defined.contains(&(version.split('/').next().unwrap_or_default(), *kind)))
+        used.filter(move |(_, version, kind)| {
+            !defined.contains(&(version.split('/').next().unwrap_or_default(), *kind))
+        })
     }
 
     fn at<T>(&self, part: &Spanned<T>) -> String {
@@ -206,7 +215,11 @@ impl Plan {
         let (origin, settings, job_type) = (self.at(&object), object.value, job.settings.job_type);
         self.heed(settings.lacks())?;
         let needs = [
-            ("objectTemplate", matches!(job_type, JobType::Create | JobType::Patch), settings.object_template.is_some()),
+            (
+                "objectTemplate",
+                matches!(job_type, JobType::Create | JobType::Patch),
+                settings.object_template.is_some(),
+            ),
             ("patchType", job_type == JobType::Patch, settings.patch_type.is_some()),
             ("kind", job_type != JobType::Create, !settings.kind.is_empty()),
             ("labelSelector", job_type != JobType::Create, !settings.label_selector.is_empty()),
@@ -215,7 +228,7 @@ impl Plan {
             bail!("{origin}: the object needs `{key}`");
         }
         if job_type == JobType::Create && settings.replicas == 0 {
-            warn(format!("{origin}: the object has no `replicas`, so none is created"));
+            warn(format!("{origin}: the object has 0 `replicas`, so none is created"));
         }
         let load = |name: &Spanned<String>| {
             let libraries = self.global.function_templates.iter().map(|name| self.find(name));
@@ -225,12 +238,21 @@ impl Plan {
         let mut item = Item {
             template: settings.object_template.as_ref().map(load).transpose()?,
             readiness: Readiness::asked_by(&settings.wait_options).with_context(|| origin.clone())?,
-            kinds: (job_type != JobType::Create).then(|| (settings.api_version.clone(), settings.kind.clone())).into_iter().collect(),
+            kinds: (job_type != JobType::Create)
+                .then(|| (settings.api_version.clone(), settings.kind.clone()))
+                .into_iter()
+                .collect(),
             defines: BTreeSet::new(),
             settings,
             origin,
         };
         self.rehearse(job, &mut item).with_context(|| item.origin.clone())?;
+        ensure!(!item.kinds.is_empty() || item.settings.replicas == 0, "{}: the template is empty", item.origin);
+        // An iteration's kinds are looked up before any of its objects is sent.
+        let is_used =
+            |(group, kind): &(String, String)| item.kinds.iter().any(|it| it.0.starts_with(group) && it.1 == *kind);
+        let is_early = job.items.iter().chain([&item]).flat_map(|item| &item.defines).any(is_used);
+        ensure!(!is_early, "{}: its kind must be defined by an earlier job, not by its own", item.origin);
         Ok(item)
     }
 
@@ -241,7 +263,11 @@ impl Plan {
         // Each iteration may define a kind of its own, which a later job uses.
         let is_rehearsed = |at: u32, last: u32, item: &Item| at < REHEARSALS || at == last || !item.defines.is_empty();
         for iteration in 0..iterations {
-            for replica in item.replicas(job, iteration).take_while(|_| is_rehearsed(iteration, iterations - 1, item)).collect::<Vec<_>>() {
+            for replica in item
+                .replicas(job, iteration)
+                .take_while(|_| is_rehearsed(iteration, iterations - 1, item))
+                .collect::<Vec<_>>()
+            {
                 if !is_rehearsed(replica, item.settings.replicas, item) {
                     continue;
                 }
@@ -274,13 +300,15 @@ impl Plan {
         for (measurements, phases) in own.chain([(&self.global.measurements, names(&self.jobs))]) {
             for measurement in measurements {
                 let limits = limits(&measurement.value, &self.at(measurement))?;
-                thresholds.extend(phases.iter().flat_map(|phase| limits.iter().map(|(figure, limit)| Threshold {
-                    phase: phase.clone(),
-                    figure: figure.clone(),
-                    limit: *limit,
-                    is_relative: false,
-                    is_optional: true,
-                })));
+                thresholds.extend(phases.iter().flat_map(|phase| {
+                    limits.iter().map(|(figure, limit)| Threshold {
+                        phase: phase.clone(),
+                        figure: figure.clone(),
+                        limit: *limit,
+                        is_relative: false,
+                        is_optional: true,
+                    })
+                }));
             }
         }
         self.thresholds = thresholds;

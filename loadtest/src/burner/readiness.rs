@@ -11,7 +11,7 @@ use tokio::time::sleep;
 use super::config::WaitOptions;
 use crate::bench::Target;
 
-/// Each look lists one namespace.
+/// Each look reads one object.
 const POLL: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -22,8 +22,14 @@ pub enum Readiness {
     Daemons,
     Pod,
     /// The text of a part of its status.
-    Field { pointer: String, value: String },
-    Condition { name: String, status: String },
+    Field {
+        pointer: String,
+        value: String,
+    },
+    Condition {
+        name: String,
+        status: String,
+    },
     All(Vec<Readiness>),
 }
 
@@ -47,7 +53,9 @@ impl Readiness {
 
     pub(super) fn asked_by(options: &WaitOptions) -> Result<Option<Self>> {
         let paths = options.custom_status_paths.iter().map(|path| Self::from_jq(&path.key, &path.value));
-        let all: Vec<_> = paths.chain(options.for_condition.iter().map(|it| Ok(Self::holds(it)))).collect::<Result<_>>()?;
+        let all: Vec<_> = paths
+            .chain(options.for_condition.iter().filter(|it| !it.is_empty()).map(|it| Ok(Self::holds(it))))
+            .collect::<Result<_>>()?;
         Ok((!all.is_empty()).then_some(Self::All(all)))
     }
 
@@ -61,7 +69,9 @@ impl Readiness {
             None if compact.starts_with('.') && is_plain(&compact) => {
                 Ok(Self::Field { pointer: compact.replace('.', "/"), value: value.to_owned() })
             }
-            None => bail!("of jq, only `.a.b` and `(.conditions[] | select(.type == \"T\")).status` are supported, not {program}"),
+            None => bail!(
+                "of jq, only `.a.b` and `(.conditions[] | select(.type == \"T\")).status` are supported, not {program}"
+            ),
         }
     }
 
@@ -69,22 +79,26 @@ impl Readiness {
         let status = &object["status"];
         let count = |field: &str| status[field].as_u64().unwrap_or(0);
         let is_current = status["observedGeneration"] == object["metadata"]["generation"];
+        let (spec, strategy) = (&object["spec"], &object["spec"]["updateStrategy"]);
+        // Whether every pod will come to have the present template.
+        let rolls = (spec["strategy"].is_object() && spec["paused"] != true)
+            || (strategy["type"] == "RollingUpdate"
+                && strategy["rollingUpdate"]["partition"].as_u64().unwrap_or(0) == 0);
         match self {
             Self::Always => true,
             Self::Replicas => {
                 let wanted = object["spec"]["replicas"].as_u64().unwrap_or(1);
-                // Only the kinds that roll count updated pods, and they leave out a count of zero.
-                let rolls = !(object["spec"]["strategy"].is_null() && object["spec"]["updateStrategy"].is_null());
                 let is_updated = !rolls || count("updatedReplicas") == wanted;
                 is_current && is_updated && [count("replicas"), count("readyReplicas")] == [wanted; 2]
             }
             Self::Daemons => {
-                is_current && [count("numberReady"), count("updatedNumberScheduled")] == [count("desiredNumberScheduled"); 2]
+                let wanted = count("desiredNumberScheduled");
+                is_current && count("numberReady") == wanted && (!rolls || count("updatedNumberScheduled") == wanted)
             }
             Self::Pod => status["phase"] == "Succeeded" || object.condition("Ready")["status"] == "True",
-            Self::Field { pointer, value } => {
-                status.pointer(pointer).is_some_and(|found| found.as_str().map_or(found.to_string(), str::to_owned) == *value)
-            }
+            Self::Field { pointer, value } => status
+                .pointer(pointer)
+                .is_some_and(|found| found.as_str().map_or(found.to_string(), str::to_owned) == *value),
             Self::Condition { name, status } => object.condition(name)["status"] == *status,
             Self::All(parts) => parts.iter().all(|part| part.is_met_by(object)),
         }
@@ -103,11 +117,21 @@ pub async fn wait_until_ready(
     let start = Instant::now();
     loop {
         let objects = target.list(kind, namespace, selector).await.context("cannot see what is ready")?;
-        let Some(unready) = objects.iter().find(|object| !readiness.is_met_by(object)) else { return Ok(()) };
-        if start.elapsed() > limit {
-            bail!("{}/{} is not ready after {limit:?}: {}", kind.collection(namespace), unready.name(), unready["status"]);
+        // The last is likely to be the last to get ready. To list them all at each look would be a load of its own.
+        let Some(mut unready) = objects.into_iter().rfind(|object| !readiness.is_met_by(object)) else { return Ok(()) };
+        while !readiness.is_met_by(&unready) {
+            if start.elapsed() > limit {
+                bail!(
+                    "{}/{} is not ready after {limit:?}: {}",
+                    kind.collection(namespace),
+                    unready.name(),
+                    unready["status"]
+                );
+            }
+            sleep(POLL).await;
+            let Some(now) = target.refresh(kind, &unready).await? else { break };
+            unready = now;
         }
-        sleep(POLL).await;
     }
 }
 
@@ -120,7 +144,8 @@ mod tests {
     #[test]
     fn a_deployment_is_not_ready_while_it_has_only_old_pods() {
         let deployment = |updated: Value| {
-            let status = json!({"observedGeneration": 2, "replicas": 1, "readyReplicas": 1, "updatedReplicas": updated});
+            let status =
+                json!({"observedGeneration": 2, "replicas": 1, "readyReplicas": 1, "updatedReplicas": updated});
             json!({"metadata": {"generation": 2}, "spec": {"replicas": 1, "strategy": {}}, "status": status})
         };
         assert_eq!([Value::Null, json!(1)].map(|it| Readiness::Replicas.is_met_by(&deployment(it))), [false, true]);
@@ -131,6 +156,9 @@ mod tests {
         let object = json!({"status": {"a": {"b": 3}, "conditions": [{"type": "Up", "status": "True"}]}});
         let is_met = |program, value| Readiness::from_jq(program, value).map(|it| it.is_met_by(&object)).ok();
         assert_eq!(is_met(r#"(.conditions.[] | select(.type == "Up")).status"#, "True"), Some(true));
-        assert_eq!([is_met(".a.b", "3"), is_met(".a.b", "4"), is_met(".a | length", "1")], [Some(true), Some(false), None]);
+        assert_eq!(
+            [is_met(".a.b", "3"), is_met(".a.b", "4"), is_met(".a | length", "1")],
+            [Some(true), Some(false), None]
+        );
     }
 }

@@ -76,6 +76,9 @@ pub const FUNCTIONS: &[(&str, Func)] = &[
     ("seq", seq),
     ("dict", |args| Ok(Value::Map(args.chunks(2).map(|pair| (pair[0].to_string(), pair.get(1).cloned().into())).collect()))),
     ("get", |args| with(args, |[map, key]| field(map, key).cloned().unwrap_or("".into()))),
+    ("index", index),
+    ("split", |args| texts(args, |[separator, text]| Value::Map(text.split(&separator).enumerate().map(|(at, part)| (format!("_{at}"), part.into())).collect()))),
+    ("concat", |args| Ok(Value::Array(args.iter().flat_map(items).cloned().collect()))),
     ("hasKey", |args| with(args, |[map, key]| field(map, key).is_some())),
 
     ("randInt", random_integer),
@@ -121,7 +124,11 @@ fn integer(value: &Value) -> i64 {
 }
 
 fn length(count: i64) -> Result<usize, FuncError> {
-    if (0..=LONGEST).contains(&count) { Ok(count as usize) } else { Err(fault(format!("{count} is not in 0..{LONGEST}"))) }
+    if (0..=LONGEST).contains(&count) {
+        Ok(count as usize)
+    } else {
+        Err(fault(format!("{count} is not in 0..{LONGEST}")))
+    }
 }
 
 fn fold(args: &[Value], step: fn(i64, i64) -> Option<i64>) -> Outcome {
@@ -148,6 +155,19 @@ fn items(list: &Value) -> &[Value] {
 fn field<'a>(map: &'a Value, key: &Value) -> Option<&'a Value> {
     let (Value::Object(fields) | Value::Map(fields)) = map else { return None };
     fields.get(&key.to_string())
+}
+
+/// Go's own, for which a missing key is no error. That is how a template asks for an optional variable.
+fn index(args: &[Value]) -> Outcome {
+    let (collection, keys) = args.split_first().ok_or_else(|| fault("index needs something to look into"))?;
+    let step = |within: Value, key: &Value| match &within {
+        Value::Array(items) => {
+            let item = usize::try_from(integer(key)).ok().and_then(|at| items.get(at));
+            item.cloned().ok_or_else(|| fault(format!("the index {key} is out of range")))
+        }
+        _ => Ok(field(&within, key).cloned().unwrap_or(Value::NoValue)),
+    };
+    keys.iter().try_fold(collection.clone(), step)
 }
 
 fn joined(items: &[Value], separator: &str) -> String {
@@ -247,6 +267,7 @@ fn functions_give_what_sprig_does() {
     for (call, expected) in [
         ("add .Replica .count 1", "16"),
         ("mod (mul .Replica 5) 4 | add1", "4"),
+        (r#"index . "absent" | default (index (list 4 5) 1)"#, "5"),
         ("divf 1 4", "0.25"),
         (r#""" | default "x" | upper | quote"#, r#""X""#),
         (r#"trunc -2 "hello" | repeat 2"#, "lolo"),

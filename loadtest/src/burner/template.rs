@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use gtmpl_ng::{Context, ExecError, Limits, ParseError, Value};
 use serde::de::DeserializeOwned;
 
@@ -11,6 +11,8 @@ use super::source::{self, Dialect};
 use super::sprig;
 
 const LARGEST_OUTPUT: usize = 4 << 20;
+/// The parser recurses for each.
+const DEEPEST_NESTING: usize = 64;
 
 pub type Variables = serde_json::Map<String, serde_json::Value>;
 
@@ -42,6 +44,10 @@ impl Template {
         let mut parsed = gtmpl_ng::Template::with_limits(Limits::default().with_output_bytes(LARGEST_OUTPUT));
         parsed.name.clone_from(&file);
         parsed.add_funcs(sprig::FUNCTIONS);
+        ensure!(
+            nesting(text) <= DEEPEST_NESTING,
+            "{file}: parentheses nest deeper than the limit of {DEEPEST_NESTING}"
+        );
         parsed.parse(text).map_err(|error| match error {
             ParseError::WithContext(at, message) => anyhow!("{file}:{}: {message}", at.line),
             other => anyhow!("{file}: {other}"),
@@ -53,7 +59,12 @@ impl Template {
         self.parsed.render(&Context::from(map(variables, missing))).map_err(|error| self.explain(&error))
     }
 
-    pub fn documents<T: DeserializeOwned>(&self, variables: &Variables, missing: Missing, dialect: Dialect) -> Result<Vec<T>> {
+    pub fn documents<T: DeserializeOwned>(
+        &self,
+        variables: &Variables,
+        missing: Missing,
+        dialect: Dialect,
+    ) -> Result<Vec<T>> {
         let text = self.render(variables, missing)?;
         source::documents(&text, &self.file, dialect).map_err(|error| match text.lines().count() == self.lines {
             true => error,
@@ -69,9 +80,19 @@ impl Template {
         // The library goes on to print every variable, and those of a configuration are the user's environment.
         match message.strip_prefix("no field `").and_then(|rest| rest.split_once('`')) {
             Some((name, _)) => anyhow!("{file}: the variable {name} is not set"),
-            None => anyhow!("{file}: {message}"),
+            None => anyhow!("{file}: {}", message.split(" map[").next().unwrap_or_default()),
         }
     }
+}
+
+/// The most parentheses that are open at once in any one action.
+fn nesting(text: &str) -> usize {
+    let step = |depth: &mut usize, c| {
+        *depth = (*depth + usize::from(c == '(')).saturating_sub(usize::from(c == ')'));
+        Some(*depth)
+    };
+    let actions = text.split("{{").skip(1).filter_map(|rest| rest.split("}}").next());
+    actions.flat_map(|action| action.chars().scan(0, step)).max().unwrap_or(0)
 }
 
 fn map(variables: &Variables, missing: Missing) -> Value {
@@ -98,8 +119,10 @@ pub(super) fn fill(text: &str) -> Result<String> {
 
 #[test]
 fn a_fault_is_given_with_its_line_and_no_variable_leaks() {
-    let fault = |text| fill(text).unwrap_err().to_string();
+    let fault = |text: &str| fill(text).unwrap_err().to_string();
     assert_eq!(fault("a\nb: {{ .Replicas }}"), "t.yml:2: the variable Replicas is not set");
     assert!(fault("a\n\n{{ sparkle 1 }}").starts_with("t.yml:3: "));
+    assert!(!fault("{{ range . }}{{ slice $ 1 }}{{ end }}").contains("hunter2"));
+    assert!(fault(&format!("{{{{ {}1 }}}}", "(".repeat(9999))).contains("limit of 64"));
     assert!(fault("{{ div 1 0 }}").starts_with("t.yml:1: "));
 }

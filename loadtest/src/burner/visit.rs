@@ -31,12 +31,18 @@ impl Execution<'_> {
         let requests = selections.iter().map(|it| it.objects.len() * settings.job_iterations as usize).sum();
         let progress = self.stage.progress("requests", requests);
         let visit = async |selection: &Selection<'_>, iteration: u32| {
-            let objects = progress.wrap_iter(selection.objects.iter().filter(|_| selection.item.replicas(self.job, iteration).contains(&1)));
-            let paced = stream::iter(objects).then(|object| async move { self.pace().await; anyhow::Ok(object) });
+            let objects = progress.wrap_iter(
+                selection.objects.iter().filter(|_| selection.item.replicas(self.job, iteration).contains(&1)),
+            );
+            let paced = stream::iter(objects).then(|object| async move {
+                self.pace().await;
+                anyhow::Ok(object)
+            });
             paced.try_for_each_concurrent(REQUESTS_IN_FLIGHT, |object| self.visit(selection, object, iteration)).await
         };
 
-        let default_mode = if settings.job_type == JobType::Delete { ExecutionMode::Sequential } else { ExecutionMode::Parallel };
+        let default_mode =
+            if settings.job_type == JobType::Delete { ExecutionMode::Sequential } else { ExecutionMode::Parallel };
         if settings.execution_mode.unwrap_or(default_mode) == ExecutionMode::Parallel {
             for selection in &selections {
                 for iteration in 0..settings.job_iterations {
@@ -60,13 +66,17 @@ impl Execution<'_> {
     }
 
     async fn select<'a>(&self, item: &'a Item) -> Result<Selection<'a>> {
-        let (config::Object { api_version, kind: name, label_selector, .. }, target) = (&item.settings, &self.stage.target);
+        let (config::Object { api_version, kind: name, label_selector, .. }, target) =
+            (&item.settings, &self.stage.target);
         let kind = target.objects("").kind_of(&json!({"apiVersion": api_version, "kind": name})).await?;
         let mut objects = target.list(&kind, "", &config::selector(label_selector)).await?;
         let found = objects.len();
         objects.retain(|object| self.job.settings.job_type == JobType::Read || target.made(object));
         if objects.len() < found {
-            warn(format!("{} objects of kind {name} match, but are not this run's, and are left alone", found - objects.len()));
+            warn(format!(
+                "{} objects of kind {name} match, but are not this run's, and are left alone",
+                found - objects.len()
+            ));
         }
         Ok(Selection { item, kind, objects })
     }
@@ -98,7 +108,8 @@ impl Execution<'_> {
 
     /// Waits for the deletions to end, if the job does, or with `for_readiness` for the patches to take effect.
     async fn settle(&self, Selection { item, kind, objects }: &Selection<'_>, for_readiness: bool) -> Result<()> {
-        let (settings, config::Object { api_version, kind: name, label_selector, .. }) = (&self.job.settings, &item.settings);
+        let (settings, config::Object { api_version, kind: name, label_selector, .. }) =
+            (&self.job.settings, &item.settings);
         match settings.job_type {
             JobType::Delete if settings.wait_for_deletion => {
                 self.stage.target.wait_gone(kind, objects, settings.max_wait_timeout.0).await

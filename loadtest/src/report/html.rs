@@ -28,7 +28,8 @@ nav a { margin-right: 1rem }
 pub fn page(report: &Report, summary: &Summary, unmet: &[String]) -> Result<String> {
     let (mut page, title) = (HEAD.to_owned(), escape(&report.title));
     writeln!(page, "<title>{title}</title>\n<h1>{title}</h1>")?;
-    let runs = |manager: &String| format!("{} of {manager}", report.runs.iter().filter(|it| it.manager == *manager).count());
+    let runs =
+        |manager: &String| format!("{} of {manager}", report.runs.iter().filter(|it| it.manager == *manager).count());
     let runs = escape(&summary.managers.iter().map(runs).collect::<Vec<_>>().join(", "));
     let legend = "A figure is the median of its runs, with their range. Lines show each manager's first run.";
     writeln!(page, "<p>{}. Runs: {runs}. {legend}</p>", report.setting())?;

@@ -7,11 +7,13 @@ mod summary;
 mod threshold;
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+pub use self::figures::MEBIBYTE;
 use self::summary::Summary;
 pub use self::threshold::{Threshold, Unmet};
 use crate::measure::Measurement;
@@ -115,7 +117,9 @@ impl Outputs {
         let thresholds = report.thresholds.iter().chain(&self.at_most).chain(&self.ratio_at_most);
         let unmet: Vec<_> = thresholds.filter_map(|threshold| threshold.miss(&summary)).collect();
         if !summary.phases.is_empty() {
-            print!("{}", output::printable(&format!("{}\n{}\n{summary}", report.title, report.setting())));
+            let text = output::printable(&format!("{}\n{}\n{summary}", report.title, report.setting()));
+            // The files matter more than a pipe that has closed.
+            std::io::stdout().write_all(text.as_bytes()).ok();
         }
         let (stock, shoal) = (report.first_run(STOCK), report.first_run(SHOAL));
         output::write(self.json.as_deref(), &Json { report: &report, summary: &summary, unmet: &unmet, stock, shoal })?;
@@ -173,7 +177,8 @@ mod tests {
         let run = |(manager, cpu): &(&str, &[f64])| {
             let cost = |(at, cpu)| (format!("p{at}"), json!({"cpu_seconds": cpu, "peak_memory_bytes": 1 << 20}));
             let costs: serde_json::Value = cpu.iter().enumerate().map(cost).collect();
-            let timeline = [0, 1].map(|at| json!({"seconds": at, "ready_pods": at, "cpu_seconds": at, "memory_bytes": 1}));
+            let timeline =
+                [0, 1].map(|at| json!({"seconds": at, "ready_pods": at, "cpu_seconds": at, "memory_bytes": 1}));
             let phase = json!({"name": phase, "wall_seconds": 1, "manager": costs, "timeline": timeline});
             json!({"manager": manager, "phases": [phase]})
         };

@@ -86,7 +86,8 @@ fn rows(report: &Report, managers: &[String], phase: &str) -> Vec<Row> {
     let row = |figure: &figures::Figure| {
         // A write that a run never sent is not in its tally.
         let absent = figure.key.starts_with("writes.").then_some(0.0);
-        let value = |run: &Vec<figures::Figure>| run.iter().find(|it| it.key == figure.key).map(|it| it.value).or(absent);
+        let value =
+            |run: &Vec<figures::Figure>| run.iter().find(|it| it.key == figure.key).map(|it| it.value).or(absent);
         let spread = |(manager, runs): &(&String, Vec<_>)| {
             Some((manager.to_string(), Spread::of(runs.iter().filter_map(value).collect())?))
         };

@@ -30,7 +30,8 @@ impl Threshold {
     pub fn absolute(text: &str) -> Result<Self, String> {
         let parts = text.split_once(':').and_then(|(phase, rest)| Some((phase, rest.split_once('=')?)));
         let (phase, (figure, limit)) = parts.ok_or("write it as PHASE:FIGURE=LIMIT")?;
-        figures::rank(figure).ok_or_else(|| format!("there is no figure {figure:?}; choose from {}", figures::keys()))?;
+        figures::rank(figure)
+            .ok_or_else(|| format!("there is no figure {figure:?}; choose from {}", figures::keys()))?;
         let limit = limit.parse().ok().filter(|limit| *limit >= 0.0).ok_or("the limit must be a number, at least 0")?;
         Ok(Self { phase: phase.to_owned(), figure: figure.to_owned(), limit, is_relative: false, is_optional: false })
     }
@@ -63,7 +64,10 @@ fn a_figure_that_is_too_high_or_missing_is_a_miss() {
     let miss = |threshold: Result<Threshold, _>| threshold.unwrap().miss(&summary);
     assert_eq!(miss(Threshold::absolute("create:cpu=2")), None);
     assert_eq!(miss(Threshold::relative("create:cpu=0.25")), None);
-    assert_eq!(miss(Threshold::relative("create:cpu=0.2")).unwrap(), "create:cpu is 0.250 of stock's, and may be at most 0.2");
+    assert_eq!(
+        miss(Threshold::relative("create:cpu=0.2")).unwrap(),
+        "create:cpu is 0.250 of stock's, and may be at most 0.2"
+    );
     assert_eq!(miss(Threshold::absolute("roll:cpu=9")).unwrap(), "roll:cpu was not measured");
     assert!(["create:cpus=1", "create:cpu=NaN", "cpu=1"].iter().all(|text| Threshold::absolute(text).is_err()));
 }

@@ -25,10 +25,7 @@ jobs:
     qps: 50
     burst: 50
     objects:
-      - &deployments
-        apiVersion: apps/v1
-        kind: Deployment
-        labelSelector: {kube-burner.io/job: shop}
+      - <<: &deployments {apiVersion: apps/v1, kind: Deployment, labelSelector: {kube-burner.io/job: shop}}
         objectTemplate: templates/restart.yml
         patchType: application/strategic-merge-patch+json
 
