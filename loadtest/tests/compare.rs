@@ -142,7 +142,7 @@ fn yaml_as_people_save_it_gives_the_same_run() {
         ("config.yml", windows),
         ("templates/app.yml", windows),
         ("config.yml", |text| text.replace("qps: 50", "qps: \"50\"").replace("replicas: 2", "replicas: '2'")),
-        ("config.yml", |text| text.replace("  - name: browse", "---\njobs:\n  - name: browse") + "---\n"),
+        ("config.yml", |text| text.replace("  - name: restart", "---\njobs:\n  - name: restart") + "---\n"),
         ("config.yml", |text| text.replace("    namespace: shop", "    namespace: shop\n    jobPause:")),
     ];
     for (at, (file, edit)) in edits.into_iter().enumerate() {

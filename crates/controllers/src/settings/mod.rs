@@ -163,6 +163,7 @@ mod tests {
                 "rc" => "replicationcontroller",
                 "gc" => "garbagecollector",
                 "endpoint" => "endpoints",
+                "service" => "servicelb",
                 "serviceendpoint" => "endpointslice",
                 "mirroringserviceendpoint" => "endpointslicemirroring",
                 name => name,
@@ -171,6 +172,6 @@ mod tests {
             assert_eq!(squeeze(controller), expected);
             count += 1;
         }
-        assert_eq!(count, 18);
+        assert_eq!(count, 19);
     }
 }

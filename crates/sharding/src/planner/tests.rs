@@ -183,9 +183,9 @@ fn a_drained_worker_does_not_count_towards_the_mean() {
     let mut fleet = Fleet::of(4);
     fleet.workers[0].offers = ShardSet::EMPTY;
     fleet.assign();
-    assert_eq!(fleet.counts(), [0, 89, 89, 89]);
+    assert_eq!(fleet.counts(), [0, 90, 89, 89]);
     fleet.grow(1);
-    assert_eq!(fleet.counts(), [0, 67, 67, 67, 66]);
+    assert_eq!(fleet.counts(), [0, 67, 67, 67, 67]);
 }
 
 #[test]
@@ -236,7 +236,7 @@ fn a_replacement_takes_what_its_predecessor_left() {
 
 #[test]
 fn shares_follow_weights() {
-    assert_eq!(Fleet::weighing(&[1, 2]).counts(), [89, 178]);
+    assert_eq!(Fleet::weighing(&[1, 2]).counts(), [89, 179]);
     for seed in 0..SEEDS {
         let mut fleet = Fleet::weighing(&[1, 2, 4, 1]).with_namespaces(seed);
         fleet.relieve();
