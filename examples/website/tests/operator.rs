@@ -137,7 +137,7 @@ async fn the_chart_runs_it_with_only_the_rights_that_it_names(t: Context) -> Res
     let values: Value = serde_saphyr::from_str(include_str!("../values.yaml"))?;
     let image = values["operator"]["image"].as_str().unwrap_or_default().to_owned();
     let images = [(Release::IMAGE.to_owned(), shoal_binary().await?), (image, OPERATOR.into())];
-    let kubelet = Kubelet::start(t.cluster(), t.nodes(), t.namespace(), images.into());
+    let kubelet = Arc::new(Kubelet::start(t.cluster(), t.nodes(), t.namespace(), images.into()));
     let release = Release::new(t.cluster(), t.namespace())?;
     let small = json!({"coordinator": {"replicas": 1}, "worker": {"replicas": 2, "minReadySeconds": 0}});
     let outcome = async {
@@ -145,7 +145,17 @@ async fn the_chart_runs_it_with_only_the_rights_that_it_names(t: Context) -> Res
         let shop = t.add_namespace("shop").await?;
         shop.create(website(2)).await?;
         wait_ready(&shop, 2).await?;
+        let options = FleetOptions {
+            name: "websites".into(),
+            namespace: t.namespace().into(),
+            ..FleetOptions::new(shoal_binary().await?)
+        };
+        let cli = Fleet::of_pods(t.cluster(), kubelet.clone(), options).cli();
+        let findings = cli.run("doctor").await?;
+        ensure!(findings.contains("3 pods ready"), "{findings}");
         release.uninstall().await?;
+        cli.run("unlabel --kind=websites").await?;
+        ensure!(shop.list("websites", "").await?.len() > shop.list("websites", "websites.shoal.dev/slot").await?.len());
         ensure!(
             t.list("validatingadmissionpolicies", "shoal.dev/fleet=websites").await?.is_empty(),
             "the fence is left"

@@ -22,18 +22,17 @@ const PAGE: usize = 500;
 const JSON: &str = "application/json";
 const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 
-/// A namespaced resource.
 #[derive(Clone, Copy)]
-pub struct Resource {
+pub struct Resource<'a> {
     /// Such as `v1` or `apps/v1`.
-    pub api_version: &'static str,
-    pub plural: &'static str,
+    pub api_version: &'a str,
+    pub plural: &'a str,
 }
 
-impl Resource {
+impl<'a> Resource<'a> {
     pub const PODS: Self = Self::new("v1", "pods");
 
-    pub const fn new(api_version: &'static str, plural: &'static str) -> Self {
+    pub const fn new(api_version: &'a str, plural: &'a str) -> Self {
         Self { api_version, plural }
     }
 
@@ -75,7 +74,7 @@ impl Cluster {
     /// Lists a page at a time, and holds on to only what `keep` makes of each object.
     pub async fn list<T>(
         &self,
-        resource: Resource,
+        resource: Resource<'_>,
         filter: Filter<'_>,
         mut keep: impl FnMut(Value) -> Option<T>,
     ) -> Result<Vec<T>, ClusterError> {

@@ -126,7 +126,7 @@ impl Object {
 }
 
 /// The resource that `wanted` names, which is `NAME` or `NAME.GROUP`, and whether it is namespaced.
-async fn resolve(client: &kube::Client, wanted: &str) -> Result<(ApiResource, bool)> {
+pub(super) async fn resolve(client: &kube::Client, wanted: &str) -> Result<(ApiResource, bool)> {
     let (core, others) =
         tokio::try_join!(client.list_core_api_versions_aggregated(), client.list_api_groups_aggregated())
             .map_err(|error| ClusterError::Unavailable("the list of kinds".into(), root_cause(&error)))?;

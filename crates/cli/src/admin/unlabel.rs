@@ -15,6 +15,7 @@ use super::{
     Format, Remote, Unmet,
     cluster::{Cluster, Filter, Resource, text},
     lease::{self, Holder},
+    locate,
     output::{Row, Show, counted, rows},
     printable, selectors,
 };
@@ -47,6 +48,9 @@ pub struct UnlabelFlags {
     /// Only in this namespace
     #[arg(long = "in", value_name = "NAMESPACE", value_parser = flags::namespace)]
     within: Option<String>,
+    /// Also on objects of this kind, such as an operator's own; may be repeated
+    #[arg(long = "kind", value_name = "KIND")]
+    kinds: Vec<String>,
     /// Only count the labelled objects
     #[arg(long)]
     dry_run: bool,
@@ -71,14 +75,14 @@ struct Report {
 
 #[derive(Serialize)]
 struct Tally {
-    resource: &'static str,
+    resource: String,
     labelled: usize,
     unlabelled: usize,
 }
 
 #[derive(Serialize)]
 struct Left {
-    resource: &'static str,
+    resource: String,
     namespace: String,
     name: String,
     reason: String,
@@ -95,6 +99,12 @@ pub async fn unlabel(fleet: &FleetFlags, flags: UnlabelFlags) -> Result<()> {
     let cluster = remote.cluster();
     // Unlike a list, this gives up soon on a server that does not answer.
     cluster.get("/version").await?;
+    let mut others = Vec::new();
+    for kind in &flags.kinds {
+        let (other, is_namespaced) = locate::resolve(&cluster.0, &kind.to_lowercase()).await?;
+        ensure!(is_namespaced || flags.within.is_none(), "{} are in no namespace: leave out --in", other.plural);
+        others.push(other);
+    }
     if !flags.force && !flags.dry_run {
         ensure!(
             !would_label_again(&mut remote).await?,
@@ -111,7 +121,8 @@ pub async fn unlabel(fleet: &FleetFlags, flags: UnlabelFlags) -> Result<()> {
     }
 
     let mut report = Report { label, dry_run: flags.dry_run, resources: Vec::new(), left: Vec::new() };
-    for (resource, runs_pods) in LABELLED {
+    let others = others.iter().map(|other| (Resource::new(&other.api_version, &other.plural), true));
+    for (resource, runs_pods) in LABELLED.into_iter().chain(others) {
         sweep(&cluster, resource, runs_pods, &flags, &mut report).await?;
     }
     flags.format.print(&report)?;
@@ -135,7 +146,7 @@ async fn would_label_again(remote: &mut Remote) -> Result<bool> {
 
 async fn sweep(
     cluster: &Cluster,
-    resource: Resource,
+    resource: Resource<'_>,
     runs_pods: bool,
     flags: &UnlabelFlags,
     report: &mut Report,
@@ -148,7 +159,7 @@ async fn sweep(
         Some(Labelled { namespace, name, generation: generation(&object) })
     });
     let objects = objects.await?;
-    let mut tally = Tally { resource: resource.plural, labelled: objects.len(), unlabelled: 0 };
+    let mut tally = Tally { resource: resource.plural.into(), labelled: objects.len(), unlabelled: 0 };
 
     let mut pace = interval(Duration::from_secs(1) / flags.rate);
     pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -161,7 +172,7 @@ async fn sweep(
         match result {
             Ok(()) => tally.unlabelled += 1,
             Err(error) => {
-                report.left.push(Left { resource: resource.plural, namespace, name, reason: error.to_string() })
+                report.left.push(Left { resource: resource.plural.into(), namespace, name, reason: error.to_string() })
             }
         }
         if said.elapsed() > PROGRESS_INTERVAL {
@@ -173,8 +184,15 @@ async fn sweep(
     Ok(())
 }
 
-async fn remove(cluster: &Cluster, resource: Resource, runs_pods: bool, object: &Labelled, label: &str) -> Result<()> {
-    let path = format!("{}/{}", resource.path(Some(&object.namespace)), object.name);
+async fn remove(
+    cluster: &Cluster,
+    resource: Resource<'_>,
+    runs_pods: bool,
+    object: &Labelled,
+    label: &str,
+) -> Result<()> {
+    let namespace = Some(object.namespace.as_str()).filter(|name| !name.is_empty());
+    let path = format!("{}/{}", resource.path(namespace), object.name);
     let patch = json!({"metadata": {"labels": {label: null}}});
     let plainly = |error| match error {
         ClusterError::Refused(_, said) | ClusterError::Unavailable(_, said) => anyhow!(said),
@@ -200,7 +218,10 @@ fn generation(object: &Value) -> Option<i64> {
 impl Show for Report {
     fn show(&self, wide: bool) -> String {
         if self.resources.iter().all(|tally| tally.labelled == 0) {
-            return format!("No object has the label {}.", printable(&self.label));
+            return format!(
+                "No object has the label {}, of the built-in kinds and those named with --kind.",
+                printable(&self.label)
+            );
         }
         let note = if self.dry_run { "This was a dry run." } else { "" };
         let end = if self.left.is_empty() { note.to_owned() } else { rows(&self.left, wide) };
@@ -213,7 +234,7 @@ impl Row for Tally {
     const NARROW: usize = 3;
 
     fn cells(&self) -> Vec<String> {
-        vec![self.resource.into(), self.labelled.to_string(), self.unlabelled.to_string()]
+        vec![self.resource.clone(), self.labelled.to_string(), self.unlabelled.to_string()]
     }
 }
 

@@ -17,7 +17,7 @@ const LABEL: &str = "app.kubernetes.io/name=shoal";
 
 pub(super) struct FleetPod {
     name: String,
-    /// The subcommand and the words after it.
+    /// The subcommand and the words after it. An operator has none, so its words begin with a flag.
     pub command: Vec<String>,
     pub account: String,
     /// Why it is not ready.
@@ -35,7 +35,8 @@ pub(super) async fn list(cluster: &Cluster, directory: &Directory) -> Result<Vec
 impl FleetPod {
     fn of(pod: &Value) -> Option<Self> {
         let command = items(&pod["spec"]["containers"]).iter().map(words).find_map(|words| {
-            let start = words.iter().position(|word| matches!(*word, "coordinator" | "worker" | "standalone"))?;
+            let subcommand = words.iter().position(|word| matches!(*word, "coordinator" | "worker" | "standalone"));
+            let start = subcommand.or_else(|| words.iter().position(|word| word.starts_with("--fleet=")))?;
             Some(words[start..].iter().map(ToString::to_string).collect())
         })?;
         let (name, account) = (text(&pod["metadata"]["name"]).into(), text(&pod["spec"]["serviceAccountName"]).into());

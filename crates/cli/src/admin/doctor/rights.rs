@@ -100,14 +100,20 @@ fn needed_by(remote: &Remote, seen: &Sighting, command: &[String]) -> Vec<Permis
     let subcommand = command.first().map_or("", String::as_str);
     let is_shadow = command.iter().any(|word| word == "--shadow");
     let directory = &if is_shadow { remote.directory.clone().into_shadow() } else { remote.directory.clone() };
-    let mut needed = if subcommand == "worker" { Vec::new() } else { shoal_coordinator::permissions(directory) };
-    if subcommand != "coordinator" {
+    let mut needed = Vec::new();
+    if matches!(subcommand, "coordinator" | "standalone") {
+        needed.extend(shoal_coordinator::permissions(directory));
+    }
+    // Only an operator itself knows what its controllers need.
+    if matches!(subcommand, "worker" | "standalone") {
         let choices: Vec<_> = flag(command, "controllers").unwrap_or("*").split(',').map(String::from).collect();
         let controllers = shoal_controllers::select(&choices, &Settings::default()).unwrap_or_default();
         let label_objects = flag(command, "label-objects").is_none_or(|on| go::boolean(on) != Ok(false));
         let options = EngineOptions { fleet: directory.fleet().clone(), label_objects, ..EngineOptions::default() };
         let start = if is_shadow { Engine::shadow } else { Engine::start };
         needed.extend(start(remote.client.clone(), options, controllers, Health::default()).permissions());
+    }
+    if subcommand != "coordinator" {
         let private = directory.private_lease();
         let named = if is_shadow { Some(private.as_str()) } else { flag(command, "leader-elect-resource-name") };
         let leases = named.map_or(lease::manager_leases(seen.plan()), |it| [it].into());
