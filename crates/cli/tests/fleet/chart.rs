@@ -293,8 +293,11 @@ async fn shadow_stock(t: &Context, site: &Site) -> Result<()> {
     t.create(fixtures::deployment("web", 3)).await?;
     t.create(fixtures::service("web")).await?;
     t.kubectl("create poddisruptionbudget web --selector=app=web --min-available=1").await?;
-    t.kubectl("create quota few --hard=pods=10").await?;
     t.kubectl("create job once --image=sim/exit-0").await?;
+    // Stock can miss a pod that is made while it counts, and is then wrong for five minutes.
+    t.wait_rolled_out("web").await?;
+    t.wait_for("job", "once", |job| job["status"]["succeeded"] == 1).await?;
+    t.kubectl("create quota few --hard=pods=10").await?;
     site.release.install(&quick().with(json!({"fleet": "shade", "shadow": true}))).await?;
     site.wait_serving(4, Release::IMAGE).await?;
 

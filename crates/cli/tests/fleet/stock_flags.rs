@@ -42,10 +42,10 @@ async fn with_no_election_the_fleet_acts_whoever_holds_the_lease(t: Context) -> 
 }
 
 async fn a_flag_is_warned_of_once_or_refused(t: Context) -> Result<()> {
-    let flags = ["worker", "-n", t.namespace(), NO_CONTROLLERS, "--cluster-name=a", "--cluster_name", "b"];
+    let flags = ["worker", "-n", t.namespace(), NO_CONTROLLERS, "--cloud-config=a", "--cloud_config", "b"];
     let worker = rig::spawn(&t, &flags)?;
     eventually("it starts", || async { worker.log().find("starting").with_context(|| worker.log()) }).await?;
-    ensure!(worker.log().matches("--cluster-name has no effect").count() == 1, "{}", worker.log());
+    ensure!(worker.log().matches("--cloud-config has no effect").count() == 1, "{}", worker.log());
     expect_failure(&rig::spawn(&t, &["worker", "--cloud-provider", "gce"])?, &["--cloud-provider=gce is refused"]).await
 }
 

@@ -140,7 +140,8 @@ async fn kubeadms_flags_become_values(t: Context) -> Result<()> {
             "clusterSigningKeyFile": "ca.key", "serviceAccountPrivateKeyFile": "sa.key",
         },
         "worker": {"extraArgs": [
-            "--allocate-node-cidrs=true", "--cluster-cidr=10.244.0.0/16", "--service-cluster-ip-range=10.96.0.0/16",
+            "--allocate-node-cidrs=true", "--cluster-cidr=10.244.0.0/16", "--cluster-name=kubernetes",
+            "--service-cluster-ip-range=10.96.0.0/16",
         ]},
     });
     ensure!(values == expected, "{}", from_file.stdout);
