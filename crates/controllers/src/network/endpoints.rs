@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use serde::Serialize;
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Deletion, EventType, Meta, ObjectKey, Priority, Registration, Resource, Result,
-    Scope, kinds::Pod,
+    Cache, Change, Context, Controller, Deletion, EventType, Meta, ObjectKey, Registration, Resource, Result, Scope,
+    kinds::Pod,
 };
 
 use super::{
@@ -72,9 +72,9 @@ impl Controller for EndpointsController {
         };
         if let Some(backends) = Backends::of(service, &self.pods)
             && let Some(revision) = Revision::of(&backends, current.as_deref())
-            && let Some(priority) = revision.urgency.admit(cx)
+            && !revision.urgency.defers(cx)
         {
-            revision.write(&backends, current.as_deref(), priority, cx).await?;
+            revision.write(&backends, current.as_deref(), cx).await?;
         }
         Ok(())
     }
@@ -116,13 +116,7 @@ impl Revision {
         Some(Self { urgency: urgency.ending_an_outage(!is_up && backends.have_a_ready_pod()), subsets, meta })
     }
 
-    async fn write(
-        mut self,
-        backends: &Backends,
-        current: Option<&Endpoints>,
-        priority: Priority,
-        cx: &Context,
-    ) -> Result {
+    async fn write(mut self, backends: &Backends, current: Option<&Endpoints>, cx: &Context) -> Result {
         let published = current.map(|current| {
             let members = current.subsets.iter().flat_map(Subset::members);
             members.map(|(address, ready)| (address.identity().uid, ready)).collect()
@@ -134,7 +128,7 @@ impl Revision {
         let time = backends.trigger_time(pods, published, |pod| backends.is_ready(pod));
         backends::set_trigger_time(&mut self.meta.annotations, time);
 
-        let api = cx.api::<Endpoints>().with_priority(priority);
+        let api = cx.api::<Endpoints>().with_priority(super::PRIORITY);
         let (result, reason, action) = match current {
             Some(_) => (api.update(&self.meta, &self).await, "FailedToUpdateEndpoint", "update endpoint"),
             None => {

@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use shoal_runtime::{
-    Cache, Change, Context, Controller, EventType, ObjectKey, OwnerReference, Priority, Registration, Resource, Result,
-    Scope,
+    Cache, Change, Context, Controller, EventType, ObjectKey, OwnerReference, Registration, Resource, Result, Scope,
 };
 
 use super::{
     TRIGGER_TIME_ANNOTATION, ip,
-    slices::{Fallback, Groups, Packing, Slices, Writes},
+    slices::{Groups, Packing, Slices, Writes},
     subsets,
 };
 use crate::{
@@ -85,8 +84,7 @@ impl Controller for Mirroring {
                 cx.event(Endpoints::KIND, &source.meta, EventType::Warning, reason, message);
             }
         }
-        let priority = if writes.withdraw(Fallback::Possible) { Priority::Urgent } else { Priority::Normal };
-        self.slices.write(key, &existing, &writes, priority, cx).await
+        self.slices.write(key, &existing, &writes, cx).await
     }
 }
 

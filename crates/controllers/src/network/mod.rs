@@ -16,6 +16,10 @@ use shoal_runtime::{Context, Priority};
 /// When the change happened that a write publishes. kube-proxy measures its lag from this.
 const TRIGGER_TIME_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 
+/// Additions share the withdrawals' priority. A Service has one reconcile at a time, so an addition that stood in a
+/// slower line would hold up the withdrawal that follows it.
+const PRIORITY: Priority = Priority::Urgent;
+
 /// How soon a change to a Service's addresses must be written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Urgency {
@@ -42,13 +46,12 @@ impl Urgency {
         if does && self == Self::Interim { Self::First } else { self }
     }
 
-    /// The priority to write with, or `None` if the write is put off.
-    fn admit(self, cx: &Context) -> Option<Priority> {
+    /// Whether the write is left to a later reconcile.
+    fn defers(self, cx: &Context) -> bool {
         match self {
-            Self::Withdrawal => Some(Priority::Urgent),
-            Self::Interim if cx.defer() => None,
-            Self::First if cx.defer_briefly() => None,
-            Self::Final | Self::First | Self::Interim => Some(Priority::Normal),
+            Self::Withdrawal | Self::Final => false,
+            Self::First => cx.defer_briefly(),
+            Self::Interim => cx.defer(),
         }
     }
 }

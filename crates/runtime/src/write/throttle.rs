@@ -37,7 +37,7 @@ const BATCH: usize = 8;
 /// How soon a request should leave, most urgent first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
-    /// Users are short of something until it is done: a missing pod, or an endpoint to withdraw.
+    /// Users are short of something until it is done: a missing pod, or a change of a Service's addresses.
     Urgent,
     /// Any other change, and live reads.
     Normal,

@@ -112,9 +112,11 @@ impl Controller for EndpointSliceController {
             let more_to_come = backends.are_starting(existing.is_empty()) || (is_spared && backends.are_draining());
             let urgency = Urgency::of(withdraws, more_to_come && !toggled)
                 .ending_an_outage(!is_up && backends.have_a_ready_pod());
-            let Some(priority) = urgency.admit(cx) else { return Ok(()) };
+            if urgency.defers(cx) {
+                return Ok(());
+            }
             date(&mut writes, &backends, &existing);
-            let written = self.slices.write(key, &existing, &writes, priority, cx).await;
+            let written = self.slices.write(key, &existing, &writes, cx).await;
             written.inspect_err(|error| {
                 if error.is_failure() {
                     warn(error);

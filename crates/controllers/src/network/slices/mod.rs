@@ -7,7 +7,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use futures::future::join_all;
 pub(super) use packing::{Draft, Fallback, Groups, Packing};
 use parking_lot::Mutex;
-use shoal_runtime::{Cache, Change, Context, Deletion, Error, Meta, ObjectKey, Priority, Result, Setup};
+use shoal_runtime::{Cache, Change, Context, Deletion, Error, Meta, ObjectKey, Result, Setup};
 use smol_str::format_smolstr;
 
 use crate::kinds::endpoint_slice::{EndpointSlice, Manager};
@@ -92,10 +92,9 @@ impl Slices {
         service: &ObjectKey,
         existing: &[Arc<EndpointSlice>],
         Writes { puts, deletions }: &Writes,
-        priority: Priority,
         cx: &Context,
     ) -> Result {
-        let api = &cx.api::<EndpointSlice>().with_priority(priority);
+        let api = &cx.api::<EndpointSlice>().with_priority(super::PRIORITY);
         let muted = Muted::new(&self.writing, service);
         let stored = join_all(puts.iter().map(|(meta, draft)| async move {
             match draft.base {
