@@ -1,6 +1,6 @@
 //! Finds at start-up what would otherwise fail later and less clearly: bad credentials and missing permissions.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use futures::{StreamExt, TryStreamExt};
 use http::Method;
@@ -18,6 +18,9 @@ const CONCURRENCY: usize = 8;
 
 /// How many of the missing permissions an error spells out.
 const MOST_NAMED: usize = 8;
+
+/// No namespace can have this name, so the rules in it are those that hold in the whole cluster.
+const NO_NAMESPACE: &str = "*";
 
 /// Something that RBAC must allow.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -60,6 +63,27 @@ impl fmt::Display for Permission {
             .into_iter()
             .filter(|(_, part)| !part.is_empty())
             .try_for_each(|(separator, part)| write!(f, "{separator}{part}"))
+    }
+}
+
+/// What the server says that we may do. It need not tell all, so only a match means anything.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Rule {
+    verbs: Vec<String>,
+    api_groups: Vec<String>,
+    resources: Vec<String>,
+    resource_names: Vec<String>,
+}
+
+impl Rule {
+    fn allows(&self, Permission { group, resource, subresource, name, verb, .. }: &Permission) -> bool {
+        let covers = |list: &[String], wanted: &str| list.iter().any(|item| item == "*" || item == wanted);
+        let path = if subresource.is_empty() { resource.clone() } else { format!("{resource}/{subresource}") };
+        covers(&self.verbs, verb)
+            && covers(&self.api_groups, group)
+            && covers(&self.resources, &path)
+            && (self.resource_names.is_empty() || self.resource_names.contains(name))
     }
 }
 
@@ -121,9 +145,34 @@ impl Client {
             Err(error) if error.code() != Some(403) => return Err(error),
             _ => {}
         }
-        let verdicts: Vec<_> = needed.iter().map(|permission| self.denied(permission)).collect();
+        // A worker needs well over a hundred permissions, and a few lists of rules settle most of them.
+        let (mut rules, mut verdicts) = (BTreeMap::new(), Vec::new());
+        for permission in needed {
+            let namespace = if permission.namespace.is_empty() { NO_NAMESPACE } else { &permission.namespace };
+            if !rules.contains_key(namespace) {
+                rules.insert(namespace, self.rules(namespace).await.unwrap_or_default());
+            }
+            if !rules[namespace].iter().any(|rule| rule.allows(permission)) {
+                verdicts.push(self.denied(permission));
+            }
+        }
         let denied: Vec<_> = futures::stream::iter(verdicts).buffered(CONCURRENCY).try_collect().await?;
         Ok(denied.into_iter().flatten().collect())
+    }
+
+    async fn rules(&self, namespace: &str) -> Result<Vec<Rule>, ApiError> {
+        #[derive(Deserialize)]
+        struct Review {
+            status: Rules,
+        }
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Rules {
+            resource_rules: Vec<Rule>,
+        }
+        let path = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews".to_owned();
+        let request = Request::new(Method::POST, path, JSON).body(JSON, &json!({"spec": {"namespace": namespace}}))?;
+        Ok(self.exchange(&request).await?.json::<Review>()?.status.resource_rules)
     }
 
     async fn denied(&self, permission: &Permission) -> Result<Option<Permission>, ApiError> {
@@ -140,5 +189,28 @@ impl Client {
             Request::new(Method::POST, path, JSON).body(JSON, &json!({"spec": {"resourceAttributes": permission}}))?;
         let review: Review = self.exchange(&request).await?.json()?;
         Ok((!review.status.allowed).then(|| permission.clone()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rule_allows_only_what_it_names() {
+        let rule = |rule| serde_json::from_value::<Rule>(rule).unwrap();
+        let get = |resource| Permission::new("get", "", resource);
+
+        let pods = rule(json!({"verbs": ["get"], "apiGroups": [""], "resources": ["pods"]}));
+        assert!(pods.allows(&get("pods")) && pods.allows(&get("pods").named("web")));
+        assert!(!pods.allows(&get("pods/status")) && !pods.allows(&get("nodes")));
+        assert!(
+            !pods.allows(&Permission::new("list", "", "pods")) && !pods.allows(&Permission::new("get", "apps", "pods"))
+        );
+
+        let named =
+            rule(json!({"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"], "resourceNames": ["web", "*"]}));
+        assert!(named.allows(&get("pods/status").named("web")));
+        assert!(!named.allows(&get("pods")) && !named.allows(&get("pods").named("db")));
     }
 }
