@@ -19,6 +19,9 @@ use crate::{Error, Worker, census::CensusTaker, inquiry, seat::Seat};
 /// Several tries fit in the quarter second for which a coordinator forgives a closed stream.
 const FIRST_RETRY: Duration = Duration::from_millis(25);
 
+/// A worker that has just started tries this often, so that those which start with their coordinator join it together.
+const EAGER_RETRY: Duration = Duration::from_millis(100);
+
 /// A coordinator that is this many messages behind is not reading.
 const OUTBOX: usize = 64;
 
@@ -59,7 +62,7 @@ impl<'a> Link<'a> {
 
     /// Returns when the coordinator bids farewell, or keeps refusing a worker that it never admitted.
     pub async fn run(&self) -> Result<(), Error> {
-        let timers = self.worker.timers;
+        let (timers, started) = (self.worker.timers, Instant::now());
         let (mut pause, mut logged) = (FIRST_RETRY, String::new());
         let (mut ever_admitted, mut refused_since) = (false, None);
         loop {
@@ -81,7 +84,8 @@ impl<'a> Link<'a> {
                 logged = message;
             }
             sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-            pause = (pause * 2).min(timers.heartbeat());
+            let is_eager = !ever_admitted && started.elapsed() < timers.silence();
+            pause = (pause * 2).min(if is_eager { EAGER_RETRY } else { timers.heartbeat() });
         }
     }
 

@@ -23,6 +23,10 @@ use crate::{Epoch, Fence, Instance, Loads, MAX_COUNTER, Placement, Plan, Shard, 
 /// Workers that start together become fit within this of each other, and then share one round of moves.
 const GATHER_JOINERS: Duration = Duration::from_millis(150);
 
+/// How long a fleet with no shard placed waits for workers that are still starting. Else the quickest would list the
+/// whole cluster, only to give most of it away.
+const GATHER_FOUNDERS: Duration = Duration::from_secs(2);
+
 /// How long released shards wait for slower ones, so that their new owner lists once. Half of the second that a planned
 /// move may take.
 const GATHER_RELEASES: Duration = Duration::from_millis(500);
@@ -65,7 +69,7 @@ pub struct Leader {
     clocks: reshape::Clocks,
     requests: Vec<Request>,
     proposed: Proposed,
-    gathering_until: Instant,
+    gathering_since: Option<Instant>,
     last_turn: Instant,
 }
 
@@ -86,7 +90,7 @@ impl Leader {
             clocks: reshape::Clocks::default(),
             requests: Vec::new(),
             proposed: Proposed::Successor(0),
-            gathering_until: now,
+            gathering_since: None,
             last_turn: now,
         }
     }
@@ -108,10 +112,19 @@ impl Leader {
         let fit = |roster: &Roster| roster.get(profile.instance).is_some_and(|peer| peer.is_fit(epoch, now));
         let was_fit = fit(&self.roster);
         let news = self.roster.hear(profile, report, now)?;
-        if !was_fit && fit(&self.roster) && self.gathering_until <= now {
-            self.gathering_until = now + GATHER_JOINERS;
+        if !was_fit && fit(&self.roster) && self.gathering_until(now).is_none() {
+            self.gathering_since = Some(now);
         }
         Ok(news)
+    }
+
+    /// The end of the wait for others to follow a worker that has become fit, if that is still to come.
+    fn gathering_until(&self, now: Instant) -> Option<Instant> {
+        let is_starting = |peer: &Peer| peer.is_present(now) && peer.report.condition == Condition::Starting;
+        let awaits_founders = self.roster.peers().any(is_starting)
+            && self.plan.select(|placement| placement != Placement::Free).is_empty();
+        let until = self.gathering_since? + if awaits_founders { GATHER_FOUNDERS } else { GATHER_JOINERS };
+        (until > now).then_some(until)
     }
 
     /// Takes in a worker's count of what it serves.
@@ -216,7 +229,7 @@ impl Leader {
         let failures = self.roster.deadlines(&self.plan, now).into_iter().map(|(_, deadline)| deadline);
         let longest_timer = self.longest_timer();
         let shards = Shard::all().filter_map(|shard| self.due(shard, longest_timer));
-        let pending = failures.chain(shards).chain([self.gathering_until]).filter(|time| *time > now);
+        let pending = failures.chain(shards).chain(self.gathering_until(now)).filter(|time| *time > now);
         pending.fold(now + self.timers.heartbeat(), Instant::min)
     }
 
@@ -362,7 +375,7 @@ impl Leader {
 
     /// Grants free shards, and begins the moves that leavers and balance call for.
     fn place(&self, next: &mut Plan, relieve: bool, now: Instant) {
-        let gathered = relieve || self.gathering_until <= now;
+        let gathered = relieve || self.gathering_until(now).is_none();
         let targets = self.targets(next, relieve, now);
         let gives = |(epoch, peer): &(Epoch, &Peer)| peer.report.leaving || (gathered && peer.is_fit(*epoch, now));
         let givers: Vec<Epoch> = self.roster.members(&self.plan).filter(gives).map(|(epoch, _)| epoch).collect();

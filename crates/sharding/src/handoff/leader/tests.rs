@@ -24,17 +24,14 @@ fn profile(worker: u64) -> Profile {
 }
 
 impl Fleet {
-    fn of(count: u64) -> Self {
+    fn empty() -> Self {
         let now = Instant::now();
         let leader = Leader::new(Plan::new(Layout::default()), Timers::default(), now);
-        let mut fleet = Self {
-            leader,
-            now,
-            sequence: 0,
-            workers: BTreeMap::new(),
-            granted_baselines: 0,
-            namespaces: BTreeMap::new(),
-        };
+        Self { leader, now, sequence: 0, workers: BTreeMap::new(), granted_baselines: 0, namespaces: BTreeMap::new() }
+    }
+
+    fn of(count: u64) -> Self {
+        let mut fleet = Self::empty();
         (1..=count).for_each(|worker| fleet.set(worker, |_| {}));
         fleet.run(6.0);
         assert!(fleet.settled());
@@ -459,4 +456,26 @@ fn a_merge_outlasts_a_leader_that_splits_by_size() {
     }
     fleet.elect("other", false, Some(100));
     assert!(!fleet.is_split("shop"));
+}
+
+#[test]
+fn a_new_fleet_waits_a_while_for_workers_that_are_starting() {
+    let founded = || {
+        let mut fleet = Fleet::empty();
+        fleet.set(1, |_| {});
+        fleet.set(2, |report| report.condition = Condition::Starting);
+        fleet.run(1.0);
+        assert!(fleet.shards(1).is_empty());
+        fleet
+    };
+
+    let mut slow = founded();
+    slow.set(2, |_| {});
+    slow.run(0.4);
+    assert!(slow.settled() && !slow.shards(2).is_empty());
+    assert_eq!(slow.granted_baselines, 0, "nothing has changed hands");
+
+    let mut stuck = founded();
+    stuck.run(1.5);
+    assert_eq!(stuck.shards(1), ShardSet::ALL);
 }
