@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, fmt};
 
 use futures::{StreamExt, TryStreamExt};
 use http::Method;
-use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
 
 use super::{ApiError, Client, JSON, Request};
 use crate::{Health, backoff::Backoff};
@@ -162,33 +162,33 @@ impl Client {
 
     async fn rules(&self, namespace: &str) -> Result<Vec<Rule>, ApiError> {
         #[derive(Deserialize)]
-        struct Review {
-            status: Rules,
-        }
-        #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Rules {
             resource_rules: Vec<Rule>,
         }
-        let path = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews".to_owned();
-        let request = Request::new(Method::POST, path, JSON).body(JSON, &json!({"spec": {"namespace": namespace}}))?;
-        Ok(self.exchange(&request).await?.json::<Review>()?.status.resource_rules)
+        let rules: Rules = self.review("selfsubjectrulesreviews", json!({"namespace": namespace})).await?;
+        Ok(rules.resource_rules)
     }
 
     async fn denied(&self, permission: &Permission) -> Result<Option<Permission>, ApiError> {
         #[derive(Deserialize)]
-        struct Review {
-            status: Verdict,
-        }
-        #[derive(Deserialize)]
         struct Verdict {
             allowed: bool,
         }
-        let path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews".to_owned();
-        let request =
-            Request::new(Method::POST, path, JSON).body(JSON, &json!({"spec": {"resourceAttributes": permission}}))?;
-        let review: Review = self.exchange(&request).await?.json()?;
-        Ok((!review.status.allowed).then(|| permission.clone()))
+        let verdict: Verdict =
+            self.review("selfsubjectaccessreviews", json!({"resourceAttributes": permission})).await?;
+        Ok((!verdict.allowed).then(|| permission.clone()))
+    }
+
+    /// Puts a question to the server's authorizer, and returns the status that answers it.
+    async fn review<Status: DeserializeOwned>(&self, resource: &str, spec: Value) -> Result<Status, ApiError> {
+        #[derive(Deserialize)]
+        struct Review<Status> {
+            status: Status,
+        }
+        let path = format!("/apis/authorization.k8s.io/v1/{resource}");
+        let request = Request::new(Method::POST, path, JSON).body(JSON, &json!({"spec": spec}))?;
+        Ok(self.exchange(&request).await?.json::<Review<Status>>()?.status)
     }
 }
 
