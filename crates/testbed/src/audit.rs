@@ -69,6 +69,11 @@ impl AuditEvent {
         WRITE_VERBS.contains(&self.verb.as_str())
     }
 
+    /// Whether it was a dry run, or the sender's question about itself. Both use a write's verb, and store nothing.
+    pub fn is_question(&self) -> bool {
+        self.resource.starts_with("selfsubject") || self.uri.contains("dryRun=")
+    }
+
     /// Whether stock or a member of a fleet sent it.
     pub fn is_from_manager(&self) -> bool {
         Identity::is_manager(&self.user)

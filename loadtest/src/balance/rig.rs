@@ -148,8 +148,7 @@ impl<'a> Rig<'a> {
             event.resource == "leases"
                 || event.resource.starts_with("validatingadmissionpolic")
                 || (event.resource == "configmaps" && event.name == "shoal-plan")
-                || event.resource.starts_with("selfsubject")
-                || event.uri.contains("dryRun=")
+                || event.is_question()
         };
         self.cluster.audit()?.events_since(mark, |event| is_manager_write(event) && !is_upkeep(event))
     }

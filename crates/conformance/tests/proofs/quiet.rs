@@ -112,5 +112,5 @@ fn is_lease(write: &AuditEvent) -> bool {
 /// What it takes for a process to join or be fenced off: the fleet's own objects, and questions that store nothing.
 fn is_housekeeping(write: &AuditEvent) -> bool {
     let is_the_fleets = ["kube-system", ""].contains(&write.namespace.as_str()) && write.name.starts_with("shoal");
-    is_the_fleets || write.resource.starts_with("selfsubject") || write.uri.contains("dryRun=")
+    is_the_fleets || write.is_question()
 }
