@@ -58,6 +58,11 @@ impl<T> FairQueue<T> {
         Some(item)
     }
 
+    /// The items that wait in one namespace's line, the newest first.
+    pub(crate) fn newest_first(&mut self, namespace: &Text) -> impl Iterator<Item = &mut T> {
+        self.lines.get_mut(namespace).into_iter().flatten().rev()
+    }
+
     /// Drops the newest item of the namespace that has the most.
     pub(crate) fn shed(&mut self) {
         let Some((namespace, line)) = self.lines.iter_mut().max_by_key(|(_, line)| line.len()) else { return };

@@ -28,7 +28,7 @@ const STALLED: Duration = Duration::from_millis(500);
 /// Under overload, every so-manyth admission goes to each of these priorities, so that none starves.
 const NORMAL_TURN: u64 = 3;
 const STATUS_TURN: u64 = 4;
-const EVENT_TURN: u64 = 7;
+const EVENT_TURN: u64 = 31;
 
 /// So many requests of one reconcile leave together. What follows from them, such as a change of endpoints, can then be
 /// one write too.
@@ -41,9 +41,9 @@ pub enum Priority {
     Urgent,
     /// Any other change, and live reads.
     Normal,
-    /// A status.
+    /// A status, or an Event that cannot wait.
     Status,
-    /// An Event.
+    /// Any other Event.
     Event,
     /// Only when nothing else waits.
     Idle,
@@ -94,9 +94,9 @@ impl Throttle {
         }))
     }
 
-    /// Whether the server takes writes more slowly than they come.
+    /// Whether the server takes writes more slowly than they come, Events and stamps aside.
     pub(crate) fn is_backlogged(&self) -> bool {
-        self.0.lock().waiting[..Priority::Idle as usize].iter().any(|line| !line.is_empty())
+        self.0.lock().waiting[..Priority::Event as usize].iter().any(|line| !line.is_empty())
     }
 
     pub(super) async fn admit(
@@ -259,8 +259,22 @@ mod tests {
         in_flight.pop();
         assert_eq!(
             waiting.collect::<Vec<_>>().await,
-            [Urgent, Urgent, Normal, Status, Urgent, Urgent, Event, Urgent, Idle]
+            [Urgent, Urgent, Normal, Status, Urgent, Urgent, Urgent, Event, Idle]
         );
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_event_gets_its_turn_in_a_flood() {
+        let (throttle, namespace) = (Arc::new(Throttle::new(None)), Text::default());
+        let mut in_flight = saturate(&throttle).await;
+        let mut waiting: FuturesUnordered<_> = std::iter::repeat_n(Priority::Urgent, 100)
+            .chain([Priority::Event])
+            .enumerate()
+            .map(|(at, priority)| throttle.admit(priority, &namespace, Origin(at)).map(move |_| priority))
+            .collect();
+        assert!(waiting.next().now_or_never().is_none());
+        in_flight.pop();
+        assert_eq!(waiting.collect::<Vec<_>>().await[EVENT_TURN as usize - 1], Priority::Event);
     }
 
     #[tokio::test(start_paused = true)]

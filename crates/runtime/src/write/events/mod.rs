@@ -1,0 +1,184 @@
+//! Writes Events in the background. Namespaces take turns, and when too many Events wait, the one with the most loses
+//! its newest. Those that an overloaded server keeps waiting are merged, so that it has fewer to take.
+
+mod history;
+mod occurrence;
+
+use std::sync::Arc;
+
+use futures::future::join_all;
+use history::{History, Series};
+use jiff::Timestamp;
+use occurrence::{Occurrence, Subject};
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::{sync::Notify, time::Instant};
+
+use super::{Actor, Priority, Session};
+use crate::{Kind, Meta, engine::Env, fair::FairQueue, metrics};
+
+/// How many Events of a type may wait. Stock's figure is 1,000.
+const CAPACITY: usize = 4096;
+
+/// For each type, enough to keep up with the reconciles that cause them.
+const CONCURRENCY: usize = 8;
+
+/// Whether an Event tells of something wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum EventType {
+    /// All is well.
+    Normal,
+    /// Something needs attention.
+    Warning,
+}
+
+#[derive(Default)]
+pub(crate) struct Recorder {
+    normal: Lane,
+    warnings: Lane,
+    history: Mutex<History>,
+}
+
+impl Recorder {
+    pub(crate) fn record(
+        &self,
+        actor: &Arc<Actor>,
+        kind: &Kind,
+        about: &Meta,
+        event_type: EventType,
+        reason: &'static str,
+        message: String,
+    ) {
+        let (actor, subject, time) = (actor.clone(), Subject::new(kind, about), Timestamp::now());
+        let series = Series { first: time, count: 1 };
+        self.enqueue(Occurrence { actor, subject, event_type, reason, message, time, series });
+    }
+
+    fn enqueue(&self, mut new: Occurrence) {
+        let mut history = self.history.lock();
+        let Some(series) = history.note(new.topic(), new.reason, &new.message, new.time, Instant::now()) else {
+            return metrics::EVENTS_DROPPED.inc();
+        };
+        new.series = series;
+        let lane = match new.event_type {
+            EventType::Normal => &self.normal,
+            EventType::Warning => &self.warnings,
+        };
+        let (mut queue, namespace) = (lane.queue.lock(), new.subject.namespace.clone());
+        let earlier = queue.newest_first(&namespace).find(|waiting| waiting.is_like(&new));
+        if let Some(earlier) = earlier.filter(|earlier| earlier.can_absorb(&new)) {
+            // A repeat of one message must not raise the count of both.
+            history.forget(new.topic(), new.reason, &earlier.message);
+            history.forget(new.topic(), new.reason, &new.message);
+            return earlier.absorb(new);
+        }
+        queue.push(namespace, new);
+        if queue.len() > CAPACITY {
+            queue.shed();
+            metrics::EVENTS_DROPPED.inc();
+        }
+        lane.arrived.notify_one();
+    }
+
+    pub(crate) async fn run(env: Arc<Env>) {
+        let lanes = [&env.recorder.normal, &env.recorder.warnings].repeat(CONCURRENCY);
+        join_all(lanes.into_iter().map(|lane| lane.drain(&env))).await;
+    }
+}
+
+/// The Events of one type that wait.
+#[derive(Default)]
+struct Lane {
+    queue: Mutex<FairQueue<Occurrence>>,
+    arrived: Notify,
+}
+
+impl Lane {
+    /// A warning may tell why the server is overloaded, and a lane that is filling up would lose Events. Neither can
+    /// wait for the load to pass.
+    fn pop(&self) -> Option<(Occurrence, Priority)> {
+        let mut queue = self.queue.lock();
+        let occurrence = queue.pop()?;
+        let is_pressing = occurrence.event_type == EventType::Warning || queue.len() > CAPACITY / 2;
+        Some((occurrence, if is_pressing { Priority::Status } else { Priority::Event }))
+    }
+
+    async fn drain(&self, env: &Arc<Env>) {
+        loop {
+            let Some((occurrence, priority)) = self.pop() else {
+                self.arrived.notified().await;
+                continue;
+            };
+            let session = Session::new(env.clone(), occurrence.actor.clone(), None);
+            if let Err(error) = occurrence.write(&session, priority).await {
+                tracing::debug!(%error, reason = occurrence.reason, "an Event was not written");
+                metrics::EVENTS_DROPPED.inc();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Resource, kinds::Pod};
+
+    fn occur(
+        recorder: &Recorder,
+        event_type: EventType,
+        (second, uid, reason, message): (i64, &str, &'static str, &str),
+    ) {
+        let time = Timestamp::from_second(second).unwrap();
+        recorder.enqueue(Occurrence {
+            actor: Arc::new(Actor::new("test", "test", None)),
+            subject: Subject::new(Pod::KIND, &Meta { uid: uid.into(), ..Meta::default() }),
+            event_type,
+            reason,
+            message: message.to_owned(),
+            time,
+            series: Series { first: time, count: 1 },
+        });
+    }
+
+    /// What waits after these have occurred, each given as second, object, reason and message.
+    fn waiting_after(occurrences: &[(i64, &str, &'static str, &str)]) -> Vec<String> {
+        let recorder = Recorder::default();
+        occurrences.iter().for_each(|&occurrence| occur(&recorder, EventType::Normal, occurrence));
+        let waiting = std::iter::from_fn(|| recorder.normal.pop());
+        waiting.map(|(it, _)| format!("{} x{}", it.message, it.series.count)).collect()
+    }
+
+    #[test]
+    fn an_overdue_event_takes_in_those_that_are_like_it() {
+        let waiting = waiting_after(&[
+            (0, "a", "Scaled", "to 1"),
+            (1, "a", "Scaled", "to 2"),
+            (9, "b", "Scaled", "another object"),
+            (9, "a", "Paused", "another reason"),
+            (9, "a", "Scaled", "to 3"),
+            (10, "a", "Scaled", "to 4"),
+        ]);
+        assert_eq!(waiting, ["to 1 x1", "to 2; to 3; to 4 x1", "another object x1", "another reason x1"]);
+    }
+
+    #[test]
+    fn merging_loses_no_count_and_no_text() {
+        let after = |messages: &[&str]| {
+            let slowly = (0..).step_by(9).zip(messages).map(|(second, &message)| (second, "a", "Scaled", message));
+            waiting_after(&Vec::from_iter(slowly))
+        };
+        assert_eq!(after(&["up", "up", "down"]), ["up x1", "up x2", "down x1"]);
+        assert_eq!(after(&["up", "down", "up", "down"]), ["up; down; up; down x1"]);
+        assert_eq!(after(&[&"x".repeat(1020), "down"])[1], "down x1");
+    }
+
+    #[test]
+    fn warnings_and_a_lane_that_fills_up_go_ahead() {
+        let recorder = Recorder::default();
+        occur(&recorder, EventType::Warning, (0, "a", "Failed", "no"));
+        (0..CAPACITY / 2 + 2)
+            .for_each(|uid| occur(&recorder, EventType::Normal, (0, &uid.to_string(), "Scaled", "up")));
+        let next = [&recorder.warnings, &recorder.normal, &recorder.normal].map(|lane| lane.pop().unwrap().1);
+        assert_eq!(next, [Priority::Status, Priority::Status, Priority::Event]);
+    }
+}
