@@ -79,6 +79,14 @@ async fn terminating_pods_leave_an_out_of_service_node(t: Context) -> Result<()>
 /// The threshold holds for a whole cluster, so this test has its own.
 async fn finished_pods_beyond_the_threshold_go(t: Context) -> Result<()> {
     let cluster = Cluster::start(ClusterOptions::default()).await?;
+    let args = ["--controllers=podgc", "--terminated-pod-gc-threshold=2"].map(String::from).to_vec();
+    let _manager = if t.is_stock() {
+        Manager::Stock(Stock::start(&cluster, StockOptions { args, ..StockOptions::default() }).await?)
+    } else {
+        let options = FleetOptions { workers: 2, worker_args: args, ..FleetOptions::new(shoal_binary().await?) };
+        Manager::Shoal(Fleet::start(&cluster, options).await?)
+    };
+    // There are none at first, so these have to be noticed.
     let pods = [
         ("default", "a-oldest", json!({"phase": "Succeeded"})),
         ("default", "b-pending", json!({"phase": "Pending"})),
@@ -93,13 +101,6 @@ async fn finished_pods_beyond_the_threshold_go(t: Context) -> Result<()> {
         objects.patch_status("pod", name, json!({"status": status})).await?;
     }
 
-    let args = ["--controllers=podgc", "--terminated-pod-gc-threshold=2"].map(String::from).to_vec();
-    let _manager = if t.is_stock() {
-        Manager::Stock(Stock::start(&cluster, StockOptions { args, ..StockOptions::default() }).await?)
-    } else {
-        let options = FleetOptions { workers: 2, worker_args: args, ..FleetOptions::new(shoal_binary().await?) };
-        Manager::Shoal(Fleet::start(&cluster, options).await?)
-    };
     let left = cluster.objects("").wait_count("pods", "", 3).await?;
     let left: Vec<_> = left.iter().map(Json::name).collect();
     ensure!(left == ["b-pending", "d-kept", "c-kept"], "{left:?}");

@@ -19,6 +19,8 @@ pub(crate) struct Source {
     pub(crate) field_selector: Option<&'static str>,
     /// Whether the server may lack the kind.
     pub(crate) optional: bool,
+    /// With fewer objects than this, the kind need not be watched.
+    pub(crate) ignored_below: usize,
     /// The slot label, if this kind is stamped with it.
     pub(crate) slot_label: Option<Text>,
     /// Whether a slot's last owner may have written objects of this kind.
@@ -59,6 +61,7 @@ impl Source {
             rust_type: TypeId::of::<K>(),
             field_selector: None,
             optional: false,
+            ignored_below: 0,
             slot_label: None,
         }
     }

@@ -230,7 +230,23 @@ impl<K: Key> Setup<'_, K> {
         self.attach(cache, trigger)
     }
 
-    /// The same for a kind that is not a constant. `R` must stand for that kind, with that reach, and for no other.
+    /// Like [`Setup::watch`], for objects that matter only once there are `at_least` of them. With fewer, the cache may
+    /// look as if the server lacked the kind, and they are counted every 20 s instead.
+    ///
+    /// No other controller may use `R`.
+    pub fn watch_when_many<R: Resource>(
+        &mut self,
+        at_least: usize,
+        trigger: impl Fn(Change<&R>, &Keys<K>) + Send + Sync + 'static,
+    ) -> Cache<R> {
+        let mut source = Source::typed::<R>(None);
+        source.ignored_below = at_least;
+        let cache = self.declare(source, false);
+        self.attach(cache, trigger)
+    }
+
+    /// Like [`Setup::watch`], for a kind that is not a constant. `R` must stand for that kind, with that reach, and for
+    /// no other.
     pub fn watch_kind<R: Decode>(
         &mut self,
         kind: Kind,

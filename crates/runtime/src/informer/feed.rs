@@ -41,9 +41,9 @@ const CONFIRMATIONS: usize = 16;
 pub(super) struct Feed<'a> {
     pub(super) env: &'a Env,
     pub(super) table: &'a Arc<Table>,
-    id: FeedId,
+    pub(super) id: FeedId,
     pub(super) query: Query,
-    resource: String,
+    pub(super) resource: String,
 }
 
 /// What a feed's first list must show.
@@ -87,6 +87,10 @@ impl<'a> Feed<'a> {
     pub(super) async fn run(self, mut demand: Demand, listed: impl Fn()) {
         let mut retries = (Backoff::reconnect(), Complaint::default());
         loop {
+            if self.has_too_few() {
+                self.lie_dormant(&listed).await;
+                demand = Demand::default();
+            }
             if self.table.read().progress.listed_at(&self.id).is_none() {
                 tokio::select! {
                     () = self.fill(demand) => listed(),
@@ -176,7 +180,7 @@ impl<'a> Feed<'a> {
         self.table.read().share.clone()
     }
 
-    fn means_absent(&self, error: &ApiError) -> bool {
+    pub(super) fn means_absent(&self, error: &ApiError) -> bool {
         self.table.source.optional && error.code() == Some(404)
     }
 

@@ -1,6 +1,7 @@
 //! Keeps each cache equal to this worker's share of its kind, as that share changes.
 
 mod all_kinds;
+mod dormancy;
 mod feed;
 mod gain;
 mod widening;
@@ -114,6 +115,8 @@ fn reshare(table: &Table, coverage: Coverage, view: &View, widening: &mut Wideni
     let floor = match (relist, blank) {
         (true, true) => reported.filter(|_| !reset),
         (true, false) => reported.zip(own_floor).map(|(theirs, ours)| theirs.max(ours)),
+        // Nothing is served yet, so a list that is behind is no worse than a watch that is.
+        (false, true) if view.held.is_empty() && !reset => Some(Version::EARLIEST),
         (false, _) => own_floor,
     };
     let share = Share::new(source, coverage, view.held, view.layout.clone())

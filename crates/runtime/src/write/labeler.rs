@@ -155,7 +155,7 @@ impl Labeler {
         let label = table.source.slot_label.as_deref().unwrap_or_default();
         let query = Query { labels: Some(format!("{label} in ({})", slot_list(slots))), ..Query::default() };
         // The server's cache will do, as the handoff is long over.
-        let floor = table.read().progress.floor().unwrap_or(Version(1));
+        let floor = table.read().progress.floor().unwrap_or(Version::EARLIEST);
         let request = query.list(&table.source.kind, Wire::Metadata, Some(floor));
         let inspect = |payload: Payload| {
             Metadata::decode(&payload).into_iter().for_each(|it| self.inspect(&table, &(Arc::new(it) as Stored)));

@@ -1,4 +1,7 @@
-//! Keeps the number of finished pods in the whole cluster down to a limit. The role watches only those pods.
+//! Keeps the number of finished pods in the whole cluster down to a limit.
+//!
+//! Every pod passes through that state, so a watch of them brings one worker all of the cluster's churn. The role opens
+//! it only once some have piled up.
 
 use std::sync::Arc;
 
@@ -12,9 +15,12 @@ use shoal_sharding::Role;
 use super::{ACCOUNT, AT_ONCE, awaits_only_finalizers};
 use crate::lifecycle::try_all;
 
+/// The watch opens at this fraction of the limit, by default 500 pods.
+const WATCHED_FROM_ONE_IN: usize = 25;
+
 pub(super) fn register(limit: usize) -> Registration {
     Registration::new(move |setup| {
-        let pods = setup.watch(|change: Change<&FinishedPod>, keys| {
+        let pods = setup.watch_when_many(limit.div_ceil(WATCHED_FROM_ONE_IN), |change: Change<&FinishedPod>, keys| {
             if change.before().is_none() {
                 keys.add(ObjectKey::cluster_scoped("finished-pods"));
             }
