@@ -14,9 +14,8 @@ use tokio::runtime::{Builder, Runtime};
 /// An unloaded server answers well within this, and is then never kept waiting.
 const PROMPT: Duration = Duration::from_millis(20);
 
-/// Events gather for this part of the time that the server takes over a write.
-const NAPS_PER_WRITE: u32 = 4;
-const LONGEST_NAP: Duration = Duration::from_millis(20);
+/// Events gather for half of the time by which writes take longer than that, up to this.
+const LONGEST_NAP: Duration = Duration::from_millis(40);
 
 /// For how long a reply says something about the server.
 const RELEVANT: Duration = Duration::from_millis(250);
@@ -40,7 +39,7 @@ impl Latency {
 
     fn nap(self, now: Instant) -> Option<Duration> {
         let is_slow = self.average > PROMPT && now - self.updated < RELEVANT;
-        is_slow.then(|| LONGEST_NAP.min(self.average / NAPS_PER_WRITE))
+        is_slow.then(|| LONGEST_NAP.min((self.average - PROMPT) / 2))
     }
 }
 

@@ -20,7 +20,7 @@ use crate::{
 const COALESCING_WINDOW: Duration = Duration::from_millis(450);
 
 /// The same while writes queue for the server. Each that is outdated on arrival then holds up one that matters.
-const BACKLOGGED_WINDOW: Duration = Duration::from_secs(4);
+const BACKLOGGED_WINDOW: Duration = Duration::from_secs(8);
 
 /// Longer waits are cut to this, so that no sum of times can overflow. The reconcile then asks again.
 pub(super) const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 60 * 60);
@@ -105,7 +105,7 @@ impl Context {
     /// Asks whether to put off a write that is likely to be outdated soon, such as the status of a rollout under way.
     ///
     /// On `true`, skip the write: the key runs again within half a second of first being put off, and the answer is
-    /// then `false`. That takes up to four seconds while other writes wait for an overloaded server. Ask only when
+    /// then `false`. That takes up to eight seconds while other writes wait for an overloaded server. Ask only when
     /// there is something to write, and never for a write that completes a rollout or withdraws an endpoint.
     #[must_use]
     pub fn defer(&self) -> bool {
