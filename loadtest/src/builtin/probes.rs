@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use tokio::time::{sleep, timeout};
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
 use super::Scene;
 use crate::workload::App;
@@ -15,12 +15,19 @@ const ZONES: usize = 3;
 /// Lets the writes that follow one probe end before the next.
 const REST: Duration = Duration::from_millis(50);
 
+/// About what stock needs to come to rest after a probe. Were a faster manager probed faster, one garbage collection in
+/// the API server would hit more of its samples, and so set its p99.
+const PACE: Duration = Duration::from_secs(1);
+
 impl Scene<'_> {
     pub(super) async fn quiet(&self) -> Result<()> {
         let (observer, nodes) = (&self.stage.observer, &self.stage.local()?.nodes);
         let probes = async {
             let progress = self.stage.progress("probes", self.options.samples.get());
+            let mut turns = interval(PACE);
+            turns.set_missed_tick_behavior(MissedTickBehavior::Delay);
             for app in progress.wrap_iter(self.apps.iter().cycle().take(self.options.samples.get())) {
+                turns.tick().await;
                 self.until(|| observer.check(app, &self.images[0]).is_ok()).await?;
                 let pod = self.any_pod(app)?;
                 sleep(REST).await;

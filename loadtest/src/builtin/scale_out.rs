@@ -1,10 +1,16 @@
 //! The same work under more and more workers.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use shoal_testbed::Manager;
+use tokio::time::sleep;
 
 use super::Scene;
 use crate::workload::{App, for_each};
+
+/// A shard's load includes the work of most of the last minute. After this long, that of the last phase has left it.
+const LOAD_MEMORY: Duration = Duration::from_secs(30);
 
 impl Scene<'_> {
     pub(super) async fn scale_out(&self) -> Result<()> {
@@ -15,8 +21,9 @@ impl Scene<'_> {
         };
         for workers in &self.options.scale {
             fleet.resize(workers.get()).await?;
-            // Workers report their load every few seconds.
-            self.stage.wait_quiet().await?;
+            if workers.get() > 1 {
+                sleep(LOAD_MEMORY).await;
+            }
             fleet.cli().run("rebalance").await?;
             fleet.wait_settled().await?;
             self.stage.wait_quiet().await?;
