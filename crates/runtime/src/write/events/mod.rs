@@ -7,9 +7,9 @@ mod occurrence;
 use std::sync::Arc;
 
 use futures::future::join_all;
-use history::{History, Series};
+use history::History;
 use jiff::Timestamp;
-use occurrence::{Occurrence, Subject};
+use occurrence::{Draft, Occurrence, Subject};
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::{sync::Notify, time::Instant};
@@ -50,29 +50,29 @@ impl Recorder {
         message: String,
     ) {
         let (actor, subject, time) = (actor.clone(), Subject::new(kind, about), Timestamp::now());
-        let series = Series { first: time, count: 1 };
-        self.enqueue(Occurrence { actor, subject, event_type, reason, message, time, series });
+        self.enqueue(Occurrence { actor, subject, event_type, reason, message, time });
     }
 
-    fn enqueue(&self, mut new: Occurrence) {
+    fn enqueue(&self, new: Occurrence) {
         let mut history = self.history.lock();
         let Some(series) = history.note(new.topic(), new.reason, &new.message, new.time, Instant::now()) else {
             return metrics::EVENTS_DROPPED.inc();
         };
-        new.series = series;
         let lane = match new.event_type {
             EventType::Normal => &self.normal,
             EventType::Warning => &self.warnings,
         };
         let (mut queue, namespace) = (lane.queue.lock(), new.subject.namespace.clone());
-        let earlier = queue.newest_first(&namespace).find(|waiting| waiting.is_like(&new));
-        if let Some(earlier) = earlier.filter(|earlier| earlier.can_absorb(&new)) {
+        if series.count == 1
+            && let Some(earlier) = queue.newest_first(&namespace).find(|draft| draft.latest.is_like(&new))
+            && earlier.can_absorb(&new)
+        {
             // A repeat of one message must not raise the count of both.
-            history.forget(new.topic(), new.reason, &earlier.message);
+            history.forget(new.topic(), new.reason, &earlier.latest.message);
             history.forget(new.topic(), new.reason, &new.message);
-            return earlier.absorb(new);
+            return earlier.absorb(&new);
         }
-        queue.push(namespace, new);
+        queue.push(namespace, Draft { latest: new, series });
         if queue.len() > CAPACITY {
             queue.shed();
             metrics::EVENTS_DROPPED.inc();
@@ -89,29 +89,29 @@ impl Recorder {
 /// The Events of one type that wait.
 #[derive(Default)]
 struct Lane {
-    queue: Mutex<FairQueue<Occurrence>>,
+    queue: Mutex<FairQueue<Draft>>,
     arrived: Notify,
 }
 
 impl Lane {
     /// A warning may tell why the server is overloaded, and a lane that is filling up would lose Events. Neither can
     /// wait for the load to pass.
-    fn pop(&self) -> Option<(Occurrence, Priority)> {
+    fn pop(&self) -> Option<(Draft, Priority)> {
         let mut queue = self.queue.lock();
-        let occurrence = queue.pop()?;
-        let is_pressing = occurrence.event_type == EventType::Warning || queue.len() > CAPACITY / 2;
-        Some((occurrence, if is_pressing { Priority::Status } else { Priority::Event }))
+        let draft = queue.pop()?;
+        let is_pressing = draft.latest.event_type == EventType::Warning || queue.len() > CAPACITY / 2;
+        Some((draft, if is_pressing { Priority::Status } else { Priority::Event }))
     }
 
     async fn drain(&self, env: &Arc<Env>) {
         loop {
-            let Some((occurrence, priority)) = self.pop() else {
+            let Some((draft, priority)) = self.pop() else {
                 self.arrived.notified().await;
                 continue;
             };
-            let session = Session::new(env.clone(), occurrence.actor.clone(), None);
-            if let Err(error) = occurrence.write(&session, priority).await {
-                tracing::debug!(%error, reason = occurrence.reason, "an Event was not written");
+            let session = Session::new(env.clone(), draft.latest.actor.clone(), None);
+            if let Err(error) = draft.write(&session, priority).await {
+                tracing::debug!(%error, reason = draft.latest.reason, "an Event was not written");
                 metrics::EVENTS_DROPPED.inc();
             }
         }
@@ -136,7 +136,6 @@ mod tests {
             reason,
             message: message.to_owned(),
             time,
-            series: Series { first: time, count: 1 },
         });
     }
 
@@ -145,7 +144,7 @@ mod tests {
         let recorder = Recorder::default();
         occurrences.iter().for_each(|&occurrence| occur(&recorder, EventType::Normal, occurrence));
         let waiting = std::iter::from_fn(|| recorder.normal.pop());
-        waiting.map(|(it, _)| format!("{} x{}", it.message, it.series.count)).collect()
+        waiting.map(|(it, _)| format!("{} x{}", it.latest.message, it.series.count)).collect()
     }
 
     #[test]

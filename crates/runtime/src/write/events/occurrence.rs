@@ -61,7 +61,6 @@ pub(super) struct Occurrence {
     pub(super) reason: &'static str,
     pub(super) message: String,
     pub(super) time: Timestamp,
-    pub(super) series: Series,
 }
 
 impl Occurrence {
@@ -72,33 +71,42 @@ impl Occurrence {
             && self.actor.component == other.actor.component
     }
 
-    /// Whether this one is overdue, and nothing would be lost if it took in a `later` one that is like it.
-    pub(super) fn can_absorb(&self, later: &Self) -> bool {
-        (self.series.count, later.series.count) == (1, 1)
-            && later.time.duration_since(self.series.first).try_into().is_ok_and(|wait: Duration| wait >= OVERDUE)
-            && self.message.len() + SEPARATOR.len() + later.message.len() <= LONGEST_MESSAGE
-    }
-
-    pub(super) fn absorb(&mut self, later: Self) {
-        self.message.extend([SEPARATOR, &later.message]);
-        self.time = later.time;
-    }
-
     pub(super) fn topic(&self) -> Topic {
         Topic { component: self.actor.component, uid: self.subject.uid.clone(), event_type: self.event_type }
     }
+}
+
+/// An Event as it is to be written.
+pub(super) struct Draft {
+    pub(super) latest: Occurrence,
+    pub(super) series: Series,
+}
+
+impl Draft {
+    /// Whether this one is overdue, and nothing would be lost if it took in a `later` one that is like it.
+    pub(super) fn can_absorb(&self, later: &Occurrence) -> bool {
+        self.series.count == 1
+            && later.time.duration_since(self.series.first).try_into().is_ok_and(|wait: Duration| wait >= OVERDUE)
+            && self.latest.message.len() + SEPARATOR.len() + later.message.len() <= LONGEST_MESSAGE
+    }
+
+    pub(super) fn absorb(&mut self, later: &Occurrence) {
+        self.latest.message.extend([SEPARATOR, &later.message]);
+        self.latest.time = later.time;
+    }
 
     pub(super) async fn write(&self, session: &Session, priority: Priority) -> Result {
+        let Self { latest, series } = self;
         let namespace =
-            Some(self.subject.namespace.clone()).filter(|it| !it.is_empty()).unwrap_or(Text::new_static("default"));
-        let prefix: String = self.subject.name.chars().take(LONGEST_NAME_PREFIX).collect();
-        let name = format!("{prefix}.{:x}", self.series.first.as_nanosecond());
+            Some(latest.subject.namespace.clone()).filter(|it| !it.is_empty()).unwrap_or(Text::new_static("default"));
+        let prefix: String = latest.subject.name.chars().take(LONGEST_NAME_PREFIX).collect();
+        let name = format!("{prefix}.{:x}", series.first.as_nanosecond());
         // Nothing reads the reply, and this is the form that costs the server least.
         let request = |method, name| Request::new(method, EVENTS.path(&namespace, name, ""), Wire::Protobuf.accept());
         let mut write = session.begin(&namespace).await?;
 
-        if self.series.count > 1 {
-            let patch = json!({"count": self.series.count, "lastTimestamp": self.time});
+        if series.count > 1 {
+            let patch = json!({"count": series.count, "lastTimestamp": latest.time});
             let patch = request(Method::PATCH, &name).body("application/merge-patch+json", &patch)?;
             match session.send(&mut write, &patch, priority, &namespace).await {
                 // The Event has expired, or was never written.
@@ -108,15 +116,15 @@ impl Occurrence {
         }
         let event = json!({
             "metadata": {"name": name},
-            "involvedObject": self.subject,
-            "type": self.event_type,
-            "reason": self.reason,
-            "message": self.message,
-            "source": {"component": self.actor.component},
-            "reportingComponent": self.actor.component,
-            "firstTimestamp": self.series.first,
-            "lastTimestamp": self.time,
-            "count": self.series.count,
+            "involvedObject": latest.subject,
+            "type": latest.event_type,
+            "reason": latest.reason,
+            "message": latest.message,
+            "source": {"component": latest.actor.component},
+            "reportingComponent": latest.actor.component,
+            "firstTimestamp": series.first,
+            "lastTimestamp": latest.time,
+            "count": series.count,
         });
         session.send(&mut write, &request(Method::POST, "").body(JSON, &event)?, priority, &namespace).await.map(drop)
     }
