@@ -4,6 +4,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::Range,
     time::{Duration, Instant},
 };
 
@@ -15,6 +16,9 @@ const CLOSED_STREAM_GRACE: Duration = Duration::from_millis(250);
 
 /// Ten minutes by default. Each new try may leave its share unserved for half a minute.
 const PATIENCES_SHUNNED: u32 = 10;
+
+/// A list may take this many times as long as another worker's did meanwhile. Sooner, heirs would only begin again.
+const LIST_LEEWAY: u32 = 2;
 
 /// Another live worker has this name.
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +38,8 @@ pub(super) struct Peer {
     unwell_since: Option<Instant>,
     /// Since when it has had shards that it may serve and does not.
     listing_since: Option<Instant>,
+    /// The last such wait that ended with their being served.
+    last_listing: Option<Range<Instant>>,
     shunned_until: Option<Instant>,
 }
 
@@ -52,14 +58,13 @@ impl Peer {
         self.shunned_until > Some(now)
     }
 
-    /// A worker that cannot list is otherwise fit. It must be relieved before the fleet's patience with itself ends.
     fn time_lists(&mut self, report: &Report, now: Instant) {
         let lists = report.condition == Condition::Active && !(report.holding - report.serving).is_empty();
-        self.listing_since = lists.then(|| self.listing_since.unwrap_or(now));
-        let patience = self.profile.timers.patience();
-        if self.listing_since.is_some_and(|since| now >= since + patience / 2) {
-            self.shunned_until = Some(now + patience * PATIENCES_SHUNNED);
+        if let Some(since) = self.listing_since.filter(|_| !lists && !(report.serving - self.report.serving).is_empty())
+        {
+            self.last_listing = Some(since..now);
         }
+        self.listing_since = lists.then(|| self.listing_since.unwrap_or(now));
     }
 
     fn is_well(&self, now: Instant) -> bool {
@@ -117,6 +122,7 @@ impl Roster {
             closed: Some(now),
             unwell_since: None,
             listing_since: None,
+            last_listing: None,
             shunned_until: None,
         });
         if report.sequence <= peer.report.sequence {
@@ -129,7 +135,23 @@ impl Roster {
         peer.time_lists(&report, now);
         peer.baselines.retain(|baseline| !(baseline.shards - report.serving).is_empty());
         (peer.report, peer.heard, peer.closed) = (report, now, None);
+        self.shun_if_stuck(profile, now);
         Ok(news)
+    }
+
+    /// A worker that cannot list is otherwise fit. It must be relieved before the fleet's patience with itself ends,
+    /// unless the others are about as slow: then the cluster is large or its server busy, and a move only adds lists.
+    fn shun_if_stuck(&mut self, profile: &Profile, now: Instant) {
+        let Some(since) = self.get(profile.instance).and_then(|peer| peer.listing_since) else { return };
+        let patience = profile.timers.patience();
+        let listings = self.peers().filter_map(|peer| peer.last_listing.as_ref());
+        let meanwhile = listings.map(|listing| listing.end.saturating_duration_since(listing.start.max(since)));
+        let allowed = meanwhile.map(|took| took * LIST_LEEWAY).fold(patience / 2, Duration::max);
+        let is_stuck =
+            now >= since + allowed && self.peers().any(|peer| peer.is_well(now) && peer.listing_since.is_none());
+        if let Some(peer) = self.get_mut(profile.instance).filter(|_| is_stuck) {
+            peer.shunned_until = Some(now + patience * PATIENCES_SHUNNED);
+        }
     }
 
     pub fn close(&mut self, instance: Instance, now: Instant) {

@@ -439,6 +439,24 @@ fn a_worker_that_cannot_list_is_relieved_before_the_fleet_would_let_go() {
 }
 
 #[test]
+fn a_slow_list_is_judged_by_those_of_the_others() {
+    for quickest in [25.0, 45.0] {
+        let mut fleet = Fleet::of(3);
+        let shares = |fleet: &Fleet| [1, 2, 3].map(|worker| fleet.shards(worker));
+        let before = shares(&fleet);
+        (1..=3).for_each(|worker| fleet.set(worker, |report| report.serving = ShardSet::EMPTY));
+        fleet.run(quickest);
+        fleet.set(1, |_| {});
+        fleet.run(10.0);
+        fleet.set(2, |_| {});
+        fleet.run(quickest + 9.0);
+        assert_eq!(shares(&fleet), before);
+        fleet.run(3.0);
+        assert!(fleet.settled() && fleet.shards(3).is_empty() && !fleet.shards(2).is_empty());
+    }
+}
+
+#[test]
 fn an_absurd_epoch_uses_up_no_others() {
     let mut fleet = Fleet::of(1);
     fleet.set(2, |report| report.epoch = Epoch(MAX_COUNTER / 2));
