@@ -18,7 +18,7 @@ const NAMESPACES: &Kind = &Kind::cluster_scoped("", "v1", "Namespace", "namespac
 
 /// With more namespaces than this in the cluster, or among the gained, one long list costs less than many short ones.
 const MOST_NAMESPACES: usize = 4096;
-const MOST_GAINED: usize = 256;
+const MOST_GAINED: usize = 1024;
 
 /// Nor is it worth it for a kind of which a worker has fewer objects than this. Of pods, a newcomer expects many.
 const FEWEST_OBJECTS: usize = 100;
