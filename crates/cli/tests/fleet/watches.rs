@@ -3,9 +3,12 @@
 use std::collections::BTreeMap;
 
 use shoal_sharding::Slot;
-use shoal_testbed::{Fault, MemberSpec, Requests, harness::prelude::*};
+use shoal_testbed::{
+    Cluster, ClusterOptions, Fault, Fleet, FleetOptions, Identity, Manager, MemberSpec, Proxy, Requests,
+    harness::prelude::*,
+};
 
-use crate::rig::{Rig, options, wait_metric};
+use crate::rig::{Rig, SHOAL, options, wait_metric};
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -15,6 +18,8 @@ pub fn tests() -> Vec<Test> {
         an_heir_lists_only_the_namespaces_that_it_gains_and_misses_nothing,
         #[alone]
         a_worker_recovers_from_dropped_silent_and_expired_watches,
+        #[alone]
+        finished_pods_are_watched_only_while_they_pile_up,
         #[alone]
         a_lagging_cache_makes_no_pod_too_many,
         #[alone]
@@ -85,6 +90,48 @@ async fn a_worker_recovers_from_dropped_silent_and_expired_watches(t: Context) -
     let at_a_version = |watch: &shoal_testbed::SeenRequest| watch.uri.contains("resourceVersion=");
     ensure!(proxy.seen(Requests::all().verb("watch")).iter().all(at_a_version));
     rig.finish()
+}
+
+/// The threshold holds for a whole cluster, so this test has its own.
+async fn finished_pods_are_watched_only_while_they_pile_up(_: Context) -> Result<()> {
+    let cluster = Cluster::start(ClusterOptions::default()).await?;
+    let objects = cluster.objects("default");
+    objects.create(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}})).await?;
+    let finish = async |names: [&str; 2]| {
+        for name in names {
+            objects.create(fixtures::pod(name)).await?;
+            objects.patch_status("pod", name, json!({"status": {"phase": "Succeeded"}})).await?;
+        }
+        anyhow::Ok(())
+    };
+    let of_finished = |verb| Requests::to(verb, "pods").when(|it| it.uri.contains("Running"));
+
+    // This surplus is there before anybody has the role.
+    finish(["a", "b"]).await?;
+    let proxy = Proxy::start(&cluster, &Identity::member("proxied")).await?;
+    let fleet = Fleet::spawn(&cluster, FleetOptions { workers: 0, ..FleetOptions::new(SHOAL) })?;
+    let args = ["--controllers=podgc", "--terminated-pod-gc-threshold=1"].map(String::from).to_vec();
+    fleet.add(MemberSpec { kubeconfig: Some(proxy.kubeconfig().into()), args, ..MemberSpec::worker("proxied") })?;
+    objects.wait_gone("pod", "a").await?;
+
+    objects.delete("pod", "b").await?;
+    let lists = proxy.seen(of_finished("list")).len();
+    eventually("a count takes the place of the next watch", || async {
+        proxy.drop_watches(of_finished("watch"));
+        ensure!(proxy.seen(of_finished("list")).len() > lists);
+        Ok(())
+    })
+    .await?;
+    consistently(Duration::from_secs(1), "nothing is watched", || async {
+        ensure!(proxy.open_watches(of_finished("watch")) == 0);
+        Ok(())
+    })
+    .await?;
+
+    finish(["c", "d"]).await?;
+    objects.wait_gone("pod", "c").await?;
+    objects.get("pod", "d").await?;
+    Manager::Shoal(fleet).check()
 }
 
 async fn a_lagging_cache_makes_no_pod_too_many(t: Context) -> Result<()> {

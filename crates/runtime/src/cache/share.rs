@@ -19,8 +19,6 @@ pub(crate) struct Source {
     pub(crate) field_selector: Option<&'static str>,
     /// Whether the server may lack the kind.
     pub(crate) optional: bool,
-    /// With fewer objects than this, the kind need not be watched.
-    pub(crate) ignored_below: usize,
     /// The slot label, if this kind is stamped with it.
     pub(crate) slot_label: Option<Text>,
     /// Whether a slot's last owner may have written objects of this kind.
@@ -61,7 +59,6 @@ impl Source {
             rust_type: TypeId::of::<K>(),
             field_selector: None,
             optional: false,
-            ignored_below: 0,
             slot_label: None,
         }
     }
@@ -101,9 +98,15 @@ pub(crate) struct Coverage {
     pub(crate) everywhere: bool,
     /// Everything, while we hold one of these roles.
     pub(crate) roles: ShardSet,
+    /// None of that, while it comes to fewer objects than this.
+    pub(crate) ignored_below: usize,
 }
 
 impl Coverage {
+    /// What is needed before any controller has asked.
+    pub(crate) const NOTHING: Self =
+        Self { slots: false, homes: false, everywhere: false, roles: ShardSet::EMPTY, ignored_below: usize::MAX };
+
     /// Whether the cache must be listed afresh before `shards` are served.
     pub(crate) fn concerns(&self, source: &Source, shards: ShardSet) -> bool {
         let slots = self.slots && source.written_by_slots && shards.slots().next().is_some();
@@ -267,7 +270,7 @@ mod tests {
         kinds::{Lease, Node, Pod},
     };
 
-    const SLOTS: Coverage = Coverage { slots: true, homes: false, roles: ShardSet::EMPTY, everywhere: false };
+    const SLOTS: Coverage = Coverage { slots: true, ignored_below: 0, ..Coverage::NOTHING };
 
     fn source<K: Resource>() -> Source {
         Source::typed::<K>(Some(&"shoal.dev/slot".into()))

@@ -164,12 +164,12 @@ impl Table {
         })
     }
 
-    /// Takes in that the server lacks the kind, which is as good as an empty list.
-    pub(crate) fn apply_absence(&self, feed: &FeedId) {
+    /// As good as an empty list, for a kind that the server lacks, or of which it has too few to matter.
+    pub(crate) fn apply_nothing(&self, feed: &FeedId, absent: bool) {
         self.edit(|state| {
             state.store.retain(|_| false);
             state.progress.listed(feed, Version::NONE, true, false);
-            state.absent = true;
+            state.absent = absent;
         });
     }
 

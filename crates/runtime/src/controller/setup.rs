@@ -149,7 +149,7 @@ impl Assembly {
                 self.permissions.extend(["create", "patch"].map(|verb| Permission::new(verb, "", "events")));
             }
             let table = Arc::new(Table::new(source));
-            self.tables.push(Declared { table, coverage: Coverage::default(), anchors: Vec::new() });
+            self.tables.push(Declared { table, coverage: Coverage::NOTHING, anchors: Vec::new() });
             self.tables.len() - 1
         });
         &mut self.tables[at]
@@ -196,17 +196,19 @@ pub struct Setup<'a, K> {
 impl<K: Key> Setup<'_, K> {
     /// The cache of kind `R`, which controllers share. It is synced before any key runs.
     pub fn cache<R: Resource>(&mut self) -> Cache<R> {
-        let cache = self.declare(Source::typed::<R>(self.assembly.env.slot_label.as_ref()), false);
+        let cache = self.declare(Source::typed::<R>(self.assembly.env.slot_label.as_ref()), Coverage::default());
         if R::KIND.class() == Class::Pod {
             self.pods = Some(cache.table.clone());
         }
         cache
     }
 
-    fn declare<R: Object>(&mut self, source: Source, everywhere: bool) -> Cache<R> {
+    /// Has the cache hold what this controller's scope needs, as `wish` amends that.
+    fn declare<R: Object>(&mut self, source: Source, wish: Coverage) -> Cache<R> {
         let Declared { table, coverage, .. } = self.assembly.table(source);
         *coverage = self.inbox.scope.widen(*coverage);
-        coverage.everywhere |= everywhere;
+        coverage.everywhere |= wish.everywhere;
+        coverage.ignored_below = coverage.ignored_below.min(wish.ignored_below);
         if table.source.is_spread() && !self.vantage.tables.iter().any(|known| Arc::ptr_eq(known, table)) {
             self.vantage.tables.push(table.clone());
         }
@@ -231,17 +233,13 @@ impl<K: Key> Setup<'_, K> {
     }
 
     /// Like [`Setup::watch`], for objects that matter only once there are `at_least` of them. With fewer, the cache may
-    /// look as if the server lacked the kind, and they are counted every 20 s instead.
-    ///
-    /// No other controller may use `R`.
+    /// stay empty, and they are counted every 20 s instead, unless another controller needs them sooner.
     pub fn watch_when_many<R: Resource>(
         &mut self,
         at_least: usize,
         trigger: impl Fn(Change<&R>, &Keys<K>) + Send + Sync + 'static,
     ) -> Cache<R> {
-        let mut source = Source::typed::<R>(None);
-        source.ignored_below = at_least;
-        let cache = self.declare(source, false);
+        let cache = self.declare(Source::typed::<R>(None), Coverage { ignored_below: at_least, ..Coverage::default() });
         self.attach(cache, trigger)
     }
 
@@ -254,7 +252,8 @@ impl<K: Key> Setup<'_, K> {
         trigger: impl Fn(Change<&R>, &Keys<K>) + Send + Sync + 'static,
     ) -> Cache<R> {
         let slot_label = self.assembly.env.slot_label.as_ref().filter(|_| reach == Reach::Stamped);
-        let cache = self.declare(Source::late::<R>(kind, slot_label), reach == Reach::Everywhere);
+        let wish = Coverage { everywhere: reach == Reach::Everywhere, ..Coverage::default() };
+        let cache = self.declare(Source::late::<R>(kind, slot_label), wish);
         self.attach(cache, trigger)
     }
 

@@ -142,8 +142,9 @@ impl Engine {
             Assembly::of(&env, controllers);
         permissions.retain(|permission| !env.is_shadow || permission.only_reads());
         env.typed_tables.get_or_init(|| tables.iter().map(|declared| declared.table.clone()).collect());
-        let of_slots = tables.iter().filter(|it| it.coverage.slots && it.table.source.field_selector.is_none());
-        let whole: Vec<_> = of_slots.map(|declared| declared.table.clone()).collect();
+        let of_slots = tables.iter().filter(|it| it.coverage.slots && it.coverage.ignored_below == 0);
+        let unfiltered = of_slots.filter(|it| it.table.source.field_selector.is_none());
+        let whole: Vec<_> = unfiltered.map(|declared| declared.table.clone()).collect();
         let counted = tables.iter().filter(|it| it.coverage.slots && it.table.source.kind.namespaced);
         let counted = counted.map(|declared| declared.table.clone()).collect();
 

@@ -8,7 +8,7 @@ use shoal_sharding::ShardSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    ApiError, Decode, Payload, Query, Status, Version,
+    ApiError, Decode, Payload, Query, Status, Version, Wire,
     backoff::Backoff,
     cache::{FeedId, Observation, Share, Stored, Table},
     engine::Env,
@@ -84,11 +84,11 @@ impl<'a> Feed<'a> {
 
     /// Lists when it must, the first time as `demand` says, and watches. It calls `listed` after each list.
     /// It may be dropped at any point, as its position is kept in the table.
-    pub(super) async fn run(self, mut demand: Demand, listed: impl Fn()) {
+    pub(super) async fn run(self, mut demand: Demand, ignored_below: usize, listed: impl Fn()) {
         let mut retries = (Backoff::reconnect(), Complaint::default());
         loop {
-            if self.has_too_few() {
-                self.lie_dormant(&listed).await;
+            if self.table.read().store.len() < ignored_below {
+                self.lie_dormant(ignored_below, &listed).await;
                 demand = Demand::default();
             }
             if self.table.read().progress.listed_at(&self.id).is_none() {
@@ -123,10 +123,9 @@ impl<'a> Feed<'a> {
                 Ok(()) => return,
                 // This server's cache cannot reach the floor, but etcd is always past it.
                 Err(error) if floor.is_some() && matches!(error.code(), Some(410 | 504)) => floor = None,
-                Err(error) if self.means_absent(&error) => return self.table.apply_absence(&self.id),
+                Err(error) if self.means_absent(&error) => return self.table.apply_nothing(&self.id, true),
                 Err(error) => {
-                    metrics::LIST_FAILURES.with_label_values(&[&self.resource]).inc();
-                    complaint.log(&self.resource, "list", &error);
+                    complaint.of_list(&self.resource, &error);
                     backoff.wait().await;
                 }
             }
@@ -196,17 +195,28 @@ impl<'a> Feed<'a> {
         query: &Query,
         floor: Option<Version>,
     ) -> Result<(Vec<Stored>, Version), ApiError> {
-        let source = &self.table.source;
         let mut kept = Vec::new();
-        let reply = self.env.client.send(&query.list(&source.kind, source.wire, floor)).await?;
         let collect = |payload: Payload| {
             let object = self.decode(&payload).or_else(|| self.last_known(&payload));
             kept.extend(object.filter(|object| self.sources(object)).and_then(|object| self.admit(object)));
         };
-        let version = reply.items(collect).await?;
+        let version = self.visit(query, self.table.source.wire, floor, collect).await?;
+        Ok((kept, version))
+    }
+
+    /// Shows each object of a list to `visitor`, and returns the list's version.
+    pub(super) async fn visit(
+        &self,
+        query: &Query,
+        wire: Wire,
+        floor: Option<Version>,
+        visitor: impl FnMut(Payload),
+    ) -> Result<Version, ApiError> {
+        let reply = self.env.client.send(&query.list(&self.table.source.kind, wire, floor)).await?;
+        let version = reply.items(visitor).await?;
         let freshness = if floor.is_some() { "not-older-than" } else { "consistent" };
         metrics::LISTS.with_label_values(&[&self.resource, freshness]).inc();
-        Ok((kept, version))
+        Ok(version)
     }
 
     /// The copy of a listed object to keep, if any. An unchanged one is shared with the cache, to keep the peak low.
@@ -321,9 +331,14 @@ impl<'a> Feed<'a> {
 
 /// Logs a failure once, however often it repeats.
 #[derive(Default)]
-struct Complaint(String);
+pub(super) struct Complaint(String);
 
 impl Complaint {
+    pub(super) fn of_list(&mut self, resource: &str, error: &ApiError) {
+        metrics::LIST_FAILURES.with_label_values(&[resource]).inc();
+        self.log(resource, "list", error);
+    }
+
     fn log(&mut self, resource: &str, verb: &str, error: &ApiError) {
         let error = error.to_string();
         if error != self.0 {

@@ -66,7 +66,8 @@ pub(crate) async fn run(env: Arc<Env>, table: Arc<Table>, coverage: Coverage, an
         let stale = |id: &FeedId| share.width(&table.source, id).is_none();
         stoppers.extract_if(|id, _| stale(id)).for_each(|(_, stopper): (_, AbortHandle)| stopper.abort());
         for id in restarts {
-            let (feed, stopper) = abortable(Feed::new(&env, &table, id.clone()).run(demand, || listed.notify_one()));
+            let feed = Feed::new(&env, &table, id.clone()).run(demand, coverage.ignored_below, || listed.notify_one());
+            let (feed, stopper) = abortable(feed);
             feeds.push(feed);
             stoppers.insert(id, stopper).inspect(AbortHandle::abort);
         }
