@@ -4,7 +4,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    ops::Range,
     time::{Duration, Instant},
 };
 
@@ -14,7 +13,7 @@ use crate::{Epoch, Instance, Plan, Shard, Timers};
 /// Long enough for a live worker to open a new stream, and short beside the wait for the fence that follows.
 const CLOSED_STREAM_GRACE: Duration = Duration::from_millis(250);
 
-/// Ten minutes by default. Each new try may leave its share unserved for half a minute.
+/// Ten minutes by default. Each new try may leave its share unserved for half a minute or more.
 const PATIENCES_SHUNNED: u32 = 10;
 
 /// A list may take this many times as long as another worker's did meanwhile. Sooner, heirs would only begin again.
@@ -36,11 +35,16 @@ pub(super) struct Peer {
     heard: Instant,
     closed: Option<Instant>,
     unwell_since: Option<Instant>,
-    /// Since when it has had shards that it may serve and does not.
-    listing_since: Option<Instant>,
-    /// The last such wait that ended with their being served.
-    last_listing: Option<Range<Instant>>,
+    listing: Option<Listing>,
     shunned_until: Option<Instant>,
+}
+
+/// A spell in which a worker has shards that it may serve and does not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Listing {
+    since: Instant,
+    /// How long it may last.
+    allowed: Duration,
 }
 
 impl Peer {
@@ -56,15 +60,6 @@ impl Peer {
     /// Whether it has lately failed to list its shards, so that others had better have them.
     pub fn is_shunned(&self, now: Instant) -> bool {
         self.shunned_until > Some(now)
-    }
-
-    fn time_lists(&mut self, report: &Report, now: Instant) {
-        let lists = report.condition == Condition::Active && !(report.holding - report.serving).is_empty();
-        if let Some(since) = self.listing_since.filter(|_| !lists && !(report.serving - self.report.serving).is_empty())
-        {
-            self.last_listing = Some(since..now);
-        }
-        self.listing_since = lists.then(|| self.listing_since.unwrap_or(now));
     }
 
     fn is_well(&self, now: Instant) -> bool {
@@ -121,8 +116,7 @@ impl Roster {
             heard: now,
             closed: Some(now),
             unwell_since: None,
-            listing_since: None,
-            last_listing: None,
+            listing: None,
             shunned_until: None,
         });
         if report.sequence <= peer.report.sequence {
@@ -132,25 +126,30 @@ impl Roster {
         let news = !peer.is_present(now) || peer.report != report;
         let well = matches!(report.condition, Condition::Active | Condition::Standby) && !report.cut_off;
         peer.unwell_since = (!well).then(|| peer.unwell_since.unwrap_or(now));
-        peer.time_lists(&report, now);
+        let begins_to_serve = !(report.serving - peer.report.serving).is_empty();
         peer.baselines.retain(|baseline| !(baseline.shards - report.serving).is_empty());
         (peer.report, peer.heard, peer.closed) = (report, now, None);
-        self.shun_if_stuck(profile, now);
+        self.time_lists(profile, begins_to_serve, now);
         Ok(news)
     }
 
     /// A worker that cannot list is otherwise fit. It must be relieved before the fleet's patience with itself ends,
     /// unless the others are about as slow: then the cluster is large or its server busy, and a move only adds lists.
-    fn shun_if_stuck(&mut self, profile: &Profile, now: Instant) {
-        let Some(since) = self.get(profile.instance).and_then(|peer| peer.listing_since) else { return };
-        let patience = profile.timers.patience();
-        let listings = self.peers().filter_map(|peer| peer.last_listing.as_ref());
-        let meanwhile = listings.map(|listing| listing.end.saturating_duration_since(listing.start.max(since)));
-        let allowed = meanwhile.map(|took| took * LIST_LEEWAY).fold(patience / 2, Duration::max);
-        let is_stuck =
-            now >= since + allowed && self.peers().any(|peer| peer.is_well(now) && peer.listing_since.is_none());
-        if let Some(peer) = self.get_mut(profile.instance).filter(|_| is_stuck) {
-            peer.shunned_until = Some(now + patience * PATIENCES_SHUNNED);
+    fn time_lists(&mut self, profile: &Profile, begins_to_serve: bool, now: Instant) {
+        let has_listed = |peer: &Peer| peer.is_well(now) && peer.listing.is_none() && !peer.report.serving.is_empty();
+        let (some_can_list, patience) = (self.peers().any(has_listed), profile.timers.patience());
+        let Some(peer) = self.get_mut(profile.instance) else { return };
+        let Report { condition, holding, serving, .. } = peer.report;
+        if condition == Condition::Active && !(holding - serving).is_empty() {
+            let Listing { since, allowed } = *peer.listing.get_or_insert(Listing { since: now, allowed: patience / 2 });
+            if some_can_list && now >= since + allowed {
+                peer.shunned_until = Some(now + patience * PATIENCES_SHUNNED);
+            }
+        } else if let Some(ended) = peer.listing.take().filter(|_| begins_to_serve) {
+            for other in self.peers_mut().filter_map(|peer| peer.listing.as_mut()) {
+                let overlap = now.saturating_duration_since(ended.since.max(other.since));
+                other.allowed = other.allowed.max(overlap * LIST_LEEWAY);
+            }
         }
     }
 

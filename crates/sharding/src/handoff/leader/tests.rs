@@ -441,7 +441,9 @@ fn a_worker_that_cannot_list_is_relieved_before_the_fleet_would_let_go() {
 #[test]
 fn a_slow_list_is_judged_by_those_of_the_others() {
     for quickest in [25.0, 45.0] {
-        let mut fleet = Fleet::of(3);
+        let mut fleet = Fleet::of(4);
+        fleet.request(Request::Drain(profile(4).name)).unwrap();
+        fleet.run(2.0);
         let shares = |fleet: &Fleet| [1, 2, 3].map(|worker| fleet.shards(worker));
         let before = shares(&fleet);
         (1..=3).for_each(|worker| fleet.set(worker, |report| report.serving = ShardSet::EMPTY));
@@ -449,7 +451,12 @@ fn a_slow_list_is_judged_by_those_of_the_others() {
         fleet.set(1, |_| {});
         fleet.run(10.0);
         fleet.set(2, |_| {});
-        fleet.run(quickest + 9.0);
+        fleet.run(1.0);
+        // A quick list says nothing of a long one.
+        fleet.set(2, |report| report.serving = ShardSet::EMPTY);
+        fleet.run(1.0);
+        fleet.set(2, |_| {});
+        fleet.run(quickest + 7.0);
         assert_eq!(shares(&fleet), before);
         fleet.run(3.0);
         assert!(fleet.settled() && fleet.shards(3).is_empty() && !fleet.shards(2).is_empty());
