@@ -120,7 +120,10 @@ impl Leader {
 
     /// The end of the wait for others to follow a worker that has become fit, if that is still to come.
     fn gathering_until(&self, now: Instant) -> Option<Instant> {
-        let is_starting = |peer: &Peer| peer.is_present(now) && peer.report.condition == Condition::Starting;
+        // To admit a worker takes a write of the plan, which is slow while they all list.
+        let is_admitted = |peer: &Peer| self.plan.epoch_of(peer.profile.instance) == Some(peer.report.epoch);
+        let is_starting =
+            |peer: &Peer| peer.is_present(now) && (peer.report.condition == Condition::Starting || !is_admitted(peer));
         let awaits_founders = self.roster.peers().any(is_starting)
             && self.plan.select(|placement| placement != Placement::Free).is_empty();
         let until = self.gathering_since? + if awaits_founders { GATHER_FOUNDERS } else { GATHER_JOINERS };

@@ -62,6 +62,10 @@ impl Peer {
         self.shunned_until > Some(now)
     }
 
+    pub fn is_listing(&self) -> bool {
+        self.listing.is_some()
+    }
+
     fn is_well(&self, now: Instant) -> bool {
         self.is_present(now) && self.unwell_since.is_none()
     }
@@ -136,7 +140,7 @@ impl Roster {
     /// A worker that cannot list is otherwise fit. It must be relieved before the fleet's patience with itself ends,
     /// unless the others are about as slow: then the cluster is large or its server busy, and a move only adds lists.
     fn time_lists(&mut self, profile: &Profile, begins_to_serve: bool, now: Instant) {
-        let has_listed = |peer: &Peer| peer.is_well(now) && peer.listing.is_none() && !peer.report.serving.is_empty();
+        let has_listed = |peer: &Peer| peer.is_well(now) && !peer.is_listing() && !peer.report.serving.is_empty();
         let (some_can_list, patience) = (self.peers().any(has_listed), profile.timers.patience());
         let Some(peer) = self.get_mut(profile.instance) else { return };
         let Report { condition, holding, serving, .. } = peer.report;

@@ -50,7 +50,9 @@ impl Leader {
     /// Whether some worker has been overloaded for so long that it is no spike.
     pub(super) fn needs_relief(&mut self, now: Instant) -> bool {
         if self.scales.next_weighing <= Some(now) {
-            let at_rest = (self.plan.moving() | self.plan.waiting()).is_empty();
+            // A worker that is still listing has counted nothing, and would pass for idle.
+            let at_rest = (self.plan.moving() | self.plan.waiting()).is_empty()
+                && !self.fit(&self.plan, now).any(|(_, peer)| peer.is_listing());
             let (epochs, candidates) = self.candidates(&self.plan, now);
             let is_weighed = |epoch: &Epoch| epochs.contains(epoch) || self.plan.shards_of(*epoch).is_empty();
             let lopsided =

@@ -485,22 +485,39 @@ fn a_merge_outlasts_a_leader_that_splits_by_size() {
 
 #[test]
 fn a_new_fleet_waits_a_while_for_workers_that_are_starting() {
-    let founded = || {
+    let founded = |laggard| {
         let mut fleet = Fleet::empty();
         fleet.set(1, |_| {});
-        fleet.set(2, |report| report.condition = Condition::Starting);
+        fleet.set(2, laggard);
         fleet.run(1.0);
         assert!(fleet.shards(1).is_empty());
         fleet
     };
 
-    let mut slow = founded();
-    slow.set(2, |_| {});
-    slow.run(0.4);
-    assert!(slow.settled() && !slow.shards(2).is_empty());
-    assert_eq!(slow.granted_baselines, 0, "nothing has changed hands");
+    for laggard in
+        [|report| report.condition = Condition::Starting, |report| report.epoch = Epoch(0)] as [fn(&mut Report); 2]
+    {
+        let mut slow = founded(laggard);
+        slow.set(2, |_| {});
+        slow.run(0.4);
+        assert!(slow.settled() && !slow.shards(2).is_empty());
+        assert_eq!(slow.granted_baselines, 0, "nothing has changed hands");
 
-    let mut stuck = founded();
-    stuck.run(1.5);
-    assert_eq!(stuck.shards(1), ShardSet::ALL);
+        let mut stuck = founded(laggard);
+        stuck.run(1.5);
+        assert_eq!(stuck.shards(1), ShardSet::ALL);
+    }
+}
+
+#[test]
+fn a_worker_that_is_still_listing_does_not_pass_for_idle() {
+    let mut fleet = Fleet::of(2);
+    let before = fleet.shards(1);
+    (1..=2).for_each(|worker| fleet.set(worker, |report| report.serving = ShardSet::EMPTY));
+    fleet.run(80.0);
+    fleet.set(1, |_| {});
+    let names = (0..40).map(|n| format!("ns-{n}")).filter(|name| before.contains(Slot::home(name)));
+    names.for_each(|name| fleet.fill(&name, 500));
+    fleet.run(75.0);
+    assert_eq!(fleet.shards(1), before);
 }
