@@ -52,6 +52,8 @@ async fn a_surge_keeps_the_old_pod_until_the_new_one_is_available(t: Context) ->
     add_nodes(&t, ["a", "b"]).await?;
     t.create(daemon_set(&t, limits(json!(0), json!(1)))).await?;
     rolled_out(&t, KIND, 2).await?;
+    // The status counts a node by its oldest pod, and among those of one second their random names decide.
+    tokio::time::sleep(Duration::from_secs(1)).await;
     edit(&t, KIND, running(NEVER_READY)).await?;
     let new = stalls_at(&t, 2, 1).await?;
     wait_status(&t, KIND, json!({"currentNumberScheduled": 2, "numberAvailable": 2})).await?;
