@@ -5,6 +5,7 @@ mod change;
 mod index;
 mod lag;
 mod progress;
+mod searches;
 mod share;
 mod store;
 mod table;

@@ -5,11 +5,16 @@ use std::{collections::HashMap, sync::Arc};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use shoal_sharding::{Shard, ShardSet, Slot};
 use tokio::{
-    sync::{Notify, OnceCell, oneshot},
+    sync::{Notify, oneshot},
     time::Instant,
 };
 
-use super::{Change, FeedId, Progress, Share, Source, Store, Stored, Width, lag::Lag, store::Farewell};
+use super::{
+    Change, FeedId, Progress, Share, Source, Store, Stored, Width,
+    lag::Lag,
+    searches::{Searches, StraySearch},
+    store::Farewell,
+};
 use crate::{Meta, ObjectKey, Text, Uid, Version, metrics::caches::CacheMetrics};
 
 /// Each stray costs its owner a live read. This many between two reviews cost more than a watch of their namespace.
@@ -17,9 +22,6 @@ const MANY_STRAYS: u32 = 20;
 
 /// Is told of each change, with the shards whose keys it should queue. It must not block.
 pub(crate) type Trigger = Arc<dyn Fn(&Table, &Change<Stored>, ShardSet) + Send + Sync>;
-
-/// The search for strays in one namespace: when it found some, if it did.
-pub(crate) type StraySearch = Arc<OnceCell<Option<Instant>>>;
 
 pub(crate) struct Table {
     pub(crate) source: Source,
@@ -45,7 +47,7 @@ pub(crate) struct State {
     waiters: HashMap<ObjectKey, Vec<oneshot::Sender<()>>>,
     /// Those who wait for a namespace to be listed whole.
     list_waiters: HashMap<Text, Vec<oneshot::Sender<()>>>,
-    stray_searches: HashMap<Text, StraySearch>,
+    stray_searches: Searches,
     /// How many of our objects have lately turned up as strays, by namespace.
     pub(crate) strays_met: HashMap<Text, u32>,
 }
@@ -131,7 +133,7 @@ impl Table {
             store.replace(objects, version, |key| covers(&key.namespace));
             progress.listed(feed, version, consistent, share.width(&self.source, feed) == Some(Width::Filtered));
             if feed.is_none() {
-                stray_searches.clear();
+                *stray_searches = Searches::default();
             }
             list_waiters.retain(|namespace, _| !covers(namespace));
             *absent = false;
@@ -150,7 +152,7 @@ impl Table {
             if share.feed_of(namespace).is_none() {
                 store.replace(objects, version, |key| key.namespace == *namespace);
                 progress.listed_namespace(namespace, version, consistent);
-                stray_searches.insert(namespace.clone(), Arc::new(OnceCell::new_with(Some(None))));
+                stray_searches.skip(namespace);
             }
         });
     }
@@ -190,7 +192,7 @@ impl Table {
             } else if matches!(observation, Observation::Deleted(_)) {
                 state.see_off(meta, Change::Deleted);
                 if state.store.in_namespace(&meta.namespace).next().is_none() {
-                    state.stray_searches.remove(&meta.namespace);
+                    state.stray_searches.forget(&meta.namespace);
                 }
             } else if !matches!(observation, Observation::Foreign(_)) {
                 state.take_in(&self.source, object.clone());
@@ -310,12 +312,14 @@ impl Table {
 
     /// The search for strays in `namespace` since the last list.
     pub(crate) fn stray_search(&self, namespace: &Text) -> StraySearch {
-        self.state.write().stray_searches.entry(namespace.clone()).or_default().clone()
+        let State { store, stray_searches, .. } = &mut *self.state.write();
+        stray_searches.sweep(|namespace| store.in_namespace(namespace).next().is_some());
+        stray_searches.of(namespace)
     }
 
     /// Whether `namespace` has been searched for strays since the last list.
     pub(crate) fn is_searched(&self, namespace: &Text) -> bool {
-        self.read().stray_searches.get(namespace).is_some_and(|search| search.initialized())
+        self.read().stray_searches.is_done(namespace)
     }
 
     /// Whether the watch has yet to show a removal that we made in `shards`.
