@@ -239,7 +239,8 @@ impl<K: Key> Setup<'_, K> {
         at_least: usize,
         trigger: impl Fn(Change<&R>, &Keys<K>) + Send + Sync + 'static,
     ) -> Cache<R> {
-        let cache = self.declare(Source::typed::<R>(None), Coverage { ignored_below: at_least, ..Coverage::default() });
+        let source = Source::typed::<R>(self.assembly.env.slot_label.as_ref());
+        let cache = self.declare(source, Coverage { ignored_below: at_least, ..Coverage::default() });
         self.attach(cache, trigger)
     }
 
