@@ -16,7 +16,7 @@ const CLOSED_STREAM_GRACE: Duration = Duration::from_millis(250);
 /// Ten minutes by default. Each new try may leave its share unserved for half a minute or more.
 const PATIENCES_SHUNNED: u32 = 10;
 
-/// A list may take this many times as long as another worker's did meanwhile. Sooner, heirs would only begin again.
+/// A list may take this many times as long as another worker's ran beside it. Sooner, heirs would only begin again.
 const LIST_LEEWAY: u32 = 2;
 
 /// Another live worker has this name.
@@ -45,6 +45,8 @@ struct Listing {
     since: Instant,
     /// How long it may last.
     allowed: Duration,
+    /// Whether it has lasted long, and at least half of the workers have ended theirs.
+    straggles: bool,
 }
 
 impl Peer {
@@ -64,6 +66,11 @@ impl Peer {
 
     pub fn is_listing(&self) -> bool {
         self.listing.is_some()
+    }
+
+    /// A role alone may need no list to speak of.
+    fn has_listed(&self, now: Instant) -> bool {
+        self.is_well(now) && !self.is_listing() && self.report.serving.slots().next().is_some()
     }
 
     fn is_well(&self, now: Instant) -> bool {
@@ -140,19 +147,27 @@ impl Roster {
     /// A worker that cannot list is otherwise fit. It must be relieved before the fleet's patience with itself ends,
     /// unless the others are about as slow: then the cluster is large or its server busy, and a move only adds lists.
     fn time_lists(&mut self, profile: &Profile, begins_to_serve: bool, now: Instant) {
-        let has_listed = |peer: &Peer| peer.is_well(now) && !peer.is_listing() && !peer.report.serving.is_empty();
-        let (some_can_list, patience) = (self.peers().any(has_listed), profile.timers.patience());
+        let listed = self.peers().filter(|peer| peer.has_listed(now)).count();
+        let holders = self.peers().filter(|peer| peer.is_present(now) && peer.report.holding.slots().next().is_some());
+        let (half_have_listed, patience) = (2 * listed >= holders.count().max(1), profile.timers.patience());
         let Some(peer) = self.get_mut(profile.instance) else { return };
         let Report { condition, holding, serving, .. } = peer.report;
+        let shunned_until = Some(now + patience * PATIENCES_SHUNNED);
         if condition == Condition::Active && !(holding - serving).is_empty() {
-            let Listing { since, allowed } = *peer.listing.get_or_insert(Listing { since: now, allowed: patience / 2 });
-            if some_can_list && now >= since + allowed {
-                peer.shunned_until = Some(now + patience * PATIENCES_SHUNNED);
+            let own = peer.listing.get_or_insert(Listing { since: now, allowed: patience / 2, straggles: false });
+            own.straggles |= half_have_listed && now >= own.since + patience / 2;
+            if listed > 0 && now >= own.since + own.allowed {
+                peer.shunned_until = shunned_until;
             }
-        } else if let Some(ended) = peer.listing.take().filter(|_| begins_to_serve) {
-            for other in self.peers_mut().filter_map(|peer| peer.listing.as_mut()) {
-                let overlap = now.saturating_duration_since(ended.since.max(other.since));
-                other.allowed = other.allowed.max(overlap * LIST_LEEWAY);
+        } else if let Some(ended) = peer.listing.take() {
+            if begins_to_serve {
+                for other in self.peers_mut().filter_map(|peer| peer.listing.as_mut()) {
+                    let overlap = now.saturating_duration_since(ended.since.max(other.since));
+                    other.allowed = other.allowed.max(overlap * LIST_LEEWAY);
+                }
+            } else if ended.straggles && condition == Condition::Standby {
+                // The fleet has let go within its leeway, and would do so on every try.
+                peer.shunned_until = shunned_until;
             }
         }
     }

@@ -464,6 +464,35 @@ fn a_slow_list_is_judged_by_those_of_the_others() {
 }
 
 #[test]
+fn a_straggler_that_costs_the_fleet_the_lease_sits_out_the_next_try() {
+    for (listed, relieved) in [(3, true), (1, false)] {
+        let mut fleet = Fleet::of(4);
+        (1..=4).for_each(|worker| fleet.set(worker, |report| report.serving = ShardSet::EMPTY));
+        fleet.run(40.0);
+        (1..=listed).for_each(|worker| fleet.set(worker, |_| {}));
+        fleet.run(20.0);
+        assert!(!fleet.shards(4).is_empty());
+        let stand_by = |report: &mut Report| (report.condition, report.serving) = (Condition::Standby, ShardSet::EMPTY);
+        (1..=4).for_each(|worker| fleet.set(worker, stand_by));
+        fleet.run(5.0);
+        assert_eq!(fleet.shards(4).is_empty(), relieved, "{listed} of 4 had listed");
+    }
+}
+
+#[test]
+fn a_worker_with_only_a_role_does_not_show_that_slots_can_be_listed() {
+    let mut fleet = Fleet::of(3);
+    let before = fleet.shards(1);
+    (1..=2).for_each(|worker| fleet.set(worker, |report| report.serving = ShardSet::EMPTY));
+    fleet.set(3, |report| {
+        report.holding = Shard::all().last().into_iter().collect();
+        report.serving = report.holding;
+    });
+    fleet.run(45.0);
+    assert_eq!(fleet.shards(1), before);
+}
+
+#[test]
 fn an_absurd_epoch_uses_up_no_others() {
     let mut fleet = Fleet::of(1);
     fleet.set(2, |report| report.epoch = Epoch(MAX_COUNTER / 2));
