@@ -1,6 +1,6 @@
 //! Rolls each Deployment from its old ReplicaSets to the one that has its template.
 //!
-//! A reconcile takes one step. The step's own write wakes the key for the next.
+//! A reconcile takes one step, and hands any room that this frees to the new set. Its writes wake the key for the next.
 
 mod annotations;
 mod family;
@@ -16,8 +16,8 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use serde_json::json;
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Deletion, EventType, Keys, ObjectKey, Patch, Query, Registration, Resource,
-    Result, Scope, Selector, kinds::Pod,
+    Cache, Change, Context, Controller, Deletion, EventType, Keys, Meta, ObjectKey, Patch, Query, Registration,
+    Resource, Result, Scope, Selector, kinds::Pod,
 };
 use shoal_sharding::Class;
 
@@ -101,8 +101,12 @@ impl Controller for Deployments {
         } else {
             (Stage::Rolling, self.roll(&mut family, cx).await?)
         };
+        let frees_room = stage == Stage::Rolling && resizes.iter().any(|step| step.replicas < step.set.spec.replicas);
         for step in resizes {
             family.replace(resize(deployment, &step, cx).await?);
+        }
+        if frees_room && !deployment.spec.recreates() {
+            self.use_room(&mut family, cx).await?;
         }
         report(&family, stage, cx).await?;
 
@@ -126,6 +130,26 @@ impl Deployments {
         }
         self.ensure_new_set(family, cx).await?;
         Ok(rollout::advance(family))
+    }
+
+    /// Takes the step that must follow a shrinking. Behind a backlog, the key's next turn would come only after the pods
+    /// and statuses of this one had all been written.
+    async fn use_room(&self, family: &mut Family<'_>, cx: &Context) -> Result {
+        let Some(new) = &family.new else { return Ok(()) };
+        // Only statuses may have changed while the old sets were written.
+        let is_as_it_was = |was: &Meta, now: &Meta| {
+            (&was.uid, was.generation, was.controller()) == (&now.uid, now.generation, now.controller())
+        };
+        let meta = &family.deployment.meta;
+        if self.deployments.get(&meta.key()).is_some_and(|latest| is_as_it_was(meta, &latest.meta))
+            && let Some(new) = self.sets.get(&new.meta.key()).filter(|latest| is_as_it_was(&new.meta, &latest.meta))
+        {
+            family.replace(new);
+            if let Some(growth) = rollout::grow_new(family) {
+                family.replace(resize(family.deployment, &growth, cx).await?);
+            }
+        }
+        Ok(())
     }
 
     async fn ensure_new_set(&self, family: &mut Family<'_>, cx: &Context) -> Result {

@@ -13,7 +13,12 @@ pub(super) fn stop_old(family: &Family) -> Vec<Resize> {
 /// Grows the new set if there is room, and otherwise shrinks the old ones.
 pub(super) fn advance(family: &Family) -> Vec<Resize> {
     let Some(new) = &family.new else { return Vec::new() };
-    Resize::to(new, new_size(family)).map_or_else(|| shrink_old(family, new), |growth| vec![growth])
+    grow_new(family).map_or_else(|| shrink_old(family, new), |growth| vec![growth])
+}
+
+/// Gives the new set the size that there is room for.
+pub(super) fn grow_new(family: &Family) -> Option<Resize> {
+    Resize::to(family.new.as_ref()?, new_size(family))
 }
 
 /// How many pods the new set may ask for now, whether or not it exists.
