@@ -6,7 +6,7 @@ use std::process::{Command, Output, Stdio};
 
 use serde_json::{Value, json};
 use shoal_testbed::fixtures::{self, Json};
-use shoal_testbed::{Cluster, ClusterOptions, Nodes, NodesOptions, Stock, StockOptions};
+use shoal_testbed::{Audit, Cluster, ClusterOptions, Nodes, NodesOptions, Stock, StockOptions};
 use tokio::sync::Mutex;
 
 const SHOP: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/workloads/shop");
@@ -119,6 +119,40 @@ async fn on_a_real_cluster_only_what_the_run_made_is_deleted() -> anyhow::Result
     let report: Value = serde_json::from_slice(&std::fs::read(file.path())?)?;
     assert_eq!(phases(&report["runs"][0]), ["create"]);
     assert_eq!(left().await?, [json!(["theirs", 1])]);
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_gvr_strategy_deletes_objects_before_their_namespace() -> anyhow::Result<()> {
+    let _turn = CLUSTER.lock().await;
+    let cluster = Cluster::start(ClusterOptions { audit: Audit::Writes, ..ClusterOptions::default() }).await?;
+    let _stock = Stock::start(&cluster, StockOptions { lift_rate_limit: true, ..StockOptions::default() }).await?;
+    let folder = tempfile::tempdir()?;
+    // The claim cannot go while the pod is there.
+    let spec = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}});
+    let claim =
+        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "note"}, "spec": spec});
+    let volume = json!({"name": "note", "persistentVolumeClaim": {"claimName": "note"}});
+    let pod = fixtures::pod("reader")
+        .with(json!({"spec": {"nodeName": "absent", "terminationGracePeriodSeconds": 0, "volumes": [volume]}}));
+    std::fs::write(folder.path().join("claim.yml"), format!("{claim:#}"))?;
+    std::fs::write(folder.path().join("pod.yml"), format!("{pod:#}"))?;
+    let deleted = async |in_churn: &str, at_the_end: &str| {
+        let job = json!({
+            "name": "notes", "namespace": "notes", "waitWhenFinished": false,
+            "objects": [{"objectTemplate": "claim.yml"}, {"objectTemplate": "pod.yml"}],
+            "churn": true, "churnCycles": 1, "churnDelay": "0s", "churnDeletionStrategy": in_churn,
+        });
+        let config = json!({"global": {"gc": true, "deletionStrategy": at_the_end}, "jobs": [job]});
+        std::fs::write(folder.path().join("config.yml"), format!("{config:#}"))?;
+        let start = cluster.audit()?.mark()?;
+        results(loadtest("run -c config.yml --kubeconfig").arg(cluster.kubeconfig()).current_dir(folder.path()), 0)?;
+        let deletions =
+            cluster.audit()?.events_since(start, |it| it.verb == "delete" && it.name.starts_with("note"))?;
+        anyhow::Ok(Vec::from_iter(deletions.into_iter().map(|it| it.resource)))
+    };
+    assert_eq!(deleted("gvr", "default").await?, ["persistentvolumeclaims", "namespaces", "namespaces"]);
+    assert_eq!(deleted("default", "gvr").await?, ["namespaces", "persistentvolumeclaims", "namespaces"]);
     Ok(())
 }
 

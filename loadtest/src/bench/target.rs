@@ -157,28 +157,26 @@ impl Target {
         Ok(())
     }
 
-    /// Deletes the objects of one kind that this run made and that are `wanted`, and waits until they are gone.
-    pub async fn remove(&self, kind: &Kind, wanted: impl Fn(&Value) -> bool) -> Result<()> {
-        self.remove_all(std::slice::from_ref(kind), wanted).await
-    }
-
-    /// The same for namespaces, by name.
+    /// Deletes the namespaces that this run made and that are `wanted`, and waits until they are gone.
     pub async fn remove_namespaces(&self, wanted: impl Fn(&str) -> bool) -> Result<()> {
-        self.remove(&self.objects.kind_of(&fixtures::namespace("")).await?, |it| wanted(it.name())).await
+        self.remove(&[self.objects.kind_of(&fixtures::namespace("")).await?], |_, it| wanted(it.name())).await
     }
 
     /// Deletes all that this run made and that is `wanted`.
     pub async fn clean_up(&self, wanted: impl Fn(&Value) -> bool) -> Result<()> {
         let kinds = self.loose_kinds.lock().clone();
-        self.remove_all(&kinds, wanted).await
+        self.remove(&kinds, |_, it| wanted(it)).await
     }
 
-    /// Asks for every deletion before it waits for any, as one object may keep another. A failure keeps no other.
-    async fn remove_all(&self, kinds: &[Kind], wanted: impl Fn(&Value) -> bool) -> Result<()> {
+    /// The same for some kinds. It asks for every deletion before it waits for any, as one object may keep another. A
+    /// failure keeps no other.
+    pub async fn remove(&self, kinds: &[Kind], wanted: impl Fn(&Kind, &Value) -> bool) -> Result<()> {
         let (mut outcomes, mut doomed) = (Vec::new(), Vec::new());
         for kind in kinds.iter().rev() {
             match self.list(kind, "", &self.selector()).await {
-                Ok(objects) => doomed.push((kind, objects.into_iter().filter(&wanted).collect::<Vec<_>>())),
+                Ok(objects) => {
+                    doomed.push((kind, objects.into_iter().filter(|it| wanted(kind, it)).collect::<Vec<_>>()))
+                }
                 Err(error) if status_code(&error) == Some(404) => {}
                 Err(error) => outcomes.push(Err(error)),
             }

@@ -99,13 +99,14 @@ section!(Document {
 
 section!(Global {
     gc: bool = false,
+    deletion_strategy: DeletionStrategy = DeletionStrategy::Default,
     wait_when_finished: bool = false,
     timeout: Option<Time> = None,
     request_timeout: Option<Time> = None,
     function_templates: Vec<String> = Vec::new(),
     measurements: Vec<Spanned<Measurement>> = Vec::new(),
 } ignored [gc_metrics gc_timeout cluster_health indexer_config write_to_file metrics_directory create_tarball]
-  refused [deletion_strategy hooks]);
+  refused [hooks]);
 
 section!(Job {
     name: String = String::new(),
@@ -140,8 +141,9 @@ section!(Job {
     churn_percent: u32 = 10,
     churn_duration: Time = Time::seconds(3600),
     churn_delay: Time = Time::seconds(300),
+    churn_deletion_strategy: DeletionStrategy = DeletionStrategy::Default,
 } ignored [pre_load_images pre_load_period pre_load_node_labels skip_indexing metrics_aggregate metrics_closing]
-  refused [before_cleanup hooks watchers churn_deletion_strategy incremental_load wait_for]);
+  refused [before_cleanup hooks watchers incremental_load wait_for]);
 
 section!(Object {
     object_template: Option<Spanned<String>> = None,
@@ -232,6 +234,17 @@ impl Default for Churn {
 pub enum ChurnMode {
     Namespaces,
     Objects,
+}
+
+/// How a namespace is deleted.
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DeletionStrategy {
+    /// With all that is in it.
+    #[serde(alias = "", alias = "false")]
+    Default,
+    /// After the job's objects in it, which go one by one.
+    Gvr,
 }
 
 #[derive(Default, Deserialize)]

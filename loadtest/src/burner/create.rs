@@ -1,6 +1,6 @@
 //! Jobs that create objects, and churn them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::time::Instant;
 
@@ -12,7 +12,7 @@ use shoal_testbed::fixtures::{self, Json};
 use shoal_testbed::{Kind, eventually};
 use tokio::time::sleep;
 
-use super::config::{Churn, ChurnMode};
+use super::config::{Churn, ChurnMode, DeletionStrategy};
 use super::{Execution, REQUESTS_IN_FLIGHT};
 use crate::bench::{RUN_LABEL, namespace_of};
 use crate::output::warn;
@@ -31,11 +31,20 @@ struct Order {
     object: Value,
 }
 
+/// The objects of one kind that one of a job's items has sent.
+#[derive(Clone)]
+pub(super) struct Tally {
+    index: usize,
+    kind: Kind,
+    count: usize,
+}
+
 impl Execution<'_> {
     pub(super) async fn create_all(&self) -> Result<()> {
         let (settings, all) = (&self.job.settings, 0..self.job.settings.job_iterations);
-        let sent = self.create_and_wait(all, |_| true).await?;
-        for (index, kind, expected) in sent.into_values().filter(|_| settings.verify_objects) {
+        self.create_and_wait(all, |_| true).await?;
+        let sent = self.sent.lock().clone();
+        for Tally { index, kind, count: expected } in sent.into_iter().filter(|_| settings.verify_objects) {
             let found = self.stage.target.list(&kind, "", &self.selector(index)).await?.len();
             let miss =
                 format!("{expected} objects were sent to {}, and {found} of them are there", kind.collection(""));
@@ -65,45 +74,56 @@ impl Execution<'_> {
                 .map(|iteration| settings.namespace_of(iteration))
                 .filter(|name| target.made_namespace(name))
                 .collect();
-            let churns = |order: &Order| match by_namespace {
-                true => doomed.contains(&order.namespace),
-                false => self.job.items[order.index].settings.churn,
+            let churns = |index: usize, namespace: &str| match by_namespace {
+                true => doomed.contains(namespace),
+                false => self.job.items[index].settings.churn,
             };
-            if by_namespace {
-                target.remove_namespaces(|name| doomed.contains(name)).await?;
-            } else {
+            if !by_namespace || settings.churn_deletion_strategy == DeletionStrategy::Gvr {
                 self.remove_objects(chosen.clone(), churns).await?;
             }
-            self.create_and_wait(chosen, churns).await?;
+            if by_namespace {
+                target.remove_namespaces(|name| doomed.contains(name)).await?;
+            }
+            self.create_and_wait(chosen, |order| churns(order.index, &order.namespace)).await?;
             sleep(churn.delay.0).await;
         }
         Ok(())
     }
 
-    async fn remove_objects(&self, iterations: Range<u32>, churns: impl Fn(&Order) -> bool) -> Result<()> {
-        let mut kinds = BTreeMap::new();
-        for order in self.orders(iterations.start).await?.into_iter().filter(churns) {
-            kinds.insert((order.index, order.kind.collection("")), order.kind);
-        }
-        for ((index, _), kind) in kinds {
-            let is_chosen = |object: &Value| {
-                let label = |key: &str| object["metadata"]["labels"][key].as_str().unwrap_or_default().to_owned();
-                [label(JOB_LABEL), label(INDEX_LABEL)] == [self.job.settings.name.clone(), index.to_string()]
-                    && label(ITERATION_LABEL).parse().is_ok_and(|iteration| iterations.contains(&iteration))
-            };
-            self.stage.target.remove(&kind, is_chosen).await?;
-        }
-        Ok(())
-    }
-
-    /// Returns how many objects of each kind each item made.
-    async fn create_and_wait(
+    /// Deletes what some iterations made, if it is `wanted` by the index of its item and its namespace.
+    pub(super) async fn remove_objects(
         &self,
         iterations: Range<u32>,
-        wanted: impl Fn(&Order) -> bool,
-    ) -> Result<BTreeMap<(usize, String), (usize, Kind, usize)>> {
+        wanted: impl Fn(usize, &str) -> bool,
+    ) -> Result<()> {
+        let (sent, mut kinds) = (self.sent.lock().clone(), Vec::new());
+        for Tally { kind, .. } in &sent {
+            if !kinds.contains(kind) {
+                kinds.push(kind.clone());
+            }
+        }
+        let is_chosen = |kind: &Kind, object: &Value| {
+            let label = |key: &str| object["metadata"]["labels"][key].as_str().unwrap_or_default();
+            // A workload's pods bear its labels too, and are left to the garbage collector.
+            let tally = sent.iter().find(|it| it.kind == *kind && label(INDEX_LABEL).parse() == Ok(it.index));
+            label(JOB_LABEL) == self.job.settings.name
+                && label(ITERATION_LABEL).parse().is_ok_and(|iteration| iterations.contains(&iteration))
+                && tally.is_some_and(|tally| wanted(tally.index, namespace_of(object)))
+        };
+        self.stage.target.remove(&kinds, is_chosen).await
+    }
+
+    fn count(&self, index: usize, kind: Kind) {
+        let mut sent = self.sent.lock();
+        match sent.iter_mut().find(|tally| tally.index == index && tally.kind == kind) {
+            Some(tally) => tally.count += 1,
+            None => sent.push(Tally { index, kind, count: 1 }),
+        }
+    }
+
+    async fn create_and_wait(&self, iterations: Range<u32>, wanted: impl Fn(&Order) -> bool) -> Result<()> {
         let settings = &self.job.settings;
-        let (progress, sent) = (self.stage.progress("iterations", iterations.len()), Mutex::new(BTreeMap::new()));
+        let progress = self.stage.progress("iterations", iterations.len());
         let namespaces = Mutex::new(BTreeSet::new());
         let begin = async |iteration: u32| {
             if iteration > iterations.start {
@@ -123,7 +143,7 @@ impl Execution<'_> {
             }))
         };
         let send = async |Order { index, kind, namespace, object }: Order| {
-            sent.lock().entry((index, kind.collection(""))).or_insert((index, kind, 0)).2 += 1;
+            self.count(index, kind);
             let name =
                 Some(object.name()).filter(|name| !name.is_empty()).or(object["metadata"]["generateName"].as_str());
             let name = name.unwrap_or_default().to_owned();
@@ -144,7 +164,7 @@ impl Execution<'_> {
                 self.wait_for(round).await?;
             }
         }
-        Ok(sent.into_inner())
+        Ok(())
     }
 
     /// Waits until what some iterations made is ready.

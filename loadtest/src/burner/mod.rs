@@ -1,5 +1,6 @@
 //! Runs kube-burner's own configuration files.
 
+mod additions;
 mod config;
 mod create;
 mod plan;
@@ -16,7 +17,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::{sleep, sleep_until, timeout};
 
-use self::config::JobType;
+use self::config::{DeletionStrategy, JobType};
 use self::plan::{Item, Job};
 pub use self::plan::{Plan, PlanOptions};
 pub use self::readiness::{Readiness, wait_until_ready};
@@ -32,6 +33,7 @@ struct Execution<'a> {
     stage: &'a Stage<'a>,
     /// When the job's token bucket will be full again.
     full_at: Mutex<Instant>,
+    sent: Mutex<Vec<create::Tally>>,
 }
 
 impl Plan {
@@ -56,9 +58,11 @@ impl Plan {
     }
 
     async fn run_jobs(&self, stage: &Stage<'_>) -> Result<()> {
-        let execute = |job| Execution { plan: self, job, stage, full_at: Mutex::new(Instant::now()) };
-        for job in &self.jobs {
-            let (execution, settings) = (execute(job), &job.settings);
+        let execute =
+            |job| Execution { plan: self, job, stage, full_at: Mutex::new(Instant::now()), sent: Mutex::default() };
+        let executions: Vec<_> = self.jobs.iter().map(execute).collect();
+        for execution @ Execution { job, .. } in &executions {
+            let settings = &job.settings;
             match settings.job_type {
                 JobType::Create => stage.phase(&settings.name, execution.create_all()).await?,
                 _ => stage.phase(&settings.name, execution.visit_all()).await?,
@@ -70,26 +74,45 @@ impl Plan {
             if settings.gc {
                 let is_its =
                     |object: &serde_json::Value| object["metadata"]["labels"][create::JOB_LABEL] == settings.name;
-                stage.phase(&format!("{}-gc", settings.name), stage.target.clean_up(is_its)).await?;
+                let collect = async {
+                    execution.prepare_clean_up().await?;
+                    stage.target.clean_up(is_its).await
+                };
+                stage.phase(&format!("{}-gc", settings.name), collect).await?;
             }
         }
         if self.global.wait_when_finished {
             let wait = async {
-                for job in self.jobs.iter().filter(|job| job.settings.job_type == JobType::Create) {
-                    execute(job).wait_for(0..job.settings.job_iterations).await?;
+                for execution in executions.iter().filter(|it| it.job.settings.job_type == JobType::Create) {
+                    execution.wait_for(0..execution.job.settings.job_iterations).await?;
                 }
                 Ok(())
             };
             stage.phase("wait", wait).await?;
         }
         if self.global.gc {
-            stage.phase("gc", stage.target.clean_up(|_| true)).await?;
+            let collect = async {
+                for execution in &executions {
+                    execution.prepare_clean_up().await?;
+                }
+                stage.target.clean_up(|_| true).await
+            };
+            stage.phase("gc", collect).await?;
         }
         Ok(())
     }
 }
 
 impl Execution<'_> {
+    /// Takes the job's objects out of the run's namespaces, if they are to go before those.
+    async fn prepare_clean_up(&self) -> Result<()> {
+        if self.plan.global.deletion_strategy == DeletionStrategy::Gvr {
+            let is_doomed = |_, namespace: &str| self.stage.target.made_namespace(namespace);
+            self.remove_objects(0..self.job.settings.job_iterations, is_doomed).await?;
+        }
+        Ok(())
+    }
+
     /// Waits until the job's rate allows one more request.
     async fn pace(&self) {
         let interval = Duration::from_secs_f64(1.0 / self.job.settings.qps());

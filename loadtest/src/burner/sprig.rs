@@ -1,12 +1,11 @@
-//! The functions of Sprig, and of kube-burner, that workloads use. A template that calls another is refused.
+//! The functions of Sprig that workloads use. A template that calls another is refused.
 
 use std::collections::HashMap;
-use std::net::Ipv4Addr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use gtmpl_ng::{Func, FuncError, Value};
 
-type Outcome = Result<Value, FuncError>;
+pub(super) type Outcome = Result<Value, FuncError>;
 
 /// No call makes a longer text or list.
 const LONGEST: i64 = 1 << 20;
@@ -80,6 +79,8 @@ pub const FUNCTIONS: &[(&str, Func)] = &[
     ("split", |args| texts(args, |[separator, text]| Value::Map(text.split(&separator).enumerate().map(|(at, part)| (format!("_{at}"), part.into())).collect()))),
     ("concat", |args| Ok(Value::Array(args.iter().flat_map(items).cloned().collect()))),
     ("hasKey", |args| with(args, |[map, key]| field(map, key).is_some())),
+    ("set", |_| Err(fault("`set` is supported only as `$_ := set $x KEY VALUE`, after `$x := dict`"))),
+    ("withEntry", with_entry),
 
     ("randInt", random_integer),
     ("randAlpha", |args| random_text(args, LETTERS)),
@@ -87,9 +88,6 @@ pub const FUNCTIONS: &[(&str, Func)] = &[
     ("randAlphaNum", |args| random_text(args, &[LETTERS, DIGITS].concat())),
     ("randAscii", |args| random_text(args, &(' '..='~').collect::<String>())),
     ("uuidv4", |args| with(args, |[]| uuid())),
-
-    ("GetSubnet24", |args| with(args, |[at]| format!("{}/24", Ipv4Addr::from_bits((integer(at) as u32).wrapping_add(1 << 16) << 8)))),
-    ("GetIPAddress", addresses),
 ];
 
 /// A random UUID, of version 4.
@@ -98,15 +96,15 @@ pub fn uuid() -> String {
     [&digits[..8], &digits[8..12], &digits[12..16], &digits[16..20], &digits[20..]].join("-")
 }
 
-fn fault(message: impl ToString) -> FuncError {
+pub(super) fn fault(message: impl ToString) -> FuncError {
     FuncError::Generic(message.to_string())
 }
 
-fn exactly<const N: usize>(args: &[Value]) -> Result<&[Value; N], FuncError> {
+pub(super) fn exactly<const N: usize>(args: &[Value]) -> Result<&[Value; N], FuncError> {
     args.try_into().map_err(|_| fault(format!("the function takes {N} arguments, and was given {}", args.len())))
 }
 
-fn with<const N: usize, T: Into<Value>>(args: &[Value], function: impl Fn(&[Value; N]) -> T) -> Outcome {
+pub(super) fn with<const N: usize, T: Into<Value>>(args: &[Value], function: impl Fn(&[Value; N]) -> T) -> Outcome {
     Ok(function(exactly(args)?).into())
 }
 
@@ -119,11 +117,11 @@ fn float(value: &Value) -> f64 {
     if let Value::Bool(holds) = value { f64::from(*holds) } else { value.to_string().parse().unwrap_or(0.0) }
 }
 
-fn integer(value: &Value) -> i64 {
+pub(super) fn integer(value: &Value) -> i64 {
     value.to_string().parse().unwrap_or_else(|_| float(value) as i64)
 }
 
-fn length(count: i64) -> Result<usize, FuncError> {
+pub(super) fn length(count: i64) -> Result<usize, FuncError> {
     if (0..=LONGEST).contains(&count) {
         Ok(count as usize)
     } else {
@@ -254,12 +252,10 @@ fn random_text(args: &[Value], alphabet: &str) -> Outcome {
     Ok(letters.map(|letter| char::from(*letter)).collect::<String>().into())
 }
 
-/// One iteration's share of a list of addresses.
-fn addresses(args: &[Value]) -> Outcome {
-    let [list, iteration, each] = exactly(args)?;
-    let (list, each) = (list.to_string(), length(integer(each))?);
-    let share: Vec<_> = list.split(' ').skip(length(integer(iteration))? * each).take(each).collect();
-    if share.len() == each { Ok(share.join(" ").into()) } else { Err(fault("there are too few addresses")) }
+/// Sprig's `set`, but it returns a copy.
+fn with_entry(args: &[Value]) -> Outcome {
+    let [Value::Map(entries), key, value] = exactly(args)? else { return Err(fault("`set` needs a dict")) };
+    Ok(Value::Map(entries.clone().into_iter().chain([(key.to_string(), value.clone())]).collect()))
 }
 
 #[test]
@@ -281,8 +277,6 @@ fn functions_give_what_sprig_does() {
         ("randAlphaNum 9 | len", "9"),
         ("randInt 4 5", "4"),
         ("substr 14 15 uuidv4", "4"),
-        ("GetSubnet24 258", "1.1.2.0/24"),
-        (r#"GetIPAddress "a b c d" 1 2"#, "c d"),
     ] {
         assert_eq!(super::template::fill(&format!("{{{{ {call} }}}}")).unwrap(), expected, "{call}");
     }

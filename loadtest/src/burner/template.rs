@@ -1,6 +1,6 @@
 //! Go templates, with Sprig's functions, whose output is YAML.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
@@ -8,7 +8,7 @@ use gtmpl_ng::{Context, ExecError, Limits, ParseError, Value};
 use serde::de::DeserializeOwned;
 
 use super::source::{self, Dialect};
-use super::sprig;
+use super::{additions, sprig};
 
 const LARGEST_OUTPUT: usize = 4 << 20;
 /// The parser recurses for each.
@@ -34,7 +34,9 @@ impl Template {
     pub fn load(path: &Path, libraries: &[impl AsRef<Path>]) -> Result<Self> {
         let mut template = Self::parse(path.display().to_string(), &source::read(path)?)?;
         for library in libraries.iter().map(AsRef::as_ref) {
-            let added = template.parsed.add_template(library.display().to_string(), source::read(library)?);
+            let added = template
+                .parsed
+                .add_template(library.display().to_string(), sets_as_assignments(&source::read(library)?));
             added.map_err(|error| anyhow!("{}: {error}", library.display()))?;
         }
         Ok(template)
@@ -44,11 +46,12 @@ impl Template {
         let mut parsed = gtmpl_ng::Template::with_limits(Limits::default().with_output_bytes(LARGEST_OUTPUT));
         parsed.name.clone_from(&file);
         parsed.add_funcs(sprig::FUNCTIONS);
+        parsed.add_funcs(additions::FUNCTIONS);
         ensure!(
             nesting(text) <= DEEPEST_NESTING,
             "{file}: parentheses nest deeper than the limit of {DEEPEST_NESTING}"
         );
-        parsed.parse(text).map_err(|error| match error {
+        parsed.parse(sets_as_assignments(text)).map_err(|error| match error {
             ParseError::WithContext(at, message) => anyhow!("{file}:{}: {message}", at.line),
             other => anyhow!("{file}: {other}"),
         })?;
@@ -95,6 +98,26 @@ fn nesting(text: &str) -> usize {
     actions.flat_map(|action| action.chars().scan(0, step)).max().unwrap_or(0)
 }
 
+/// Sprig's `set` changes a dict in place, which no function of this engine can. Where the dict is the template's own,
+/// to assign its variable anew has the same effect.
+fn sets_as_assignments(text: &str) -> String {
+    const SET: &str = "$_ := set ";
+    let dicts: HashSet<_> =
+        text.match_indices(" := dict").filter_map(|(at, _)| text[..at].rsplit([' ', '{']).next()).collect();
+    let mut parts = text.split(SET);
+    let mut result = parts.next().unwrap_or_default().to_owned();
+    for rest in parts {
+        let call = rest.split("}}").next().unwrap_or_default();
+        let is_whole_action = result.trim_end_matches([' ', '-']).ends_with("{{")
+            && !call.rsplit(')').next().is_some_and(|end| end.contains('|'));
+        match call.split(' ').next().filter(|name| is_whole_action && dicts.contains(name)) {
+            Some(name) => result.extend([name, " = withEntry ", rest]),
+            None => result.extend([SET, rest]),
+        }
+    }
+    result
+}
+
 fn map(variables: &Variables, missing: Missing) -> Value {
     let fields: HashMap<_, _> = variables.iter().map(|(name, json)| (name.clone(), value(json, missing))).collect();
     if missing == Missing::Error { Value::Object(fields) } else { Value::Map(fields) }
@@ -125,4 +148,17 @@ fn a_fault_is_given_with_its_line_and_no_variable_leaks() {
     assert!(!fault("{{ range . }}{{ slice $ 1 }}{{ end }}").contains("hunter2"));
     assert!(fault(&format!("{{{{ {}1 }}}}", "(".repeat(9999))).contains("limit of 64"));
     assert!(fault("{{ div 1 0 }}").starts_with("t.yml:1: "));
+}
+
+#[test]
+fn set_changes_a_dict_of_the_templates_own_and_is_otherwise_refused() {
+    let filled = |set: &str| {
+        fill(&format!(r#"{{{{ $d := dict "0" 9 }}}}{{{{ range until 2 }}}}{set}{{{{ end }}}}{{{{ toJson $d }}}}"#))
+    };
+    assert_eq!(filled("{{- $_ := set $d (. | toString) . }}").unwrap(), r#"{"0":0,"1":1}"#);
+    assert_eq!(filled("$_ := set $d ").unwrap(), r#"$_ := set $d $_ := set $d {"0":9}"#);
+    for set in ["{{ $_ := set $.labels 1 2 }}", "{{ $e := $d }}{{ $_ := set $e 1 2 }}", "{{ $_ := set $d 1 2 | len }}"]
+    {
+        assert!(filled(set).unwrap_err().to_string().contains("`set` is supported only as"), "{set}");
+    }
 }
