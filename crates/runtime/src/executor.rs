@@ -3,12 +3,9 @@
 //! Most of the cost of an event is the wake-up: two context switches, and code and data that have left the CPU's
 //! caches. While the API server is slow, reacting at once gains nothing, so the thread lets events gather first.
 
-use std::{
-    cell::Cell,
-    io,
-    time::{Duration, Instant},
-};
+use std::{cell::Cell, io, time::Duration};
 
+use shoal_seams::Instant;
 use tokio::runtime::{Builder, Runtime};
 
 /// An unloaded server answers well within this, and is then never kept waiting.

@@ -1,6 +1,8 @@
 //! A queue in which namespaces take turns.
 
-use std::collections::{HashMap, VecDeque, hash_map::Entry};
+use std::collections::{VecDeque, hash_map::Entry};
+
+use shoal_seams::HashMap;
 
 use crate::Text;
 
@@ -13,7 +15,7 @@ pub(crate) struct FairQueue<T> {
 
 impl<T> Default for FairQueue<T> {
     fn default() -> Self {
-        Self { turns: VecDeque::new(), lines: HashMap::new(), len: 0 }
+        Self { turns: VecDeque::new(), lines: HashMap::default(), len: 0 }
     }
 }
 

@@ -4,31 +4,21 @@
 //! the rest for the shards that it is given: filtered watches, write-through [`Cache`]s, fair queues, retries,
 //! Events, and making sure that no write starts once a shard is gone.
 
-mod backoff;
 mod cache;
-mod client;
 mod controller;
-mod discovery;
 mod engine;
 mod error;
 mod executor;
 mod fair;
 mod informer;
-pub mod kinds;
 pub mod metrics;
-mod object;
-pub mod ops;
-pub mod traces;
-mod wire;
 mod write;
 
-pub use cache::{Cache, Change, Term};
-pub use client::{ApiError, Client, ClientOptions, ConnectError, Permission, PreflightError, Query, Status};
+pub use cache::{Cache, Change};
 pub use controller::{
     Context, Controller, Key, KeyReport, KeyState, Keys, Memory, PastReconcile, QueueReport, Reach, Registration,
     Scope, Setup, Tenure, WithheldWrite,
 };
-pub use discovery::{ApiResource, Catalog, Discovery};
 pub use engine::{
     Census, ControllerStatus, Engine, EngineError, EngineOptions, EngineStatus, Handoff, NamespaceCensus, ShardCensus,
     Versions,
@@ -36,12 +26,16 @@ pub use engine::{
 pub use error::{Error, Result};
 pub use executor::executor;
 pub use informer::{AllKinds, AnyObject};
-pub use object::{
-    Condition, Decode, InvalidSelector, Kind, Meta, Object, ObjectKey, Opaque, OwnerReference, Resource, Selector,
-    Text, TextMap, Truth, Uid, Version, time,
+use shoal_client::{self as client, backoff};
+pub use shoal_client::{
+    ApiError, ApiResource, Catalog, Client, ClientOptions, ConnectError, Discovery, Permission, PreflightError, Status,
 };
-pub use ops::Health;
-pub use wire::{DecodeError, Payload, Wire};
+use shoal_kinds::wire;
+pub use shoal_kinds::{
+    self as kinds, Condition, Decode, DecodeError, InvalidSelector, Kind, Meta, Object, ObjectKey, Opaque,
+    OwnerReference, Payload, Query, Resource, Selector, Term, Text, TextMap, Truth, Uid, Version, Wire, time,
+};
+pub use shoal_telemetry::{Health, ops, traces};
 pub use write::{Api, Deletion, EventType, Patch, Priority, Propagation, RateLimit, Relay, Scale};
 
 #[cfg(test)]

@@ -2,7 +2,6 @@
 
 mod anchor;
 mod change;
-mod index;
 mod lag;
 mod progress;
 mod searches;
@@ -14,14 +13,13 @@ use std::{marker::PhantomData, sync::Arc};
 
 pub(crate) use anchor::Anchor;
 pub use change::Change;
-pub use index::Term;
 use progress::Progress;
 pub(crate) use share::{Coverage, FeedId, Share, Source, Width, slot_list};
 use store::Store;
 pub(crate) use store::Stored;
 pub(crate) use table::{Observation, Table, Trigger};
 
-use crate::{Kind, Meta, Object, ObjectKey, Selector, Text, object::downcast};
+use crate::{Kind, Meta, Object, ObjectKey, Selector, Term, Text, kinds::downcast};
 
 /// This worker's objects of one kind. It shows each write of ours as soon as that has returned.
 ///

@@ -1,7 +1,6 @@
 //! How far a cache has come, in resourceVersions.
 
-use std::collections::HashMap;
-
+use shoal_seams::HashMap;
 use tokio::time::Instant;
 
 use super::FeedId;

@@ -1,7 +1,8 @@
 //! Which namespaces have been searched for strays since the last list. To forget one costs only another search.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
+use shoal_seams::HashMap;
 use tokio::{sync::OnceCell, time::Instant};
 
 use crate::Text;

@@ -4,14 +4,16 @@
 //! nothing goes back: a newer version is never replaced by an older one, and what we deleted does not return.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
 use slab::Slab;
 
-use super::{Change, Term, index::terms};
-use crate::{Meta, Object, ObjectKey, Text, Version};
+use shoal_seams::HashMap;
+
+use super::Change;
+use crate::{Meta, Object, ObjectKey, Term, Text, Version};
 
 pub(crate) type Stored = Arc<dyn Object>;
 
@@ -172,6 +174,16 @@ impl Store {
             self.index.remove(&(term, id));
         }
     }
+}
+
+fn terms(object: &dyn Object) -> Vec<Term> {
+    let meta = object.meta();
+    let mut terms = Vec::with_capacity(8);
+    terms.extend(meta.owner_references.iter().map(|owner| Term::owner(&owner.uid)));
+    terms.extend(meta.controller().is_none().then(|| Term::uncontrolled(&meta.namespace)));
+    terms.extend(meta.labels.iter().map(|(key, value)| Term::label(&meta.namespace, key, value)));
+    object.index(&mut terms);
+    terms
 }
 
 fn supersedes(new: &Meta, old: &Meta) -> bool {

@@ -1,8 +1,9 @@
 //! One kind's cache, whatever its Rust type: the store, what feeds it, and who is told of its changes.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use shoal_seams::HashMap;
 use shoal_sharding::{Shard, ShardSet, Slot};
 use tokio::{
     sync::{Notify, oneshot},

@@ -44,6 +44,16 @@ impl Context {
         }
     }
 
+    /// The time on the wall clock.
+    pub fn now(&self) -> Timestamp {
+        shoal_seams::now()
+    }
+
+    /// A source of randomness. It is unfit for secrets.
+    pub fn rng(&self) -> shoal_seams::Rng {
+        shoal_seams::rng()
+    }
+
     /// Live reads and writes of kind `K`. Writes go through to the cache of `K`, if there is one.
     pub fn api<K: Resource>(&self) -> Api<'_, K> {
         let table = self.session.env.typed_table(TypeId::of::<K>());
@@ -101,7 +111,7 @@ impl Context {
 
     /// Like [`Context::wake_after`], for a time on the wall clock.
     pub fn wake_at(&self, time: Timestamp) {
-        self.wake_after(time.duration_since(Timestamp::now()).try_into().unwrap_or(Duration::ZERO));
+        self.wake_after(time.duration_since(self.now()).try_into().unwrap_or(Duration::ZERO));
     }
 
     /// Asks whether to put off a write that is likely to be outdated soon, such as the status of a rollout under way.

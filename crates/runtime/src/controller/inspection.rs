@@ -1,7 +1,8 @@
 //! A look into a controller's queue and journal, for somebody who asks why nothing is happening.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
+use shoal_seams::HashMap;
 use shoal_sharding::{Layout, ShardSet};
 use tokio::time::Instant;
 
@@ -83,7 +84,7 @@ impl Inspector {
 
 fn look<K: Key>(inbox: &Inbox<K>, objects: &[ObjectKey], serving: ShardSet, layout: &Layout) -> QueueReport {
     let is_served = |key: &K| inbox.scope.shard(key, layout).is_some_and(|shard| serving.contains(shard));
-    let (mut report, mut found) = (QueueReport::default(), HashMap::new());
+    let (mut report, mut found) = (QueueReport::default(), HashMap::default());
     for (key, state, failures) in inbox.queue.lock().survey(Instant::now()).filter(|(key, ..)| is_served(key)) {
         report.waiting += u64::from(state == KeyState::Queued);
         report.running += u64::from(state == KeyState::Running);

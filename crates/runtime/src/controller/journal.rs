@@ -1,7 +1,8 @@
 //! How a controller's recent keys last fared. It is only ever shown to people: no reconcile depends on it.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
+use shoal_seams::HashMap;
 use tokio::time::Instant;
 
 use super::Key;
@@ -52,7 +53,7 @@ pub(super) struct Journal<K> {
 
 impl<K> Default for Journal<K> {
     fn default() -> Self {
-        Self { pages: HashMap::new(), reconciles: 0, prune_at: 2 * REMEMBERED }
+        Self { pages: HashMap::default(), reconciles: 0, prune_at: 2 * REMEMBERED }
     }
 }
 

@@ -1,8 +1,10 @@
 //! What a controller remembers of an object between reconciles, for as long as it has been the only one to act on it.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
+
+use shoal_seams::HashMap;
 
 use crate::{Context, Meta, ObjectKey, Uid, write::Grant};
 

@@ -1,10 +1,8 @@
 //! A controller's keys: each waits once, runs alone, and is run again if it was triggered meanwhile.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    time::Duration,
-};
+use std::{collections::BTreeMap, time::Duration};
 
+use shoal_seams::HashMap;
 use tokio::time::Instant;
 
 use super::{Key, KeyState};
@@ -87,7 +85,7 @@ impl<K: Key> Queue<K> {
     pub(super) fn new(name: &str, longest_retry: Duration) -> Self {
         Self {
             line: FairQueue::default(),
-            entries: HashMap::new(),
+            entries: HashMap::default(),
             timers: BTreeMap::new(),
             timers_set: 0,
             longest_retry,

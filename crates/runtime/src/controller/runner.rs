@@ -1,14 +1,10 @@
 //! Takes a controller's keys from its queue and reconciles them.
 
-use std::{
-    collections::{HashMap, hash_map::Entry},
-    panic::AssertUnwindSafe,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::hash_map::Entry, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
+use shoal_seams::HashMap;
 use tokio::{
     sync::{Notify, oneshot},
     time::{Instant, sleep_until, timeout},
@@ -99,7 +95,7 @@ impl<C: Controller> Runner<C> {
         let (mut running, mut held) = (FuturesUnordered::new(), FuturesUnordered::new());
         // The rest is kept for the other namespaces, however slow this one's reconciles are.
         let namespace_limit = (concurrency - concurrency.div_ceil(4)).max(1);
-        let mut busy = HashMap::<Text, usize>::new();
+        let mut busy = HashMap::<Text, usize>::default();
         let mut pauses = self.env.pauses.subscribe();
         loop {
             let concurrency = if self.env.authority.is_paused(self.actor.controller) { 0 } else { concurrency };

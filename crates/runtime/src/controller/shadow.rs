@@ -1,7 +1,6 @@
 //! The writes that a [shadow](crate::Engine::shadow) would make, and that nobody else has made yet.
 
-use std::collections::HashMap;
-
+use shoal_seams::HashMap;
 use tokio::time::Instant;
 
 use super::Key;
@@ -23,7 +22,7 @@ pub(super) struct Withheld<K>(HashMap<K, (String, Instant)>);
 
 impl<K> Default for Withheld<K> {
     fn default() -> Self {
-        Self(HashMap::new())
+        Self(HashMap::default())
     }
 }
 

@@ -2,9 +2,10 @@
 //!
 //! A kind that a controller caches anyway is not watched a second time. The others are watched as metadata.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::RwLock;
+use shoal_seams::HashMap;
 use tokio::{sync::watch, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -134,7 +135,7 @@ impl AllKinds {
     pub(crate) fn run(self, env: Arc<Env>, typed: Vec<Arc<Table>>) -> impl Future<Output = ()> {
         typed.iter().for_each(|table| self.attach(table));
         async move {
-            let mut informers = HashMap::new();
+            let mut informers = HashMap::default();
             let (mut backoff, mut pause) = (Backoff::reconnect(), REDISCOVERY);
             loop {
                 match self.0.discovery.refresh().await {

@@ -3,8 +3,9 @@
 //! The field selector `metadata.namespace!=a,metadata.namespace!=b` filters most namespaced kinds, and needs no write.
 //! It only saves work: a namespace that it does not name yet reaches the worker, and is dropped on arrival.
 
-use std::{cmp::Reverse, collections::HashMap, time::Duration};
+use std::{cmp::Reverse, time::Duration};
 
+use shoal_seams::HashMap;
 use tokio::time::Instant;
 
 use crate::{ApiError, Text};

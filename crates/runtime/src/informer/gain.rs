@@ -61,12 +61,22 @@ impl Feed<'_> {
     pub(super) async fn list_by_namespace(&self, gained: ShardSet, floor: Option<Version>) -> Result<bool, ApiError> {
         let (source, client) = (&self.table.source, &self.env.client);
         if self.table.read().progress.resume_point(&None).is_none() {
-            let first = Query { limit: Some(1), ..Query::default() }.list(source.served(), Wire::Metadata, None);
+            let first = crate::client::Request::list(
+                source.served(),
+                &Query { limit: Some(1), ..Query::default() },
+                Wire::Metadata,
+                shoal_kinds::Freshness::Consistent,
+            );
             let now = client.send(&first).await?.items(drop).await?;
             self.table.edit(|state| state.progress.start_at(now));
         }
         let mut names = Vec::new();
-        let request = Query { limit: Some(MOST_NAMESPACES), ..Query::default() }.list(NAMESPACES, Wire::Metadata, None);
+        let request = crate::client::Request::list(
+            NAMESPACES,
+            &Query { limit: Some(MOST_NAMESPACES), ..Query::default() },
+            Wire::Metadata,
+            shoal_kinds::Freshness::Consistent,
+        );
         client.send(&request).await?.items(|payload| names.push(Metadata::decode(&payload))).await?;
         let is_complete = names.len() < MOST_NAMESPACES;
         let mut names: Vec<Text> = names.into_iter().map(|it| it.map(|it| it.meta.name)).collect::<Result<_, _>>()?;
@@ -105,7 +115,14 @@ impl Feed<'_> {
     async fn misses_a_leftover(&self, exclusion: &Mutex<Exclusion>) -> Result<bool, ApiError> {
         let source = &self.table.source;
         let floor = self.table.read().progress.floor().unwrap_or(Version::EARLIEST);
-        let list = |query: &Query| query.list(source.served(), Wire::Metadata, Some(floor));
+        let list = |query: &Query| {
+            crate::client::Request::list(
+                source.served(),
+                &query,
+                Wire::Metadata,
+                shoal_kinds::Freshness::NotOlderThan(floor),
+            )
+        };
         let (reply, _) = self.send_excluding(&self.query, exclusion, |_| true, list).await?;
         let is_missed = |meta: Meta| {
             let state = self.table.read();

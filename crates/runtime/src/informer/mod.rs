@@ -9,7 +9,7 @@ mod requests;
 mod strays;
 mod widening;
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 pub use all_kinds::{AllKinds, AnyObject};
 use feed::{Demand, Feed};
@@ -19,6 +19,7 @@ use futures::{
     stream::FuturesUnordered,
 };
 use parking_lot::Mutex;
+use shoal_seams::HashMap;
 use shoal_sharding::{Layout, Namespaces, ShardSet};
 use tokio::sync::Notify;
 use widening::Widening;
@@ -61,7 +62,7 @@ impl View {
 pub(crate) async fn run(env: Arc<Env>, table: Arc<Table>, coverage: Coverage, anchors: Vec<Anchor>) {
     let (mut widening, exclusion) = (Widening::new(anchors), Mutex::default());
     let (mut views, listed) = (env.view.subscribe(), Notify::new());
-    let (mut feeds, mut stoppers) = (FuturesUnordered::new(), HashMap::new());
+    let (mut feeds, mut stoppers) = (FuturesUnordered::new(), HashMap::default());
     loop {
         let view = views.borrow_and_update().clone();
         let was_relabelling = table.read().share.relabelling.clone();

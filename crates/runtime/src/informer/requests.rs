@@ -1,7 +1,6 @@
 //! The lists and watches that a feed sends.
 
 use futures::Stream;
-use http::Method;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -15,9 +14,6 @@ use crate::{
     metrics,
     wire::WatchEvent,
 };
-
-/// The server ends each watch after a time in this range, which spreads watches over restarted servers.
-const WATCH_SECONDS: std::ops::Range<u32> = 300..600;
 
 impl Feed<'_> {
     /// Shows each object of a list to `visitor`, and returns the list's version.
@@ -39,7 +35,14 @@ impl Feed<'_> {
     async fn ask_each_version(&self, query: &Query, wire: Wire, floor: Option<Version>) -> Result<Reply, ApiError> {
         let (source, share) = (&self.table.source, self.share());
         let ask = async |kind: &Kind| {
-            let list = |query: &Query| query.list(kind, wire, floor);
+            let list = |query: &Query| {
+                crate::client::Request::list(
+                    kind,
+                    &query,
+                    wire,
+                    floor.map_or(shoal_kinds::Freshness::Consistent, shoal_kinds::Freshness::NotOlderThan),
+                )
+            };
             self.send_excluding(query, self.exclusion, |it| share.is_foreign(it), list).await
         };
         let (mut version, mut sent) = (0, ask(&source.kind).await);
@@ -82,12 +85,7 @@ impl Feed<'_> {
     }
 
     pub(super) fn watch_request(&self, query: &Query, wire: Wire, version: Version) -> Request {
-        (query.request(Method::GET, self.table.source.served(), wire.accept()))
-            .query("watch", true)
-            .query("allowWatchBookmarks", true)
-            .query_if("resourceVersion", version.known())
-            .query("timeoutSeconds", fastrand::u32(WATCH_SECONDS))
-            .timeout(self.env.watch_silence)
+        Request::watch(self.table.source.served(), query, wire, version).timeout(self.env.watch_silence)
     }
 
     pub(super) async fn items(&self, reply: Reply, mut visitor: impl FnMut(Payload)) -> Result<Version, ApiError> {

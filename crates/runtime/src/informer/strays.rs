@@ -84,7 +84,15 @@ impl Lookout<'_> {
         let Feed { env, table, .. } = self.feed;
         // The server's cache will do, since the watch goes on from wherever that is.
         let floor = table.read().progress.floor().unwrap_or(Version::EARLIEST);
-        let reply = env.client.send(&self.query.list(&table.source.kind, Wire::Metadata, Some(floor))).await?;
+        let reply = env
+            .client
+            .send(&crate::client::Request::list(
+                &table.source.kind,
+                &self.query,
+                Wire::Metadata,
+                shoal_kinds::Freshness::NotOlderThan(floor),
+            ))
+            .await?;
         self.feed.items(reply, |payload| drop(self.inspect(&payload))).await
     }
 

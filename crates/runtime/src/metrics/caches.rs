@@ -9,8 +9,7 @@ use prometheus::{
 };
 
 use super::{
-    LIST_FAILURES, LISTS, UNDECODABLE, WATCH_BYTES, WATCH_RESTARTS, gauges, histograms,
-    stopwatch::{Series, Stopwatch, Stopwatches},
+    LIST_FAILURES, LISTS, Series, Stopwatch, Stopwatches, UNDECODABLE, WATCH_BYTES, WATCH_RESTARTS, gauges, histograms,
 };
 
 const RESOURCE: &str = "resource";

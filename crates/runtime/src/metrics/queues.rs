@@ -4,10 +4,7 @@ use std::sync::{LazyLock, OnceLock};
 
 use prometheus::{Histogram, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec};
 
-use super::{
-    counters, gauges, histograms,
-    stopwatch::{Series, Stopwatch, Stopwatches},
-};
+use super::{Series, Stopwatch, Stopwatches, counters, gauges, histograms};
 
 /// Stock's: powers of ten, from 10 ns to 10 s.
 const BUCKETS: &[f64] = &[1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 0.01, 0.1, 1.0, 10.0];

@@ -12,7 +12,7 @@ use crate::{
     cache::{Stored, Table},
     client::{JSON, Request},
     error::Remedy,
-    object::downcast,
+    kinds::downcast,
 };
 
 /// A change to part of an object. The object's UID and resourceVersion are added to it as preconditions.
@@ -109,7 +109,12 @@ impl<'a, K: Decode> Api<'a, K> {
     pub async fn list_with_version(&self, query: &Query) -> Result<(Vec<K>, Version)> {
         let mut objects = Vec::new();
         let list = async {
-            let reply = self.session.env.client.send(&query.list(self.kind, K::WIRE, None)).await?;
+            let reply = self
+                .session
+                .env
+                .client
+                .send(&crate::client::Request::list(self.kind, &query, K::WIRE, shoal_kinds::Freshness::Consistent))
+                .await?;
             reply.items(|payload| objects.push(K::decode(&payload))).await
         };
         let version = self.session.read(&query.namespace, list).await?;
@@ -223,7 +228,8 @@ impl<'a, K: Decode> Api<'a, K> {
     /// Deletes every object that `query` matches, in the background. Caches learn of it from their watches.
     pub async fn delete_collection(&self, query: &Query) -> Result {
         let options = json!({"propagationPolicy": Propagation::Background});
-        let request = query.request(Method::DELETE, self.kind, Wire::Metadata.accept_list()).body(JSON, &options)?;
+        let request =
+            Request::collection(Method::DELETE, self.kind, query, Wire::Metadata.accept_list()).body(JSON, &options)?;
         let mut write = self.session.begin(&query.namespace).await?;
         self.session.send(&mut write, &request, self.priority(Priority::Normal), &query.namespace).await.map(drop)
     }

@@ -4,12 +4,13 @@
 //! are in the cache, so that a shard is handed over, or served again, only when none is under way.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::Duration,
 };
 
 use parking_lot::Mutex;
+use shoal_seams::HashMap;
 use shoal_sharding::{Layout, Namespaces, Shard, ShardSet, Slot};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;

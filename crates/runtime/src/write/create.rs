@@ -79,7 +79,8 @@ fn keep_if_in_doubt(write: &Tracked, origin: String, name: Text) {
 }
 
 fn generate_name(prefix: &str) -> Text {
-    let suffix = std::iter::repeat_with(|| char::from(ALPHABET[fastrand::usize(..ALPHABET.len())]));
+    let mut rng = shoal_seams::rng();
+    let suffix = std::iter::repeat_with(|| char::from(ALPHABET[rng.usize(..ALPHABET.len())]));
     prefix.chars().take(LONGEST_PREFIX).chain(suffix.take(SUFFIX_LENGTH)).collect()
 }
 

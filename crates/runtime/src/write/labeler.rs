@@ -3,15 +3,12 @@
 //!
 //! Labels are only an index, so this is done at a limited rate, and may fail.
 
-use std::{
-    collections::{HashSet, VecDeque},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde_json::json;
+use shoal_seams::HashSet;
 use shoal_sharding::{Class, ShardSet, Slot};
 use tokio::{
     sync::Notify,
@@ -73,7 +70,7 @@ struct Chore<T> {
 
 impl<T> Default for Backlog<T> {
     fn default() -> Self {
-        Self { chores: VecDeque::new(), queued: HashSet::new() }
+        Self { chores: VecDeque::new(), queued: HashSet::default() }
     }
 }
 
@@ -135,7 +132,7 @@ impl Labeler {
 
     pub(crate) async fn run(env: Arc<Env>) {
         let session = Session::new(env.clone(), Arc::new(Actor::new(NAME, NAME, None)), None);
-        let (labeler, started) = (&env.labeler, Timestamp::now());
+        let (labeler, started) = (&env.labeler, shoal_seams::now());
         loop {
             let next_write = Instant::now() + INTERVAL;
             if env.authority.is_paused(NAME) {
@@ -191,7 +188,7 @@ impl Labeler {
         let corrected = async {
             // This is an update like any other. A newer admission rule could rewrite the spec, and so restart pods.
             if table.source.kind.class() != Class::ControllerRevision
-                && meta.creation_timestamp < Some(started.max(Timestamp::now() - FRESH))
+                && meta.creation_timestamp < Some(started.max(shoal_seams::now() - FRESH))
                 && api().dry_run().patch(meta, labelling(&table, slot)).await?.meta.generation != meta.generation
             {
                 return Ok(Correction::WouldChangeSpec);

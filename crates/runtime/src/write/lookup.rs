@@ -20,7 +20,7 @@ impl<K: Decode> Api<'_, K> {
     pub async fn list_where(&self, query: &Query, wanted: impl Fn(&K) -> bool) -> Result<Vec<K>> {
         let mut kept = Vec::new();
         let keep = |payload| kept.extend(K::decode(&payload).map(|it| wanted(&it).then_some(it)).transpose());
-        let request = query.list(self.kind, K::WIRE, None);
+        let request = crate::client::Request::list(self.kind, &query, K::WIRE, shoal_kinds::Freshness::Consistent);
         let list = async { self.session.env.client.send(&request).await?.items(keep).await };
         self.session.read(&query.namespace, list).await?;
         Ok(kept.into_iter().collect::<Result<_, DecodeError>>()?)
@@ -44,7 +44,12 @@ impl<K: Decode> Api<'_, K> {
         let name = key.name.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
         let query =
             Query { fields: Some(format!("metadata.name={name}")), ..Query::in_namespace(key.namespace.clone()) };
-        let reply = self.session.env.client.send(&query.list(self.kind, K::WIRE, None)).await?;
+        let reply = self
+            .session
+            .env
+            .client
+            .send(&crate::client::Request::list(self.kind, &query, K::WIRE, shoal_kinds::Freshness::Consistent))
+            .await?;
         let mut found = None;
         // An aggregated API may ignore the selector.
         let keep = |payload: Payload| {

@@ -9,9 +9,10 @@ use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use shoal_sharding::FENCE_REFUSAL;
+use shoal_telemetry::root_cause;
 
 use super::{Priority, Session, session::IMPERSONATE_USER};
-use crate::{ApiError, Error, Meta, Payload, Result, Text, cache::Table, client::root_cause, metrics, wire::Encoding};
+use crate::{ApiError, Error, Meta, Payload, Result, Text, cache::Table, metrics, wire::Encoding};
 
 /// The server gives up on a write after 34 s.
 const TIMEOUT: Duration = Duration::from_secs(35);

@@ -229,7 +229,12 @@ impl Session {
         };
         let mut suspects = Vec::new();
         let collect = |payload| suspects.extend((source.decode)(&payload).ok().filter(|pod| is_suspect(pod.meta())));
-        let request = Query::in_namespace(namespace.clone()).list(source.served(), source.wire, floor);
+        let request = crate::client::Request::list(
+            source.served(),
+            &Query::in_namespace(namespace.clone()),
+            source.wire,
+            floor.map_or(shoal_kinds::Freshness::Consistent, shoal_kinds::Freshness::NotOlderThan),
+        );
         let list = async { self.env.client.send(&request).await?.items(collect).await };
         // Urgent writes may be waiting for this.
         self.admit(&Method::GET, Priority::Urgent, namespace).await?.read(list).await?;

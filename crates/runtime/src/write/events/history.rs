@@ -1,8 +1,9 @@
 //! Remembers recent Events, so that a repeat raises a count, and a flood about one object is dropped.
 
-use std::{collections::HashMap, hash::Hash, time::Duration};
+use std::{hash::Hash, time::Duration};
 
 use jiff::Timestamp;
+use shoal_seams::HashMap;
 use tokio::time::Instant;
 
 use super::EventType;
@@ -71,7 +72,7 @@ struct Recent<K, V> {
 
 impl<K, V> Default for Recent<K, V> {
     fn default() -> Self {
-        Self { young: HashMap::new(), old: HashMap::new() }
+        Self { young: HashMap::default(), old: HashMap::default() }
     }
 }
 

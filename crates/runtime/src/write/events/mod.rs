@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use history::History;
-use jiff::Timestamp;
 use occurrence::{Draft, Occurrence, Subject};
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -49,7 +48,7 @@ impl Recorder {
         reason: &'static str,
         message: String,
     ) {
-        let (actor, subject, time) = (actor.clone(), Subject::new(kind, about), Timestamp::now());
+        let (actor, subject, time) = (actor.clone(), Subject::new(kind, about), shoal_seams::now());
         self.enqueue(Occurrence { actor, subject, event_type, reason, message, time });
     }
 

@@ -1,0 +1,232 @@
+//! Finds at start-up what would otherwise fail later and less clearly: bad credentials and missing permissions.
+
+use std::{collections::BTreeMap, fmt};
+
+use futures::{StreamExt, TryStreamExt};
+use http::Method;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+use shoal_sharding::KubeVersion;
+use shoal_telemetry::Health;
+
+use crate::{ApiError, Client, JSON, Request, backoff::Backoff};
+
+/// The `/readyz` check that fails until the permissions have been confirmed.
+const CHECK: &str = "permissions";
+
+/// How many permissions are asked about at once.
+const CONCURRENCY: usize = 8;
+
+/// How many of the missing permissions an error spells out.
+const MOST_NAMED: usize = 8;
+
+/// No namespace can have this name, so the rules in it are those that hold in the whole cluster.
+const NO_NAMESPACE: &str = "*";
+
+/// Something that RBAC must allow.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Permission {
+    namespace: String,
+    group: String,
+    resource: String,
+    subresource: String,
+    name: String,
+    verb: String,
+}
+
+impl Permission {
+    /// `verb` on every object of `resource` in `group`. A subresource follows a slash.
+    pub fn new(verb: &str, group: &str, resource: &str) -> Self {
+        let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
+        let [verb, group, resource, subresource] = [verb, group, resource, subresource].map(str::to_owned);
+        Self { group, resource, subresource, verb, ..Self::default() }
+    }
+
+    /// Only in `namespace`.
+    pub fn in_namespace(self, namespace: impl Into<String>) -> Self {
+        Self { namespace: namespace.into(), ..self }
+    }
+
+    /// Only on the object called `name`.
+    pub fn named(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    /// Whether it is to list or to watch.
+    pub fn only_lists(&self) -> bool {
+        matches!(&*self.verb, "list" | "watch")
+    }
+}
+
+impl fmt::Display for Permission {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.verb, self.resource)?;
+        [(".", &self.group), ("/", &self.subresource), (" ", &self.name), (" in namespace ", &self.namespace)]
+            .into_iter()
+            .filter(|(_, part)| !part.is_empty())
+            .try_for_each(|(separator, part)| write!(f, "{separator}{part}"))
+    }
+}
+
+/// What the server says that we may do. It need not tell all, so only a match means anything.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Rule {
+    verbs: Vec<String>,
+    api_groups: Vec<String>,
+    resources: Vec<String>,
+    resource_names: Vec<String>,
+}
+
+impl Rule {
+    fn allows(&self, Permission { group, resource, subresource, name, verb, .. }: &Permission) -> bool {
+        let covers = |list: &[String], wanted: &str| list.iter().any(|item| item == "*" || item == wanted);
+        let path = if subresource.is_empty() { resource.clone() } else { format!("{resource}/{subresource}") };
+        covers(&self.verbs, verb)
+            && covers(&self.api_groups, group)
+            && covers(&self.resources, &path)
+            && (self.resource_names.is_empty() || self.resource_names.contains(name))
+    }
+}
+
+/// The API server will not work with us as we are configured.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum PreflightError {
+    /// The server does not know who we are.
+    #[error(
+        "the API server rejects the kubeconfig's credentials ({0}); renew them, or name another kubeconfig with --kubeconfig"
+    )]
+    Unauthenticated(ApiError),
+    /// What answers is not the server that the kubeconfig describes.
+    #[error("{0}; check the server, the certificate authority and the credentials in the kubeconfig")]
+    WrongServer(ApiError),
+    /// RBAC does not allow all that we need.
+    #[error("missing permission to {}; grant that with RBAC, or use a kubeconfig with more rights", summary(.0))]
+    Forbidden(Vec<Permission>),
+}
+
+fn summary(missing: &[Permission]) -> String {
+    let named = missing.iter().take(MOST_NAMED).map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    match missing.len().saturating_sub(MOST_NAMED) {
+        0 => named,
+        more => format!("{named} and {more} more"),
+    }
+}
+
+impl Client {
+    /// Waits until the API server answers, then makes sure that it allows all of `needed`. From this call on,
+    /// `health` says whether the server can be reached.
+    pub async fn preflight(&self, needed: &[Permission], health: &Health) -> Result<(), PreflightError> {
+        let missing = self.once_ready(health, || self.missing(needed)).await?;
+        if !missing.is_empty() {
+            return Err(PreflightError::Forbidden(missing));
+        }
+        health.set(CHECK, Ok(()));
+        Ok(())
+    }
+
+    /// Waits as [`Client::preflight`] does, and returns the server's [version](Client::version).
+    pub async fn await_version(&self, health: &Health) -> Result<KubeVersion, PreflightError> {
+        self.once_ready(health, || self.version()).await
+    }
+
+    /// Asks until there is an answer, or an error that waiting will not cure.
+    async fn once_ready<T, Answer: Future<Output = Result<T, ApiError>>>(
+        &self,
+        health: &Health,
+        ask: impl Fn() -> Answer,
+    ) -> Result<T, PreflightError> {
+        self.login.iter().for_each(|login| login.pool.report_to(health));
+        health.await_check(CHECK, "not confirmed yet");
+        let mut backoff = Backoff::reconnect();
+        loop {
+            // Until it is ready, a server that is starting has no RBAC rules and denies everything. This request also
+            // opens the connection that the others then share.
+            let error = match self.send(&Request::new(Method::GET, "/readyz".to_owned(), "*/*")).await.map(drop) {
+                Err(error) if error.code() != Some(403) => error,
+                _ => match ask().await {
+                    Ok(answer) => return Ok(answer),
+                    Err(error) => error,
+                },
+            };
+            match (&error, error.code()) {
+                (_, Some(401 | 403)) => return Err(PreflightError::Unauthenticated(error)),
+                (ApiError::Untrusted(_) | ApiError::Undecodable(_) | ApiError::Unsendable(_), _)
+                | (_, Some(300..429)) => return Err(PreflightError::WrongServer(error)),
+                _ => tracing::warn!(%error, "waiting for the API server"),
+            }
+            backoff.wait().await;
+        }
+    }
+
+    async fn missing(&self, needed: &[Permission]) -> Result<Vec<Permission>, ApiError> {
+        // A worker needs well over a hundred permissions, and a few lists of rules settle most of them.
+        let (mut rules, mut verdicts) = (BTreeMap::new(), Vec::new());
+        for permission in needed {
+            let namespace = if permission.namespace.is_empty() { NO_NAMESPACE } else { &permission.namespace };
+            if !rules.contains_key(namespace) {
+                rules.insert(namespace, self.rules(namespace).await.unwrap_or_default());
+            }
+            if !rules[namespace].iter().any(|rule| rule.allows(permission)) {
+                verdicts.push(self.denied(permission));
+            }
+        }
+        let denied: Vec<_> = futures::stream::iter(verdicts).buffered(CONCURRENCY).try_collect().await?;
+        Ok(denied.into_iter().flatten().collect())
+    }
+
+    async fn rules(&self, namespace: &str) -> Result<Vec<Rule>, ApiError> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Rules {
+            resource_rules: Vec<Rule>,
+        }
+        let rules: Rules = self.review("selfsubjectrulesreviews", json!({"namespace": namespace})).await?;
+        Ok(rules.resource_rules)
+    }
+
+    async fn denied(&self, permission: &Permission) -> Result<Option<Permission>, ApiError> {
+        #[derive(Deserialize)]
+        struct Verdict {
+            allowed: bool,
+        }
+        let verdict: Verdict =
+            self.review("selfsubjectaccessreviews", json!({"resourceAttributes": permission})).await?;
+        Ok((!verdict.allowed).then(|| permission.clone()))
+    }
+
+    /// Puts a question to the server's authorizer, and returns the status that answers it.
+    async fn review<Status: DeserializeOwned>(&self, resource: &str, spec: Value) -> Result<Status, ApiError> {
+        #[derive(Deserialize)]
+        struct Review<Status> {
+            status: Status,
+        }
+        let path = format!("/apis/authorization.k8s.io/v1/{resource}");
+        let request = Request::new(Method::POST, path, JSON).body(JSON, &json!({"spec": spec}))?;
+        Ok(self.exchange(&request).await?.json::<Review<Status>>()?.status)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rule_allows_only_what_it_names() {
+        let rule = |rule| serde_json::from_value::<Rule>(rule).unwrap();
+        let get = |resource| Permission::new("get", "", resource);
+
+        let pods = rule(json!({"verbs": ["get"], "apiGroups": [""], "resources": ["pods"]}));
+        assert!(pods.allows(&get("pods")) && pods.allows(&get("pods").named("web")));
+        assert!(!pods.allows(&get("pods/status")) && !pods.allows(&get("nodes")));
+        assert!(
+            !pods.allows(&Permission::new("list", "", "pods")) && !pods.allows(&Permission::new("get", "apps", "pods"))
+        );
+
+        let named =
+            rule(json!({"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"], "resourceNames": ["web", "*"]}));
+        assert!(named.allows(&get("pods/status").named("web")));
+        assert!(!named.allows(&get("pods")) && !named.allows(&get("pods").named("db")));
+    }
+}

@@ -1,0 +1,21 @@
+//! What shoal knows of Kubernetes objects: their metadata, selectors, each kind, and the API server's encodings.
+
+mod object;
+mod query;
+mod slim;
+pub mod wire;
+
+pub use object::*;
+pub use query::{Freshness, Query};
+pub use slim::*;
+pub use wire::{DecodeError, Payload, Wire};
+
+#[cfg(test)]
+mod testing {
+    use proptest::test_runner::{Config, RngSeed};
+
+    /// The same cases on every run.
+    pub(crate) fn seeded() -> Config {
+        Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+    }
+}
