@@ -119,6 +119,8 @@ impl Lane {
 
 #[cfg(test)]
 mod tests {
+    use jiff::Timestamp;
+
     use super::*;
     use crate::{Resource, kinds::Pod};
 
