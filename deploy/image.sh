@@ -74,7 +74,7 @@ add_licences() {
 }
 
 # Prints the image's one layer. Only root may set a file capability, so fakeroot pretends.
-# The capability lets kube-controller-manager read kubeadm's keys: see crates/cli/src/alias.rs.
+# The capability lets kube-controller-manager read kubeadm's keys: see crates/daemon/src/alias.rs.
 layer() {
     fakeroot bash -e -s "$root" <<'END'
 setcap cap_dac_override=p "$1/usr/local/bin/shoal"

@@ -1,7 +1,5 @@
 //! Completions for shells, and the names under which kubectl runs this program as its plugin.
 
-use std::{ffi::OsStr, path::Path};
-
 use anyhow::Result;
 use clap::{Arg, Command};
 use clap_complete::Shell;
@@ -17,10 +15,6 @@ pub const PLUGIN_COMPLETER: &str = "kubectl_complete-shoal";
 /// The last line of an answer to kubectl says whether it may offer the names of files.
 const FILES: &str = ":0";
 const NO_FILES: &str = ":4";
-
-pub fn is_called(program: &OsStr, name: &str) -> bool {
-    Path::new(program).file_name().is_some_and(|called| called == name)
-}
 
 pub fn script(shell: Shell, whole: Command) -> Result<()> {
     // The generators would offer hidden commands too.

@@ -4,12 +4,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
+use shoal_daemon::stop_on_signal;
 use shoal_testbed::{
     Cluster, ClusterOptions, Fleet, FleetOptions, Nodes, NodesOptions, Objects, eventually,
     fixtures::{self, Json},
 };
-
-use crate::serve::stop_on_signal;
 
 /// The first is the one that the tour breaks.
 const NAMESPACES: [&str; 6] = ["shop", "blog", "search", "billing", "chat", "maps"];

@@ -6,13 +6,11 @@ use anyhow::{Result, anyhow, bail};
 use clap::Subcommand;
 use shoal_api::{ClusterError, Directory, LeaseHandle, StoredPlan};
 use shoal_coordinator::STOCK_LEASE;
+use shoal_daemon::FleetFlags;
 use shoal_sharding::{Custodian, LeaseOrder, Orders};
 use tokio::time::{Instant, sleep};
 
-use crate::{
-    admin::{self, Waiting},
-    flags::FleetFlags,
-};
+use crate::admin::{self, Waiting};
 
 /// A minute less than Helm waits for a hook, so that the cause is in the log by then.
 const PATIENCE: Duration = Duration::from_secs(4 * 60);

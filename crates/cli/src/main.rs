@@ -1,26 +1,20 @@
 //! The `shoal` command.
 
 mod admin;
-mod alias;
 mod completion;
 #[cfg(feature = "demo")]
 mod demo;
-mod flags;
 mod hook;
-mod lineup;
-mod observe;
-mod secure;
-mod serve;
-mod stock;
 
-use std::{ffi::OsString, process::ExitCode};
+use std::{ffi::OsStr, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
-
-use crate::{
-    admin::{DoctorFlags, Format, Subject, TopFlags, UnlabelFlags, Waiting, Watching},
-    flags::{CoordinatorFlags, FleetFlags, ProcessFlags, WorkerFlags},
+use shoal_daemon::{
+    Daemon, FleetFlags,
+    alias::{self, is_called},
 };
+
+use crate::admin::{DoctorFlags, Format, Subject, TopFlags, UnlabelFlags, Waiting, Watching};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -37,29 +31,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a coordinator, which divides the shards among the workers
-    Coordinator {
-        #[command(flatten)]
-        process: ProcessFlags,
-        #[command(flatten)]
-        coordinator: CoordinatorFlags,
-    },
-    /// Run a worker, which runs the controllers for its shards
-    Worker {
-        #[command(flatten)]
-        process: ProcessFlags,
-        #[command(flatten)]
-        worker: Box<WorkerFlags>,
-    },
-    /// Run a coordinator and a worker in one process; several of these form a fleet
-    Standalone {
-        #[command(flatten)]
-        process: ProcessFlags,
-        #[command(flatten)]
-        coordinator: CoordinatorFlags,
-        #[command(flatten)]
-        worker: Box<WorkerFlags>,
-    },
+    #[command(flatten)]
+    Daemon(Daemon),
     /// Take a tour of a fleet on a local cluster, which then stays up for kubectl
     #[cfg(feature = "demo")]
     Demo {
@@ -127,7 +100,7 @@ enum Command {
     /// Spread a namespace's workloads over all workers
     Split {
         /// The namespace
-        #[arg(value_name = "NAMESPACE", value_parser = flags::namespace)]
+        #[arg(value_name = "NAMESPACE", value_parser = shoal_daemon::namespace)]
         name: String,
         #[command(flatten)]
         waiting: Waiting,
@@ -135,7 +108,7 @@ enum Command {
     /// Bring a split namespace back to one worker
     Merge {
         /// The namespace
-        #[arg(value_name = "NAMESPACE", value_parser = flags::namespace, required_unless_present = "all")]
+        #[arg(value_name = "NAMESPACE", value_parser = shoal_daemon::namespace, required_unless_present = "all")]
         name: Option<String>,
         /// End sharding by object; namespaces that were split by name stay so
         #[arg(long, conflicts_with = "name")]
@@ -189,23 +162,14 @@ enum Command {
 const UNMET: u8 = 3;
 
 impl Arguments {
-    /// Parses a command line, and returns a warning for each flag that will have no effect.
-    fn read(words: impl IntoIterator<Item = OsString>) -> Result<(Self, Vec<String>), clap::Error> {
-        let (mut command, mut words) = (Self::command(), Vec::from_iter(stock::respell(words)));
-        let is_called = |name| words.first().is_some_and(|program| completion::is_called(program, name));
-        if is_called(completion::PLUGIN) {
+    /// Parses the command line of `program`, and returns a warning for each flag that will have no effect.
+    fn read(program: &OsStr) -> Result<(Self, Vec<String>), clap::Error> {
+        let mut command = Self::command();
+        if is_called(program, completion::PLUGIN) {
             command = command.bin_name("kubectl shoal");
-        } else if is_called(alias::NAME) {
-            command = alias::adapt(command, &mut words);
         }
-        let matches = command.try_get_matches_from(words)?;
+        let matches = shoal_daemon::parse(command, std::env::args_os())?;
         let mut arguments = Self::from_arg_matches(&matches)?;
-        if let (Command::Worker { worker, .. } | Command::Standalone { worker, .. }, Some((_, flags))) =
-            (&mut arguments.command, matches.subcommand())
-        {
-            worker.given = flags::shared_by_workers(flags);
-            worker.values = secure::FlagValues::new(&Self::command(), &matches);
-        }
         if let Command::Pause { controller: Some(name), .. } | Command::Resume { controller: Some(name), .. } =
             &mut arguments.command
         {
@@ -216,31 +180,28 @@ impl Arguments {
         if let Command::Locate { subject, .. } | Command::Explain { subject, .. } = &arguments.command {
             subject.words().map_err(|usage| clap::Error::raw(ErrorKind::InvalidValue, format!("{usage}\n")))?;
         }
-        let warnings = match (&arguments.command, matches.subcommand()) {
-            (Command::Worker { .. }, Some((_, flags))) => stock::review(flags, serve::default_secure_port(false)),
-            (Command::Standalone { process, .. }, Some((_, flags))) => {
-                stock::review(flags, serve::default_secure_port(!process.shadow))
-            }
-            _ => Ok(Vec::new()),
+        let warnings = match &mut arguments.command {
+            Command::Daemon(daemon) => daemon.review(&matches)?,
+            _ => Vec::new(),
         };
-        Ok((arguments, warnings.map_err(|refusal| clap::Error::raw(ErrorKind::InvalidValue, refusal + "\n"))?))
+        Ok((arguments, warnings))
     }
 }
 
 fn main() -> ExitCode {
     let mut words = std::env::args_os();
     let program = words.next().unwrap_or_default();
-    if completion::is_called(&program, completion::PLUGIN_COMPLETER) {
+    if is_called(&program, completion::PLUGIN_COMPLETER) {
         let words: Vec<_> = words.map(|word| word.to_string_lossy().into_owned()).collect();
         return exit(admin::emit(&completion::for_kubectl(Arguments::command(), &words)).map(drop));
     }
     // Before the flags are read, as that opens the files which they name.
-    if completion::is_called(&program, alias::NAME)
+    if is_called(&program, alias::NAME)
         && let Err(error) = alias::raise_file_access()
     {
         eprintln!("warning: cannot raise CAP_DAC_OVERRIDE, so files that only root may read stay closed: {error}");
     }
-    let (arguments, warnings) = Arguments::read(std::env::args_os()).unwrap_or_else(|error| error.exit());
+    let (arguments, warnings) = Arguments::read(&program).unwrap_or_else(|error| error.exit());
     let result = shoal_runtime::executor().map_err(Into::into).and_then(|runtime| {
         let result = runtime.block_on(run(arguments, &warnings));
         // A name lookup that hangs must not hold up the exit.
@@ -252,7 +213,7 @@ fn main() -> ExitCode {
 
 fn exit(result: anyhow::Result<()>) -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
-    if observe::logs_are_json() {
+    if shoal_daemon::logs_are_json() {
         tracing::error!(%error, "stopping");
     } else {
         let lines: Vec<_> = error.to_string().lines().map(admin::printable).collect();
@@ -262,19 +223,10 @@ fn exit(result: anyhow::Result<()>) -> ExitCode {
 }
 
 async fn run(Arguments { command, fleet }: Arguments, warnings: &[String]) -> anyhow::Result<()> {
-    let serve = async |process: ProcessFlags, coordinator, worker| {
-        process.logs.start();
-        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        serve::run(&fleet, process, coordinator, worker).await
-    };
     // These need only the plan, so whatever stops them is a fault of the fleet's.
     let gives_orders = matches!(command, Command::Handback(_) | Command::Pause { .. } | Command::Resume { .. });
     let result = match command {
-        Command::Coordinator { process, coordinator } => return serve(process, Some(coordinator), None).await,
-        Command::Worker { process, worker } => return serve(process, None, Some(*worker)).await,
-        Command::Standalone { process, coordinator, worker } => {
-            return serve(process, Some(coordinator), Some(*worker)).await;
-        }
+        Command::Daemon(daemon) => return daemon.run(&fleet, warnings).await,
         #[cfg(feature = "demo")]
         Command::Demo { exit } => demo::run(exit).await,
         Command::Hook(hook) => hook.run(&fleet).await,

@@ -7,6 +7,7 @@ use shoal_api::{ClusterError, v1};
 use shoal_controllers::{CATALOG, Listing, is_built, settings::Features};
 #[cfg(test)]
 use shoal_coordinator::STOCK_LEASE;
+use shoal_daemon::FleetFlags;
 use shoal_sharding::{Custodian, LeaseOrder, Orders};
 use tokio::time::{Instant, sleep};
 
@@ -20,7 +21,6 @@ use super::{
     skew::{Skew, behaviours},
     views::Outcome,
 };
-use crate::flags::FleetFlags;
 
 const POLL: Duration = Duration::from_millis(200);
 

@@ -8,6 +8,7 @@ use kube::{
     api::{ApiResource, DynamicObject},
 };
 use shoal_api::{root_cause, v1};
+use shoal_daemon::FleetFlags;
 
 use super::{
     Format, Remote,
@@ -15,7 +16,6 @@ use super::{
     subject::{NAMESPACE, Object, Subject},
     views::LocationView,
 };
-use crate::flags::FleetFlags;
 
 pub async fn locate(fleet: &FleetFlags, subject: &Subject, format: Format) -> Result<()> {
     let (mut remote, object) = subject.find(fleet).await?;

@@ -2,13 +2,13 @@
 
 use anyhow::{Result, ensure};
 use shoal_api::v1;
+use shoal_daemon::FleetFlags;
 use shoal_sharding::Namespaces;
 
 use super::{
     Remote, Waiting,
     views::{Outcome, RebalanceView},
 };
-use crate::flags::FleetFlags;
 
 /// What keeps the shards from being where they belong.
 fn unrest(status: &v1::FleetStatus) -> Option<String> {

@@ -5,11 +5,11 @@ use std::{collections::BTreeSet, time::Duration};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use shoal_api::{ClusterError, StoredPlan};
 use shoal_controllers::CATALOG;
+use shoal_daemon::FleetFlags;
 use shoal_sharding::{FleetName, Orders, Plan, Timers};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{Remote, Waiting, views::Outcome};
-use crate::flags::FleetFlags;
 
 const POLL: Duration = Duration::from_millis(100);
 

@@ -10,6 +10,7 @@ use shoal_api::{
     v1::{self, admin_client::AdminClient},
 };
 use shoal_controllers::settings::go;
+use shoal_daemon::FleetFlags;
 use shoal_runtime::{Client, ClientOptions};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Response, Status, transport::Channel};
@@ -19,7 +20,6 @@ use super::{
     cluster::{Cluster, PROMPT},
     printable, tunnel,
 };
-use crate::flags::FleetFlags;
 
 /// An admin command answers within 5 s, even if only to say that there is no fleet.
 const COMMAND_TIMEOUT: Duration = Duration::from_millis(4500);

@@ -5,12 +5,12 @@ use std::{cmp::Reverse, time::Duration};
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use shoal_api::v1;
+use shoal_daemon::FleetFlags;
 
 use super::{
     Format, Remote,
     output::{Row, Show, counted, rows, span},
 };
-use crate::flags::FleetFlags;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -5,6 +5,7 @@ use std::{cmp::Reverse, time::Duration};
 use anyhow::{Result, ensure};
 use clap::Args;
 use shoal_api::v1;
+use shoal_daemon::FleetFlags;
 use tokio::time::sleep;
 
 use super::{
@@ -13,7 +14,6 @@ use super::{
     printable,
     views::{ShardView, StatusView, WorkerView},
 };
-use crate::flags::FleetFlags;
 
 /// The leader answers from memory.
 const POLL: Duration = Duration::from_millis(250);

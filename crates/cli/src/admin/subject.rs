@@ -7,9 +7,9 @@ use kube::{
     api::{ApiResource, DynamicObject, GroupVersionKind},
 };
 use shoal_api::{ClusterError, Directory, root_cause};
+use shoal_daemon::{FleetFlags, USUAL_NAMESPACE};
 
 use super::{Remote, cluster::PROMPT, remote::bounded};
-use crate::flags::{self, FleetFlags, USUAL_NAMESPACE};
 
 pub(super) const NAMESPACE: &str = "Namespace";
 
@@ -24,7 +24,7 @@ pub struct Subject {
     /// The object's name, if the first word lacks it
     name: Option<String>,
     /// The object's namespace, where --namespace must name the fleet's [default: default]
-    #[arg(long = "in", value_name = "NAMESPACE", value_parser = flags::namespace)]
+    #[arg(long = "in", value_name = "NAMESPACE", value_parser = shoal_daemon::namespace)]
     within: Option<String>,
 }
 
@@ -75,7 +75,7 @@ impl Subject {
         let (kind, name) = self.words().map_err(|usage| anyhow!(usage))?;
         let (resource, is_namespaced) = match kind.as_str() {
             "namespace" | "namespaces" | "ns" => {
-                flags::namespace(name).map_err(|cure| anyhow!("{name:?} is no namespace's name: {cure}"))?;
+                shoal_daemon::namespace(name).map_err(|cure| anyhow!("{name:?} is no namespace's name: {cure}"))?;
                 (ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", NAMESPACE)), false)
             }
             _ => resolve(&remote.client.kube(), &kind).await?,

@@ -4,39 +4,21 @@
 
 use std::{io, net::SocketAddr};
 
-use anyhow::{Context, Result, anyhow, bail};
-use futures::{SinkExt, StreamExt};
-use http::{StatusCode, header};
-use hyper::upgrade::Upgraded;
+use anyhow::{Context, Result, anyhow};
 use hyper_util::rt::TokioIo;
+use k8s_openapi::api::core::v1::Pod;
+use kube::Api;
 use serde_json::Value;
 use shoal_api::{Credentials, LeaderAddress, root_cause};
 use shoal_runtime::ClientOptions;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
-use tokio_tungstenite::{
-    WebSocketStream,
-    tungstenite::{Message, protocol::Role},
-};
 use tonic::transport::Channel;
 
 use super::cluster::{Cluster, Filter, Resource, items, text, words};
 
-/// Each message begins with a byte that names its channel, and each channel's first message is the port's number.
-const PROTOCOL: &str = "v4.channel.k8s.io";
-const DATA: u8 = 0;
-const ERRORS: u8 = 1;
-
-/// A WebSocket's key only keeps caches from answering in the server's place, which TLS does already.
-const KEY: &str = "c2hvYWwtcG9ydC1md2QtMQ==";
-
-const BUFFER: usize = 32 << 10;
-
-type Socket = WebSocketStream<TokioIo<Upgraded>>;
-
 /// The name of the pod in `namespace` that runs the leader: its namesake, or else a coordinator at its address.
 pub async fn find_pod(cluster: &Cluster, namespace: &str, leader: &LeaderAddress) -> Result<Option<String>> {
     let name = |pod: Value| text(&pod["metadata"]["name"]).to_owned();
-    if crate::flags::object_name(&leader.name).is_ok()
+    if shoal_daemon::object_name(&leader.name).is_ok()
         && let Some(pod) = cluster.get(&format!("{}/{}", Resource::PODS.path(Some(namespace)), leader.name)).await?
     {
         return Ok(Some(name(pod)));
@@ -47,7 +29,7 @@ pub async fn find_pod(cluster: &Cluster, namespace: &str, leader: &LeaderAddress
         items(&pod["spec"]["containers"])
             .iter()
             .flat_map(words)
-            .any(|word| matches!(word, "coordinator" | "standalone") || word.ends_with(crate::alias::NAME))
+            .any(|word| matches!(word, "coordinator" | "standalone") || word.ends_with(shoal_daemon::alias::NAME))
     };
     let fields = format!("status.phase=Running,status.podIP={}", address.ip());
     let filter = Filter { namespace: Some(namespace), fields: &fields, ..Filter::default() };
@@ -63,69 +45,25 @@ pub async fn connect(
 ) -> Result<Channel> {
     let port = leader.address.rsplit(':').next().and_then(|port| port.parse::<u16>().ok());
     let port = port.context("the leader's address has no port")?;
-    let path = format!("{}/{pod}/portforward?ports={port}", Resource::PODS.path(Some(namespace)));
-    let (near, far) = tokio::io::duplex(BUFFER);
-    let relay = tokio::spawn(relay(open(options, &path).await?, far));
-
-    let mut near = Some(TokioIo::new(near));
-    let connector = tower::service_fn(move |_: http::Uri| {
-        std::future::ready(near.take().ok_or_else(|| io::Error::other("the port-forward has ended")))
-    });
-    match leader.endpoint(credentials)?.connect_with_connector(connector).await {
-        Ok(channel) => Ok(channel),
-        // The kubelet knows better than TLS why nothing came.
-        Err(error) => Err(relay.await?.err().unwrap_or_else(|| anyhow!(root_cause(&error)))),
-    }
-}
-
-async fn open(options: &ClientOptions, path: &str) -> Result<Socket> {
     // The usual client speaks HTTP/2, which has no upgrades. Like it, this one uses no proxy.
     let mut config = options.kube_config().await?;
     (config.proxy_url, config.default_retry) = (None, false);
-    let request = http::Request::get(path)
-        .header(header::CONNECTION, "Upgrade")
-        .header(header::UPGRADE, "websocket")
-        .header(header::SEC_WEBSOCKET_VERSION, "13")
-        .header(header::SEC_WEBSOCKET_KEY, KEY)
-        .header(header::SEC_WEBSOCKET_PROTOCOL, PROTOCOL)
-        .body(kube::client::Body::empty())?;
-    let response = kube::Client::try_from(config)?.send(request).await.map_err(|error| anyhow!(root_cause(&error)))?;
-    let status = response.status();
-    if status != StatusCode::SWITCHING_PROTOCOLS {
-        let refusal: Value = serde_json::from_slice(&response.into_body().collect_bytes().await?).unwrap_or_default();
-        bail!("{status} {}", text(&refusal["message"]));
-    }
-    Ok(WebSocketStream::from_raw_socket(TokioIo::new(hyper::upgrade::on(response).await?), Role::Client, None).await)
-}
+    let pods = Api::<Pod>::namespaced(kube::Client::try_from(config)?, namespace);
+    let mut forwarder = pods.portforward(pod, &[port]).await.map_err(|error| match error {
+        kube::Error::Api(refusal) => anyhow!(refusal.message),
+        error => anyhow!(root_cause(&error)),
+    })?;
+    let kubelet_error = forwarder.take_error(port).context("the port is not forwarded")?;
 
-/// Copies both ways until either end closes.
-async fn relay(socket: Socket, local: DuplexStream) -> Result<()> {
-    let ((mut outgoing, mut incoming), (mut reader, mut writer)) = (socket.split(), tokio::io::split(local));
-    let up = async {
-        let mut message = vec![DATA; BUFFER];
-        while let length @ 1.. = reader.read(&mut message[1..]).await? {
-            outgoing.send(Message::binary(message[..=length].to_vec())).await?;
-        }
-        Ok(())
-    };
-    let down = async {
-        let mut has_begun = [false; 2];
-        while let Some(message) = incoming.next().await {
-            let Message::Binary(message) = message? else { continue };
-            match message.split_first() {
-                Some((&channel, _)) if has_begun.get(usize::from(channel)) == Some(&false) => {
-                    has_begun[usize::from(channel)] = true;
-                }
-                Some((&DATA, data)) => writer.write_all(data).await?,
-                Some((&ERRORS, said)) if !said.is_empty() => bail!("{}", String::from_utf8_lossy(said)),
-                _ => {}
-            }
-        }
-        Ok(())
-    };
+    let mut stream = forwarder.take_stream(port).map(TokioIo::new);
+    let connector = tower::service_fn(move |_: http::Uri| {
+        std::future::ready(stream.take().ok_or_else(|| io::Error::other("the port-forward has ended")))
+    });
+    let endpoint = leader.endpoint(credentials)?;
     tokio::select! {
+        // The kubelet knows better than TLS why nothing came.
         biased;
-        result = down => result,
-        result = up => result,
+        Some(error) = kubelet_error => Err(anyhow!(error)),
+        channel = endpoint.connect_with_connector(connector) => channel.map_err(|error| anyhow!(root_cause(&error))),
     }
 }

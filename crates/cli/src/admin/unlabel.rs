@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use shoal_api::{ClusterError, v1};
 use shoal_controllers::settings::go;
+use shoal_daemon::FleetFlags;
 use tokio::time::{Instant, MissedTickBehavior, interval};
 
 use super::{
@@ -18,7 +19,6 @@ use super::{
     output::{Row, Show, counted, rows},
     printable, selectors, subject,
 };
-use crate::flags::{self, FleetFlags};
 
 /// The kinds that may bear the label, each with whether a change to its spec could restart pods. Services get it from
 /// `kubectl expose`, and go first because a manager copies their labels to their Endpoints and slices.
@@ -45,7 +45,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 #[derive(Args)]
 pub struct UnlabelFlags {
     /// Only in this namespace
-    #[arg(long = "in", value_name = "NAMESPACE", value_parser = flags::namespace)]
+    #[arg(long = "in", value_name = "NAMESPACE", value_parser = shoal_daemon::namespace)]
     within: Option<String>,
     /// Also on objects of this kind, such as an operator's own; may be repeated
     #[arg(long = "kind", value_name = "KIND")]

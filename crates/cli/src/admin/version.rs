@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use serde::Serialize;
 use shoal_api::DialError;
+use shoal_daemon::FleetFlags;
 
 use super::{
     Format, Remote,
     cluster::text,
     output::{Cell, Show, table},
 };
-use crate::flags::FleetFlags;
 
 #[derive(Default, Serialize)]
 struct Versions {

@@ -3,17 +3,15 @@
 use shoal_api::{MANAGER_NAMESPACE, v1};
 use shoal_controllers::settings::go;
 use shoal_coordinator::STOCK_LEASE;
+use shoal_daemon::FleetFlags;
 use shoal_sharding::KubeVersion;
 
 use super::{Check, Finding, Sighting, StockPod, Verdict, parity, pods::flag, some_of, stock_pod::PROGRAM};
-use crate::{
-    admin::{
-        Remote,
-        cluster::text,
-        lease::{self, Holder},
-        output::{counted, span},
-    },
-    flags::FleetFlags,
+use crate::admin::{
+    Remote,
+    cluster::text,
+    lease::{self, Holder},
+    output::{counted, span},
 };
 
 const SERVER: Check = Check("api-server");

@@ -20,6 +20,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use serde::Serialize;
 use shoal_api::ClusterError;
+use shoal_daemon::FleetFlags;
 
 pub(super) use self::stock_pod::StockPod;
 use self::{chart::Chart, fleet::Sighting, pods::FleetPod};
@@ -28,7 +29,6 @@ use super::{
     output::{Show, counted, headed},
     selectors,
 };
-use crate::flags::FleetFlags;
 
 #[derive(Args)]
 pub struct DoctorFlags {

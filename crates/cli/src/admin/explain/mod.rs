@@ -9,6 +9,7 @@ mod view;
 use anyhow::Result;
 use serde_json::Value;
 use shoal_api::{root_cause, v1};
+use shoal_daemon::FleetFlags;
 use tokio::time::timeout;
 
 use self::{
@@ -21,7 +22,6 @@ use super::{
     remote::bounded,
     subject::Object,
 };
-use crate::flags::FleetFlags;
 
 /// A rollout has two or three, and the leader takes 32 names.
 const MOST_CHILDREN: usize = 16;

@@ -9,6 +9,7 @@ use anyhow::Result;
 use clap::Args;
 use shoal_api::v1;
 use shoal_controllers::settings::go;
+use shoal_daemon::{FleetFlags, stop_on_signal};
 use tokio::time::{Instant, sleep};
 
 use self::{
@@ -20,7 +21,6 @@ use super::{
     output::{Show, fit_for_stdout},
     printable,
 };
-use crate::{flags::FleetFlags, serve::stop_on_signal};
 
 #[derive(Args)]
 pub struct TopFlags {

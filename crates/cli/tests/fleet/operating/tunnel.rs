@@ -15,7 +15,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_tungstenite::{
     WebSocketStream,
-    tungstenite::{Message, protocol::Role},
+    tungstenite::{Message, handshake::derive_accept_key, protocol::Role},
 };
 use tokio_util::task::AbortOnDropHandle;
 
@@ -33,7 +33,13 @@ async fn forward(tls: TlsAcceptor, stream: TcpStream, port: u16, target: SocketA
         head.push(stream.read_u8().await?.into());
     }
     ensure!(head.contains(&format!("/coordinator-0?port={port} ")) && head.contains("v4.channel.k8s.io"), "{head}");
-    stream.write_all(b"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n").await?;
+    let key = head.lines().find_map(|line| line.strip_prefix("Sec-Websocket-Key: ")).context("there is no key")?;
+    let reply = format!(
+        "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
+         Sec-WebSocket-Accept: {}\r\nSec-WebSocket-Protocol: v4.channel.k8s.io\r\n\r\n",
+        derive_accept_key(key.as_bytes())
+    );
+    stream.write_all(reply.as_bytes()).await?;
     let mut socket = WebSocketStream::from_raw_socket(stream, Role::Server, None).await;
     let on = |channel: u8, bytes: &[u8]| Message::binary([&[channel], bytes].concat());
     for channel in [0, 1] {

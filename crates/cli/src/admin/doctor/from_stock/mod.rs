@@ -14,17 +14,13 @@ use serde_json::{Value, json};
 use shoal_api::MANAGER_NAMESPACE;
 use shoal_controllers::settings::go;
 use shoal_coordinator::STOCK_LEASE;
+use shoal_daemon::{FleetFlags, stock};
 
 use super::{StockPod, nodes::Node, pods::flag};
-use crate::{
-    Arguments,
-    admin::{
-        Format, Remote, Unmet,
-        output::{Show, yaml},
-        printable,
-    },
-    flags::FleetFlags,
-    stock,
+use crate::admin::{
+    Format, Remote, Unmet,
+    output::{Show, yaml},
+    printable,
 };
 
 /// Stands for the pods in the cluster, in the place of a file.
@@ -136,8 +132,8 @@ impl Translation {
         }
         for (name, value) in pairs {
             let flag = format!("--{name}={value}");
-            let warnings = match Arguments::read(["shoal", "worker", &flag].map(Into::into)) {
-                Ok((_, warnings)) => warnings,
+            let warnings = match shoal_daemon::check_worker_flag(&flag) {
+                Ok(warnings) => warnings,
                 Err(refusal) => {
                     let said = refusal.to_string();
                     this.obstacles.push(said.lines().next().unwrap_or_default().trim_start_matches("error: ").into());

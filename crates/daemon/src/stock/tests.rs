@@ -14,7 +14,7 @@ use shoal_sharding::KubeVersion;
 use shoal_testbed::Assets;
 
 use super::foreign::{FOREIGN, Treatment};
-use crate::Arguments;
+use crate::command::Arguments;
 
 const COMMANDS: [&str; 2] = ["standalone", "worker"];
 

@@ -26,7 +26,7 @@ pub fn is_for_the_secure_port(name: &str) -> bool {
 }
 
 /// Rewrites the spellings that Go allows and clap does not.
-pub fn respell(words: impl IntoIterator<Item = OsString>) -> impl Iterator<Item = OsString> {
+pub(crate) fn respell(words: impl IntoIterator<Item = OsString>) -> impl Iterator<Item = OsString> {
     words.into_iter().filter_map(|word| {
         let Some(flag) = word.to_str().filter(|word| word.starts_with("--")) else { return Some(word) };
         let (name, rest) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
@@ -40,7 +40,7 @@ pub fn respell(words: impl IntoIterator<Item = OsString>) -> impl Iterator<Item 
 }
 
 /// Judges a worker's flags. Returns a warning for each that will have no effect, or else why one is refused.
-pub fn review(matches: &ArgMatches, default_port: u16) -> Result<Vec<String>, String> {
+pub(crate) fn review(matches: &ArgMatches, default_port: u16) -> Result<Vec<String>, String> {
     let is_given = |id: &str| matches.value_source(id) == Some(ValueSource::CommandLine);
     let mut warnings = Vec::new();
     for flag in FOREIGN.iter().filter(|flag| is_given(flag.name)) {

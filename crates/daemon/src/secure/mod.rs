@@ -161,11 +161,8 @@ async fn delegate(flag: &str, kubeconfig: &OptionalFile) -> Result<Option<kube::
     if kubeconfig.is_none() && std::env::var_os("KUBERNETES_SERVICE_HOST").is_none() {
         return Ok(None);
     }
-    let options = ClientOptions {
-        kubeconfig: kubeconfig.clone(),
-        user_agent: crate::flags::USER_AGENT.into(),
-        ..Default::default()
-    };
+    let options =
+        ClientOptions { kubeconfig: kubeconfig.clone(), user_agent: crate::USER_AGENT.into(), ..Default::default() };
     match Client::connect(&options).await {
         Ok(client) => Ok(Some(client.kube())),
         Err(error) if kubeconfig.is_some() => Err(FlagError::new(flag, error.cause())),

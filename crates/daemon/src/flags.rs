@@ -16,8 +16,6 @@ use crate::{
     stock,
 };
 
-pub const USER_AGENT: &str = concat!("shoal/", env!("CARGO_PKG_VERSION"));
-
 /// Where a fleet is, unless `--namespace` says otherwise.
 pub const USUAL_NAMESPACE: &str = "kube-system";
 
@@ -43,23 +41,27 @@ pub struct FleetFlags {
 }
 
 impl FleetFlags {
+    /// Loads the kubeconfig. It sends no request.
     pub async fn client(&self) -> Result<Client, ConnectError> {
         Client::connect(&self.client_options()).await
     }
 
+    /// How to reach the API server.
     pub fn client_options(&self) -> ClientOptions {
         ClientOptions {
             kubeconfig: self.kubeconfig.clone(),
             context: self.context.clone(),
             server: self.master.clone().filter(|server| !server.is_empty()),
-            user_agent: USER_AGENT.into(),
+            user_agent: crate::USER_AGENT.into(),
         }
     }
 
+    /// The fleet's own objects. Each call for one may take `timeout`.
     pub fn directory(&self, client: &Client, timeout: Duration) -> Directory {
         self.directory_in(self.namespace().unwrap_or(USUAL_NAMESPACE), client, timeout)
     }
 
+    /// The same, whatever `--namespace` says.
     pub fn directory_in(&self, namespace: &str, client: &Client, timeout: Duration) -> Directory {
         Directory::new(client.kube(), namespace.into(), self.fleet.clone(), timeout)
     }
@@ -240,10 +242,12 @@ pub struct Advertised {
     pub port: Option<u16>,
 }
 
+/// Parses the name of a namespace.
 pub fn namespace(text: &str) -> Result<String, &'static str> {
     is_namespace(text).then(|| text.into()).ok_or("use up to 63 lower-case letters, digits and inner hyphens")
 }
 
+/// Parses the name of an object, which is a DNS subdomain.
 pub fn object_name(text: &str) -> Result<String, &'static str> {
     let inner = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-' || c == '.';
     let valid = (1..=253).contains(&text.len()) && text.chars().all(inner) && text.trim_matches(['-', '.']) == text;

@@ -93,7 +93,7 @@ fn go_duration(duration: Duration) -> String {
 #[cfg(test)]
 impl FlagValues {
     pub(super) fn of_worker(flags: &str) -> Self {
-        let command = <crate::Arguments as clap::CommandFactory>::command();
+        let command = <crate::command::Arguments as clap::CommandFactory>::command();
         Self::new(&command, &command.clone().get_matches_from(format!("shoal worker {flags}").split_whitespace()))
     }
 }

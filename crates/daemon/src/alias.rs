@@ -3,20 +3,27 @@
 //! It is then `shoal standalone`, and must make do with the flags and the pod that were written for stock.
 
 use std::{
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     io,
     net::{Ipv6Addr, UdpSocket},
+    path::Path,
 };
 
 use clap::Command;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
+/// The name of stock's program.
 pub const NAME: &str = "kube-controller-manager";
 
 const SUBCOMMAND: &str = "standalone";
 
+/// Whether the path `program` ends in `name`.
+pub fn is_called(program: &OsStr, name: &str) -> bool {
+    Path::new(program).file_name().is_some_and(|called| called == name)
+}
+
 /// Has `command` read `words`, which begin with the program's name, as `shoal standalone` would.
-pub fn adapt(command: Command, words: &mut Vec<OsString>) -> Command {
+pub(crate) fn adapt(command: Command, words: &mut Vec<OsString>) -> Command {
     words.insert(1, SUBCOMMAND.into());
     command.mut_subcommand(SUBCOMMAND, |standalone| {
         standalone
@@ -51,14 +58,14 @@ pub fn raise_file_access() -> io::Result<()> {
 mod tests {
     use std::net::SocketAddr;
 
-    use crate::{Arguments, Command};
+    use crate::command::{Arguments, Daemon};
 
-    fn read(line: &str) -> Result<Command, clap::Error> {
-        Ok(Arguments::read(line.split(' ').map(Into::into))?.0.command)
+    fn read(line: &str) -> Result<Daemon, clap::Error> {
+        Ok(Arguments::read(line.split(' ').map(Into::into))?.0.daemon)
     }
 
     fn listens_on(line: &str) -> SocketAddr {
-        let Command::Standalone { coordinator, .. } = read(line).unwrap() else { panic!("{line} is not standalone") };
+        let Daemon::Standalone { coordinator, .. } = read(line).unwrap() else { panic!("{line} is not standalone") };
         coordinator.listen
     }
 
