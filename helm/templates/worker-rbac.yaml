@@ -72,53 +72,8 @@ system:
   - apiGroups: [""]
     resources: [serviceaccounts]
     verbs: [impersonate]
-    resourceNames:
-      - attachdetach-controller
-      - bootstrap-signer
-      - certificate-controller
-      - clusterrole-aggregation-controller
-      - cronjob-controller
-      - daemon-set-controller
-      - deployment-controller
-      - device-taint-eviction-controller
-      - disruption-controller
-      - endpoint-controller
-      - endpointslice-controller
-      - endpointslicemirroring-controller
-      - ephemeral-volume-controller
-      - expand-controller
-      - generic-garbage-collector
-      - horizontal-pod-autoscaler
-      - job-controller
-      - kube-apiserver-serving-clustertrustbundle-publisher
-      - legacy-service-account-token-cleaner
-      - namespace-controller
-      - node-controller
-      - persistent-volume-binder
-      - pod-garbage-collector
-      - podcertificaterequestcleaner
-      - podgroup-protection-controller
-      - pv-protection-controller
-      - pvc-protection-controller
-      - replicaset-controller
-      - replication-controller
-      - resource-claim-controller
-      - resourcepoolstatusrequest-controller
-      - resourcequota-controller
-      - root-ca-cert-publisher
-      - route-controller
-      - selinux-warning-controller
-      - service-account-controller
-      - service-cidrs-controller
-      - service-controller
-      - statefulset-controller
-      - storage-version-garbage-collector
-      - storage-version-migrator-controller
-      - token-cleaner
-      - ttl-after-finished-controller
-      - ttl-controller
-      - validatingadmissionpolicy-status-controller
-      - volumeattributesclass-protection-controller
+    # An empty list would allow every account.
+    resourceNames: {{ .Files.Get "files/accounts.txt" | required "the chart lacks files/accounts.txt" | trim | splitList "\n" | toJson }}
 {{- end }}
 {{- end -}}
 

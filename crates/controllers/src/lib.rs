@@ -1,9 +1,8 @@
 //! The built-in Kubernetes controllers. Stock of the same version is the specification of what each one does.
 //!
-//! There is a folder for each area and a module for each controller. `registry` lists them.
+//! There is a folder for each area and a module for each controller. `registry/table.rs` has a row for each.
 
 mod api;
-mod catalog;
 mod cloud;
 mod identity;
 mod kinds;
@@ -20,6 +19,5 @@ mod startup;
 mod storage;
 mod workloads;
 
-pub use catalog::{CATALOG, Listing};
-pub use registry::{chosen_without_a_cloud, is_built, select};
+pub use registry::{CONTROLLERS, ControllerDescriptor, chosen_without_a_cloud, select};
 pub use settings::Settings;

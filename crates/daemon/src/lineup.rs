@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use shoal_api::Directory;
 use shoal_controllers::{
-    CATALOG,
+    CONTROLLERS,
     settings::{Features, FlagError, Settings},
 };
 use shoal_runtime::{Client, Engine, EngineOptions, Health, Permission, PreflightError, RateLimit, Registration};
@@ -114,12 +114,12 @@ impl Lineups {
 /// The controllers behind a gate that need some of the `missing` rights, each with why it stays off. A new version
 /// turns such gates on, and RBAC that was written for an older one must not keep the other controllers from running.
 fn gated_without_rights(engine: &Engine, missing: &[Permission]) -> BTreeMap<String, String> {
-    let gated = CATALOG.iter().filter(|listing| !listing.gates.is_empty());
-    let lacking = gated.filter_map(|listing| {
-        let lacked = engine.permissions_of(listing.name).filter(|needed| missing.contains(needed));
+    let gated = CONTROLLERS.iter().filter(|descriptor| !descriptor.gates.is_empty());
+    let lacking = gated.filter_map(|descriptor| {
+        let lacked = engine.permissions_of(descriptor.name).filter(|needed| missing.contains(needed));
         let lacked = lacked.map(ToString::to_string).collect::<Vec<_>>().join(", ");
         let reason = format!("it stays off until the worker is allowed to {lacked}, and is restarted");
-        (!lacked.is_empty()).then(|| (listing.name.to_owned(), reason))
+        (!lacked.is_empty()).then(|| (descriptor.name.to_owned(), reason))
     });
     lacking.collect()
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use shoal_api::{ClusterError, v1};
-use shoal_controllers::{CATALOG, Listing, is_built, settings::Features};
+use shoal_controllers::{CONTROLLERS, ControllerDescriptor, settings::Features};
 #[cfg(test)]
 use shoal_coordinator::STOCK_LEASE;
 use shoal_daemon::FleetFlags;
@@ -116,8 +116,8 @@ pub(super) fn missing_controllers(status: &v1::FleetStatus, nodes_have_ranges: b
         status.workers.iter().flat_map(|it| &it.controllers).map(String::as_str).collect();
     if parity::replaces_stock(status) {
         let defaults = behaviours(status).into_keys().next().map(Features::of).unwrap_or_default();
-        let is_usual = |it: &&Listing| it.by_default && is_built(it) && it.gates.iter().all(|gate| defaults.has(*gate));
-        let usual = CATALOG.iter().filter(is_usual).map(|listing| listing.name);
+        let is_usual = |it: &&ControllerDescriptor| it.by_default && it.gates.iter().all(|gate| defaults.has(*gate));
+        let usual = CONTROLLERS.iter().filter(is_usual).map(|it| it.name);
         expected.extend(usual.filter(|name| *name != NODE_IPAM || nodes_have_ranges));
     }
     let reachable = || status.workers.iter().filter(|worker| worker.state != "Unreachable");
@@ -203,7 +203,7 @@ async fn release(remote: &Remote, key: &str, has_stopped: bool) -> Result<Option
 
 #[test]
 fn a_takeover_is_held_to_what_stock_would_run() {
-    let all = || CATALOG.iter().map(|listing| listing.name.to_owned()).filter(|name| name != NODE_IPAM);
+    let all = || CONTROLLERS.iter().map(|it| it.name.to_owned()).filter(|name| name != NODE_IPAM);
     let worker = |name: &str, controllers| v1::WorkerStatus { name: name.into(), controllers, ..Default::default() };
     let mut status = v1::FleetStatus {
         manager_leases: vec![v1::ManagerLease { name: STOCK_LEASE.into(), ..Default::default() }],

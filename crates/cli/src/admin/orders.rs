@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use shoal_api::{ClusterError, StoredPlan};
-use shoal_controllers::CATALOG;
+use shoal_controllers::CONTROLLERS;
 use shoal_daemon::FleetFlags;
 use shoal_sharding::{FleetName, Orders, Plan, Timers};
 use tokio::time::{Instant, sleep, timeout_at};
@@ -27,17 +27,17 @@ pub(super) struct Given {
 /// A controller's name, from any of stock's spellings. A fleet of another name may be a custom operator's, whose
 /// controllers only its workers know.
 pub fn controller(text: &str, fleet: &FleetName) -> Result<String, String> {
-    let listing = CATALOG.iter().find(|listing| listing.answers_to(text));
-    if listing.is_none() && *fleet != FleetName::default() {
+    let descriptor = CONTROLLERS.iter().find(|it| it.answers_to(text));
+    if descriptor.is_none() && *fleet != FleetName::default() {
         return Ok(text.to_owned());
     }
-    let choices = || CATALOG.iter().map(|listing| listing.name).collect::<Vec<_>>().join(", ");
-    listing.map(|listing| listing.name.to_owned()).ok_or_else(|| format!("choose from: {}", choices()))
+    let choices = || CONTROLLERS.iter().map(|it| it.name).collect::<Vec<_>>().join(", ");
+    descriptor.map(|it| it.name.to_owned()).ok_or_else(|| format!("choose from: {}", choices()))
 }
 
 pub async fn pause(fleet: &FleetFlags, controller: Option<String>, waiting: Waiting) -> Result<()> {
     let mut remote = Remote::new(fleet).await?;
-    if let Some(name) = controller.as_ref().filter(|name| CATALOG.iter().all(|listing| listing.name != *name)) {
+    if let Some(name) = controller.as_ref().filter(|name| CONTROLLERS.iter().all(|it| it.name != *name)) {
         let run: BTreeSet<_> =
             remote.status().await?.workers.into_iter().flat_map(|worker| worker.controllers).collect();
         ensure!(run.contains(name), "no worker runs {name:?}; they run: {}", Vec::from_iter(run).join(", "));

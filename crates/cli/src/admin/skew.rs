@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use shoal_api::v1;
-use shoal_controllers::CATALOG;
+use shoal_controllers::CONTROLLERS;
 use shoal_sharding::KubeVersion;
 
 /// Some workers are newer than the oldest API server, or more than one version older.
@@ -41,7 +41,7 @@ pub(super) fn behaviours(status: &v1::FleetStatus) -> BTreeMap<KubeVersion, Vec<
 
 /// A release that names no version has only the oldest. A custom operator has none.
 fn behaviour(worker: &v1::WorkerStatus) -> Option<KubeVersion> {
-    let is_stocks = |name: &String| CATALOG.iter().any(|listing| listing.name == name);
+    let is_stocks = |name: &String| CONTROLLERS.iter().any(|it| it.name == name);
     let replaces_stock = !worker.controllers.is_empty() && worker.controllers.iter().all(is_stocks);
     worker.kubernetes.parse().ok().or(replaces_stock.then_some(KubeVersion::OLDEST))
 }

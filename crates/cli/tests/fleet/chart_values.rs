@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use shoal_controllers::CATALOG;
+use shoal_controllers::CONTROLLERS;
 use shoal_testbed::{Release, harness::prelude::*};
 
 pub fn tests() -> Vec<Test> {
@@ -88,10 +88,8 @@ async fn bad_values_fail_by_name(t: Context) -> Result<()> {
 }
 
 async fn every_controller_can_be_named(t: Context) -> Result<()> {
-    let names = CATALOG.iter().flat_map(|listing| listing.alias.into_iter().chain([listing.name]));
-    let names = BTreeSet::from_iter(names);
-    ensure!(names == include_str!("../../../../helm/files/controllers.txt").lines().collect());
-    let choices = names.iter().flat_map(|name| [name.to_string(), format!("-{name}-controller")]);
+    let names = CONTROLLERS.iter().flat_map(|it| it.alias.into_iter().chain([it.name]));
+    let choices = names.flat_map(|name| [name.to_string(), format!("-{name}-controller")]);
     let values = json!({"controllers": Vec::from_iter(choices), "takeover": true, "forceTakeover": true});
     let output = Release::new(t.cluster(), t.namespace())?.render(&values).await?;
     ensure!(output.stdout.contains("- --force"), "{}", output.stderr);

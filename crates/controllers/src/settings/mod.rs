@@ -15,7 +15,7 @@ mod policy;
 mod storage;
 mod workloads;
 
-use std::{fmt::Display, num::NonZeroUsize};
+use std::fmt::Display;
 
 use clap::{Args, Command, FromArgMatches};
 
@@ -76,35 +76,6 @@ impl Settings {
         let servers = settings.feature_flags.emulated_version().unwrap_or(shoal_sharding::KubeVersion::OLDEST);
         Self { features: settings.feature_flags.resolve(servers).unwrap(), ..settings }
     }
-
-    /// How many keys the controller of this name may reconcile at once, if a flag says.
-    pub(crate) fn concurrency(&self, controller: &str) -> Option<NonZeroUsize> {
-        match controller {
-            "replicaset" => self.workloads.concurrent_replicaset_syncs,
-            "replicationcontroller" => self.workloads.concurrent_rc_syncs,
-            "deployment" => self.workloads.concurrent_deployment_syncs,
-            "statefulset" => self.workloads.concurrent_statefulset_syncs,
-            "daemonset" => self.workloads.concurrent_daemonset_syncs,
-            "job" => self.workloads.concurrent_job_syncs,
-            "cronjob" => self.workloads.concurrent_cron_job_syncs,
-            "ttl-after-finished" => self.workloads.concurrent_ttl_after_finished_syncs,
-            "endpoints" => self.network.concurrent_endpoint_syncs,
-            "endpointslice" => self.network.concurrent_service_endpoint_syncs,
-            "endpointslice-mirroring" => self.network.mirroring_concurrent_service_endpoint_syncs,
-            "horizontal-pod-autoscaler" => self.policy.concurrent_horizontal_pod_autoscaler_syncs,
-            "resourcequota" => self.policy.concurrent_resource_quota_syncs,
-            "garbage-collector" => self.lifecycle.concurrent_gc_syncs,
-            "namespace" => self.lifecycle.concurrent_namespace_syncs,
-            "ephemeral-volume" => self.storage.concurrent_ephemeralvolume_syncs,
-            "resourceclaim" => self.storage.concurrent_resourceclaim_syncs,
-            "device-taint-eviction" => self.nodes.concurrent_device_taint_eviction_syncs,
-            "disruption" => self.policy.concurrent_disruption_syncs,
-            "serviceaccount-token" => self.identity.concurrent_serviceaccount_token_syncs,
-            "validatingadmissionpolicy-status" => self.api.concurrent_validating_admission_policy_status_syncs,
-            "service-lb" => self.cloud.concurrent_service_syncs,
-            _ => None,
-        }
-    }
 }
 
 impl Default for Settings {
@@ -155,32 +126,5 @@ mod tests {
     fn an_empty_value_unsets_a_file_or_a_range() {
         let settings = Settings::parse(["--root-ca-file=a", "--root-ca-file=", "--cluster-cidr="]);
         assert!(settings.identity.root_ca_file.is_none() && settings.nodes.cluster_cidr.is_empty());
-    }
-
-    #[test]
-    fn each_syncs_flag_reaches_the_one_controller_that_it_names() {
-        let command = Settings::augment_args(clap::Command::new("shoal"));
-        let flags = command.get_arguments().filter_map(|arg| arg.get_long()).filter(|flag| flag.ends_with("-syncs"));
-        let mut count = 0;
-        for flag in flags {
-            let settings = Settings::parse([format!("--{flag}=7").as_str()]);
-            let names = crate::CATALOG.iter().map(|listing| listing.name);
-            let reached: Vec<_> = names.filter(|name| settings.concurrency(name) == NonZeroUsize::new(7)).collect();
-            let [controller] = reached[..] else { panic!("--{flag} reaches {reached:?}") };
-            let squeeze = |name: &str| name.replace('-', "");
-            let expected = match squeeze(flag).replace("concurrent", "").trim_end_matches("syncs") {
-                "rc" => "replicationcontroller",
-                "gc" => "garbagecollector",
-                "endpoint" => "endpoints",
-                "service" => "servicelb",
-                "serviceendpoint" => "endpointslice",
-                "mirroringserviceendpoint" => "endpointslicemirroring",
-                name => name,
-            }
-            .to_owned();
-            assert_eq!(squeeze(controller), expected);
-            count += 1;
-        }
-        assert_eq!(count, 22);
     }
 }

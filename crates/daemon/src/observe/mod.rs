@@ -12,7 +12,7 @@ use clap::{Args, ValueEnum};
 pub use logs::{LogFlags, logs_are_json};
 pub use release::Release;
 use shoal_api::Directory;
-use shoal_controllers::CATALOG;
+use shoal_controllers::CONTROLLERS;
 use shoal_runtime::{ControllerStatus, Health, metrics, traces::Exporter};
 use shoal_worker::Lineup;
 use tokio::sync::watch;
@@ -88,7 +88,7 @@ pub fn show_controllers(lineup: watch::Receiver<Lineup>, health: &Health) {
     let help = "[BETA] 1 while the controller runs for some shard on this worker.";
     metrics::sampled_gauges("running_managed_controllers", help, &["manager", "name"], move |gauges| {
         for ControllerStatus { name, serving, paused, .. } in controllers() {
-            let alias = CATALOG.iter().find(|listing| listing.name == name).and_then(|listing| listing.alias);
+            let alias = CONTROLLERS.iter().find(|it| it.name == name).and_then(|it| it.alias);
             let runs = !paused && !serving.is_empty();
             gauges.with_label_values(&["kube-controller-manager", alias.unwrap_or(name)]).set(u8::from(runs).into());
         }

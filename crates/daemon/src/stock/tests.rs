@@ -7,7 +7,7 @@ use std::{
 
 use clap::{Arg, Command, CommandFactory, error::ErrorKind};
 use shoal_controllers::{
-    CATALOG, Listing,
+    CONTROLLERS, ControllerDescriptor,
     settings::{Features, Gate, Stage, go},
 };
 use shoal_sharding::KubeVersion;
@@ -237,16 +237,16 @@ fn controllers_have_stocks_names() {
     };
     let mut theirs = listed("All controllers:");
     let features = Features::of(*VERSION);
-    for Listing { name, by_default, gates, .. } in CATALOG {
+    for ControllerDescriptor { name, by_default, gates, .. } in CONTROLLERS {
         let runs = *by_default && gates.iter().all(|gate| features.has(*gate));
         assert!(theirs.remove(name) || !runs, "stock has no {name}");
     }
     assert!(theirs.is_empty(), "shoal has none of {theirs:?}");
-    let off = CATALOG.iter().filter(|listing| !listing.by_default).map(|listing| listing.name).collect();
+    let off = CONTROLLERS.iter().filter(|descriptor| !descriptor.by_default).map(|it| it.name).collect();
     assert!(listed("Disabled-by-default controllers:").is_subset(&off));
 
     // Stock names each controller that it does not know, and exits before it reads any kubeconfig.
-    let aliases: Vec<_> = CATALOG.iter().filter_map(|listing| listing.alias).collect();
+    let aliases: Vec<_> = CONTROLLERS.iter().filter_map(|it| it.alias).collect();
     let complaint =
         run_stock(&[&format!("--controllers=nonesuch,{}", aliases.join(",")), "--kubeconfig=/no/such/file"]);
     let complaint = String::from_utf8_lossy(&complaint.stderr);

@@ -1,7 +1,7 @@
 //! Which controllers' keys name objects of which kind. A key has only a namespace and a name.
 
 use kube::api::ApiResource;
-use shoal_controllers::CATALOG;
+use shoal_controllers::CONTROLLERS;
 
 /// Its keys are of every kind, and begin with the resource.
 const GARBAGE_COLLECTOR: &str = "garbage-collector";
@@ -50,14 +50,14 @@ pub fn controllers(resource: &str) -> &'static [&'static str] {
 pub fn is_about(controller: &str, key: &str, resource: &str) -> bool {
     match controller {
         GARBAGE_COLLECTOR => key.split(' ').next() == Some(resource),
-        _ => controllers(resource).contains(&controller) || CATALOG.iter().all(|listing| listing.name != controller),
+        _ => controllers(resource).contains(&controller) || CONTROLLERS.iter().all(|it| it.name != controller),
     }
 }
 
 #[test]
 fn namesakes_of_other_kinds_are_told_apart() {
     let mut named = CONCERNS.iter().flat_map(|(_, controllers)| *controllers);
-    assert_eq!(named.find(|name| CATALOG.iter().all(|listing| listing.name != **name)), None);
+    assert_eq!(named.find(|name| CONTROLLERS.iter().all(|it| it.name != **name)), None);
 
     assert!(is_about("endpointslice", "shop/web", "services") && !is_about("deployment", "shop/web", "services"));
     assert!(
