@@ -167,7 +167,7 @@ impl Drop for Attempt<'_> {
 fn conclude(span: &mut Span, status: Result<StatusCode, &ApiError>) {
     match status {
         Ok(status) => {
-            span.set("http.response.status_code", status.as_u16());
+            span.set("http.response.status_code", i64::from(status.as_u16()));
             if status.is_client_error() || status.is_server_error() {
                 span.fail(status);
             }

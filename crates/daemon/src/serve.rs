@@ -5,7 +5,6 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
-use futures::future::OptionFuture;
 use shoal_api::{Directory, LeaderAddress, MANAGER_NAMESPACE};
 use shoal_coordinator::Coordinator;
 use shoal_runtime::{Client, ClientOptions, Health, Permission, ops};
@@ -119,8 +118,10 @@ pub async fn run(
         let _stop = stop.drop_guard_ref();
         coordinator.run(listener, worker_done.cancelled()).await
     };
-    let export = OptionFuture::from(traces.flatten().map(|traces| traces.run(worker_done.cancelled())));
-    let (worked, coordinated, _) = tokio::join!(work, coordinate, export);
+    let (worked, coordinated) = tokio::join!(work, coordinate);
+    if let Some(traces) = traces.flatten() {
+        traces.flush().await;
+    }
     coordinated?;
     Ok(worked?)
 }

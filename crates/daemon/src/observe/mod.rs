@@ -4,18 +4,21 @@ mod json;
 mod logs;
 mod queue_names;
 mod release;
+mod traces;
 
 use std::fmt::Write;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use clap::{Args, ValueEnum};
 pub use logs::{LogFlags, logs_are_json};
 pub use release::Release;
 use shoal_api::Directory;
 use shoal_controllers::CONTROLLERS;
-use shoal_runtime::{ControllerStatus, Health, metrics, traces::Exporter};
+use shoal_runtime::{ControllerStatus, Health, metrics};
 use shoal_worker::Lineup;
 use tokio::sync::watch;
+
+use self::traces::{TraceFlags, Traces};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -25,12 +28,8 @@ pub struct ObserveFlags {
     /// What the name label of the workqueue_* metrics calls each queue
     #[arg(long, value_enum, value_name = "NAMES", default_value_t = QueueNames::Controller)]
     workqueue_names: QueueNames,
-    /// Send a trace of each reconcile to this OpenTelemetry collector, over OTLP/HTTP, such as http://collector:4318
-    #[arg(long, value_name = "URL")]
-    otlp_endpoint: Option<String>,
-    /// The share of reconciles to trace, from 0 to 1
-    #[arg(long, value_name = "RATIO", default_value = "1", value_parser = ratio, requires = "otlp_endpoint")]
-    trace_ratio: f64,
+    #[command(flatten)]
+    traces: TraceFlags,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -42,25 +41,13 @@ enum QueueNames {
 }
 
 impl ObserveFlags {
-    /// Follows the flags, before any controller is set up. Returns the exporter to run, if traces are wanted.
-    pub fn start(&self, directory: &Directory, name: &str) -> Result<Option<Exporter>> {
+    /// Follows the flags, before any controller is set up. Returns the traces, if they are wanted.
+    pub fn start(&self, directory: &Directory, name: &str) -> Result<Option<Traces>> {
         if self.workqueue_names == QueueNames::Stock {
             metrics::rename_queues(queue_names::STOCK);
         }
-        let Some(endpoint) = &self.otlp_endpoint else { return Ok(None) };
-        let resource = vec![
-            ("service.name", "shoal".into()),
-            ("service.namespace", fleet(directory)),
-            ("service.instance.id", name.into()),
-            ("service.version", VERSION.into()),
-        ];
-        let exporter = Exporter::install(endpoint, self.trace_ratio, resource);
-        exporter.map(Some).map_err(|error| anyhow!("--otlp-endpoint: {error}"))
+        self.traces.start(fleet(directory), name.into())
     }
-}
-
-fn ratio(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|ratio| (0.0..=1.0).contains(ratio)).ok_or("use a number from 0 to 1, such as 0.01")
 }
 
 fn fleet(directory: &Directory) -> String {

@@ -24,8 +24,6 @@ pub use usage::Usage;
 /// Bytes received on watches, by resource.
 pub static WATCH_BYTES: LazyLock<IntCounterVec> =
     LazyLock::new(|| counters("shoal_watch_bytes_total", "Bytes received on watches.", &["resource"]));
-pub(crate) static SPANS: LazyLock<IntCounterVec> =
-    LazyLock::new(|| counters("shoal_trace_spans_total", "Spans that were exported, or dropped.", &["outcome"]));
 
 /// Exports a family of counters. Call it once for each name.
 pub fn counters(name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
