@@ -5,13 +5,11 @@
 mod api;
 mod cloud;
 mod identity;
-mod kinds;
 mod lifecycle;
 mod network;
 mod nodes;
 mod pods;
 mod policy;
-mod quantity;
 mod registry;
 mod requests;
 pub mod settings;
@@ -21,3 +19,4 @@ mod workloads;
 
 pub use registry::{CONTROLLERS, ControllerDescriptor, chosen_without_a_cloud, select};
 pub use settings::Settings;
+use shoal_runtime::kinds::{self, quantity};

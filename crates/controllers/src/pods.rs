@@ -4,8 +4,13 @@ use std::fmt;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use shoal_runtime::{Change, Condition, Key, ObjectKey, Resource, Truth, kinds::Pod};
+use shoal_runtime::{
+    Change, Condition, Key, ObjectKey, Resource, Truth,
+    kinds::{Pod, resource_claim::GroupSharing},
+};
 use shoal_sharding::{Layout, Shard, Slot};
+
+use crate::settings::{Features, Gate};
 
 /// A key that names its own slot, which for a pod does not follow from its name.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -66,4 +71,10 @@ pub(crate) fn disruption_target(pod: &Pod, reason: &str, message: &str, now: Tim
         "observedGeneration": pod.meta.generation,
         "lastTransitionTime": disruption(pod).and_then(|condition| condition.since).unwrap_or(now),
     })
+}
+
+impl From<Features> for GroupSharing {
+    fn from(features: Features) -> Self {
+        if features.has(Gate::DRAWorkloadResourceClaims) { Self::On } else { Self::Off }
+    }
 }

@@ -1,11 +1,15 @@
 //! What shoal knows of Kubernetes objects: their metadata, selectors, each kind, and the API server's encodings.
 
+mod json;
 mod object;
+pub mod quantity;
 mod query;
 mod slim;
 pub mod wire;
 
+pub use json::*;
 pub use object::*;
+pub use quantity::Quantity;
 pub use query::{Freshness, Query};
 pub use slim::*;
 pub use wire::{DecodeError, Payload, Wire};

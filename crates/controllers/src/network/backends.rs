@@ -47,7 +47,7 @@ fn leads_a_batch(pod: &Pod, pods: &Cache<Pod>) -> bool {
 }
 
 pub(super) fn services_of(services: &Cache<Service>, pod: &Pod) -> impl Iterator<Item = ObjectKey> {
-    Service::selecting(services, &pod.meta).into_iter().map(|service| service.meta.key())
+    super::selection::services_selecting(services, &pod.meta).into_iter().map(|service| service.meta.key())
 }
 
 /// Whether a change to a Service calls for a look at what is published for it. A new status does not. A new annotation

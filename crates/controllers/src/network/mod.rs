@@ -5,6 +5,7 @@ pub(crate) mod endpoints;
 pub(crate) mod endpointslice;
 pub(crate) mod ip;
 pub(crate) mod mirroring;
+mod selection;
 pub(crate) mod service_cidr;
 mod slices;
 mod slot_labels;

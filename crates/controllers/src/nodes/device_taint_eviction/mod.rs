@@ -46,7 +46,7 @@ pub(crate) fn register(settings: &Settings) -> Registration {
     let features = settings.features;
     let eviction = Registration::new(move |setup| DeviceTaintEviction::new(setup, features));
     match RuleSupport::of(features) {
-        RuleSupport::WithStatus => eviction.and(rule_status::register(GroupSharing::of(features))),
+        RuleSupport::WithStatus => eviction.and(rule_status::register(GroupSharing::from(features))),
         RuleSupport::WithSelectors | RuleSupport::Off => eviction,
     }
 }
@@ -164,7 +164,7 @@ impl DeviceTaintEviction {
     async fn earliest_notice(&self, pod: &Pod, cx: &Context) -> Result<Option<Notice>> {
         let claims: Vec<_> = taints::claim_names(pod)
             .filter_map(|name| self.claims.get(&ObjectKey::new(pod.meta.namespace.clone(), name.clone())))
-            .filter(|claim| taints::may_use(pod, claim, GroupSharing::of(self.features)))
+            .filter(|claim| taints::may_use(pod, claim, GroupSharing::from(self.features)))
             .collect();
         let mut notices = Vec::new();
         for claim in &claims {

@@ -59,7 +59,7 @@ impl ResourceClaims {
     /// The name of the claim that was made for the group, if the pod's status has yet to give it.
     fn share(&self, pod: &Pod, entry: &PodResourceClaim, group: &PodGroup) -> Result<Option<Text>> {
         let ClaimOrigin::Template { made, .. } = &entry.origin else { return Ok(None) };
-        let sharing = GroupSharing::of(self.features);
+        let sharing = GroupSharing::from(self.features);
         let claim = made.as_ref().and_then(|name| self.claims.get(&beside(&pod.meta, name)));
         if claim.is_some_and(|claim| claim.was_made_for(pod, sharing)) {
             return Ok(None);
@@ -75,7 +75,7 @@ impl ResourceClaims {
     }
 
     async fn reserve(&self, pod: &Pod, entry: &PodResourceClaim, shared_by: Option<&PodGroup>, cx: &Context) -> Result {
-        let sharing = GroupSharing::of(self.features);
+        let sharing = GroupSharing::from(self.features);
         let consumer = match (shared_by, sharing) {
             (None, _) => Consumer::new(Pod::KIND, &pod.meta),
             (Some(group), GroupSharing::On) => Consumer::new(PodGroup::KIND, &group.meta),

@@ -1,0 +1,74 @@
+//! A ResourceSlice with all that it says of its devices. That is large and seldom needed, so it is read live.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::devices::{ResourcePool, ResourceSlice};
+use crate::{Kind, Meta, Object, Quantity, Resource, Taint, Text};
+
+#[derive(Debug, Deserialize)]
+pub struct DescribedSlice {
+    #[serde(rename = "metadata")]
+    pub meta: Meta,
+    pub spec: DescribedSliceSpec,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DescribedSliceSpec {
+    pub pool: ResourcePool,
+    pub node_name: Option<Text>,
+    pub devices: Vec<DescribedDevice>,
+    /// What the partitions of the pool's hardware draw on.
+    pub shared_counters: Vec<CounterSet>,
+    /// The attribute that says which type of partition a device is.
+    pub partition_type_attribute: Option<Text>,
+}
+
+/// The names of attributes and capacities are `DOMAIN/NAME`, or a bare `NAME` in the driver's domain.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DescribedDevice {
+    pub name: Text,
+    pub attributes: BTreeMap<Text, Attribute>,
+    pub capacity: BTreeMap<Text, Amount>,
+    pub taints: Vec<Taint>,
+    pub consumes_counters: Vec<CounterSet>,
+    pub allow_multiple_allocations: bool,
+}
+
+/// At most one of these is set.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Attribute {
+    pub bool: Option<bool>,
+    pub int: Option<i64>,
+    pub string: Option<Text>,
+    pub version: Option<Text>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Amount {
+    pub value: Quantity,
+}
+
+/// What a set of counters holds, or what a device takes from it.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct CounterSet {
+    #[serde(alias = "counterSet")]
+    pub name: Text,
+    pub counters: BTreeMap<Text, Amount>,
+}
+
+impl Object for DescribedSlice {
+    fn meta(&self) -> &Meta {
+        &self.meta
+    }
+}
+
+impl Resource for DescribedSlice {
+    const KIND: &'static Kind = ResourceSlice::KIND;
+}

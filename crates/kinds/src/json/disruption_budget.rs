@@ -1,0 +1,76 @@
+//! The PodDisruptionBudget.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{IntOrPercent, StandardCondition};
+use crate::{Kind, Meta, Object, Opaque, Resource, Selector, Text};
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct DisruptionBudget {
+    #[serde(rename = "metadata")]
+    pub meta: Meta,
+    pub spec: BudgetSpec,
+    pub status: BudgetStatus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct BudgetSpec {
+    /// An empty one selects every pod, and a missing one none.
+    pub selector: Option<Opaque<Selector>>,
+    pub min_available: Option<IntOrPercent>,
+    pub max_unavailable: Option<IntOrPercent>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct BudgetStatus {
+    pub observed_generation: i64,
+    /// The pods whose eviction the API server has granted, and when.
+    #[serde(with = "eviction_times")]
+    pub disrupted_pods: BTreeMap<Text, Timestamp>,
+    pub disruptions_allowed: u32,
+    pub current_healthy: u32,
+    pub desired_healthy: u32,
+    pub expected_pods: u32,
+    pub conditions: Vec<StandardCondition>,
+}
+
+/// [`crate::time`] for the values of a map. Go's zero time counts as long ago.
+mod eviction_times {
+    use super::*;
+
+    #[derive(Serialize, Deserialize)]
+    struct Time(#[serde(with = "crate::time")] Option<Timestamp>);
+
+    pub fn serialize<S: serde::Serializer>(pods: &BTreeMap<Text, Timestamp>, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(pods.iter().map(|(pod, &time)| (pod, Time(Some(time)))))
+    }
+
+    pub fn deserialize<'de, D: serde::Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<BTreeMap<Text, Timestamp>, D::Error> {
+        let pods = BTreeMap::<Text, Time>::deserialize(deserializer)?;
+        Ok(pods.into_iter().map(|(pod, Time(time))| (pod, time.unwrap_or_default())).collect())
+    }
+}
+
+impl DisruptionBudget {
+    pub fn selects(&self, pod: &Meta) -> bool {
+        self.spec.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
+    }
+}
+
+impl Object for DisruptionBudget {
+    fn meta(&self) -> &Meta {
+        &self.meta
+    }
+}
+
+impl Resource for DisruptionBudget {
+    const KIND: &'static Kind = &Kind::namespaced("policy", "v1", "PodDisruptionBudget", "poddisruptionbudgets");
+}

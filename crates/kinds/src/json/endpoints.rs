@@ -1,0 +1,114 @@
+//! Endpoints, whole, and the parts that they share with EndpointSlices.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Kind, Meta, Object, Resource, Text};
+
+#[derive(Debug, Deserialize)]
+pub struct Endpoints {
+    #[serde(rename = "metadata")]
+    pub meta: Meta,
+    #[serde(default)]
+    pub subsets: Vec<Subset>,
+}
+
+/// Each of the addresses offers each of the ports.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Subset {
+    pub addresses: Vec<Address>,
+    pub not_ready_addresses: Vec<Address>,
+    pub ports: Vec<Port>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Address {
+    pub ip: Text,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hostname: Option<Text>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_name: Option<Text>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub target_ref: Option<Target>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Port {
+    pub name: Text,
+    pub port: i32,
+    pub protocol: Text,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub app_protocol: Option<Text>,
+}
+
+/// The object behind an address, which is usually a pod.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Target {
+    #[serde(skip_serializing_if = "Text::is_empty")]
+    pub api_version: Text,
+    pub kind: Text,
+    pub namespace: Text,
+    pub name: Text,
+    pub uid: Text,
+    #[serde(skip_serializing_if = "Text::is_empty")]
+    pub resource_version: Text,
+    #[serde(skip_serializing_if = "Text::is_empty")]
+    pub field_path: Text,
+}
+
+/// Tells one address or endpoint from another: pods on the host's network share an IP, but not a UID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Identity<'a> {
+    pub ip: &'a str,
+    pub uid: &'a str,
+}
+
+impl<'a> Identity<'a> {
+    pub fn new(ip: &'a str, target: Option<&'a Target>) -> Self {
+        Self { ip, uid: target.map_or("", |target| &target.uid) }
+    }
+}
+
+impl Address {
+    pub fn identity(&self) -> Identity<'_> {
+        Identity::new(&self.ip, self.target_ref.as_ref())
+    }
+}
+
+impl Subset {
+    /// Each address, and whether it is ready. The ready ones come first.
+    pub fn members(&self) -> impl Iterator<Item = (&Address, bool)> {
+        let ready = self.addresses.iter().map(|address| (address, true));
+        ready.chain(self.not_ready_addresses.iter().map(|address| (address, false)))
+    }
+}
+
+impl Endpoints {
+    /// The label, and its value, on the Endpoints that come from a selector.
+    pub const MANAGED_BY: (&str, &str) = ("endpoints.kubernetes.io/managed-by", "endpoint-controller");
+
+    /// Whether they come from a selector.
+    pub fn is_managed(&self) -> bool {
+        let (label, manager) = Self::MANAGED_BY;
+        self.meta.labels.get(label) == Some(manager)
+    }
+
+    /// Whether these are the lock of an old client's leader election, and have nothing to do with a Service.
+    pub fn is_election_lock(&self) -> bool {
+        self.meta.annotations.contains("control-plane.alpha.kubernetes.io/leader")
+    }
+}
+
+impl Object for Endpoints {
+    fn meta(&self) -> &Meta {
+        &self.meta
+    }
+}
+
+impl Resource for Endpoints {
+    const KIND: &'static Kind = &Kind::namespaced("", "v1", "Endpoints", "endpoints");
+    const HOME_ONLY: bool = true;
+}

@@ -1,0 +1,82 @@
+//! ReplicaSets, and the ReplicationControllers that came before them.
+
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::{PodTemplate, WorkloadCondition};
+use crate::{Kind, Meta, Object, Resource, Selector, TextMap};
+
+/// The condition of a set that cannot create or delete its pods.
+pub const REPLICA_FAILURE: &str = "ReplicaFailure";
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ReplicaSet {
+    #[serde(rename = "metadata")]
+    pub meta: Meta,
+    pub spec: ReplicaSetSpec,
+    pub status: ReplicaSetStatus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ReplicaSetSpec<S = Selector> {
+    pub replicas: u32,
+    pub min_ready_seconds: u32,
+    pub selector: S,
+    pub template: PodTemplate,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ReplicaSetStatus {
+    pub observed_generation: i64,
+    pub replicas: u32,
+    pub fully_labeled_replicas: u32,
+    pub ready_replicas: u32,
+    pub available_replicas: u32,
+    /// `None` if they are not counted, as a ReplicationController's never are.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub terminating_replicas: Option<u32>,
+    pub conditions: Vec<WorkloadCondition>,
+}
+
+impl Object for ReplicaSet {
+    fn meta(&self) -> &Meta {
+        &self.meta
+    }
+}
+
+impl Resource for ReplicaSet {
+    const KIND: &'static Kind = &Kind::namespaced("apps", "v1", "ReplicaSet", "replicasets");
+    const LABELLED: bool = true;
+}
+
+/// It differs from a ReplicaSet only in the spelling of its selector, so it is read as one.
+#[derive(Debug)]
+pub struct ReplicationController(pub ReplicaSet);
+
+impl<'de> Deserialize<'de> for ReplicationController {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Stored {
+            metadata: Meta,
+            spec: ReplicaSetSpec<TextMap>,
+            status: ReplicaSetStatus,
+        }
+        let Stored { metadata, spec, status } = Stored::deserialize(deserializer)?;
+        let ReplicaSetSpec { replicas, min_ready_seconds, selector, template } = spec;
+        let spec = ReplicaSetSpec { replicas, min_ready_seconds, selector: selector.into(), template };
+        Ok(Self(ReplicaSet { meta: metadata, spec, status }))
+    }
+}
+
+impl Object for ReplicationController {
+    fn meta(&self) -> &Meta {
+        &self.0.meta
+    }
+}
+
+impl Resource for ReplicationController {
+    const KIND: &'static Kind = &Kind::namespaced("", "v1", "ReplicationController", "replicationcontrollers");
+}

@@ -1,0 +1,73 @@
+//! The ranges from which Services get their addresses, and the addresses that are taken.
+
+use std::net::IpAddr;
+
+use serde::Deserialize;
+
+use crate::{Kind, Meta, Object, Resource, Text, Truth};
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ServiceCidr {
+    #[serde(rename = "metadata")]
+    pub meta: Meta,
+    pub spec: ServiceCidrSpec,
+    pub status: ServiceCidrStatus,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ServiceCidrSpec {
+    pub cidrs: Vec<Text>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ServiceCidrStatus {
+    pub conditions: Vec<ServiceCidrCondition>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ServiceCidrCondition {
+    #[serde(rename = "type")]
+    pub name: Text,
+    pub status: Truth,
+    pub reason: Text,
+    pub message: Text,
+}
+
+impl Object for ServiceCidr {
+    fn meta(&self) -> &Meta {
+        &self.meta
+    }
+}
+
+impl Resource for ServiceCidr {
+    const KIND: &'static Kind = &Kind::cluster_scoped("networking.k8s.io", "v1", "ServiceCIDR", "servicecidrs");
+}
+
+/// Its name is the address.
+#[derive(Debug, Deserialize)]
+pub struct IpAddress {
+    #[serde(rename = "metadata")]
+    pub meta: Meta,
+}
+
+impl IpAddress {
+    /// The address, if the API server gave it to a Service.
+    pub fn of_service(&self) -> Option<IpAddr> {
+        let manager = self.meta.labels.get("ipaddress.kubernetes.io/managed-by");
+        self.meta.name.parse().ok().filter(|_| manager == Some("ipallocator.k8s.io"))
+    }
+}
+
+impl Object for IpAddress {
+    fn meta(&self) -> &Meta {
+        &self.meta
+    }
+}
+
+impl Resource for IpAddress {
+    const KIND: &'static Kind = &Kind::cluster_scoped("networking.k8s.io", "v1", "IPAddress", "ipaddresses");
+}

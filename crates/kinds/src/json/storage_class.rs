@@ -1,0 +1,41 @@
+//! The StorageClass.
+
+use serde::Deserialize;
+
+use super::persistent_volume::ReclaimPolicy;
+use crate::{Kind, Meta, Object, Resource, Text};
+
+const DEFAULT_ANNOTATIONS: [&str; 2] =
+    ["storageclass.kubernetes.io/is-default-class", "storageclass.beta.kubernetes.io/is-default-class"];
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct StorageClass {
+    #[serde(rename = "metadata")]
+    pub meta: Meta,
+    pub provisioner: Text,
+    pub reclaim_policy: ReclaimPolicy,
+    pub mount_options: Vec<Text>,
+    volume_binding_mode: Text,
+}
+
+impl StorageClass {
+    pub fn is_default(&self) -> bool {
+        DEFAULT_ANNOTATIONS.iter().any(|key| self.meta.annotations.get(key) == Some("true"))
+    }
+
+    /// Whether the scheduler chooses its claims' volumes, once they have a pod.
+    pub fn delays_binding(&self) -> bool {
+        self.volume_binding_mode == "WaitForFirstConsumer"
+    }
+}
+
+impl Object for StorageClass {
+    fn meta(&self) -> &Meta {
+        &self.meta
+    }
+}
+
+impl Resource for StorageClass {
+    const KIND: &'static Kind = &Kind::cluster_scoped("storage.k8s.io", "v1", "StorageClass", "storageclasses");
+}
