@@ -59,6 +59,15 @@ impl FlagFile {
     }
 }
 
+impl Request {
+    pub(crate) fn from_pem(text: &[u8]) -> Result<Self, request::Malformed> {
+        match blocks(text).as_deref() {
+            Ok([(SectionKind::Csr, der)]) if occurrences(text, "-----BEGIN") == 1 => Self::from_der(der),
+            _ => Err(request::Malformed::Pem),
+        }
+    }
+}
+
 /// The PEM blocks of the known kinds. Anything around them is passed over.
 fn blocks(text: &[u8]) -> Result<Vec<(SectionKind, Vec<u8>)>, Unusable> {
     let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);

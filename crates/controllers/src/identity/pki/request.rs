@@ -2,15 +2,14 @@
 //!
 //! Whoever approved the request read it with Go. So nothing is taken from it that Go would not have shown them, which
 //! is why it is read here and not with a more lenient parser. The API server has checked its signature.
+//!
+//! The fuzzer builds this file alone, so it imports nothing of this crate.
 
-use rustls::pki_types::pem::SectionKind;
 use yasna::{
     ASN1Error, ASN1ErrorKind, ASN1Result, BERReader, DERWriter, PCBit, Tag, TagClass,
     models::{ObjectIdentifier, TaggedDerValue},
     tags,
 };
-
-use super::{blocks, occurrences};
 
 const EXTENSION_REQUEST: &[u64] = &[1, 2, 840, 113_549, 1, 9, 14];
 pub(super) const SUBJECT_ALT_NAME: &[u64] = &[2, 5, 29, 17];
@@ -58,13 +57,8 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    pub(crate) fn from_pem(text: &[u8]) -> Result<Self, Malformed> {
-        match blocks(text).as_deref() {
-            Ok([(SectionKind::Csr, der)]) if occurrences(text, "-----BEGIN") == 1 => {
-                yasna::parse_der(der, Self::read).map_err(|_| Malformed::Der)
-            }
-            _ => Err(Malformed::Pem),
-        }
+    pub(super) fn from_der(der: &[u8]) -> Result<Self, Malformed> {
+        yasna::parse_der(der, Self::read).map_err(|_| Malformed::Der)
     }
 
     pub(crate) fn common_name(&self) -> &str {
