@@ -2,12 +2,15 @@
 //!
 //! Both are read afresh for each connection, so neither a new leader nor new certificates need any notice.
 
-use std::{fmt, time::Duration};
+use std::{fmt, io, time::Duration};
 
+use hyper_util::rt::TokioIo;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use serde_json::{Value, json};
 use shoal_sharding::FleetName;
+use tokio::io::DuplexStream;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use tower::util::BoxCloneSyncService;
 
 use crate::{ClusterError, Directory, root_cause};
 
@@ -19,6 +22,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A frozen leader is noticed in twice this, well before its Lease lets another lead.
 const KEEPALIVE: Duration = Duration::from_secs(3);
+
+/// Opens streams to coordinators in place of TCP, as a simulation does.
+pub type Connector = BoxCloneSyncService<http::Uri, TokioIo<DuplexStream>, io::Error>;
 
 /// Who a client certificate is for. The right to read its Secret is the right to act as that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,7 +109,16 @@ impl LeaderAddress {
 
     /// Connects to its address.
     pub async fn connect(&self, credentials: &Credentials) -> Result<Channel, DialError> {
-        let connect = async { self.endpoint(credentials)?.connect().await };
+        self.connect_by(None, credentials).await
+    }
+
+    async fn connect_by(&self, connector: Option<Connector>, credentials: &Credentials) -> Result<Channel, DialError> {
+        let connect = async {
+            match connector {
+                Some(connector) => self.endpoint(credentials)?.connect_with_connector(connector).await,
+                None => self.endpoint(credentials)?.connect().await,
+            }
+        };
         let cause = match tokio::time::timeout(CONNECT_TIMEOUT, connect).await {
             Ok(Ok(channel)) => return Ok(channel),
             Ok(Err(error)) => root_cause(&error),
@@ -165,6 +180,6 @@ impl Directory {
 
     /// Connects to the leading coordinator as `audience`.
     pub async fn dial(&self, audience: Audience) -> Result<Channel, DialError> {
-        self.leader().await?.connect(&self.credentials(audience).await?).await
+        self.leader().await?.connect_by(self.connector.clone(), &self.credentials(audience).await?).await
     }
 }

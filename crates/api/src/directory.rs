@@ -14,7 +14,9 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use shoal_sharding::{DecodePlanError, FleetName, Orders, Plan};
 
-use crate::{Audience, FenceHandle, LeaseHandle, MANAGER_NAMESPACE, manager_lease_key, split_manager_lease_key};
+use crate::{
+    Audience, Connector, FenceHandle, LeaseHandle, MANAGER_NAMESPACE, manager_lease_key, split_manager_lease_key,
+};
 
 /// The key of the plan in its ConfigMap.
 pub const PLAN_KEY: &str = "plan.json";
@@ -75,12 +77,19 @@ pub struct Directory {
     fleet: FleetName,
     timeout: Duration,
     is_shadow: bool,
+    pub(crate) connector: Option<Connector>,
 }
 
 impl Directory {
     /// The objects of `fleet` in `namespace`. A call that takes longer than `timeout` fails.
     pub fn new(client: kube::Client, namespace: String, fleet: FleetName, timeout: Duration) -> Self {
-        Self { client, namespace, fleet, timeout, is_shadow: false }
+        Self { client, namespace, fleet, timeout, is_shadow: false, connector: None }
+    }
+
+    /// The same, reaching coordinators through `connector`.
+    #[must_use]
+    pub fn with_connector(self, connector: Connector) -> Self {
+        Self { connector: Some(connector), ..self }
     }
 
     /// The same, for a fleet that writes nothing but these objects.

@@ -95,7 +95,7 @@ impl LeaseHandle {
         duration: Duration,
         mut annotations: Value,
     ) -> Result<StoredLease, ClusterError> {
-        let now = MicroTime(jiff::Timestamp::now());
+        let now = MicroTime(shoal_seams::now());
         let seconds = duration.as_millis().div_ceil(1000) as u64;
         let mut spec = json!({"holderIdentity": holder, "leaseDurationSeconds": seconds, "renewTime": now});
         if seen.is_none_or(|seen| seen.record.holder != holder) {

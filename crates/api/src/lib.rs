@@ -17,7 +17,7 @@ pub mod v1 {
     pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 }
 
-pub use dial::{Audience, Credentials, DialError, LeaderAddress, SERVER_NAME};
+pub use dial::{Audience, Connector, Credentials, DialError, LeaderAddress, SERVER_NAME};
 pub use directory::{ClusterError, Directory, ORDERS_KEY, PLAN_KEY, StoredPlan, root_cause};
 pub use fence::{FenceHandle, StoredFence};
 pub use lease::{LeaseHandle, MANAGER_NAMESPACE, StoredLease, manager_lease_key, split_manager_lease_key};

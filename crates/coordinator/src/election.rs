@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use shoal_api::{ClusterError, LeaseHandle, MANAGER_NAMESPACE, StoredLease};
+use shoal_seams::Instant;
 use shoal_sharding::{LeaseObserver, Vacancy};
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio::time::{sleep_until, timeout, timeout_at};
 
 use crate::{Coordinator, Error};
 
@@ -94,8 +95,8 @@ impl<'a> Election<'a> {
             let seen = self.lease.read().await?;
             self.ever_seen |= seen.is_some();
             let record = seen.as_ref().map(|seen| &seen.record);
-            if let Vacancy::Taken { until } = self.observer.observe(&self.identity, record, Instant::now().into_std()) {
-                return Ok(Claim::Taken { until: until.into() });
+            if let Vacancy::Taken { until } = self.observer.observe(&self.identity, record, Instant::now()) {
+                return Ok(Claim::Taken { until });
             }
             let lease = self.lease.hold(seen.as_ref(), &self.identity, self.coordinator.timers.leadership()).await?;
             self.ever_seen = true;

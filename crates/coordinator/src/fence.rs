@@ -5,8 +5,9 @@
 use std::{convert::Infallible, time::Duration};
 
 use shoal_api::{ClusterError, FenceHandle};
+use shoal_seams::Instant;
 use shoal_sharding::{Fence, Timers};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{sleep, sleep_until, timeout};
 
 use crate::{Coordinator, metrics, term::Term};
 

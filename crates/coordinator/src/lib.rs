@@ -16,15 +16,17 @@ mod store;
 mod term;
 mod versions;
 
-use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
+use std::{convert::Infallible, io, pin::pin, sync::Arc, time::Duration};
 
+use futures::Stream;
 use shoal_api::{ClusterError, Directory, LeaderAddress, MANAGER_NAMESPACE};
 use shoal_runtime::{Client, Health, Permission};
 use shoal_sharding::{DecodePlanError, Timers};
 use tokio::{net::TcpListener, sync::watch};
+use tonic::transport::server::TcpIncoming;
 
-pub use crate::fence::Fencing;
 use crate::{election::Election, pki::Pki, store::PlanStore, term::Term};
+pub use crate::{fence::Fencing, server::Connection};
 
 /// The name of stock's Lease, and so the usual manager Lease.
 pub const STOCK_LEASE: &str = "kube-controller-manager";
@@ -94,6 +96,15 @@ impl Coordinator {
 
     /// Stands for election and leads, again and again, until `shutdown`. It then releases its Lease.
     pub async fn run(&self, listener: TcpListener, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+        self.run_on(TcpIncoming::from(listener).with_nodelay(Some(true)), shutdown).await
+    }
+
+    /// The same, for connections of any kind.
+    pub async fn run_on(
+        &self,
+        incoming: impl Stream<Item = io::Result<impl Connection>>,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<(), Error> {
         metrics::clear();
         let (current, terms) = watch::channel(None);
         let mut election = Election::new(self);
@@ -111,7 +122,7 @@ impl Coordinator {
         };
         let result = tokio::select! {
             Err(error) = candidacy => Err(error),
-            error = server::serve(listener, terms) => Err(error),
+            error = server::serve(incoming, terms) => Err(error),
             () = pin!(shutdown) => Ok(()),
         };
         // First, so that workers do not come straight back to this process.

@@ -3,12 +3,13 @@
 //! Workers name the Lease that they need. It is kept only while a synced worker is connected, so a fleet with no
 //! workers leaves the cluster to stock.
 
-use std::{collections::BTreeMap, convert::Infallible, time::Instant};
+use std::{collections::BTreeMap, convert::Infallible};
 
 use shoal_api::{
     ClusterError, Directory, LeaseHandle, StoredLease,
     v1::{self, coordinator_message::Body},
 };
+use shoal_seams::Instant;
 use shoal_sharding::{Custodian, Situation, Timers, handoff::Condition};
 use tokio::time::timeout_at;
 
@@ -51,7 +52,7 @@ pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
             let mut state = term.state();
             (state.manager_leases, state.orders_followed) = (leases, orders.serial);
         }
-        timeout_at(wake.into(), term.lease_wanted.notified()).await.ok();
+        timeout_at(wake, term.lease_wanted.notified()).await.ok();
     }
 }
 

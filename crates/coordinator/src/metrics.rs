@@ -1,14 +1,11 @@
 //! The coordinator's metrics. Those that describe the fleet are zero on any coordinator but the leader.
 
-use std::{
-    collections::BTreeMap,
-    sync::LazyLock,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, sync::LazyLock, time::Duration};
 
 use prometheus::{IntCounter, IntGauge, register_int_counter, register_int_gauge};
 use shoal_api::{split_manager_lease_key, v1};
 use shoal_runtime::metrics::{HistogramVec, IntGaugeVec, gauges, histograms};
+use shoal_seams::Instant;
 use shoal_sharding::{KubeVersion, LeaseOrder, Namespaces, Orders, Shard, ShardSet};
 
 use crate::{STOCK_LEASE, term::State};

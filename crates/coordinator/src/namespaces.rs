@@ -1,8 +1,9 @@
 //! Takes deleted namespaces out of the plan.
 
-use std::{convert::Infallible, time::Instant};
+use std::convert::Infallible;
 
 use shoal_api::{Directory, is_namespace};
+use shoal_seams::Instant;
 use shoal_sharding::handoff::Request;
 
 use crate::term::Term;

@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
-use futures::{StreamExt, future};
+use futures::{Stream, StreamExt, future};
 use shoal_api::{
     Audience, root_cause,
     v1::{
@@ -12,12 +12,18 @@ use shoal_api::{
     },
 };
 use tokio::{
-    net::{TcpListener, TcpStream},
+    io::{AsyncRead, AsyncWrite},
     sync::watch,
     time::timeout,
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
-use tonic::{Request, Status, transport::Server};
+use tonic::{
+    Request, Status,
+    transport::{
+        Server,
+        server::{Connected, TcpConnectInfo},
+    },
+};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 use crate::{Error, term::Term};
@@ -36,6 +42,14 @@ const KEEPALIVE: Duration = Duration::from_secs(20);
 
 /// A report is a few kilobytes, even with many custom resources.
 const MAX_MESSAGE: usize = 1 << 20;
+
+/// A stream from a client, before TLS.
+pub trait Connection:
+    AsyncRead + AsyncWrite + Connected<ConnectInfo = TcpConnectInfo> + Send + Unpin + 'static
+{
+}
+
+impl<T: AsyncRead + AsyncWrite + Connected<ConnectInfo = TcpConnectInfo> + Send + Unpin + 'static> Connection for T {}
 
 /// Leads a call to the current term, if the caller's certificate allows it.
 #[derive(Clone)]
@@ -56,8 +70,7 @@ impl Gate {
         }
     }
 
-    async fn handshake(mut self, stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
-        stream.set_nodelay(true)?;
+    async fn handshake<C: Connection>(mut self, stream: C) -> io::Result<TlsStream<C>> {
         // Workers can find a new leader a moment before it has its certificate.
         let term = self.0.wait_for(Option::is_some).await.ok().and_then(|term| term.clone());
         let config = term.ok_or(io::ErrorKind::ConnectionRefused)?.state().trust.server.clone();
@@ -65,26 +78,28 @@ impl Gate {
     }
 }
 
-pub(crate) async fn serve(listener: TcpListener, terms: watch::Receiver<Option<Arc<Term>>>) -> Error {
+pub(crate) async fn serve(
+    incoming: impl Stream<Item = io::Result<impl Connection>>,
+    terms: watch::Receiver<Option<Arc<Term>>>,
+) -> Error {
     let (gate, (reporter, health)) = (Gate(terms.clone()), tonic_health::server::health_reporter());
     // Clients are divided between two versions of the protocol.
     let (reflection, older_reflection) = match (reflection().build_v1(), reflection().build_v1alpha()) {
         (Ok(current), Ok(older)) => (current, older),
         (Err(error), _) | (_, Err(error)) => return Error::Serve(error.to_string()),
     };
-    let accepted = futures::stream::unfold(listener, |listener| async {
-        loop {
-            match listener.accept().await {
-                Ok(connection) => return Some((connection, listener)),
-                Err(error) => tracing::warn!(%error, "cannot accept a connection"),
-            }
+    let accepted = incoming.filter_map(|connection| async {
+        if let Err(error) = &connection {
+            tracing::warn!(%error, "cannot accept a connection");
             tokio::time::sleep(ACCEPT_RETRY).await;
         }
+        connection.ok()
     });
     let secured = accepted
-        .map(|(stream, peer)| {
+        .map(|stream| {
+            let peer = stream.connect_info().remote_addr.map(tracing::field::display);
             let handshake = timeout(HANDSHAKE_TIMEOUT, gate.clone().handshake(stream));
-            async move { handshake.await.ok()?.inspect_err(|error| tracing::debug!(%peer, %error, "no handshake")).ok() }
+            async move { handshake.await.ok()?.inspect_err(|error| tracing::debug!(peer, %error, "no handshake")).ok() }
         })
         .buffer_unordered(CONCURRENT_HANDSHAKES)
         .filter_map(|stream| future::ready(stream.map(io::Result::Ok)));

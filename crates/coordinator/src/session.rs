@@ -1,11 +1,12 @@
 //! The Fleet service: one stream for each worker. Whatever goes wrong on a stream ends only that stream.
 
-use std::{collections::BTreeMap, sync::Arc, time::Instant};
+use std::{collections::BTreeMap, sync::Arc};
 
 use shoal_api::{
     Audience, PROTOCOL, SHADOW_PROTOCOL,
     v1::{self, coordinator_message, fleet_server::Fleet, worker_message},
 };
+use shoal_seams::Instant;
 use shoal_sharding::handoff::{Condition, Leader, Profile, Report};
 use tokio::{
     sync::{mpsc, oneshot},

@@ -1,12 +1,13 @@
 //! One spell of leadership: the state that its tasks share, and the loop that turns reports into stored plans.
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Instant};
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
 
 use parking_lot::{Mutex, MutexGuard};
 use shoal_api::{
     Directory,
     v1::{self, coordinator_message::Body},
 };
+use shoal_seams::Instant;
 use shoal_sharding::{
     Instance, Orders, Plan, Timers,
     handoff::{Leader, Policy},
@@ -134,7 +135,7 @@ impl Term {
                 metrics::publish_orders(&state.orders, self.standby);
                 state.leader.next_turn(now).min(verify_at)
             };
-            timeout_at(wake.into(), self.news.notified()).await.ok();
+            timeout_at(wake, self.news.notified()).await.ok();
         }
     }
 

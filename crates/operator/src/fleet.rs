@@ -125,7 +125,7 @@ impl Fleet {
         let directory = Directory::new(client.kube(), options.namespace, options.fleet.clone(), timers.permit() / 2);
         let engine = EngineOptions { fleet: options.fleet, ..Default::default() };
         let worker = Worker {
-            name: options.name.unwrap_or_else(|| format!("{}-{:08x}", directory.fleet(), fastrand::u32(..))),
+            name: options.name.unwrap_or_else(|| format!("{}-{:08x}", directory.fleet(), shoal_seams::rng().u32(..))),
             manager_lease: directory.private_lease(),
             directory,
             timers,

@@ -3,9 +3,10 @@
 //! Workers act only while the Lease bears the fleet's plain identity. Two other names mark the times between managers,
 //! in which nobody may begin: one while a displaced holder winds down, and one while the fleet itself does.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use shoal_seams::Instant;
 
 use crate::{LeaseObserver, LeaseOrder, LeaseRecord, Timers, Vacancy};
 

@@ -38,7 +38,7 @@ impl Fence {
 
 #[test]
 fn tightening_and_covering_agree_with_what_is_admitted() {
-    let mut random = fastrand::Rng::with_seed(1);
+    let mut random = shoal_seams::Rng::with_seed(1);
     let mut any = || {
         let newest = random.u64(..6);
         Fence { newest: Epoch(newest), live: (1..=newest).filter(|_| random.bool()).map(Epoch).collect() }

@@ -2,7 +2,9 @@
 //!
 //! Only a monotonic clock counts. The times in a Lease are compared with each other for equality, never with ours.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use shoal_seams::Instant;
 
 /// A Lease stores whole seconds.
 const SHORTEST_LEASE: Duration = Duration::from_secs(1);

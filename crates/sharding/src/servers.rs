@@ -111,7 +111,7 @@ mod tests {
     #[test]
     fn an_upgrade_is_followed_once_and_never_early() {
         for seed in 0..200 {
-            let (mut random, mut versions) = (fastrand::Rng::with_seed(seed), ServerVersions::new(Some(OLD)));
+            let (mut random, mut versions) = (shoal_seams::Rng::with_seed(seed), ServerVersions::new(Some(OLD)));
             let upgraded_at = [(); 3].map(|()| random.usize(..100));
             let absences = [(); 3].map(|()| (random.usize(..100), random.bool()));
             let mut followed = Vec::new();

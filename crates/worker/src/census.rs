@@ -4,11 +4,11 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use shoal_api::v1;
 use shoal_runtime::Engine;
+use shoal_seams::Instant;
 use shoal_sharding::{
     Layout, Shard, Slot,
     handoff::{Census, NamespaceLoad, ShardLoad},
 };
-use tokio::time::Instant;
 
 /// Enough to tell why a slot is hot. When these are split, the next largest come up.
 const LARGEST_OF_A_SLOT: usize = 3;

@@ -9,8 +9,9 @@ use std::{
 };
 
 use shoal_api::{LeaseHandle, StoredLease};
+use shoal_seams::Instant;
 use shoal_sharding::{DecodePlanError, Plan};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::timeout_at;
 
 use crate::{Worker, metrics, seat::Seat};
 
@@ -43,7 +44,7 @@ impl<'a> Confirmer<'a> {
     /// One round of reads. Returns when it began.
     pub async fn check(&self) -> Instant {
         let started = Instant::now();
-        let check = self.seat.ask(|follower| follower.begin_check(started.into_std()));
+        let check = self.seat.ask(|follower| follower.begin_check(started));
         let (plan, lease) = tokio::join!(self.worker.directory.read_plan(), self.lease.read());
 
         let mut trouble = plan.as_ref().err().or(lease.as_ref().err()).map(ToString::to_string);
@@ -97,7 +98,7 @@ impl<'a> Confirmer<'a> {
     }
 
     async fn renew(&self, seen: &StoredLease) {
-        let check = self.seat.ask(|follower| follower.begin_check(Instant::now().into_std()));
+        let check = self.seat.ask(|follower| follower.begin_check(Instant::now()));
         // Other workers may rely on a longer Lease than this one asks for.
         let duration = seen.record.duration.max(self.worker.timers.lease());
         match self.lease.hold(Some(seen), &seen.record.holder, duration).await {

@@ -108,7 +108,7 @@ impl Worker {
             timers: self.timers,
             weight: self.weight,
             manager_lease: self.manager_lease.clone(),
-            ..Profile::new(&self.name, Instance(fastrand::u64(..MAX_COUNTER)))
+            ..Profile::new(&self.name, Instance(shoal_seams::rng().u64(..MAX_COUNTER)))
         };
         let follower = Follower::new(&profile, self.directory.identity(), Slot::home(self.directory.namespace()));
         let seat = Arc::new(Seat::new(follower, self.lineup.clone(), self.directory.epoch_prefix()));

@@ -6,10 +6,11 @@ use shoal_api::{
     Audience, DialError, Malformed,
     v1::{self, coordinator_message, fleet_client::FleetClient, worker_message::Body},
 };
+use shoal_seams::Instant;
 use shoal_sharding::handoff::{Grant, Profile, Report};
 use tokio::{
     sync::{mpsc, watch},
-    time::{Instant, sleep, sleep_until},
+    time::{sleep, sleep_until},
 };
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
@@ -84,7 +85,7 @@ impl<'a> Link<'a> {
                 tracing::info!(cause = ?message, "waiting for a coordinator");
                 logged = message;
             }
-            sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            sleep(pause.mul_f64(0.5 + shoal_seams::rng().f64() / 2.0)).await;
             let is_eager = !ever_admitted && started.elapsed() < timers.silence();
             pause = (pause * 2).min(if is_eager { EAGER_RETRY } else { timers.heartbeat() });
         }

@@ -1,9 +1,10 @@
 //! Joins the protocol's state machine to the engine. Each step and its actions happen under one lock, in order.
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use shoal_runtime::{Engine, EngineStatus};
+use shoal_seams::Instant;
 use shoal_sharding::{
     Epoch, KubeVersion, ShardSet,
     handoff::{Action, Condition, Follower, Progress, Release, Report},
@@ -117,7 +118,7 @@ impl Seat {
     fn act(self: &Arc<Self>, state: &mut State, action: Action) {
         let engine = self.engine();
         match action {
-            Action::Permit(Some(deadline)) => engine.permit_until(deadline.into()),
+            Action::Permit(Some(deadline)) => engine.permit_until(deadline),
             Action::Permit(None) => engine.revoke_permit(),
             Action::Abandon(shards) => {
                 state.releases.abort_all();

@@ -52,7 +52,7 @@ impl Controller for Collector {
         } else if living.is_empty() {
             api.delete(meta, Deletion { only_if_unchanged: true, ..Deletion::default() }).await
         } else {
-            api.update_status(meta, &version.status.of(living, meta.generation, Timestamp::now())).await.map(drop)
+            api.update_status(meta, &version.status.of(living, meta.generation, cx.now())).await.map(drop)
         }
     }
 }

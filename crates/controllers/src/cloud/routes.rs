@@ -1,20 +1,16 @@
 //! Has the provider route each Node's pod ranges to it, and says in the Node's status whether that is done.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 use ipnet::IpNet;
-use jiff::Timestamp;
 use serde_json::json;
 use shoal_cloud::{CallError, Provider, v1};
 use shoal_runtime::{
     Cache, Change, Context, Controller, Error, EventType, ObjectKey, Patch, Registration, Resource, Result, Scope,
     Truth,
 };
+use shoal_seams::{HashMap, HashSet};
 use shoal_sharding::Role;
 
 use super::machine::Machine;
@@ -163,7 +159,7 @@ async fn report(node: &Machine, is_routed: bool, cx: &Context) -> Result {
     if is_reported(node, is_routed) {
         return Ok(());
     }
-    let ((status, reason, message), now) = (verdict(is_routed), format!("{:.0}", Timestamp::now()));
+    let ((status, reason, message), now) = (verdict(is_routed), format!("{:.0}", cx.now()));
     let condition = json!({
         "type": UNAVAILABLE, "status": status, "reason": reason, "message": message,
         "lastHeartbeatTime": now, "lastTransitionTime": now,

@@ -10,7 +10,7 @@ use shoal_runtime::{
     Cache, Change, Context, Controller, Error, EventType, Memory, Meta, ObjectKey, Patch, Registration, Resource,
     Result, Scope,
 };
-use tokio::time::Instant;
+use shoal_seams::Instant;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{lb_sweeper, machine::Machine};

@@ -35,7 +35,7 @@ impl<R: Perishable> Controller for Reaper<R> {
         let Some(object) = self.0.get(key).filter(|object| !object.meta().is_terminating()) else { return Ok(()) };
         match object.expiry() {
             // A change that we have not seen yet may have given it more time.
-            Some(expiry) if expiry <= Timestamp::now() => {
+            Some(expiry) if expiry <= cx.now() => {
                 cx.api::<R>()
                     .delete(object.meta(), Deletion { only_if_unchanged: true, ..Deletion::default() })
                     .await?;

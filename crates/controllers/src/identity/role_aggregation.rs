@@ -1,6 +1,6 @@
 //! Gives each ClusterRole that has an aggregation rule the rules of the ClusterRoles that it selects.
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -8,6 +8,7 @@ use shoal_runtime::{
     Cache, Change, Context, Controller, Kind, Meta, Object, ObjectKey, Patch, Registration, Resource, Result, Scope,
     Selector, Term,
 };
+use shoal_seams::HashSet;
 use shoal_sharding::{Role, is_slot_label};
 
 use crate::Settings;
@@ -99,7 +100,7 @@ impl ClusterRole {
     fn gather(&self, mut roles: Vec<Arc<Self>>) -> Vec<Value> {
         roles.retain(|role| role.metadata.name != self.metadata.name && self.selects(role));
         roles.sort_unstable_by(|a, b| a.metadata.name.cmp(&b.metadata.name));
-        let (mut seen, mut rules) = (HashSet::new(), Vec::new());
+        let (mut seen, mut rules) = (HashSet::default(), Vec::new());
         for selector in self.selectors() {
             let selected = roles.iter().filter(|role| selector.matches(&role.metadata.labels));
             rules.extend(selected.flat_map(|role| role.rules()).filter(|rule| seen.insert(*rule)).cloned());

@@ -1,9 +1,10 @@
 //! The pods behind a Service, as the endpoints and endpointslice controllers both see them.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use shoal_runtime::{Cache, Change, Meta, ObjectKey, Setup, Text, TextMap, kinds::Pod};
+use shoal_seams::HashMap;
 use smol_str::ToSmolStr;
 
 use super::{TRIGGER_TIME_ANNOTATION, ip};
@@ -162,7 +163,7 @@ impl Backends {
     /// Groups `pods` by the ports on which they take the Service's traffic. The ports are sorted.
     pub fn by_ports<'a>(&self, pods: impl Iterator<Item = &'a Pod>) -> Vec<(Vec<Port>, Vec<&'a Pod>)> {
         let wanted = &self.service.spec.ports;
-        let mut groups: HashMap<Vec<Option<i32>>, Vec<&Pod>> = HashMap::new();
+        let mut groups: HashMap<Vec<Option<i32>>, Vec<&Pod>> = HashMap::default();
         let mut numbers = Vec::new();
         for pod in pods {
             numbers.clear();

@@ -1,12 +1,13 @@
 //! Keeps the Endpoints of each Service that has a selector, and deletes those whose Service is gone.
 
-use std::{collections::HashSet, time::Duration};
+use std::time::Duration;
 
 use serde::Serialize;
 use shoal_runtime::{
     Cache, Change, Context, Controller, Deletion, EventType, Meta, ObjectKey, Registration, Resource, Result, Scope,
     kinds::Pod,
 };
+use shoal_seams::HashSet;
 
 use super::{
     Urgency,

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, LazyLock},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use shoal_runtime::{
@@ -10,6 +10,7 @@ use shoal_runtime::{
     Text,
     metrics::{Histogram, doubling, histogram},
 };
+use shoal_seams::Instant;
 
 use super::{
     TRIGGER_TIME_ANNOTATION, ip,

@@ -77,7 +77,7 @@ impl ServiceCidrs {
             return report(cidr, IN_USE, cx).await;
         }
         let due = deleted.checked_add(DELETION_GRACE).unwrap_or(deleted);
-        if Timestamp::now() < due {
+        if cx.now() < due {
             cx.wake_at(due);
         } else if cidr.meta.has_finalizer(FINALIZER) {
             if is_needed(cidr, &all, cx.api::<IpAddress>().list(&Query::default()).await?.iter()) {
@@ -95,7 +95,7 @@ async fn report(cidr: &ServiceCidr, Readiness { status, reason, message }: Readi
         return Ok(());
     }
     let ready = json!({
-        "type": "Ready", "status": status, "reason": reason, "message": message, "lastTransitionTime": Timestamp::now(),
+        "type": "Ready", "status": status, "reason": reason, "message": message, "lastTransitionTime": shoal_seams::now(),
     });
     let patch = Patch::Apply { manager: ServiceCidrs::COMPONENT, fields: json!({"status": {"conditions": [ready]}}) };
     cx.api::<ServiceCidr>().patch_status(&cidr.meta, patch).await.map(drop)

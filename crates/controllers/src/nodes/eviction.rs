@@ -49,7 +49,7 @@ impl Evictor {
         let api = cx.api::<Pod>().with_priority(Priority::Normal);
         let is_marked = disruption(pod).is_some_and(|condition| condition.reason == self.condition_reason);
         if !is_marked {
-            let condition = disruption_target(pod, self.condition_reason, self.condition_message, Timestamp::now());
+            let condition = disruption_target(pod, self.condition_reason, self.condition_message, cx.now());
             api.patch_status(&pod.meta, Patch::Strategic(json!({"status": {"conditions": [condition]}}))).await?;
         }
         self.announce(cx, pod, announcement);

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use shoal_runtime::{Context, Memory, Meta, ObjectKey};
-use tokio::time::Instant;
+use shoal_seams::Instant;
 
 /// Someone must fix a rule first, so a hold starts long. Nothing tells of that fix, so it doubles only up to the
 /// shortest of the workload controllers' longest retries, which is a Job's.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::{StreamExt, future::join_all, stream};
 use parking_lot::Mutex;
 use shoal_runtime::{Cache, Context, Deletion, Error, EventType, Memory, Meta, ObjectKey, Result, Text, kinds::Pod};
-use tokio::time::Instant;
+use shoal_seams::Instant;
 
 use super::{Workload, holds::Holds, new_pod::NewPod, replacement::ReplacementBackoff};
 

@@ -67,7 +67,7 @@ impl Controller for PodGroupProtection {
             return Ok(());
         }
         // A group that cannot be written must not keep the others out of every batch.
-        fastrand::shuffle(&mut due);
+        cx.rng().shuffle(&mut due);
         due.truncate(BATCH);
 
         let fields = Some("status.phase!=Succeeded,status.phase!=Failed".into());

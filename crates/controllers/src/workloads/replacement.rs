@@ -4,10 +4,10 @@
 //! inherits from the one that it replaces. So a pod that has run for a while is replaced at once, however the others
 //! fare. Only the pace depends on this memory.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use shoal_runtime::{Text, Uid, kinds::Pod};
-use tokio::time::Instant;
+use shoal_seams::{HashMap, Instant};
 
 /// The least time from a short-lived pod's creation to its replacement's. It doubles with each in a row.
 const FIRST_WAIT: Duration = Duration::from_millis(100);

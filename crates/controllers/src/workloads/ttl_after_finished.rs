@@ -29,7 +29,7 @@ impl Controller for TtlAfterFinished {
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(job) = self.jobs.get(key) else { return Ok(()) };
         match expiry(&job) {
-            Some(time) if time <= Timestamp::now() => {
+            Some(time) if time <= cx.now() => {
                 // The precondition spares a Job whose TTL has just been extended, without a live read.
                 let how = Deletion {
                     propagation: Some(Propagation::Foreground),

@@ -4,12 +4,11 @@ mod inspect;
 mod locate;
 mod status;
 
-use std::time::Instant;
-
 use shoal_api::{
     Audience, is_namespace,
     v1::{self, admin_server::Admin},
 };
+use shoal_seams::Instant;
 use shoal_sharding::{
     Namespaces,
     handoff::{Refusal, Request as Change},

@@ -1,11 +1,9 @@
 //! The leader's state, as the Admin service shows it.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Instant,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use shoal_api::v1;
+use shoal_seams::Instant;
 use shoal_sharding::{
     Epoch, LeaseOrder, Member, Namespaces, Placement, Plan, Shard,
     handoff::{Condition, NamespaceLoad, Overview, Report},

@@ -2,10 +2,9 @@
 //!
 //! A follower never goes back to an older epoch or revision, so a deposed leader cannot return a shard to it.
 
-use std::{
-    collections::BTreeSet,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, time::Duration};
+
+use shoal_seams::Instant;
 
 use super::{Baseline, Condition, Grant, Handoff, Profile, Report, Versions, permit::Permit};
 use crate::{Arrangement, Epoch, Instance, LeaseRecord, Orders, Plan, ShardSet, Slot};

@@ -7,7 +7,9 @@ mod balance;
 mod requests;
 mod reshape;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use shoal_seams::Instant;
 
 pub use self::{
     balance::Move,

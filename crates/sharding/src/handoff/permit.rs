@@ -2,7 +2,9 @@
 //!
 //! Each deadline counts from the *start* of a read, so a slow answer or a frozen process only shortens it.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use shoal_seams::Instant;
 
 use crate::{LeaseRecord, lease::longest_permit};
 

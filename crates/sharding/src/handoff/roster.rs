@@ -4,8 +4,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    time::{Duration, Instant},
+    time::Duration,
 };
+
+use shoal_seams::Instant;
 
 use super::{Baseline, Census, Condition, Profile, Report};
 use crate::{Epoch, Instance, Plan, Shard, Timers};

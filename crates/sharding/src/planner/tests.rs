@@ -1,4 +1,4 @@
-use fastrand::Rng;
+use shoal_seams::Rng;
 
 use super::*;
 use crate::{Role, Slot};

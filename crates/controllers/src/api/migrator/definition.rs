@@ -3,7 +3,6 @@
 //! The mark holds the definition's generation. If that has moved on, so may have the storage version, and objects may
 //! be stored in any.
 
-use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::json;
 use shoal_runtime::{Context, Kind, Meta, Object, Patch, Resource, Result, Text, Truth};
@@ -82,7 +81,7 @@ impl Definition {
             reason: reason.into(),
             message,
             observed_generation: Some(self.metadata.generation),
-            last_transition_time: Some(Timestamp::now()),
+            last_transition_time: Some(shoal_seams::now()),
             last_update_time: None,
         }
     }

@@ -11,7 +11,6 @@ mod report;
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
-use jiff::Timestamp;
 use serde_json::json;
 use shoal_runtime::{
     Api, Cache, Change, Context, Controller, Discovery, Error, Kind, ObjectKey, Patch, Priority, Query, Registration,
@@ -101,7 +100,7 @@ impl Migrator {
         Reporter {
             features: self.features,
             is_alpha: self.migrations.kind().version == "v1alpha1",
-            now: Timestamp::now(),
+            now: shoal_seams::now(),
         }
     }
 
@@ -111,7 +110,7 @@ impl Migrator {
 
     fn may_wait(&self, migration: &Migration) -> bool {
         let end = migration.metadata.creation_timestamp.and_then(|created| created.checked_add(DISCOVERY_GRACE).ok());
-        self.features.since(35) && end.is_some_and(|end| Timestamp::now() < end)
+        self.features.since(35) && end.is_some_and(|end| shoal_seams::now() < end)
     }
 
     async fn find(&self, Target { group, version, resource }: &Target) -> Result<Found> {

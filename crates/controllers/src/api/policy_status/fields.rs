@@ -150,7 +150,7 @@ mod tests {
     fn no_text_causes_a_panic() {
         let (pieces, mut random) = (
             ["object", ".", "a", "all", "(", ")", "[", "]", ",", "'", "\\", "é", "\n", "?", "r"],
-            fastrand::Rng::with_seed(1),
+            shoal_seams::Rng::with_seed(1),
         );
         for _ in 0..2000 {
             let source: String = (0..12).map(|_| pieces[random.usize(..pieces.len())]).collect();

@@ -1,9 +1,8 @@
 //! The shape of a kind, from the server's OpenAPI document.
 
-use std::collections::HashMap;
-
 use serde::Deserialize;
 use serde_json::{Value, json};
+use shoal_seams::HashMap;
 
 #[derive(Deserialize)]
 pub(super) struct OpenApi {

@@ -1,7 +1,6 @@
 //! Signs the public `cluster-info` with each bootstrap token, so that a node that has only a token can trust it.
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
-use jiff::Timestamp;
 use ring::hmac;
 use serde::Deserialize;
 use serde_json::json;
@@ -47,7 +46,7 @@ impl Controller for Signer {
         data.extract(|key| key.starts_with(SIGNATURE_PREFIX));
         for token in self.tokens.all() {
             match token.expiry() {
-                Some(expiry) if expiry <= Timestamp::now() => continue,
+                Some(expiry) if expiry <= cx.now() => continue,
                 Some(expiry) => cx.wake_at(expiry),
                 None => {}
             }

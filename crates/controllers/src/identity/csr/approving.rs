@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::json;
 use shoal_runtime::{Cache, Context, Controller, Kind, Meta, Object, ObjectKey, Registration, Resource, Result, Scope};
@@ -43,7 +42,7 @@ impl Controller for Approving {
             }
         }
         if !rights.is_empty() {
-            let age = Timestamp::now().duration_since(csr.metadata.creation_timestamp.unwrap_or_default());
+            let age = cx.now().duration_since(csr.metadata.creation_timestamp.unwrap_or_default());
             cx.wake_after(age.unsigned_abs().clamp(RECHECK[0], RECHECK[1]));
         }
         Ok(())

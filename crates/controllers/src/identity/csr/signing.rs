@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use shoal_runtime::{Cache, Context, Controller, Error, ObjectKey, Registration, Result, Scope};
 
 use super::{ACCOUNT, APPROVED, Csr, DENIED, FAILED, Status, signer::Signer};
@@ -127,7 +127,8 @@ impl<const N: usize> Controller for Signing<N> {
             Ok(request) => {
                 let (files, usages) = (self.files.clone(), spec.usages.clone());
                 let lifetime = lifetime(spec.expiration_seconds, self.longest);
-                let issue = move || files.current().issue(&request, &usages, lifetime, Timestamp::now());
+                let now = cx.now();
+                let issue = move || files.current().issue(&request, &usages, lifetime, now);
                 let pem = tokio::task::spawn_blocking(issue).await.map_err(Error::failed)?.map_err(Error::failed)?;
                 Status { certificate: BASE64_STANDARD.encode(pem), ..status.clone() }
             }

@@ -273,7 +273,7 @@ mod tests {
     fn no_damage_causes_a_panic() {
         let block = pem::parse(sample("greedy.csr")).unwrap();
         let parse = |der: &[u8]| Request::from_pem(pem::encode(&pem::Pem::new(block.tag(), der)).as_bytes());
-        let mut random = fastrand::Rng::with_seed(1);
+        let mut random = shoal_seams::Rng::with_seed(1);
         for at in 1..block.contents().len() {
             assert_eq!(parse(&block.contents()[..at]).unwrap_err(), Malformed::Der);
             let mut der = block.contents().to_vec();

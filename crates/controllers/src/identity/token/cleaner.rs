@@ -49,7 +49,7 @@ impl Controller for Cleaner {
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         cx.wake_after(SWEEP_PERIOD);
-        let now = Timestamp::now();
+        let now = cx.now();
         let cutoff = now.checked_sub(self.period).unwrap_or(Timestamp::MIN);
         // Until uses have been tracked for a whole period, a token with no label may be in use.
         let tracked_since = self.tracking.get(key).and_then(|tracking| date(tracking.data.get("since")?));

@@ -3,15 +3,12 @@
 //! Owners share those lists. Each signs up, and one round serves all who had signed up before it began. The reconcile
 //! that finds a round due makes it, and the others come back later, so they hold up nobody.
 
-use std::{
-    collections::{BTreeSet, HashMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use shoal_runtime::{Catalog, Context, Error, Kind, Meta, Query, Result, Text, Uid, kinds::Metadata};
+use shoal_seams::{HashMap, HashSet, Instant};
 use shoal_sharding::{Class, Layout};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
 use super::{View, can_own, memory::UntilRestore, orphans_dependents};
 use crate::lifecycle::gather;
@@ -217,7 +214,7 @@ impl DependentSearch {
         let lists = self.with_state(|state| state.plan(&owners, &kinds, &self.view));
 
         let began = Instant::now();
-        let (mut found, mut errors) = (HashMap::<_, Vec<_>>::new(), Vec::new());
+        let (mut found, mut errors) = (HashMap::<_, Vec<_>>::default(), Vec::new());
         for (list, outcome) in gather(lists.into_iter().map(|list| self.fetch(list, &owners, cx)).collect()).await {
             match outcome {
                 Some(Ok(objects)) => {
@@ -306,7 +303,7 @@ impl State {
 
     /// Chooses among `kinds` for the new searches of `owners`, and returns the lists that serve them all.
     fn plan(&mut self, owners: &HashSet<Uid>, kinds: &[Arc<Kind>], view: &View) -> Vec<List> {
-        let (mut choices, mut wanted) = (HashMap::new(), Vec::new());
+        let (mut choices, mut wanted) = (HashMap::default(), Vec::new());
         for (_, Search { question, unlisted, .. }) in self.searches.iter_mut().filter(|(uid, _)| owners.contains(*uid))
         {
             let choose = || kinds.iter().filter(|kind| question.needs_list(kind, view)).cloned().collect::<Vec<_>>();
@@ -337,7 +334,7 @@ impl State {
 
 /// The fewest lists that cover those `wanted`, without reading the whole cluster for the sake of a few namespaces.
 fn shared(wanted: Vec<List>) -> Vec<List> {
-    let mut by_kind = HashMap::<_, BTreeSet<_>>::new();
+    let mut by_kind = HashMap::<_, BTreeSet<_>>::default();
     for List { kind, namespace } in wanted {
         by_kind.entry(kind).or_default().insert(namespace);
     }

@@ -1,8 +1,9 @@
 //! Sees to the dependents of an owner that is being deleted, and then lets it go.
 
-use std::{collections::HashSet, time::Duration};
+use std::time::Duration;
 
 use shoal_runtime::{Context, Error, Kind, Meta, Result};
+use shoal_seams::HashSet;
 
 use super::{
     FOREGROUND, GarbageCollector, ORPHAN, awaits_dependents, blocks,
@@ -44,7 +45,7 @@ impl GarbageCollector {
     /// Says whether all are released.
     async fn orphan_dependents(&self, owner: &Meta, breadth: Breadth, cx: &Context) -> Result<bool> {
         let Some(listed) = self.search.find(owner, breadth, cx).await? else { return Ok(false) };
-        let (cached, mut seen) = (self.view.dependents(owner), HashSet::new());
+        let (cached, mut seen) = (self.view.dependents(owner), HashSet::default());
         // The listed version of an object comes first, as the watch may be behind.
         let all = listed.iter().map(|it| (&it.kind, &it.meta)).chain(cached.iter().map(|it| (&it.kind, it.meta())));
         let distinct: Vec<_> = all.filter(|(_, meta)| seen.insert(&meta.uid)).collect();

@@ -3,14 +3,12 @@
 //! Stock sees that in its graph. A worker does not see the namespaces of others, and has to search the whole cluster.
 //! So references share a search, and no deletion waits for one.
 
-use std::{
-    collections::{BTreeSet, HashMap, HashSet},
-    time::Duration,
-};
+use std::{collections::BTreeSet, time::Duration};
 
 use parking_lot::Mutex;
 use shoal_runtime::{Context, EventType, Kind, Meta, OwnerReference, Query, Text, kinds::Metadata};
-use tokio::time::{Instant, sleep, timeout};
+use shoal_seams::{HashMap, HashSet, Instant};
+use tokio::time::{sleep, timeout};
 
 /// How long references gather for one search.
 const GATHERING: Duration = Duration::from_secs(1);
@@ -51,7 +49,7 @@ impl InvalidNamespaceReporter {
         }
         sleep(GATHERING).await;
         let (_turn, began) = (self.turn.lock().await, Instant::now());
-        let mut by_kind = HashMap::<_, Vec<_>>::new();
+        let mut by_kind = HashMap::<_, Vec<_>>::default();
         for suspect in self.waiting.lock().drain(..) {
             by_kind.entry(suspect.owner_kind.clone()).or_default().push(suspect);
         }
@@ -65,7 +63,7 @@ impl InvalidNamespaceReporter {
 async fn search(owner_kind: &Kind, suspects: &[Suspect], cx: &Context) {
     let uids: HashSet<_> = suspects.iter().map(|suspect| &suspect.reference.uid).collect();
     let is_sought = |object: &Metadata| uids.contains(&object.meta.uid);
-    let (api, mut owners) = (cx.api_for(owner_kind), HashMap::new());
+    let (api, mut owners) = (cx.api_for(owner_kind), HashMap::default());
     for query in queries(suspects.iter().map(|suspect| &suspect.reference.name).collect()) {
         let Ok(Ok(found)) = timeout(PATIENCE, api.list_where(&query, is_sought)).await else { break };
         owners.extend(found.into_iter().map(|Metadata { meta }| (meta.uid, meta.namespace)));

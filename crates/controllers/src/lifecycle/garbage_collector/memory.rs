@@ -1,9 +1,10 @@
 //! Bounds what the collector remembers, in size and in time.
 
-use std::{collections::HashMap, hash::Hash};
+use std::hash::Hash;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use shoal_runtime::AllKinds;
+use shoal_seams::HashMap;
 
 /// At least this many entries are kept.
 const REMEMBERED: usize = 8192;
@@ -32,7 +33,7 @@ pub(super) struct Recent<K, V> {
 
 impl<K, V> Default for Recent<K, V> {
     fn default() -> Self {
-        Self { newer: HashMap::new(), older: HashMap::new() }
+        Self { newer: HashMap::default(), older: HashMap::default() }
     }
 }
 

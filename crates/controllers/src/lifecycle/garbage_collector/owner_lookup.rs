@@ -3,15 +3,12 @@
 //! Stock's `absentOwnerCache` keeps an absence for good. That is wrong after a restore of etcd, which a worker notices
 //! only after a moment, so here an absence soon has to be read again.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use parking_lot::{MappedMutexGuard, Mutex};
 use shoal_runtime::{AnyObject, Context, Error, Kind, Meta, ObjectKey, OwnerReference, Result, Text, Uid};
+use shoal_seams::{HashMap, HashSet, Instant};
 use tokio::{sync::Semaphore, time::timeout};
 
 use super::{
@@ -90,7 +87,7 @@ impl OwnerLookup {
     pub(super) fn witness_deletion(&self, owner: &AnyObject, dependents: &[AnyObject]) {
         let (meta, catalog) = (owner.meta(), self.view.discovery.current());
         let is_owner_s = |kind: &Kind| kind.is(&owner.kind.group, &owner.kind.resource);
-        let mut spellings = HashSet::new();
+        let mut spellings = HashSet::default();
         for reference in dependents.iter().flat_map(|dependent| &dependent.meta().owner_references) {
             if (&reference.uid, &reference.name) == (&meta.uid, &meta.name)
                 && spellings.insert((&reference.api_version, &reference.kind))

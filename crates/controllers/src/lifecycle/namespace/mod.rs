@@ -7,17 +7,13 @@
 mod conditions;
 mod sweep;
 
-use std::{
-    collections::HashSet,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use serde_json::json;
 use shoal_runtime::{
     ApiResource, Cache, Change, Context, Controller, Discovery, Kind, Memory, ObjectKey, Registration, Result, Scope,
 };
+use shoal_seams::{HashSet, Instant};
 
 use self::{conditions::Report, sweep::sweep};
 use super::gather;
@@ -145,7 +141,7 @@ async fn conclude(namespace: &Namespace, report: &Report, cx: &Context) -> Resul
     let will_stay = !report.is_clean() || !others.is_empty() || !namespace.meta.finalizers.is_empty();
 
     let mut meta = namespace.meta.clone();
-    if will_stay && let Some(conditions) = report.applied_to(&namespace.status.conditions, Timestamp::now()) {
+    if will_stay && let Some(conditions) = report.applied_to(&namespace.status.conditions, cx.now()) {
         if !report.failures.is_empty() {
             tracing::warn!(failures = ?report.failures, "cannot delete all of the namespace's content; retrying");
         }

@@ -1,9 +1,6 @@
 //! Fails and deletes the pods that no kubelet answers for. Each slot sees to its own.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
@@ -11,6 +8,7 @@ use shoal_runtime::{
     Cache, Change, Context, Controller, Keys, Memory, ObjectKey, Patch, Registration, Result, Scope,
     kinds::{Node, Pod},
 };
+use shoal_seams::Instant;
 
 use super::{ACCOUNT, AT_ONCE, awaits_only_finalizers};
 use crate::pods::{SlotKey, disruption_target};
@@ -72,7 +70,7 @@ fn is_out_of_service(node: &Node) -> bool {
 
 fn is_old_enough(pod: &Pod, cx: &Context) -> bool {
     let due = pod.meta.creation_timestamp.and_then(|created| created.checked_add(LEAST_AGE).ok());
-    due.filter(|&due| due > Timestamp::now()).inspect(|&due| cx.wake_at(due)).is_none()
+    due.filter(|&due| due > cx.now()).inspect(|&due| cx.wake_at(due)).is_none()
 }
 
 /// The patch that fails a pod, so that its Job can count it.
@@ -141,7 +139,7 @@ impl Controller for AbandonedPods {
         }
         let api = cx.api::<Pod>();
         if !pod.is_finished() {
-            pod = api.patch_status(&pod.meta, Patch::Strategic(failure(&pod, plight, Timestamp::now()))).await?;
+            pod = api.patch_status(&pod.meta, Patch::Strategic(failure(&pod, plight, cx.now()))).await?;
         }
         if awaits_only_finalizers(&pod.meta) { Ok(()) } else { api.delete(&pod.meta, AT_ONCE).await }
     }

@@ -207,7 +207,7 @@ mod tests {
 
     #[test]
     fn balancing_twice_changes_nothing() {
-        let mut random = fastrand::Rng::with_seed(1);
+        let mut random = shoal_seams::Rng::with_seed(1);
         for _ in 0..500 {
             let cpus = [(); 3].map(|()| random.u8(1..9).to_string());
             let capacity = capacity(&[("a", &cpus[0]), ("b", &cpus[1]), ("c", &cpus[2])]);

@@ -4,10 +4,7 @@ mod hints;
 mod metrics;
 mod zones;
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use shoal_runtime::{
@@ -15,6 +12,7 @@ use shoal_runtime::{
     Scope, Text,
     kinds::{Node, Pod},
 };
+use shoal_seams::{HashMap, HashSet};
 
 use self::{hints::Notice, zones::Capacity};
 use super::{
@@ -203,7 +201,7 @@ impl<'a> Plan<'a> {
 
 fn wanted_endpoints(backends: &Backends, node: impl Fn(&Text) -> Option<Arc<Node>>) -> (Groups, Option<&Pod>) {
     let spec = &backends.service.spec;
-    let mut nodes = HashMap::new();
+    let mut nodes = HashMap::default();
     let (mut groups, mut stranded) = (Groups::new(), Vec::new());
     for (ports, pods) in backends.by_ports(backends.addressable()) {
         for &family in backends.families() {

@@ -3,13 +3,14 @@
 mod metrics;
 mod packing;
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
 pub(super) use metrics::{Footprint, per_sync};
 pub(super) use packing::{Churn, Draft, Fallback, Groups, Packing};
 use parking_lot::Mutex;
 use shoal_runtime::{Cache, Change, Context, Deletion, Error, Meta, ObjectKey, Result, Setup};
+use shoal_seams::HashSet;
 use smol_str::format_smolstr;
 
 use self::{

@@ -1,12 +1,9 @@
 //! Spreads endpoints over slices so that few slices change. Every change to one is sent to every node.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use serde::Serialize;
+use shoal_seams::HashMap;
 
 use crate::kinds::{
     endpoint_slice::{AddressType, Endpoint, EndpointSlice},
@@ -149,7 +146,7 @@ impl Packing {
 
 /// The wanted endpoints that each of `slices` holds, in its own order, and those that none holds.
 fn keep_in_place(slices: &[Arc<EndpointSlice>], wanted: Vec<Endpoint>) -> (Vec<Vec<Endpoint>>, Vec<Endpoint>) {
-    let mut places = HashMap::with_capacity(wanted.len());
+    let mut places = HashMap::with_capacity_and_hasher(wanted.len(), Default::default());
     // Of two slices that hold one endpoint, the first keeps it.
     for (row, slice) in slices.iter().enumerate().rev() {
         places.extend(slice.endpoints.iter().enumerate().map(|(seat, endpoint)| (endpoint.identity(), (row, seat))));
@@ -291,7 +288,7 @@ mod tests {
 
     #[test]
     fn any_history_packs_each_endpoint_once_and_then_rests() {
-        let mut random = fastrand::Rng::with_seed(1);
+        let mut random = shoal_seams::Rng::with_seed(1);
         let (mut existing, mut wanted) = (Vec::new(), BTreeSet::new());
         for _ in 0..100 {
             let doomed = random.u8(..);

@@ -243,7 +243,7 @@ impl Controller for DeviceTaintEviction {
         let is_ours = |pod: &Arc<Pod>| slot_of(pod, &cx.layout()) == key.slot && !self.is_settled(pod);
         let Some(pod) = self.pods.get(&key.object).filter(is_ours) else { return Ok(()) };
         match self.earliest_notice(&pod, cx).await? {
-            Some(Notice { deadline, .. }) if Timestamp::now() < deadline => {
+            Some(Notice { deadline, .. }) if cx.now() < deadline => {
                 cx.wake_at(deadline);
                 self.pending.keep(cx, &pod.meta, ());
             }

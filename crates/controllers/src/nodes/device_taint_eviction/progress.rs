@@ -1,9 +1,8 @@
 //! How far a rule's evictions have come, and the words in which its condition says so.
 
-use std::collections::{HashMap, HashSet};
-
 use jiff::Timestamp;
 use shoal_runtime::{Text, Truth, Uid};
+use shoal_seams::{HashMap, HashSet};
 
 /// Ends the message, after the number of pods.
 const EVICTED: &str = "evicted since starting the controller.";
@@ -141,7 +140,7 @@ mod tests {
         let first = Progress::resume("", fates(all));
         let ending = fates([("lingers", Fate::Evicted), ("quits", Fate::Deleted), ("late", Fate::Evicted)]);
         let later = first.advance(ending.clone(), second(10));
-        let last = later.advance(ending, second(20)).advance(Fates::new(), second(30));
+        let last = later.advance(ending, second(20)).advance(Fates::default(), second(30));
         assert_eq!([first.evicted, later.evicted, last.evicted], [0, 3, 3]);
     }
 

@@ -80,7 +80,7 @@ impl Controller for RuleStatus {
             if !rule.spec.taint.evicts() {
                 return Ok(());
             }
-            if let Some(wait) = rest_of_period(current, Timestamp::now()) {
+            if let Some(wait) = rest_of_period(current, cx.now()) {
                 cx.wake_after(wait);
                 return Ok(());
             }
@@ -97,7 +97,7 @@ impl Controller for RuleStatus {
         };
         if stored != Some(&condition) {
             // As in stock, even a new message moves this. It is what spaces the writes.
-            condition.last_transition_time = Some(Timestamp::now());
+            condition.last_transition_time = Some(cx.now());
             let patch = Patch::Apply { manager: ACCOUNT, fields: json!({"status": {"conditions": [condition]}}) };
             cx.api::<DeviceTaintRule>().patch_status(&rule.meta, patch).await?;
         }
@@ -109,7 +109,7 @@ impl RuleStatus {
     async fn judge(&self, rule: &DeviceTaintRule, stored: Option<&StandardCondition>, cx: &Context) -> Result<Verdict> {
         let taint = &rule.spec.taint;
         let tainted = self.tainted(rule, taint);
-        let (fates, now) = (self.fates(&tainted, cx).await?, Timestamp::now());
+        let (fates, now) = (self.fates(&tainted, cx).await?, cx.now());
         let progress = match self.progress.recall(&rule.meta) {
             Some(earlier) => earlier.advance(fates, now),
             None => Progress::resume(stored.map_or("", |stored| &stored.message), fates),
@@ -162,10 +162,10 @@ impl RuleStatus {
     }
 
     async fn fates(&self, tainted: &Tainted, cx: &Context) -> Result<Fates> {
-        let mut fates = Fates::new();
+        let mut fates = Fates::default();
         for (namespace, claims) in tainted {
             // A pod can be evicted and gone before the first look. It leaves its reservation behind for a moment.
-            let now = Timestamp::now();
+            let now = cx.now();
             let overdue = claims.values().filter(|(_, deadline)| *deadline <= now);
             let consumers = overdue.flat_map(|(claim, _)| &claim.status.reserved_for).filter(|it| it.is(Pod::KIND));
             fates.extend(consumers.map(|consumer| (consumer.uid.clone(), Fate::Evicted)));

@@ -7,7 +7,7 @@
 mod metrics;
 mod pool;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use metrics::Occupancy;
 use pool::Pool;
@@ -15,8 +15,8 @@ use serde_json::json;
 use shoal_runtime::{
     Cache, Change, Context, Controller, ObjectKey, Patch, Registration, Result, Scope, Tenure, Uid, kinds::Node,
 };
+use shoal_seams::{HashMap, Instant};
 use shoal_sharding::Role;
-use tokio::time::Instant;
 
 use super::{ACCOUNT, all_nodes, announce_status};
 use crate::{Settings, network::ip::parse_range, settings::FlagError};

@@ -194,7 +194,7 @@ mod tests {
     #[test]
     fn the_free_blocks_are_just_those_that_nothing_overlaps() {
         let pool = parse("--cluster-cidr=10.0.4.0/22 --node-cidr-mask-size=26").unwrap()[0];
-        let mut random = fastrand::Rng::with_seed(1);
+        let mut random = shoal_seams::Rng::with_seed(1);
         for _ in 0..500 {
             let (count, start) = (random.usize(..6), random.u128(..=16));
             let mut range = || IpNet::new_assert([10, 0, random.u8(3..9), random.u8(..)].into(), random.u8(21..=32));

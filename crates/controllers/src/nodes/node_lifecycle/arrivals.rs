@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use parking_lot::Mutex;
 use shoal_runtime::Meta;
-use tokio::time::Instant;
+use shoal_seams::Instant;
 
 /// Every worker hears of new Nodes and only the role's takes them, so they expire.
 pub(super) struct Arrivals {

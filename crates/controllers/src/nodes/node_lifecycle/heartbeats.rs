@@ -8,7 +8,7 @@ use shoal_runtime::{
     Decode, DecodeError, Kind, Meta, Object, ObjectKey, Payload, Resource, Truth, Version, Wire,
     kinds::{Lease, Node},
 };
-use tokio::time::Instant;
+use shoal_seams::Instant;
 
 /// The conditions that only a kubelet reports.
 const REPORTED: [&str; 4] = ["Ready", "MemoryPressure", "DiskPressure", "PIDPressure"];

@@ -39,7 +39,7 @@ impl Controller for NodeLifecycle {
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         if let Some(node) = self.nodes.get(key)
-            && let Some(patch) = correction(&node, Timestamp::now())
+            && let Some(patch) = correction(&node, cx.now())
         {
             cx.api::<Node>().patch(&node.meta, Patch::Merge(patch)).await?;
         }

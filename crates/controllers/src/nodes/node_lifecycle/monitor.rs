@@ -3,17 +3,16 @@
 //!
 //! All that it remembers are clocks. A new holder of the role starts them again, which can only make it act later.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use serde_json::json;
 use shoal_runtime::{
     Cache, Change, Context, Controller, EventType, Meta, ObjectKey, Patch, Priority, Registration, Resource, Result,
     Scope, Tenure, Uid,
     kinds::{Node, Taint},
 };
+use shoal_seams::{HashMap, Instant};
 use shoal_sharding::Role;
-use tokio::time::Instant;
 
 use super::{
     arrivals::Arrivals,
@@ -71,8 +70,8 @@ impl Default for Vigil {
             began: Instant::now(),
             last_round: None,
             pause: Duration::ZERO,
-            nodes: HashMap::new(),
-            turns: HashMap::new(),
+            nodes: HashMap::default(),
+            turns: HashMap::default(),
             is_outage: false,
             gauges: Gauges::default(),
         }
@@ -140,7 +139,7 @@ impl Monitor {
         let lease = cx.api::<Heartbeat>().get(&Heartbeat::key(node)).await?;
         pulse.listen(node, lease.as_ref(), Instant::now());
         if self.is_overdue(node, pulse, now) {
-            let patch = Patch::Strategic(unknown_status(node, Timestamp::now()));
+            let patch = Patch::Strategic(unknown_status(node, cx.now()));
             cx.api::<Node>().with_priority(Priority::Normal).patch_status(&node.meta, patch).await?;
             tracing::info!(node = %node.meta.name, silence = ?pulse.silence(now), "marked a silent Node as Unknown");
             if node.is_ready() {
@@ -203,7 +202,7 @@ impl Monitor {
 async fn empty_next(name: &str, zone: &Zone, cx: &Context) -> Result {
     let mut outcome = Ok(());
     for node in &zone.waiting {
-        match set_taints(node, taints::with_eviction(node, Timestamp::now()), cx).await {
+        match set_taints(node, taints::with_eviction(node, cx.now()), cx).await {
             Ok(()) => {
                 tracing::info!(node = %node.meta.name, "started to evict a failed Node's pods");
                 EVICTIONS.with_label_values(&[name]).inc();

@@ -69,7 +69,7 @@ impl Readiness {
     }
 
     async fn mark(&self, pod: &Pod, node: &Node, cx: &Context) -> Result {
-        let ready = json!({"type": "Ready", "status": "False", "lastTransitionTime": Timestamp::now()});
+        let ready = json!({"type": "Ready", "status": "False", "lastTransitionTime": cx.now()});
         let patch = Patch::Strategic(json!({"status": {"conditions": [ready]}}));
         // Services send the pod traffic until this is done.
         cx.api::<Pod>().with_priority(Priority::Urgent).patch_status(&pod.meta, patch).await?;

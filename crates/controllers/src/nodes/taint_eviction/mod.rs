@@ -5,7 +5,6 @@ mod deadline;
 use std::sync::{Arc, LazyLock};
 
 use deadline::{Countdown, Rules};
-use jiff::Timestamp;
 use serde_json::json;
 use shoal_runtime::{
     Cache, Change, Context, Controller, Error, Keys, Memory, ObjectKey, Patch, Registration, Result, Scope,
@@ -100,7 +99,7 @@ impl Controller for TaintEviction {
     async fn reconcile(&self, key: &SlotKey, cx: &Context) -> Result {
         let is_ours = |pod: &Arc<Pod>| slot_of(pod, &cx.layout()) == key.slot && !is_evicted(pod);
         let Some(pod) = self.pods.get(&key.object).filter(is_ours) else { return Ok(()) };
-        let (earlier, now) = (self.countdowns.recall(&pod.meta), Timestamp::now());
+        let (earlier, now) = (self.countdowns.recall(&pod.meta), cx.now());
         let count = |node: &Node| Countdown::of(&pod, node, earlier.as_deref(), self.rules, now);
 
         let Some((countdown, node)) = self.node_of(&pod).and_then(|node| Some((count(&node)?, node))) else {

@@ -2,7 +2,6 @@
 
 use std::{fmt, sync::Arc};
 
-use jiff::Timestamp;
 use shoal_runtime::{Error, Result, Scale, Selector, kinds::Pod};
 
 use super::{
@@ -100,7 +99,7 @@ impl Evaluation<'_> {
         let measured = async {
             let samples = self.sources.resource(name, container, self.selector).await;
             let samples = samples.map_err(after(format!("unable to get metrics for resource {name}: ")))?;
-            let warm_up = (name == "cpu").then(|| (self.settings, Timestamp::now()));
+            let warm_up = (name == "cpu").then(|| (self.settings, shoal_seams::now()));
             let format = if name == "memory" { Format::Binary } else { Format::Decimal };
             self.per_pod(&GroupedPods::new(self.pods, samples, warm_up), target, format, basis)
         };

@@ -12,18 +12,14 @@ mod sources;
 mod target;
 mod zero;
 
-use std::{
-    cmp::Ordering,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{cmp::Ordering, sync::Arc, time::Duration};
 
 use futures::future::join_all;
-use jiff::Timestamp;
 use shoal_runtime::{
     Cache, Change, Context, Controller, Discovery, Memory, ObjectKey, Registration, Result, Scope, Selector, Setup,
     kinds::Pod,
 };
+use shoal_seams::Instant;
 
 use self::{
     metric::{Evaluation, Proposal},
@@ -147,7 +143,7 @@ impl Autoscalers {
 
         let mut history = match self.histories.recall(&autoscaler.meta) {
             Some(history) => Arc::unwrap_or_clone(history),
-            None => History::begin(current, autoscaler.status.last_scale_time, Timestamp::now()),
+            None => History::begin(current, autoscaler.status.last_scale_time, cx.now()),
         };
         if let Some(time) = autoscaler.status.last_scale_time.filter(|_| cx.is_shadow())
             && Some(time) > history.last_change()
@@ -164,7 +160,7 @@ impl Autoscalers {
                 return Ok(());
             };
             if desired == current || self.rescale(cx, &autoscaler.spec, &target, desired, &reason, report).await? {
-                history.note_change(current, desired, Timestamp::now());
+                history.note_change(current, desired, cx.now());
                 report.status.desired_replicas = desired;
                 report.outcome.sizes = Some(Sizes { current, desired });
             }
@@ -240,7 +236,7 @@ impl Autoscalers {
         report.set(SCALING_ACTIVE, true, "ValidMetricFound", message);
 
         let window = self.settings.horizontal_pod_autoscaler_downscale_stabilization;
-        let step = history.step(spec, window, current, proposal.replicas, Timestamp::now());
+        let step = history.step(spec, window, current, proposal.replicas, cx.now());
         let ((held, why_held), (bound, why_bound)) = (step.hold.explain(), step.bound.explain());
         report.set(ABLE_TO_SCALE, true, held, why_held);
         report.set(SCALING_LIMITED, step.bound != pace::Bound::None, bound, why_bound);

@@ -1,12 +1,13 @@
 //! How many replicas would bring a metric to its target. Amounts are in thousandths, and round as stock's do.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use shoal_runtime::{
     Text, Truth,
     kinds::{Phase, Pod, Stage},
 };
+use shoal_seams::HashMap;
 
 use super::sources::{Sample, Samples};
 use crate::{
@@ -119,7 +120,7 @@ impl<'a> GroupedPods<'a> {
     }
 
     fn requests(&self, target: Target) -> Result<HashMap<&'a Text, i64>, String> {
-        let Target::Utilization { resource, container, .. } = target else { return Ok(HashMap::new()) };
+        let Target::Utilization { resource, container, .. } = target else { return Ok(HashMap::default()) };
         // A finished pod may stay for ever, with the containers and requests of an old template.
         let mut pods: Vec<_> = self.pods.iter().filter(|pod| !pod.is_finished()).collect();
         // A failure must name the same pod each time, or each pass would write a new status.
@@ -248,7 +249,7 @@ mod tests {
     /// Each word is a pod: its use in thousandths, `?` if it has no sample, `~` if it is pending, `x` if it has
     /// failed, `.` if it has succeeded.
     fn replicas(pods: &str, percent: i32) -> Result<u32, String> {
-        let mut samples = Samples::new();
+        let mut samples = Samples::default();
         let pod = |(name, word): (usize, &str)| {
             let phase = [("~", Phase::Pending), ("x", Phase::Failed), (".", Phase::Succeeded)]
                 .into_iter()

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use shoal_runtime::{Context, Error, EventType, Resource, Result};
 
 use super::monitor::Outcome;
@@ -35,7 +34,7 @@ impl<'a> Report<'a> {
         let condition = AutoscalerCondition {
             name: name.into(),
             status: holds.into(),
-            last_transition_time: unchanged.map_or(Some(Timestamp::now()), |stored| stored.last_transition_time),
+            last_transition_time: unchanged.map_or(Some(shoal_seams::now()), |stored| stored.last_transition_time),
             reason: reason.into(),
             message: message.into(),
         };

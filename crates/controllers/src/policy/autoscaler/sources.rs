@@ -1,10 +1,11 @@
 //! Reads the three metrics APIs. Values are in thousandths, and errors are in stock's words.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, de::DeserializeOwned};
 use shoal_runtime::{Context, Discovery, Error, Kind, Meta, ObjectKey, Result, Selector, Text};
+use shoal_seams::HashMap;
 
 use super::target::kind_of;
 use crate::{

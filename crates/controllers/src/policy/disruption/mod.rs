@@ -6,13 +6,13 @@ mod owners;
 mod stale;
 mod status;
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use shoal_runtime::{
     Cache, Change, Context, Controller, EventType, Memory, ObjectKey, Registration, Resource, Result, Scope, Setup,
     Uid, kinds::Pod,
 };
+use shoal_seams::HashSet;
 
 use self::owners::{Expected, Owners};
 use super::in_go_syntax;
@@ -96,7 +96,7 @@ impl Controller for Budgets {
             Err(error) => return Err(error),
         };
 
-        let status = status::calculate(&budget, &pods, expected, Timestamp::now());
+        let status = status::calculate(&budget, &pods, expected, cx.now());
         if let Some(expiry) = status::next_expiry(&status) {
             cx.wake_at(expiry);
         }
@@ -111,7 +111,7 @@ impl Controller for Budgets {
 
 /// Forbids evictions while nobody knows how many would be safe.
 async fn fail_safe(cx: &Context, budget: &DisruptionBudget, reason: String) -> Result {
-    let status = status::failed(&budget.status, &reason, Timestamp::now());
+    let status = status::failed(&budget.status, &reason, cx.now());
     if status != budget.status {
         let message = format!("Failed to calculate the number of expected pods: {reason}");
         cx.api::<DisruptionBudget>().update_status(&budget.meta, &status).await?;
@@ -147,7 +147,7 @@ impl Budgets {
     fn report_overlaps(&self, cx: &Context, budget: &DisruptionBudget, pods: &[Arc<Pod>]) {
         let (neighbours, earlier) =
             (self.budgets.in_namespace(&budget.meta.namespace), self.warned.recall(&budget.meta));
-        let mut warned = HashSet::new();
+        let mut warned = HashSet::default();
         for Pod { meta: pod, .. } in pods.iter().map(Arc::as_ref) {
             let others = neighbours.iter().filter(|other| other.meta.name != budget.meta.name && other.selects(pod));
             let Some(other) = others.map(|other| &other.meta.name).min() else { continue };

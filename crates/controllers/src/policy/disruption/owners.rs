@@ -1,13 +1,11 @@
 //! How many pods a budget should have: the sum of the scales of its pods' controllers.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::sync::Arc;
 
 use shoal_runtime::{
     Cache, Change, Context, Discovery, Meta, ObjectKey, OwnerReference, Resource, Result, Setup, Uid, kinds::Pod,
 };
+use shoal_seams::{HashMap, HashSet};
 
 use super::status::needs_scale;
 use crate::{
@@ -74,7 +72,7 @@ impl Owners {
         let mut pods: Vec<_> = pods.iter().filter_map(|pod| Some((&pod.meta, pod.meta.controller()?))).collect();
         // A failure must name the same pod each time, or each reconcile would write a new status.
         pods.sort_unstable_by_key(|(pod, _)| &pod.name);
-        let (mut seen, mut scales) = (HashSet::new(), HashMap::new());
+        let (mut seen, mut scales) = (HashSet::default(), HashMap::default());
         for (pod, controller) in pods.into_iter().filter(|(_, controller)| seen.insert(&controller.uid)) {
             let (owner, replicas) = match self.cached(pod) {
                 Some(found) => found,

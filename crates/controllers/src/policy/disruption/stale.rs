@@ -42,7 +42,7 @@ impl Controller for StaleTargets {
         let Some((stale_at, pod)) = self.pods.get(key).and_then(|pod| Some((stale_at(&pod)?, pod))) else {
             return Ok(());
         };
-        let now = Timestamp::now();
+        let now = shoal_seams::now();
         if now < stale_at {
             cx.wake_at(stale_at);
             return Ok(());

@@ -10,7 +10,7 @@ use std::{
 
 use parking_lot::Mutex;
 use shoal_runtime::{ObjectKey, Text};
-use tokio::time::Instant;
+use shoal_seams::Instant;
 
 use crate::quantity::Quantity;
 

@@ -11,12 +11,11 @@ mod usage;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use shoal_runtime::{
     AllKinds, AnyObject, Cache, Change, Context, Controller, Keys, Kind, Memory, ObjectKey, Query, Registration,
     Resource, Result, Scope, Setup, Text, kinds::Pod,
 };
-use tokio::time::Instant;
+use shoal_seams::Instant;
 
 use self::{charges::Charges, item::Item, usage::PodTally};
 use crate::{
@@ -169,7 +168,7 @@ impl Controller for Quotas {
 
         let limits_pods = items.iter().any(|(_, item)| item.is_some_and(|item| item.concerns(Pod::KIND)));
         let pods = if limits_pods { self.pods.in_namespace(&key.namespace) } else { Vec::new() };
-        let pods = PodTally::of(&quota.spec, &pods, Timestamp::now());
+        let pods = PodTally::of(&quota.spec, &pods, cx.now());
         if let Some(write_off) = pods.next_write_off {
             cx.wake_at(write_off);
         }
@@ -255,7 +254,7 @@ impl Quotas {
         if classes.is_empty() {
             return Quantity::default();
         }
-        let now = Timestamp::now();
+        let now = shoal_seams::now();
         let added = |claim: &Arc<ResourceClaim>| {
             let owner = claim.meta.controller_key(Pod::KIND).and_then(|key| self.pods.get(&key));
             let payer = owner.filter(|pod| {

@@ -1,9 +1,10 @@
 //! How much of each item an object uses, and which changes to an object can alter that.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 use shoal_runtime::kinds::{Demands, Pod};
+use shoal_seams::HashMap;
 
 use super::{
     devices,
@@ -27,7 +28,7 @@ pub(super) struct PodTally {
 
 impl PodTally {
     pub(super) fn of(quota: &QuotaSpec, pods: &[Arc<Pod>], now: Timestamp) -> Self {
-        let (mut tally, mut places) = (Self::default(), HashMap::new());
+        let (mut tally, mut places) = (Self::default(), HashMap::default());
         for pod in pods.iter().filter(|pod| scope::admits(quota, |it| it.is_met_by_pod(&pod.demands))) {
             tally.stored += 1;
             if !is_live(pod, now) {

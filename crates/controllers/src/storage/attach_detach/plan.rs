@@ -138,7 +138,7 @@ mod tests {
     #[test]
     fn any_history_has_an_exclusive_disk_on_one_node_at_most_and_ends_with_it_in_use() {
         for seed in 0..500 {
-            let mut random = fastrand::Rng::with_seed(seed);
+            let mut random = shoal_seams::Rng::with_seed(seed);
             let (mut sites, exclusive) = ([Site::default(); 3], random.bool());
             for _ in 0..80 {
                 let site = &mut sites[random.usize(..3)];

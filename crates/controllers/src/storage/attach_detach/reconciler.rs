@@ -3,21 +3,16 @@
 //! A Node lists a disk only while it is attached: the entry is added after the driver's word, and removed before the
 //! attachment is. That removal is a compare-and-swap, so it fails if the kubelet has just begun to use the disk.
 
-use std::{
-    collections::{HashMap, HashSet},
-    hash::{BuildHasher, RandomState},
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{hash::BuildHasher, sync::Arc, time::Duration};
 
 use futures::future::join_all;
-use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde_json::json;
 use shoal_runtime::{
     Context, Deletion, Error, EventType, Memory, Meta, ObjectKey, Patch, Priority, Query, Resource, Result, Text,
     kinds::{AttachedVolume, Node, Pod},
 };
+use shoal_seams::{HashMap, HashSet, Hashing, Instant};
 use smol_str::format_smolstr;
 
 use super::{
@@ -49,7 +44,7 @@ pub(super) struct Reconciler {
     notes: Memory<Mutex<Notes>>,
     /// A pod's disks are attached together, and their writes to its Node would conflict with each other.
     node_locks: [tokio::sync::Mutex<()>; NODE_LOCKS],
-    hasher: RandomState,
+    hasher: Hashing,
 }
 
 /// What is remembered of a disk, by node. Forgetting it delays a forced detach or another
@@ -76,7 +71,7 @@ struct Visit<'a> {
 impl Reconciler {
     pub(super) fn new(actual: ActualState, settings: StorageSettings, features: Features) -> Self {
         let node_locks = std::array::from_fn(|_| tokio::sync::Mutex::default());
-        Self { actual, settings, features, notes: Memory::default(), node_locks, hasher: RandomState::new() }
+        Self { actual, settings, features, notes: Memory::default(), node_locks, hasher: Hashing::default() }
     }
 
     pub(super) fn forget(&self, key: &ObjectKey) {
@@ -222,7 +217,7 @@ impl Visit<'_> {
         }
         let holder = format_smolstr!("{}/{namespace}", self.cx.shard());
         let last = Reservation::read(self.disk, self.cx).await?;
-        if last.as_ref().is_some_and(|last| last.excludes(&holder, Timestamp::now())) {
+        if last.as_ref().is_some_and(|last| last.excludes(&holder, shoal_seams::now())) {
             return Ok(None);
         }
         if let Some(key) = last.as_ref().and_then(|last| attachment_key(self.disk, last.node()))
@@ -376,7 +371,7 @@ impl Visit<'_> {
         };
         let VolumeAttachment { meta, status, .. } = &**attachment;
         let since = meta.deletion_timestamp.or(meta.creation_timestamp).unwrap_or_default();
-        let waited = Duration::try_from(Timestamp::now().duration_since(since)).unwrap_or_default();
+        let waited = Duration::try_from(shoal_seams::now().duration_since(since)).unwrap_or_default();
         let is_overdue = waited >= DRIVER_PATIENCE;
         match (meta.is_terminating(), &status.attach_error) {
             (true, _) if is_overdue || status.detach_error.is_some() => {

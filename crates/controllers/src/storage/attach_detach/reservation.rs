@@ -76,7 +76,7 @@ impl Reservation {
             meta: Meta::default(),
             involved_object: NodeReference { name: node.clone() },
             holder,
-            event_time: Some(Timestamp::now()),
+            event_time: Some(cx.now()),
             action: RESERVE.into(),
             // The server takes 1 kB, and a character has up to four bytes.
             message: format_smolstr!("Volume {disk:.200} goes to this node"),
@@ -95,7 +95,7 @@ impl Reservation {
     /// Returns it while its holder has to remember it. One that is not needed any more is released, to spare the disk's
     /// next user the rest of its lifetime. Most expire while their pod runs, which saves that write.
     pub(super) async fn keep_if(self, is_needed: bool, cx: &Context) -> Option<Self> {
-        let time_left = self.time_left(Timestamp::now())?;
+        let time_left = self.time_left(cx.now())?;
         if is_needed || self.is_in_doubt {
             cx.wake_after(time_left);
             return Some(self);

@@ -67,7 +67,7 @@ impl Controller for PoolStatusRequests {
         let Some(request) = self.requests.get(key).filter(|it| !it.meta.is_terminating()) else { return Ok(()) };
         let api = cx.api::<PoolStatusRequest>();
         match expiry(&request) {
-            Some(expiry) if expiry <= Timestamp::now() => {
+            Some(expiry) if expiry <= cx.now() => {
                 return api.delete(&request.meta, Deletion { only_if_unchanged: true, ..Deletion::default() }).await;
             }
             Some(expiry) => cx.wake_at(expiry),
@@ -104,7 +104,7 @@ impl PoolStatusRequests {
             Accounting::ByAllocation
         };
         let pools: Vec<_> = pools.iter().map(|pool| pool.status(accounting)).collect();
-        Ok(PoolReport { pool_count, conditions: vec![completion(&pools, Timestamp::now())], pools })
+        Ok(PoolReport { pool_count, conditions: vec![completion(&pools, cx.now())], pools })
     }
 }
 

@@ -1,8 +1,9 @@
 //! How many partitions of each type a pool could still give. They overlap, so each draws on counters that all share.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use shoal_runtime::Text;
+use shoal_seams::HashSet;
 
 use super::pool::{LONGEST_SUMMARY, Pool};
 use crate::{

@@ -1,12 +1,9 @@
 //! Counts the devices of one pool.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    fmt,
-    sync::Arc,
-};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use shoal_runtime::{Text, kinds::Taint};
+use shoal_seams::HashSet;
 
 use super::partitions;
 use crate::{

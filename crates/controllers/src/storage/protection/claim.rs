@@ -78,7 +78,7 @@ impl Controller for ClaimProtection {
             claim.duty().is_some_and(|duty| duty == Duty::Add || !self.is_known_to_be_held(&claim.meta))
         });
         // A claim that cannot be written must not keep the others out of every batch.
-        fastrand::shuffle(&mut due);
+        cx.rng().shuffle(&mut due);
         due.truncate(BATCH);
 
         let live_pods = match due.iter().any(|claim| claim.meta.is_terminating()) {

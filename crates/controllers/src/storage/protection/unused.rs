@@ -95,7 +95,7 @@ impl Controller for ClaimUse {
             due.extend((claim.status.unused != seems_unused.into()).then_some((claim, seems_unused)));
         }
         // A claim that cannot be written must not keep the others out of every batch.
-        fastrand::shuffle(&mut due);
+        cx.rng().shuffle(&mut due);
         due.truncate(BATCH);
 
         let live_pods = match due.iter().any(|&(_, seems_unused)| seems_unused) {
@@ -118,7 +118,7 @@ async fn record(claim: &PersistentVolumeClaim, is_unused: bool, cx: &Context) ->
         return Ok(());
     }
     // The account may not patch the status.
-    let status = with_condition(claim.status_fields()?, is_unused, Timestamp::now());
+    let status = with_condition(claim.status_fields()?, is_unused, cx.now());
     cx.api::<PersistentVolumeClaim>().update_status(&claim.meta, &status).await.map(drop)
 }
 

@@ -1,15 +1,13 @@
 //! Stock's metric of the conflicts that stand. Each scrape works it out from the caches, which are empty on every
 //! worker but the role's.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, LazyLock},
-};
+use std::sync::{Arc, LazyLock};
 
 use shoal_runtime::{
     Meta, Text,
     metrics::{GaugeVec, Sampler},
 };
+use shoal_seams::HashMap;
 
 use super::{Labelling, Mounts};
 
@@ -28,7 +26,7 @@ pub(super) fn publish(mounts: Mounts) -> Arc<Mounts> {
 fn sample(mounts: &Mounts, gauges: &GaugeVec) {
     let pods = mounts.pods.all();
     // Pods that agree are compared as one, so a volume that thousands share in peace costs little.
-    let mut disks: HashMap<Text, HashMap<Labelling, Vec<&Meta>>> = HashMap::new();
+    let mut disks: HashMap<Text, HashMap<Labelling, Vec<&Meta>>> = HashMap::default();
     for pod in &pods {
         for (disk, labelling) in mounts.labellings(pod) {
             disks.entry(disk).or_default().entry(labelling).or_default().push(&pod.meta);

@@ -4,10 +4,7 @@ mod reschedule;
 mod runs;
 mod timetable;
 
-use std::{
-    collections::HashSet,
-    sync::{Arc, LazyLock},
-};
+use std::sync::{Arc, LazyLock};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -17,6 +14,7 @@ use shoal_runtime::{
     Resource, Result, Scope,
     metrics::{Histogram, doubling, histogram},
 };
+use shoal_seams::HashSet;
 use shoal_sharding::Class;
 
 use self::{reschedule::ScheduleMemo, timetable::Timetable};
@@ -88,7 +86,7 @@ impl Controller for CronJobs {
             self.schedules.forget(key);
             return Ok(());
         };
-        let (jobs, now) = (self.jobs.controlled_by(&cron_job.meta), Timestamp::now());
+        let (jobs, now) = (self.jobs.controlled_by(&cron_job.meta), cx.now());
         let (status, notices) = runs::review(&cron_job, &jobs, now);
         let mut pass = Pass { cx, cache: &self.jobs, cron_job: &cron_job, status, notices };
 

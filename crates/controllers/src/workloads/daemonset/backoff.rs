@@ -2,11 +2,11 @@
 //!
 //! Only the pace depends on this memory. After a handoff the delays start again from the shortest.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use shoal_runtime::{Context, Memory, Meta, ObjectKey, Text};
-use tokio::time::Instant;
+use shoal_seams::{HashMap, Instant};
 
 /// Stock's figures.
 const FIRST_DELAY: Duration = Duration::from_secs(1);

@@ -8,7 +8,6 @@ mod survey;
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use shoal_runtime::{
     Cache, Change, Context, Controller, EventType, Keys, Meta, ObjectKey, Registration, Resource, Result, Scope,
     Selector, Text,
@@ -114,7 +113,7 @@ impl Controller for DaemonSets {
         revisions::repair(&mut history, &mut pods, cx).await?;
 
         let (hash, nodes) = (revisions::hash_of(&history.latest), self.nodes.all());
-        let survey = Survey::new(set, hash, &nodes, &pods, self.operators, Timestamp::now());
+        let survey = Survey::new(set, hash, &nodes, &pods, self.operators, cx.now());
         if let Some(time) = survey.next_availability() {
             cx.wake_at(time);
         }
@@ -143,7 +142,7 @@ impl DaemonSets {
         let mut nodes: Vec<Text> = nodes.iter().copied().cloned().collect();
         nodes.retain(|node| self.control.backing_off(cx, &set.meta, node) == 0);
         // A slow start ends at its first failure, so a node whose pod is always refused must not always come first.
-        fastrand::shuffle(&mut nodes);
+        cx.rng().shuffle(&mut nodes);
         nodes.truncate(BURST);
 
         let mut pattern = NewPod::from_template(set, &set.spec.template)?;

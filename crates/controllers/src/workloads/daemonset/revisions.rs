@@ -1,9 +1,10 @@
 //! Tidies a DaemonSet's history. Its pods name their revision by its hash label.
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
 
 use serde_json::json;
 use shoal_runtime::{Context, Meta, Patch, Resource, Result, kinds::Pod};
+use shoal_seams::HashSet;
 
 use crate::{
     kinds::{ControllerRevision, DaemonSet, RevisionData},

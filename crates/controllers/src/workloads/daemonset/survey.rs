@@ -1,12 +1,13 @@
 //! A DaemonSet's pods, node by node, and the status that they add up to.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use shoal_runtime::{
     Text,
     kinds::{Node, Operators, Pod},
 };
+use shoal_seams::HashMap;
 
 use super::placement::{Fit, Placement};
 use crate::{
@@ -58,7 +59,7 @@ impl<'a> Survey<'a> {
     ) -> Self {
         // A finalizer may keep a pod long after it has ended, and its node must not wait for that.
         let matters = |pod: &&Arc<Pod>| !(pod.is_finished() && pod.meta.is_terminating() || node_of(pod).is_empty());
-        let mut by_node: HashMap<&Text, Vec<_>> = HashMap::with_capacity(pods.len());
+        let mut by_node: HashMap<&Text, Vec<_>> = HashMap::with_capacity_and_hasher(pods.len(), Default::default());
         for pod in pods.iter().filter(matters) {
             by_node.entry(node_of(pod)).or_default().push(pod);
         }

@@ -13,7 +13,6 @@ mod template;
 
 use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use serde_json::json;
 use shoal_runtime::{
     Cache, Change, Context, Controller, Deletion, EventType, Keys, Meta, ObjectKey, Patch, Priority, Query,
@@ -205,7 +204,7 @@ impl Deployments {
     /// Writes the status, and with it the annotation that names the present revision.
     async fn report(&self, family: &Family<'_>, stage: Stage, cx: &Context) -> Result {
         let deployment = family.deployment;
-        let mut status = progress::status(family, stage, Timestamp::now());
+        let mut status = progress::status(family, stage, cx.now());
         if self.counts_terminating {
             status.terminating_replicas = family.terminating();
         }

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use serde_json::{Value, json};
 use shoal_runtime::{
     Cache, Context, Deletion, Error, EventType, Meta, OwnerReference, Patch, Resource, Result, Text, Version,
@@ -112,7 +111,7 @@ fn disowned() -> Error {
 async fn report_failure(deployment: &Deployment, name: &str, error: Error, cx: &Context) -> Error {
     if error.is_failure() {
         let message = format!("Failed to create new replica set \"{name}\": {error}");
-        let status = progress::with_create_failure(deployment, &message, Timestamp::now());
+        let status = progress::with_create_failure(deployment, &message, cx.now());
         cx.event(Deployment::KIND, &deployment.meta, EventType::Warning, progress::CREATE_FAILED, message);
         if status != deployment.status
             && let Err(error) = cx.api::<Deployment>().update_status(&deployment.meta, &status).await

@@ -90,7 +90,7 @@ mod tests {
     #[test]
     fn every_rollout_ends_and_keeps_its_bounds_however_statuses_lag() {
         for seed in 0..500 {
-            let mut random = fastrand::Rng::with_seed(seed);
+            let mut random = shoal_seams::Rng::with_seed(seed);
             let (older, old) = (random.u32(..6), random.u32(1..12));
             let deployment = deployment(older + old, random.u32(..4), random.u32(..4));
             let (spec, mut sets) = (&deployment.spec, [(older, older), (old, old), (0, 0)]);

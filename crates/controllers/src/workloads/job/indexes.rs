@@ -86,7 +86,7 @@ mod tests {
 
     #[test]
     fn it_behaves_as_a_set() {
-        let mut random = fastrand::Rng::with_seed(1);
+        let mut random = shoal_seams::Rng::with_seed(1);
         for _ in 0..200 {
             let [a, b] = [(); 2].map(|()| (0..random.u32(..30)).map(|_| random.u32(..30)).collect::<BTreeSet<_>>());
             let [set, other] = [&a, &b].map(|model| Indexes::default().with(model.iter().copied()));

@@ -4,13 +4,12 @@
 //! exchanged for a count. Each step needs only what the one before it stored. A finished Job is never counted again,
 //! so the write that finishes it counts the last pods at once, and leaves their finalizers to [`super::orphans`].
 
-use std::collections::HashSet;
-
 use jiff::Timestamp;
 use shoal_runtime::{
     Truth, Uid,
     kinds::{Phase, Pod},
 };
+use shoal_seams::HashSet;
 
 use super::{
     policy,

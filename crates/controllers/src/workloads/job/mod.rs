@@ -18,10 +18,7 @@ mod staffing;
 mod tests;
 mod verdict;
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
@@ -30,6 +27,7 @@ use shoal_runtime::{
     Cache, Change, Context, Controller, EventType, ObjectKey, Registration, Resource, Result, Scope, Selector, Text,
     kinds::Pod,
 };
+use shoal_seams::Instant;
 use shoal_sharding::Class;
 
 use self::{
@@ -140,7 +138,7 @@ impl Controller for Jobs {
 
 impl Jobs {
     async fn step(&self, job: &Job, action: &mut Action, cx: &Context) -> Result {
-        let (pods, now) = (self.claim(job, cx).await?, Timestamp::now());
+        let (pods, now) = (self.claim(job, cx).await?, cx.now());
         let roster = Roster::new(job, &pods);
         if job.meta.is_terminating() || Verdict::of(&roster, now).is_some() {
             return self.account(&roster, now, cx).await;

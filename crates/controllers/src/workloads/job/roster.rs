@@ -1,14 +1,12 @@
 //! Where a Job stands: its stored status, together with the pods that the status does not reflect yet.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::sync::Arc;
 
 use shoal_runtime::{
     Uid,
     kinds::{Phase, Pod},
 };
+use shoal_seams::{HashMap, HashSet};
 
 use super::{
     backoff::end_time,
@@ -70,7 +68,7 @@ impl<'a> Roster<'a> {
             failed: job.status.failed + uncounted.failed.len() as u32,
             completed_indexes: Indexes::default(),
             failed_indexes: Indexes::default(),
-            awaiting_replacement: HashMap::new(),
+            awaiting_replacement: HashMap::default(),
         };
         roster.succeeded += roster.unrecorded().filter(|pod| pod.phase == Phase::Succeeded).count() as u32;
         roster.failed +=

@@ -1,9 +1,10 @@
 //! Which pods a running Job lacks, and which it has too many of.
 
-use std::{cmp::Reverse, collections::HashSet};
+use std::cmp::Reverse;
 
 use jiff::Timestamp;
 use shoal_runtime::kinds::{Container, Phase, Pod};
+use shoal_seams::HashSet;
 
 use super::{
     backoff::{end_time, retry_time},
@@ -70,7 +71,7 @@ fn wanted(roster: &Roster) -> usize {
 fn surplus<'a>(roster: &Roster<'a>, wanted: usize) -> Vec<&'a Pod> {
     let job = roster.job;
     let spare = |pods: &[&'a Pod]| -> (Vec<&'a Pod>, Vec<&'a Pod>) {
-        let mut seen = HashSet::new();
+        let mut seen = HashSet::default();
         pods.iter()
             .partition(|pod| job.index_count().is_some() && !index_of(job, pod).is_some_and(|it| seen.insert(it)))
     };

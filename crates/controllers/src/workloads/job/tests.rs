@@ -39,7 +39,7 @@ fn shared<const N: usize>(pods: [Pod; N]) -> Vec<Arc<Pod>> {
 #[test]
 fn each_pod_is_counted_once_wherever_a_reconcile_is_cut_short() {
     for seed in 0..300 {
-        let mut random = fastrand::Rng::with_seed(seed);
+        let mut random = shoal_seams::Rng::with_seed(seed);
         let mode = if random.bool() { "Indexed" } else { "NonIndexed" };
         let mut job = job(json!({"completions": 8, "parallelism": 3, "backoffLimit": 999, "completionMode": mode}));
         let (mut pods, mut created, mut failures) = (Vec::<Arc<Pod>>::new(), 0, 0);

@@ -5,7 +5,6 @@ mod victims;
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use shoal_runtime::{
     Cache, Context, Controller, Meta, ObjectKey, Query, Registration, Result, Scope, Selector, Text, kinds::Pod,
 };
@@ -77,7 +76,7 @@ impl<W: Replicated> Controller for Replicator<W> {
             (pods, inactive) = by_activity(self.pods.controlled_by(&set.meta));
         }
 
-        let now = Timestamp::now();
+        let now = cx.now();
         let (status, next_availability) = status::of(set, &pods, scaling, &scaled, now);
         let terminating_replicas = self.counts_terminating.then(|| status::terminating(set, &inactive));
         let status = ReplicaSetStatus { terminating_replicas, ..status };
@@ -119,8 +118,7 @@ impl<W: Replicated> Replicator<W> {
             (Scaling::Up, created)
         } else {
             let thin_out = async {
-                let victims =
-                    victims::choose(pods, &self.relatives(&set.meta, cx).await?, difference, Timestamp::now());
+                let victims = victims::choose(pods, &self.relatives(&set.meta, cx).await?, difference, cx.now());
                 delete_pods(cx, owner, &victims).await
             };
             (Scaling::Down, thin_out.await)

@@ -1,15 +1,16 @@
 //! Which pods go when a set has too many. The order is that of stock's `ActivePodsWithRanks`.
 
-use std::{cmp::Reverse, collections::HashMap, sync::Arc};
+use std::{cmp::Reverse, sync::Arc};
 
 use jiff::Timestamp;
 use shoal_runtime::kinds::{Container, Phase, Pod};
+use shoal_seams::HashMap;
 
 const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 
 /// The `count` pods whose loss matters least. `relatives` are all the active pods of the same application.
 pub(super) fn choose(pods: &[Arc<Pod>], relatives: &[Arc<Pod>], count: usize, now: Timestamp) -> Vec<Arc<Pod>> {
-    let mut crowds = HashMap::<&str, usize>::new();
+    let mut crowds = HashMap::<&str, usize>::default();
     for relative in relatives {
         *crowds.entry(&relative.node_name).or_default() += 1;
     }

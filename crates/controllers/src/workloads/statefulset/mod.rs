@@ -5,13 +5,13 @@ mod plan;
 mod pod_control;
 mod retention;
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
 
-use jiff::Timestamp;
 use shoal_runtime::{
     Cache, Change, Context, Controller, EventType, Keys, Meta, ObjectKey, Registration, Resource, Result, Scope,
     Selector, Text, kinds::Pod,
 };
+use shoal_seams::HashSet;
 use shoal_sharding::Class;
 
 use self::{
@@ -105,7 +105,7 @@ impl Controller for StatefulSets {
         self.control.observe(&set.meta);
         if set.meta.is_terminating() {
             let revisions = Revisions { current: &set.status.current_revision, update: &set.status.update_revision };
-            let members = Members::new(set, pods, revisions, self.features, Timestamp::now());
+            let members = Members::new(set, pods, revisions, self.features, cx.now());
             return self.report(&members, set.status.collision_count, cx).await;
         }
 
@@ -113,7 +113,7 @@ impl Controller for StatefulSets {
         let update = &history.latest;
         let current = history.named(&set.status.current_revision).unwrap_or(update);
         let revisions = Revisions { current: &current.meta.name, update: &update.meta.name };
-        let members = Members::new(set, pods, revisions, self.features, Timestamp::now());
+        let members = Members::new(set, pods, revisions, self.features, cx.now());
 
         let acted =
             StatefulPodControl { controller: self, set, current, update, cx }.carry_out(plan::plan(&members)).await;

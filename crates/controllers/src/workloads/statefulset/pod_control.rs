@@ -81,7 +81,7 @@ impl StatefulPodControl<'_> {
             |ordinal| self.controller.control.backing_off(self.cx, &self.set.meta, &pod_name(self.set, ordinal)) == 0;
         missing.retain(|&(ordinal, _)| is_due(ordinal));
         // A slow start ends at its first failure, so an ordinal that is always refused must not always come first.
-        fastrand::shuffle(&mut missing);
+        shoal_seams::rng().shuffle(&mut missing);
         let size =
             [self.current, self.update].map(|revision| revision.data.as_ref().map_or(0, |data| data.json().len()));
         let create = |(ordinal, version)| self.create(ordinal, version);

@@ -1,6 +1,8 @@
 //! Where the shards belong, and when an imbalance has lasted long enough to be worth a move.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::collections::BTreeMap;
+
+use shoal_seams::Instant;
 
 use super::Leader;
 use crate::{

@@ -1,6 +1,6 @@
 //! What an administrator may ask of a leader.
 
-use std::time::Instant;
+use shoal_seams::Instant;
 
 use super::Leader;
 use crate::{Namespaces, Plan, Wish};

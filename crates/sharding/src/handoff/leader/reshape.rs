@@ -3,7 +3,9 @@
 //! The layout changes only while every worker that owns a slot says that it has halted in the namespaces concerned, and
 //! no former owner can write. So no object has an owner under each of two layouts.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::collections::BTreeMap;
+
+use shoal_seams::Instant;
 
 use super::Leader;
 use crate::{

@@ -1,6 +1,6 @@
 //! A restless administrator, who drains, splits, hands the cluster back and forth, and tampers with the plan.
 
-use std::time::Instant;
+use shoal_seams::Instant;
 
 use super::{Env, FLEET, Sabotage, coordinator::Coordinator, ledger::SPLITTABLE, secs, worker::Worker};
 use crate::{LeaseOrder, Namespaces, Plan, handoff::Request};

@@ -1,6 +1,6 @@
 //! A leading coordinator's process: it stores plans, and keeps the fence and the manager Lease.
 
-use std::time::Instant;
+use shoal_seams::Instant;
 
 use super::{Env, FLEET, Sabotage, network::Message, secs};
 use crate::{

@@ -1,6 +1,8 @@
 //! A worker's controllers, which know only what the follower's actions have told them.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::collections::BTreeMap;
+
+use shoal_seams::Instant;
 
 use super::{
     Env, Sabotage,

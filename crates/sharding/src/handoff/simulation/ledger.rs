@@ -3,7 +3,9 @@
 //! The rule is that a write must rest on a view that has every write by anybody else. So a late write shows either
 //! when it lands, or when the successor that missed it acts.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use shoal_seams::Instant;
 
 use super::server::Server;
 use crate::{Class, Epoch, Instance, Layout, Role, Shard, Slot, Timers};

@@ -13,7 +13,9 @@ mod stock;
 mod tests;
 mod worker;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use shoal_seams::Instant;
 
 use self::{
     admin::Admin,
@@ -74,7 +76,7 @@ struct Env {
     scenario: Scenario,
     timers: Timers,
     now: Instant,
-    random: fastrand::Rng,
+    random: shoal_seams::Rng,
     hostile: bool,
     server: Server,
     network: Network,
@@ -134,7 +136,7 @@ impl World {
             scenario,
             timers: Timers::default(),
             now,
-            random: fastrand::Rng::with_seed(seed),
+            random: shoal_seams::Rng::with_seed(seed),
             hostile: false,
             server: Server::new(),
             network: Network::default(),

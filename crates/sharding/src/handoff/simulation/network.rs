@@ -1,6 +1,6 @@
 //! The messages that are on their way between workers and coordinators.
 
-use std::time::Instant;
+use shoal_seams::Instant;
 
 use crate::{
     Instance,
@@ -22,7 +22,7 @@ impl Network {
     }
 
     /// What has arrived by `now`, in any order.
-    pub fn arrivals(&mut self, now: Instant, random: &mut fastrand::Rng) -> Vec<Message> {
+    pub fn arrivals(&mut self, now: Instant, random: &mut shoal_seams::Rng) -> Vec<Message> {
         let mut due: Vec<_> = self.0.extract_if(.., |(arrives, _)| *arrives <= now).map(|(_, it)| it).collect();
         random.shuffle(&mut due);
         due

@@ -1,10 +1,8 @@
 //! What the API server keeps for the fleet: the plan with its orders, the manager Lease, and the fence.
 
-use std::{
-    collections::BTreeMap,
-    rc::Rc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, rc::Rc, time::Duration};
+
+use shoal_seams::Instant;
 
 use crate::{Epoch, Fence, Instance, Layout, LeaseRecord, Memo, Orders, Plan, Sighting};
 

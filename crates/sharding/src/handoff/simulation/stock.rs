@@ -1,6 +1,6 @@
 //! Stock, as far as its leader election goes.
 
-use std::time::Instant;
+use shoal_seams::Instant;
 
 use super::{Env, secs};
 use crate::{LeaseObserver, Vacancy};

@@ -1,6 +1,8 @@
 //! A worker's process: it reports, follows grants, and confirms its permit, unless it is frozen, cut off or dead.
 
-use std::{rc::Rc, time::Instant};
+use std::rc::Rc;
+
+use shoal_seams::Instant;
 
 use super::{Env, FLEET, engine::Engine, ledger::Objects, network::Message, secs};
 use crate::{
