@@ -1,0 +1,144 @@
+//! Carries a process's requests to the API server and its replies back, late or not at all.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures::{FutureExt, StreamExt, stream};
+use http::{StatusCode, header::CONTENT_TYPE};
+use http_body_util::{BodyExt, BodyStream, Full, StreamBody, combinators::UnsyncBoxBody};
+use kube::client::Body;
+use serde_json::json;
+use shoal_runtime::{ApiError, Client};
+use tokio::time::sleep;
+use tower::ServiceExt;
+
+use crate::{
+    cluster::{Cluster, FLEET_USER},
+    network::{Broken, Impairment, Process, Route},
+    request::{Request, Verb},
+    scenario::millis,
+};
+
+type Response = http::Response<UnsyncBoxBody<Bytes, ApiError>>;
+
+impl From<Broken> for ApiError {
+    fn from(_: Broken) -> Self {
+        Self::NoReply("the connection broke".into())
+    }
+}
+
+pub fn client(cluster: &Arc<Cluster>, process: &Process, route: Route) -> Client {
+    let transport = Transport { cluster: cluster.clone(), process: process.clone(), route };
+    Client::from_service(tower::service_fn(move |message| transport.clone().send(message)))
+}
+
+#[derive(Clone)]
+struct Transport {
+    cluster: Arc<Cluster>,
+    process: Process,
+    route: Route,
+}
+
+impl Transport {
+    async fn send(self, message: http::Request<Body>) -> Result<Response, ApiError> {
+        let Self { cluster, process, route } = &self;
+        if process.ended.is_cancelled() || cluster.network.impairments(&process.host).contains(&Impairment::Cut(*route))
+        {
+            return Err(ApiError::Unreachable("connection refused".into()));
+        }
+        let request = Arc::new(Request::new(process, &message));
+        cluster.sent(&request);
+        let delivery = self.clone().deliver(request.clone(), message);
+        // A write that has left arrives, whether or not its sender still waits.
+        let response = match request.verb {
+            Verb::Write => tokio::spawn(delivery).await.map_err(|_| Broken)??,
+            _ => delivery.await?,
+        };
+
+        sleep(self.latency() + self.extra_latency(&request)).await;
+        cluster.network.pass(&process.host, *route, |_| false).await?;
+        let may_be_lost = cluster.network.impairments(&process.host).contains(&Impairment::LostReplies);
+        if request.verb == Verb::Write && may_be_lost && shoal_seams::rng().bool() {
+            return Err(Broken.into());
+        }
+        cluster.checker.lock().answered(&request, response.status());
+        Ok(response)
+    }
+
+    async fn deliver(self, request: Arc<Request>, message: http::Request<Body>) -> Result<Response, Broken> {
+        let (cluster, is_write) = (self.cluster.clone(), request.verb == Verb::Write);
+        sleep(self.latency() + if is_write { self.extra_latency(&request) } else { Duration::ZERO }).await;
+        let holds = |it| it == Impairment::HeldWrites && is_write && self.route == Route::Controllers;
+        cluster.network.pass(&self.process.host, self.route, holds).await?;
+        let response = match self.refusal(&request) {
+            Some(code) => refuse(code),
+            None => {
+                cluster.arrives(&request);
+                let Ok(response) = cluster.server.as_user(FLEET_USER).oneshot(message).await;
+                response.map(|body| match request.verb {
+                    Verb::Watch => self.relay(request.clone(), body),
+                    _ => body.map_err(|never| match never {}).boxed_unsync(),
+                })
+            }
+        };
+        cluster.trace.lock().answered(&request, response.status());
+        Ok(response)
+    }
+
+    fn refusal(&self, request: &Request) -> Option<u16> {
+        self.cluster.network.impairments(&self.process.host).into_iter().find_map(|impairment| match impairment {
+            Impairment::Errors(code) if shoal_seams::rng().bool() => Some(code),
+            Impairment::FailingLists(resource) if request.verb == Verb::List && request.resource == resource => {
+                Some(503)
+            }
+            Impairment::UrlLimit(limit) if request.asks_for("metadata.namespace") => {
+                (request.uri.to_string().len() > limit).then_some(414)
+            }
+            _ => None,
+        })
+    }
+
+    /// Passes on a watch's events. Those that the server has ready together arrive together.
+    fn relay(self, request: Arc<Request>, body: shoal_apiserver::Body) -> UnsyncBoxBody<Bytes, ApiError> {
+        let frames = stream::try_unfold((self, request, BodyStream::new(body)), async |(this, request, mut frames)| {
+            let network = &this.cluster.network;
+            let frame = match frames.next().now_or_never() {
+                Some(frame) => frame,
+                None => tokio::select! {
+                    frame = frames.next() => sleep(this.latency()).map(|()| frame).await,
+                    () = network.broken(&this.process, this.route) => return Err(Broken.into()),
+                },
+            };
+            let holds = |it| matches!(it, Impairment::StalledWatches(resource) if resource == request.resource);
+            network.pass(&this.process.host, this.route, holds).await?;
+            Ok(frame.map(|Ok(frame)| (frame, (this, request, frames))))
+        });
+        StreamBody::new(frames).boxed_unsync()
+    }
+
+    /// One way. A few messages are overtaken by many.
+    fn latency(&self) -> Duration {
+        let rng = &mut shoal_seams::rng();
+        let range = if rng.u8(..50) == 0 { 10..150 } else { 1..5 };
+        millis(rng, range)
+    }
+
+    fn extra_latency(&self, request: &Request) -> Duration {
+        let (scenario, rng) = (&self.cluster.scenario, &mut shoal_seams::rng());
+        match request.verb {
+            Verb::List if scenario.slow_lists && (request.resource == "pods" || rng.u8(..8) == 0) => {
+                millis(rng, 0..1500)
+            }
+            Verb::Write if scenario.slow_writes && self.route == Route::Controllers => millis(rng, 0..150),
+            _ => Duration::ZERO,
+        }
+    }
+}
+
+fn refuse(code: u16) -> Response {
+    let status =
+        json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "message": "injected"});
+    let body = Full::from(status.to_string()).map_err(|never| match never {}).boxed_unsync();
+    let response = http::Response::builder().status(StatusCode::from_u16(code).expect("faults use real codes"));
+    response.header(CONTENT_TYPE, "application/json").body(body).expect("the header is a constant")
+}
