@@ -15,4 +15,4 @@ pub use cluster::Cluster;
 pub use harness::{Test, run};
 pub use node::Node;
 pub use shell::Shell;
-pub use site::{CHECKOUT, Site};
+pub use site::Site;

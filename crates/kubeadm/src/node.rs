@@ -18,8 +18,6 @@ const ALLOWANCES: &str = "--cap-add SYS_ADMIN --cap-add NET_ADMIN --cap-add SYS_
 pub struct Node {
     /// Its host name, and the name of its Node.
     pub name: String,
-    /// Its address.
-    pub address: Ipv4Addr,
     container: String,
     desk: Shell,
     shell: Shell,
@@ -31,7 +29,7 @@ impl Node {
         site.desk.run(&format!("{run} --label shoal-test-node {ALLOWANCES} shoal-test/node")).await?;
         let container = format!("{}-{name}", site.name);
         let shell = site.desk.under(["docker", "exec", &container]);
-        let node = Self { name, address, container, desk: site.desk.clone(), shell };
+        let node = Self { name, container, desk: site.desk.clone(), shell };
         node.install(assets).await?;
         node.until("systemctl is-active containerd").await?;
         Ok(node)

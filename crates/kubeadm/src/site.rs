@@ -9,7 +9,7 @@ use tokio::net::{TcpListener, TcpStream};
 use crate::Shell;
 
 /// The root of the source tree.
-pub const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
 /// Set aside for tests by RFC 2544. The files in `images/` name addresses in it too.
 const SUBNET: &str = "198.18.0.0/16";

@@ -163,9 +163,11 @@ fn extract(archive: File, member: &str, destination: &Path) -> Result<()> {
     bail!("the archive has no {member}")
 }
 
-/// The program appears whole, or not at all.
+/// The program appears whole and executable, or not at all.
 fn write_program(mut content: impl Read, destination: &Path) -> Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(destination.with_file_name(""))?;
     io::copy(&mut content, &mut file)?;
-    Ok(file.persist(destination)?.set_permissions(Permissions::from_mode(0o755))?)
+    file.as_file().set_permissions(Permissions::from_mode(0o755))?;
+    // Linux refuses to run a file that is open for writing, so it is closed first.
+    Ok(file.into_temp_path().persist(destination)?)
 }
