@@ -19,4 +19,6 @@ mod workloads;
 
 pub use registry::{CONTROLLERS, ControllerDescriptor, chosen_without_a_cloud, select};
 pub use settings::Settings;
-use shoal_runtime::kinds::{self, quantity};
+use shoal_runtime::kinds::{
+    quantity, {self},
+};

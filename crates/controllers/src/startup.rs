@@ -1,8 +1,6 @@
 //! Starts a role's controller whose work does not begin with any object in the cluster.
 
-use shoal_runtime::{Cache, Change, ObjectKey, Setup};
-
-use crate::kinds::Namespace;
+use shoal_runtime::{Cache, Change, ObjectKey, Setup, kinds::Namespace};
 
 /// Every cluster has it, and it cannot be deleted.
 pub(crate) const SYSTEM_NAMESPACE: &str = "kube-system";

@@ -6,15 +6,14 @@
 use std::time::Duration;
 
 use shoal_cloud::{CallError, Provider, v1};
-use shoal_runtime::{Cache, Context, Controller, Error, ObjectKey, Registration, Result, Scope};
+use shoal_runtime::{
+    Cache, Context, Controller, Error, ObjectKey, Registration, Result, Scope,
+    kinds::{Namespace, service::Service},
+};
 use shoal_sharding::Role;
 
 use super::service_lb::{add_finalizer, cluster_uid, delete, needs_clean_up};
-use crate::{
-    kinds::{Namespace, service::Service},
-    settings::CloudSettings,
-    startup::wake_on_grant,
-};
+use crate::{settings::CloudSettings, startup::wake_on_grant};
 
 /// However short the flag's period, the provider is not asked more often.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(500);

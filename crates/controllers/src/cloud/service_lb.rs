@@ -9,20 +9,16 @@ use shoal_cloud::{CallError, Provider, v1};
 use shoal_runtime::{
     Cache, Change, Context, Controller, Error, EventType, Memory, Meta, ObjectKey, Patch, Registration, Resource,
     Result, Scope,
+    kinds::{
+        Namespace,
+        service::{Ingress, Service},
+    },
 };
 use shoal_seams::Instant;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{lb_sweeper, machine::Machine};
-use crate::{
-    Settings,
-    kinds::{
-        Namespace,
-        service::{Ingress, Service},
-    },
-    settings::FlagError,
-    startup::SYSTEM_NAMESPACE,
-};
+use crate::{Settings, settings::FlagError, startup::SYSTEM_NAMESPACE};
 
 const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
 const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";

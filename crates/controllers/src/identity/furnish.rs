@@ -3,9 +3,7 @@
 use std::sync::Arc;
 
 use serde::Serialize;
-use shoal_runtime::{Cache, Change, Context, Meta, ObjectKey, Resource, Result, Setup};
-
-use crate::kinds::Namespace;
+use shoal_runtime::{Cache, Change, Context, Meta, ObjectKey, Resource, Result, Setup, kinds::Namespace};
 
 /// The object of kind `R` that every namespace must have. `R`'s field selector must match just its name.
 pub(super) struct Furnishing<R> {

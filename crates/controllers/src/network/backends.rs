@@ -3,16 +3,19 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use shoal_runtime::{Cache, Change, Meta, ObjectKey, Setup, Text, TextMap, kinds::Pod};
+use shoal_runtime::{
+    Cache, Change, Meta, ObjectKey, Setup, Text, TextMap,
+    kinds::{
+        Pod,
+        endpoint_slice::AddressType,
+        endpoints::{Address, Port, Target},
+        service::{Service, ServicePort, TargetPort},
+    },
+};
 use shoal_seams::HashMap;
 use smol_str::ToSmolStr;
 
 use super::{TRIGGER_TIME_ANNOTATION, ip};
-use crate::kinds::{
-    endpoint_slice::AddressType,
-    endpoints::{Address, Port, Target},
-    service::{Service, ServicePort, TargetPort},
-};
 
 const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
 

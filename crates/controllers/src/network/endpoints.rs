@@ -5,22 +5,22 @@ use std::time::Duration;
 use serde::Serialize;
 use shoal_runtime::{
     Cache, Change, Context, Controller, Deletion, EventType, Meta, ObjectKey, Registration, Resource, Result, Scope,
-    kinds::Pod,
+    kinds::{
+        Pod,
+        endpoints::{Endpoints, Subset},
+        service::Service,
+    },
 };
 use shoal_seams::HashSet;
 
 use super::{
     Urgency,
-    backends::{self, Backends},
+    backends::{
+        Backends, {self},
+    },
     slot_labels, subsets,
 };
-use crate::{
-    Settings,
-    kinds::{
-        endpoints::{Endpoints, Subset},
-        service::Service,
-    },
-};
+use crate::Settings;
 
 /// Stock's limit on the addresses in one object. EndpointSlices hold them all.
 const CAPACITY: usize = 1000;

@@ -3,10 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
-use shoal_runtime::Text;
+use shoal_runtime::{Text, kinds::endpoint_slice::AddressType};
 use smol_str::ToSmolStr;
-
-use crate::kinds::endpoint_slice::AddressType;
 
 /// The family of an address, and its usual spelling. An IPv4 address mapped into IPv6 counts as IPv4.
 pub(super) fn canonical(text: &Text) -> Option<(AddressType, Text)> {

@@ -8,6 +8,11 @@ use std::{
 use shoal_runtime::{
     Cache, Change, Context, Controller, EventType, ObjectKey, OwnerReference, Registration, Resource, Result, Scope,
     Text,
+    kinds::{
+        endpoint_slice::{Conditions, Endpoint, EndpointSlice, Manager},
+        endpoints::{Address, Endpoints},
+        service::Service,
+    },
     metrics::{Histogram, doubling, histogram},
 };
 use shoal_seams::Instant;
@@ -17,14 +22,7 @@ use super::{
     slices::{Footprint, Groups, Packing, Slices, Writes, per_sync},
     subsets,
 };
-use crate::{
-    Settings,
-    kinds::{
-        endpoint_slice::{Conditions, Endpoint, EndpointSlice, Manager},
-        endpoints::{Address, Endpoints},
-        service::Service,
-    },
-};
+use crate::Settings;
 
 const SKIP_LABEL: &str = "endpointslice.kubernetes.io/skip-mirror";
 const UNMIRRORED_ANNOTATIONS: [&str; 2] = [TRIGGER_TIME_ANNOTATION, "kubectl.kubernetes.io/last-applied-configuration"];

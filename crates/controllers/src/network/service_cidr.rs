@@ -8,14 +8,12 @@ use serde_json::json;
 use shoal_runtime::{
     Cache, Change, Context, Controller, Error, EventType, Keys, Meta, ObjectKey, Patch, Query, Registration, Resource,
     Result, Scope, Truth,
+    kinds::service_cidr::{IpAddress, ServiceCidr},
 };
 use shoal_sharding::Role;
 
 use super::ip::parse_range;
-use crate::{
-    Settings,
-    kinds::service_cidr::{IpAddress, ServiceCidr},
-};
+use crate::Settings;
 
 const FINALIZER: &str = "networking.k8s.io/service-cidr-finalizer";
 

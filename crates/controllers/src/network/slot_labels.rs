@@ -9,9 +9,8 @@ use serde_json::{Value, json};
 use shoal_runtime::{
     Cache, Change, Context, Controller, EventType, Memory, ObjectKey, Patch, Priority, Registration, Resource, Result,
     Scope, TextMap,
+    kinds::{endpoint_slice::EndpointSlice, endpoints::Endpoints, service::Service},
 };
-
-use crate::kinds::{endpoint_slice::EndpointSlice, endpoints::Endpoints, service::Service};
 
 /// A kind that must bear no slot label.
 pub(super) trait Unlabelled: Resource {

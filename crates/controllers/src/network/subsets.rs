@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::kinds::endpoints::{Address, Port, Subset};
+use shoal_runtime::kinds::endpoints::{Address, Port, Subset};
 
 /// Regroups subsets so that each port is in just one, together with the ports that have the very same addresses.
 ///

@@ -4,13 +4,16 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use shoal_runtime::{Condition, Meta, Truth, kinds::Pod};
+use shoal_runtime::{
+    Condition, Meta, Truth,
+    kinds::{
+        Pod,
+        endpoint_slice::{AddressType, Conditions, Endpoint, EndpointSlice},
+        endpoints::Port,
+    },
+};
 
 use super::backends::Backends;
-use crate::kinds::{
-    endpoint_slice::{AddressType, Conditions, Endpoint, EndpointSlice},
-    endpoints::Port,
-};
 
 /// A pod whose UID, address and time of becoming ready or unready are all `number`.
 pub fn pod(number: u32, ready: bool) -> Pod {

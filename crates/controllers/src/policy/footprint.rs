@@ -2,10 +2,8 @@
 
 use shoal_runtime::{
     TextMap,
-    kinds::{ContainerDemands, Demands, Pod, Requirements, Stage},
+    kinds::{ContainerDemands, Demands, Pod, Quantity, Requirements, Stage},
 };
-
-use crate::quantity::Quantity;
 
 /// One of the two figures that a pod gives for a resource.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

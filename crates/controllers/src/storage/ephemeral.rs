@@ -3,13 +3,13 @@
 use serde::Deserialize;
 use shoal_runtime::{
     Cache, Change, Context, Controller, Error, EventType, Kind, Meta, Object, Registration, Resource, Result, Scope,
-    Text, kinds::Pod,
+    Text,
+    kinds::{ClaimTemplate, PersistentVolumeClaim, Pod},
 };
 
 use super::{WithSpec, beside};
 use crate::{
     Settings,
-    kinds::{ClaimTemplate, PersistentVolumeClaim},
     pods::{SlotKey, has_moved},
 };
 

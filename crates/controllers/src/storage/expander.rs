@@ -3,17 +3,15 @@
 use serde_json::json;
 use shoal_runtime::{
     Cache, Change, Context, Controller, Error, EventType, ObjectKey, Patch, Registration, Resource, Result, Scope,
-};
-
-use super::volume_of;
-use crate::{
-    Settings,
     kinds::{
         PersistentVolume, PersistentVolumeClaim,
         persistent_volume::{Backend, Disk},
         persistent_volume_claim::ClaimPhase,
     },
 };
+
+use super::volume_of;
+use crate::Settings;
 
 /// Names the driver whose resizer is to expand a volume of an in-tree kind.
 const RESIZER: &str = "volume.kubernetes.io/storage-resizer";

@@ -14,9 +14,10 @@ mod testing;
 use std::{sync::Arc, time::Duration};
 
 use serde::Serialize;
-use shoal_runtime::{Cache, Meta, ObjectKey, Text, kinds::Pod};
-
-use crate::kinds::{PersistentVolume, PersistentVolumeClaim, persistent_volume_claim::ClaimPhase};
+use shoal_runtime::{
+    Cache, Meta, ObjectKey, Text,
+    kinds::{PersistentVolume, PersistentVolumeClaim, Pod, persistent_volume_claim::ClaimPhase},
+};
 
 /// A pod that only a live read showed may come and go with no trigger, if a watch is lost meanwhile.
 const RECHECK: Duration = Duration::from_secs(10);

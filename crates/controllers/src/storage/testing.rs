@@ -2,8 +2,7 @@
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-
-use crate::kinds::{PersistentVolume, PersistentVolumeClaim};
+use shoal_runtime::kinds::{PersistentVolume, PersistentVolumeClaim};
 
 /// The claim `shop/data`, with the UID `mine`.
 pub(super) fn claim(changes: Value) -> PersistentVolumeClaim {

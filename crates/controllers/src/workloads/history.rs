@@ -6,14 +6,16 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::json;
-use shoal_runtime::{Cache, Context, Deletion, Error, EventType, Meta, OwnerReference, Patch, Result};
+use shoal_runtime::{
+    Cache, Context, Deletion, Error, EventType, Meta, OwnerReference, Patch, Result,
+    kinds::{ControllerRevision, RevisionData},
+};
 
 use super::{
     Workload,
     claim::{candidates, claim},
     templates::{SENT_TEMPLATE, confirm_all_known, lost_collisions, template_hash},
 };
-use crate::kinds::{ControllerRevision, RevisionData};
 
 /// Leaves room for the hash in a name of 253 characters. It is stock's figure.
 const LONGEST_PREFIX: usize = 223;

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use shoal_runtime::{Context, Meta, OwnerReference, Resource, Result, Text, kinds::Pod};
+use shoal_runtime::{
+    Context, Meta, OwnerReference, Resource, Result, Text,
+    kinds::{Pod, PodTemplate},
+};
 use smol_str::format_smolstr;
-
-use crate::kinds::PodTemplate;
 
 /// Ties a pod to its revision: by the revision's name in a StatefulSet, and by its hash in a DaemonSet.
 pub(super) const REVISION_LABEL: &str = "controller-revision-hash";
@@ -99,9 +100,10 @@ impl NewPod {
 #[cfg(test)]
 mod tests {
     use serde_json::json;
+    use shoal_runtime::kinds::ReplicaSet;
 
     use super::*;
-    use crate::{kinds::ReplicaSet, workloads::testing::pod_in_state};
+    use crate::workloads::testing::pod_in_state;
 
     #[test]
     fn a_pod_takes_its_template_whole_but_not_its_identity() {

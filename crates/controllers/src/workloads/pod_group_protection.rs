@@ -7,13 +7,14 @@ use std::time::Duration;
 use futures::future::join_all;
 use serde::Serialize;
 use shoal_runtime::{
-    Cache, Change, Context, Controller, ObjectKey, Opaque, Query, Registration, Result, Scope, kinds::Pod,
+    Cache, Change, Context, Controller, ObjectKey, Opaque, Query, Registration, Result, Scope,
+    kinds::{
+        Pod,
+        pod_group::{PodGroup, PodGroupSpec},
+    },
 };
 
-use crate::{
-    Settings,
-    kinds::pod_group::{PodGroup, PodGroupSpec},
-};
+use crate::Settings;
 
 const FINALIZER: &str = "scheduling.k8s.io/podgroup-protection";
 

@@ -2,11 +2,11 @@
 
 use jiff::{SignedDuration, Timestamp};
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Deletion, ObjectKey, Propagation, Registration, Result, Scope,
+    Cache, Change, Context, Controller, Deletion, ObjectKey, Propagation, Registration, Result, Scope, kinds::Job,
 };
 use shoal_sharding::Class;
 
-use crate::{Settings, kinds::Job};
+use crate::Settings;
 
 pub(crate) fn register(_: &Settings) -> Registration {
     Registration::new(|setup| TtlAfterFinished {

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use shoal_runtime::{Kind, Text, kinds::Metadata};
-
-use crate::kinds::NamespaceCondition;
+use shoal_runtime::{
+    Kind, Text,
+    kinds::{Metadata, NamespaceCondition},
+};
 
 /// What one pass over a namespace found.
 #[derive(Debug, Default)]

@@ -12,12 +12,13 @@ use std::{sync::Arc, time::Duration};
 use serde_json::json;
 use shoal_runtime::{
     ApiResource, Cache, Change, Context, Controller, Discovery, Kind, Memory, ObjectKey, Registration, Result, Scope,
+    kinds::Namespace,
 };
 use shoal_seams::{HashSet, Instant};
 
 use self::{conditions::Report, sweep::sweep};
 use super::gather;
-use crate::{Settings, kinds::Namespace};
+use crate::Settings;
 
 /// The finalizer in a Namespace's spec that stands for its content.
 const FINALIZER: &str = "kubernetes";

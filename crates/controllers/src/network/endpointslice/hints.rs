@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use shoal_runtime::{EventType, Text};
-
-use super::zones::{Capacity, Obstacle, Quota};
-use crate::{
+use shoal_runtime::{
+    EventType, Text,
     kinds::{
         endpoint_slice::{AddressType, Endpoint, Hint, Hints},
         service::Service,
     },
-    network::slices::Draft,
 };
+
+use super::zones::{Capacity, Obstacle, Quota};
+use crate::network::slices::Draft;
 
 /// An Event about a Service's topology-aware hints.
 pub(super) struct Notice {

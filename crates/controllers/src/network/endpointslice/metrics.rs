@@ -4,10 +4,9 @@ use std::sync::LazyLock;
 
 use shoal_runtime::{
     Result, Text,
+    kinds::service::Service,
     metrics::{DEFAULT_BUCKETS, HistogramVec, IntCounterVec, counters, histograms},
 };
-
-use crate::kinds::service::Service;
 
 static SYNCS: LazyLock<IntCounterVec> =
     LazyLock::new(|| counters("endpoint_slice_controller_syncs", "Reconciles of Services.", &["result"]));

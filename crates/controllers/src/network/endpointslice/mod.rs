@@ -10,25 +10,25 @@ use parking_lot::Mutex;
 use shoal_runtime::{
     Cache, Change, Context, Controller, EventType, Keys, ObjectKey, OwnerReference, Registration, Resource, Result,
     Scope, Text,
-    kinds::{Node, Pod},
+    kinds::{
+        Node, Pod,
+        endpoint_slice::{Conditions, Endpoint, EndpointSlice, Manager},
+        endpoints::Address,
+        service::Service,
+    },
 };
 use shoal_seams::{HashMap, HashSet};
 
 use self::{hints::Notice, zones::Capacity};
 use super::{
     Urgency,
-    backends::{self, Backends},
+    backends::{
+        Backends, {self},
+    },
     slices::{Fallback, Footprint, Groups, Packing, Slices, Writes},
     slot_labels,
 };
-use crate::{
-    Settings,
-    kinds::{
-        endpoint_slice::{Conditions, Endpoint, EndpointSlice, Manager},
-        endpoints::Address,
-        service::Service,
-    },
-};
+use crate::Settings;
 
 struct EndpointSliceController {
     services: Cache<Service>,

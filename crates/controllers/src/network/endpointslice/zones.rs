@@ -2,9 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use shoal_runtime::{Text, kinds::Node};
-
-use crate::quantity::Quantity;
+use shoal_runtime::{
+    Text,
+    kinds::{Node, Quantity},
+};
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 

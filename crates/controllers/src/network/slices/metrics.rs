@@ -4,11 +4,11 @@ use std::sync::{Arc, LazyLock};
 
 use shoal_runtime::{
     Memory, Text,
+    kinds::endpoint_slice::Manager,
     metrics::{GaugeVec, Histogram, IntCounter, Sampler, counters, doubling, histogram},
 };
 
 use super::packing::{Churn, Size};
-use crate::kinds::endpoint_slice::Manager;
 
 /// What a Service adds to the gauges.
 pub(in crate::network) struct Footprint {

@@ -9,7 +9,10 @@ use futures::future::join_all;
 pub(super) use metrics::{Footprint, per_sync};
 pub(super) use packing::{Churn, Draft, Fallback, Groups, Packing};
 use parking_lot::Mutex;
-use shoal_runtime::{Cache, Change, Context, Deletion, Error, Meta, ObjectKey, Result, Setup};
+use shoal_runtime::{
+    Cache, Change, Context, Deletion, Error, Meta, ObjectKey, Result, Setup,
+    kinds::endpoint_slice::{EndpointSlice, Manager},
+};
 use shoal_seams::HashSet;
 use smol_str::format_smolstr;
 
@@ -17,7 +20,6 @@ use self::{
     metrics::{Footprints, Metrics},
     packing::Size,
 };
-use crate::kinds::endpoint_slice::{EndpointSlice, Manager};
 
 pub(super) struct Slices {
     manager: Manager,

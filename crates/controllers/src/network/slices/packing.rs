@@ -3,12 +3,11 @@
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use serde::Serialize;
-use shoal_seams::HashMap;
-
-use crate::kinds::{
+use shoal_runtime::kinds::{
     endpoint_slice::{AddressType, Endpoint, EndpointSlice},
     endpoints::Port,
 };
+use shoal_seams::HashMap;
 
 /// The endpoints that are wanted, by what those in one slice must share. The ports are sorted.
 pub(in crate::network) type Groups = BTreeMap<(AddressType, Vec<Port>), Vec<Endpoint>>;

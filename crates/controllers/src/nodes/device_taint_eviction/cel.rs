@@ -5,11 +5,12 @@
 
 use std::{cmp::Ordering, collections::BTreeMap};
 
-use shoal_runtime::Text;
-
-use crate::{
-    kinds::described_slice::{Attribute, DescribedDevice},
-    quantity::Quantity,
+use shoal_runtime::{
+    Text,
+    kinds::{
+        Quantity,
+        described_slice::{Attribute, DescribedDevice},
+    },
 };
 
 /// Bounds the recursion, far above what anyone writes.

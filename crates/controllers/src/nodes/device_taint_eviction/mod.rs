@@ -15,17 +15,18 @@ use std::{
 use jiff::Timestamp;
 use shoal_runtime::{
     Cache, Change, Context, Controller, Error, Keys, Memory, ObjectKey, Registration, Resource, Result, Scope, Setup,
-    kinds::Pod, metrics,
+    kinds::{
+        Pod,
+        devices::{Device, DeviceClass, DeviceTaintRule, ResourceSlice, in_pool},
+        pod_group::PodGroup,
+        resource_claim::{AllocatedDevice, GroupSharing, ResourceClaim},
+    },
+    metrics,
 };
 
 use super::eviction::{Evictor, is_evicted};
 use crate::{
     Settings,
-    kinds::{
-        devices::{Device, DeviceClass, DeviceTaintRule, ResourceSlice, in_pool},
-        pod_group::PodGroup,
-        resource_claim::{AllocatedDevice, GroupSharing, ResourceClaim},
-    },
     pods::{SlotKey, has_moved, slot_of},
     settings::{Features, Gate},
 };

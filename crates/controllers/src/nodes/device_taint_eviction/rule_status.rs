@@ -9,7 +9,11 @@ use jiff::Timestamp;
 use serde_json::json;
 use shoal_runtime::{
     Cache, Change, Context, Controller, Memory, ObjectKey, Patch, Query, Registration, Resource, Result, Scope, Text,
-    kinds::{Pod, Taint},
+    kinds::{
+        Pod, ResourceClaim, StandardCondition, Taint,
+        devices::{DeviceId, DeviceTaintRule, ResourceSlice, in_pool},
+        resource_claim::GroupSharing,
+    },
 };
 use shoal_sharding::Role;
 
@@ -18,14 +22,7 @@ use super::{
     progress::{DryRun, Fate, Fates, Progress, Verdict},
     taints,
 };
-use crate::{
-    kinds::{
-        ResourceClaim, StandardCondition,
-        devices::{DeviceId, DeviceTaintRule, ResourceSlice, in_pool},
-        resource_claim::GroupSharing,
-    },
-    pods::disruption,
-};
+use crate::pods::disruption;
 
 const CONDITION: &str = "EvictionInProgress";
 

@@ -1,14 +1,18 @@
 //! The class and the CEL selectors by which a rule of 1.34 can narrow its devices. Later versions have neither.
 
-use shoal_runtime::{Cache, Context, EventType, ObjectKey, Result, Text};
+use shoal_runtime::{
+    Cache, Context, EventType, ObjectKey, Result, Text,
+    kinds::{
+        described_slice::{DescribedDevice, DescribedSlice},
+        devices::{DeviceClass, DeviceSelector, DeviceTaintRule, ResourceSlice},
+    },
+};
 
 use super::{
-    cel::{self, Unsupported},
+    cel::{
+        Unsupported, {self},
+    },
     confirm,
-};
-use crate::kinds::{
-    described_slice::{DescribedDevice, DescribedSlice},
-    devices::{DeviceClass, DeviceSelector, DeviceTaintRule, ResourceSlice},
 };
 
 /// Whether a device of `slice` passes the class and the selectors of a rule that names it.
@@ -52,8 +56,9 @@ fn pass_all(selectors: &[&DeviceSelector], driver: &str, device: &DescribedDevic
 
 #[cfg(test)]
 mod tests {
+    use shoal_runtime::kinds::devices::CelSelector;
+
     use super::*;
-    use crate::kinds::devices::CelSelector;
 
     #[test]
     fn a_device_must_pass_every_selector() {

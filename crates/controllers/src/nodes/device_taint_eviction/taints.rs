@@ -3,13 +3,10 @@
 use jiff::Timestamp;
 use shoal_runtime::{
     Text,
-    kinds::{Pod, Taint, Toleration},
+    kinds::{Pod, ResourceClaim, Taint, Toleration, resource_claim::GroupSharing},
 };
 
-use crate::{
-    kinds::{ResourceClaim, resource_claim::GroupSharing},
-    nodes::eviction::expiry,
-};
+use crate::nodes::eviction::expiry;
 
 /// The claims that a pod on a node names, with the one behind its extended resources.
 pub(super) fn claim_names(pod: &Pod) -> impl Iterator<Item = &Text> {

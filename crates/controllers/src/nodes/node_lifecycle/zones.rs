@@ -9,7 +9,9 @@ use std::{
 
 use shoal_runtime::{
     kinds::Node,
-    metrics::{self, HistogramVec, IntCounterVec, IntGaugeVec},
+    metrics::{
+        HistogramVec, IntCounterVec, IntGaugeVec, {self},
+    },
 };
 
 use super::taints;

@@ -2,16 +2,23 @@
 
 use std::{fmt, sync::Arc};
 
-use shoal_runtime::{Error, Result, Scale, Selector, kinds::Pod};
+use shoal_runtime::{
+    Error, Result, Scale, Selector,
+    kinds::{
+        Pod, Quantity,
+        autoscaler::{Metric, MetricSource, MetricValue, Reference},
+        quantity::Format,
+    },
+};
 
 use super::{
-    replicas::{self, GroupedPods, Target, Tolerance},
+    replicas::{
+        GroupedPods, Target, Tolerance, {self},
+    },
     sources::Sources,
 };
 use crate::{
-    kinds::autoscaler::{Metric, MetricSource, MetricValue, Reference},
     policy::in_go_syntax,
-    quantity::{Format, Quantity},
     settings::{Features, PolicySettings},
 };
 

@@ -17,7 +17,10 @@ use std::{cmp::Ordering, sync::Arc, time::Duration};
 use futures::future::join_all;
 use shoal_runtime::{
     Cache, Change, Context, Controller, Discovery, Memory, ObjectKey, Registration, Result, Scope, Selector, Setup,
-    kinds::Pod,
+    kinds::{
+        Pod,
+        autoscaler::{Autoscaler, AutoscalerSpec},
+    },
 };
 use shoal_seams::Instant;
 
@@ -31,10 +34,7 @@ use self::{
     target::{Rescale, ScaleTarget},
     zero::Idleness,
 };
-use crate::{
-    kinds::autoscaler::{Autoscaler, AutoscalerSpec},
-    settings::{Features, Gate, PolicySettings, Settings},
-};
+use crate::settings::{Features, Gate, PolicySettings, Settings};
 
 const BELOW_MINIMUM: &str = "Current number of replicas below Spec.MinReplicas";
 

@@ -8,11 +8,11 @@ use std::{
 
 use shoal_runtime::{
     Context, Memory, ObjectKey,
+    kinds::autoscaler::{Autoscaler, Metric},
     metrics::{HistogramVec, IntCounterVec, Sampler, counters, doubling, histograms},
 };
 
 use super::metric::{Failure, Proposal, UNKNOWN_SOURCE};
-use crate::kinds::autoscaler::{Autoscaler, Metric};
 
 const PASS_LABELS: &[&str] = &["action", "error"];
 const METRIC_LABELS: &[&str] = &["action", "error", "metric_type"];

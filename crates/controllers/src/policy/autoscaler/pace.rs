@@ -6,8 +6,9 @@
 use std::{cmp::Ordering, time::Duration};
 
 use jiff::Timestamp;
-
-use crate::kinds::autoscaler::{AutoscalerSpec, Behavior, PolicyChoice, PolicyUnit, ScalingPolicy, ScalingRules};
+use shoal_runtime::kinds::autoscaler::{
+    AutoscalerSpec, Behavior, PolicyChoice, PolicyUnit, ScalingPolicy, ScalingRules,
+};
 
 /// The longest period that the API server accepts in a policy.
 const LONGEST_PERIOD: Duration = Duration::from_secs(1800);

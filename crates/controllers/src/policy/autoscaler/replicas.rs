@@ -5,15 +5,18 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use shoal_runtime::{
     Text, Truth,
-    kinds::{Phase, Pod, Stage},
+    kinds::{
+        Phase, Pod, Quantity, Stage,
+        autoscaler::{Behavior, ScalingRules},
+    },
 };
 use shoal_seams::HashMap;
 
 use super::sources::{Sample, Samples};
 use crate::{
-    kinds::autoscaler::{Behavior, ScalingRules},
-    policy::footprint::{self, Basis, Figure},
-    quantity::Quantity,
+    policy::footprint::{
+        Basis, Figure, {self},
+    },
     settings::PolicySettings,
 };
 

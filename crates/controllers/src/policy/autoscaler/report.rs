@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use shoal_runtime::{Context, Error, EventType, Resource, Result};
+use shoal_runtime::{
+    Context, Error, EventType, Resource, Result,
+    kinds::autoscaler::{Autoscaler, AutoscalerCondition, AutoscalerStatus},
+};
 
 use super::monitor::Outcome;
-use crate::kinds::autoscaler::{Autoscaler, AutoscalerCondition, AutoscalerStatus};
 
 pub(super) const ABLE_TO_SCALE: &str = "AbleToScale";
 pub(super) const SCALING_ACTIVE: &str = "ScalingActive";

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, de::DeserializeOwned};
-use shoal_runtime::{Context, Discovery, Error, Kind, Meta, ObjectKey, Result, Selector, Text};
+use shoal_runtime::{
+    Context, Discovery, Error, Kind, Meta, ObjectKey, Result, Selector, Text,
+    kinds::{
+        Quantity,
+        autoscaler::{MetricName, Reference},
+    },
+};
 use shoal_seams::HashMap;
 
 use super::target::kind_of;
-use crate::{
-    kinds::autoscaler::{MetricName, Reference},
-    quantity::Quantity,
-};
 
 /// Stock asks for this version also in 1.37, which defines `v1`.
 const POD_METRICS: &Kind = &Kind::namespaced("metrics.k8s.io", "v1beta1", "PodMetrics", "pods");

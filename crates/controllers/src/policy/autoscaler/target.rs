@@ -1,15 +1,15 @@
 //! The object that an autoscaler scales, which may be of any kind that has a scale.
 
-use shoal_runtime::{Context, Discovery, Error, EventType, Kind, ObjectKey, Result, Scale, Selector};
+use shoal_runtime::{
+    Context, Discovery, Error, EventType, Kind, ObjectKey, Result, Scale, Selector,
+    kinds::autoscaler::{Autoscaler, Reference},
+};
 
 use super::{
     report::{ABLE_TO_SCALE, Report},
     sources::is_unserved,
 };
-use crate::{
-    kinds::autoscaler::{Autoscaler, Reference},
-    policy::{group_of, resolve},
-};
+use crate::policy::{group_of, resolve};
 
 pub(super) struct ScaleTarget {
     kind: Kind,

@@ -1,12 +1,12 @@
 //! Tells a target that is idle at zero replicas, and must wake when its metrics say so, from one that a person stopped.
 
-use shoal_runtime::Truth;
+use shoal_runtime::{
+    Truth,
+    kinds::autoscaler::{Autoscaler, AutoscalerSpec},
+};
 
 use super::report::{Report, SCALED_TO_ZERO};
-use crate::{
-    kinds::autoscaler::{Autoscaler, AutoscalerSpec},
-    settings::{Features, Gate},
-};
+use crate::settings::{Features, Gate};
 
 /// When a target at zero counts as idle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,16 +10,17 @@ use std::{sync::Arc, time::Duration};
 
 use shoal_runtime::{
     Cache, Change, Context, Controller, EventType, Memory, ObjectKey, Registration, Resource, Result, Scope, Setup,
-    Uid, kinds::Pod,
+    Uid,
+    kinds::{
+        Pod,
+        disruption_budget::{BudgetStatus, DisruptionBudget},
+    },
 };
 use shoal_seams::HashSet;
 
 use self::owners::{Expected, Owners};
 use super::in_go_syntax;
-use crate::{
-    Settings,
-    kinds::disruption_budget::{BudgetStatus, DisruptionBudget},
-};
+use crate::Settings;
 
 const ACCOUNT: Option<&str> = Some("disruption-controller");
 

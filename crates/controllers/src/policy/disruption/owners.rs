@@ -3,15 +3,13 @@
 use std::sync::Arc;
 
 use shoal_runtime::{
-    Cache, Change, Context, Discovery, Meta, ObjectKey, OwnerReference, Resource, Result, Setup, Uid, kinds::Pod,
+    Cache, Change, Context, Discovery, Meta, ObjectKey, OwnerReference, Resource, Result, Setup, Uid,
+    kinds::{Deployment, Pod, ReplicaSet, ReplicationController, StatefulSet, disruption_budget::DisruptionBudget},
 };
 use shoal_seams::{HashMap, HashSet};
 
 use super::status::needs_scale;
-use crate::{
-    kinds::{Deployment, ReplicaSet, ReplicationController, StatefulSet, disruption_budget::DisruptionBudget},
-    policy::resolve,
-};
+use crate::policy::resolve;
 
 pub(super) enum Expected {
     Pods(u32),

@@ -3,10 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
-use shoal_runtime::kinds::Pod;
-
-use crate::kinds::{
-    IntOrPercent, StandardCondition,
+use shoal_runtime::kinds::{
+    IntOrPercent, Pod, StandardCondition,
     disruption_budget::{BudgetSpec, BudgetStatus, DisruptionBudget},
 };
 

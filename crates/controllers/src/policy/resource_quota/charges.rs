@@ -9,10 +9,8 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use shoal_runtime::{ObjectKey, Text};
+use shoal_runtime::{ObjectKey, Text, kinds::Quantity};
 use shoal_seams::Instant;
-
-use crate::quantity::Quantity;
 
 /// How long an admitted object may take to reach a cache. That is one write to etcd and one watch event, and usually
 /// a few milliseconds. Twice this is still within the second by which a write may be delayed.

@@ -5,17 +5,18 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use shoal_runtime::{
     Resource, Text,
-    kinds::{Pod, PodResourceClaim},
+    kinds::{
+        Pod, PodResourceClaim, Quantity,
+        devices::DeviceClass,
+        resource_claim::{DeviceChoice, ResourceClaim},
+    },
 };
 
 use super::usage;
 use crate::{
-    kinds::{
-        devices::DeviceClass,
-        resource_claim::{DeviceChoice, ResourceClaim},
+    policy::footprint::{
+        Basis, Figure, {self},
     },
-    policy::footprint::{self, Basis, Figure},
-    quantity::Quantity,
     settings::Features,
 };
 

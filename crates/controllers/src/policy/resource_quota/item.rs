@@ -1,9 +1,8 @@
 //! What the names in a quota's `hard` stand for.
 
-use shoal_runtime::Kind;
+use shoal_runtime::{Kind, kinds::devices::DeviceClass};
 
 use crate::{
-    kinds::devices::DeviceClass,
     policy::footprint::Figure,
     settings::{Features, Gate},
 };

@@ -13,21 +13,20 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use shoal_runtime::{
     AllKinds, AnyObject, Cache, Change, Context, Controller, Keys, Kind, Memory, ObjectKey, Query, Registration,
-    Resource, Result, Scope, Setup, Text, kinds::Pod,
+    Resource, Result, Scope, Setup, Text,
+    kinds::{
+        PersistentVolumeClaim, Pod, Quantity,
+        devices::DeviceClass,
+        resource_claim::ResourceClaim,
+        resource_quota::{QuotaStatus, ResourceQuota},
+        service::Service,
+    },
 };
 use shoal_seams::Instant;
 
 use self::{charges::Charges, item::Item, usage::PodTally};
 use crate::{
     Settings,
-    kinds::{
-        PersistentVolumeClaim,
-        devices::DeviceClass,
-        resource_claim::ResourceClaim,
-        resource_quota::{QuotaStatus, ResourceQuota},
-        service::Service,
-    },
-    quantity::Quantity,
     settings::{Features, Gate},
 };
 

@@ -1,8 +1,9 @@
 //! Which objects a quota's scopes leave it with.
 
-use shoal_runtime::{Text, kinds::Demands};
-
-use crate::kinds::{PersistentVolumeClaim, resource_quota::QuotaSpec};
+use shoal_runtime::{
+    Text,
+    kinds::{Demands, PersistentVolumeClaim, resource_quota::QuotaSpec},
+};
 
 /// One thing that an object must be.
 #[derive(Clone, Copy)]

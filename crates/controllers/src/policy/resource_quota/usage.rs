@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use shoal_runtime::kinds::{Demands, Pod};
+use shoal_runtime::kinds::{
+    Demands, PersistentVolumeClaim, Pod, Quantity, resource_quota::QuotaSpec, service::Service,
+};
 use shoal_seams::HashMap;
 
 use super::{
@@ -11,10 +13,8 @@ use super::{
     item::{PodItem, ServiceItem, VolumeItem},
     scope,
 };
-use crate::{
-    kinds::{PersistentVolumeClaim, resource_quota::QuotaSpec, service::Service},
-    policy::footprint::{self, Basis},
-    quantity::Quantity,
+use crate::policy::footprint::{
+    Basis, {self},
 };
 
 /// The pods in a quota's scope. Those that ask the same are taken together, so their amounts are parsed once.

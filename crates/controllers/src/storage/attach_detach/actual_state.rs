@@ -3,10 +3,12 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use parking_lot::Mutex;
-use shoal_runtime::{Cache, Change, Key, Keys, ObjectKey, Resource, Setup, Text, kinds::Node};
+use shoal_runtime::{
+    Cache, Change, Key, Keys, ObjectKey, Resource, Setup, Text,
+    kinds::{CsiDriver, Node, PersistentVolume, VolumeAttachment, persistent_volume::Disk},
+};
 
 use super::plan::Mount;
-use crate::kinds::{CsiDriver, PersistentVolume, VolumeAttachment, persistent_volume::Disk};
 
 /// A kubelet's word that it leaves attaching to the manager.
 const MANAGED: &str = "volumes.kubernetes.io/controller-managed-attach-detach";

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use serde::Serialize;
 use shoal_runtime::{
     Cache, Change, Keys, ObjectKey, Setup, Text,
-    kinds::{InlineDisk, InlineVolumeSpec, Node, Pod},
+    kinds::{CsiDriver, InlineDisk, InlineVolumeSpec, Node, PersistentVolume, PersistentVolumeClaim, Pod},
 };
 
 use super::actual_state::is_managed;
 use crate::{
-    kinds::{CsiDriver, PersistentVolume, PersistentVolumeClaim},
     pods::{SlotKey, has_moved, slot_of},
     storage::{beside, claim_of, has_stopped, uses_claim},
 };

@@ -2,12 +2,11 @@
 
 use shoal_runtime::{
     Cache, Change, Context, Controller, EventType, Registration, Resource, Result, Scope, Text,
-    kinds::{InlineSource, Phase, Pod},
+    kinds::{InlineSource, PersistentVolume, PersistentVolumeClaim, Phase, Pod, persistent_volume::Backend},
 };
 
 use super::{ACCOUNT, desired_state::workplace};
 use crate::{
-    kinds::{PersistentVolume, PersistentVolumeClaim, persistent_volume::Backend},
     pods::SlotKey,
     storage::{beside, volume_of},
 };

@@ -1,11 +1,11 @@
 //! Finds out from the API server which pods on a node want a disk, whatever their namespaces and slot labels.
 
-use shoal_runtime::{Cache, Context, ObjectKey, Query, Result, Text, kinds::Pod};
-
-use crate::{
-    kinds::{PersistentVolume, PersistentVolumeClaim, persistent_volume::VolumePhase},
-    storage::{beside, has_stopped},
+use shoal_runtime::{
+    Cache, Context, ObjectKey, Query, Result, Text,
+    kinds::{PersistentVolume, PersistentVolumeClaim, Pod, persistent_volume::VolumePhase},
 };
+
+use crate::storage::{beside, has_stopped};
 
 pub(super) async fn find(disk: &Text, node: &str, volumes: &Cache<PersistentVolume>, cx: &Context) -> Result<Vec<Pod>> {
     let search = Search { disk, volumes, cx };

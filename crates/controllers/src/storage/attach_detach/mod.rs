@@ -17,7 +17,10 @@ mod reservation;
 
 use std::time::Duration;
 
-use shoal_runtime::{Context, Controller, ObjectKey, Registration, Resource, Result, Scope, kinds::Pod};
+use shoal_runtime::{
+    Context, Controller, ObjectKey, Registration, Resource, Result, Scope,
+    kinds::{PersistentVolumeClaim, Pod},
+};
 use shoal_sharding::Role;
 
 use self::{
@@ -26,7 +29,7 @@ use self::{
     reconciler::Reconciler,
     reservation::Reservation,
 };
-use crate::{Settings, kinds::PersistentVolumeClaim, pods::SlotKey};
+use crate::{Settings, pods::SlotKey};
 
 const ACCOUNT: &str = "attachdetach-controller";
 

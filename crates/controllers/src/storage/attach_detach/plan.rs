@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use crate::kinds::VolumeAttachment;
+use shoal_runtime::kinds::VolumeAttachment;
 
 /// Stock's wait for an unready node to unmount a disk that no pod wants.
 const UNMOUNT_PATIENCE: Duration = Duration::from_secs(6 * 60);

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use shoal_runtime::{
     Context, Deletion, Error, EventType, Memory, Meta, ObjectKey, Patch, Priority, Query, Resource, Result, Text,
-    kinds::{AttachedVolume, Node, Pod},
+    kinds::{AttachedVolume, CsiDriver, Node, PersistentVolume, Pod, VolumeAttachment, persistent_volume::Disk},
 };
 use shoal_seams::{HashMap, HashSet, Hashing, Instant};
 use smol_str::format_smolstr;
@@ -19,11 +19,12 @@ use super::{
     actual_state::{ActualState, attachment_key, is_managed, lists},
     desired_state::User,
     holders,
-    plan::{self, Mount, Progress, Site, Step},
+    plan::{
+        Mount, Progress, Site, Step, {self},
+    },
     reservation::{ATTACH_WINDOW, Reservation},
 };
 use crate::{
-    kinds::{CsiDriver, PersistentVolume, VolumeAttachment, persistent_volume::Disk},
     settings::{Features, StorageSettings},
     storage::{RECHECK, WithSpec},
 };

@@ -2,13 +2,15 @@
 
 use std::{cmp::Reverse, sync::Arc};
 
-use shoal_runtime::{EventType, Text};
+use shoal_runtime::{
+    EventType, Text,
+    kinds::{
+        PersistentVolume, PersistentVolumeClaim, StorageClass, persistent_volume::driver_replacing,
+        persistent_volume_claim::CLASS_ANNOTATION,
+    },
+};
 
 use super::{SELECTED_NODE, fit, host_path};
-use crate::kinds::{
-    PersistentVolume, PersistentVolumeClaim, StorageClass, persistent_volume::driver_replacing,
-    persistent_volume_claim::CLASS_ANNOTATION,
-};
 
 /// What a claim may be matched with.
 #[derive(Default)]
@@ -119,12 +121,10 @@ pub(super) fn is_still_its_own(volume: &PersistentVolume, claim: &PersistentVolu
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
+    use shoal_runtime::kinds::persistent_volume_claim::BIND_COMPLETED;
 
     use super::*;
-    use crate::{
-        kinds::persistent_volume_claim::BIND_COMPLETED,
-        storage::testing::{claim, reference, volume},
-    };
+    use crate::storage::testing::{claim, reference, volume};
 
     fn default_since(name: &str, day: u8) -> Arc<StorageClass> {
         let annotations = json!({"storageclass.kubernetes.io/is-default-class": "true"});

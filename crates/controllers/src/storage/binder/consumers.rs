@@ -4,17 +4,15 @@
 use std::time::Duration;
 
 use shoal_runtime::{
-    Cache, Change, Context, Controller, EventType, ObjectKey, Registration, Resource, Result, Scope, kinds::Pod,
+    Cache, Change, Context, Controller, EventType, ObjectKey, Registration, Resource, Result, Scope,
+    kinds::{PersistentVolumeClaim, Pod, StorageClass},
 };
 
 use super::{
     ACCOUNT, COMPONENT, Inventory,
     claim::{Verdict, judge},
 };
-use crate::{
-    kinds::{PersistentVolumeClaim, StorageClass},
-    storage::{beside, has_stopped},
-};
+use crate::storage::{beside, has_stopped};
 
 pub(super) fn register(reminder: Duration) -> Registration {
     Registration::new(move |setup| {

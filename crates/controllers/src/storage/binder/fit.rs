@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::kinds::{PersistentVolume, PersistentVolumeClaim};
+use shoal_runtime::kinds::{PersistentVolume, PersistentVolumeClaim};
 
 /// Why a volume cannot serve a claim, in stock's words.
 pub(super) fn misfit(volume: &PersistentVolume, claim: &PersistentVolumeClaim) -> Option<String> {

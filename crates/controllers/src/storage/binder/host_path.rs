@@ -7,18 +7,18 @@
 use std::{fs, io, os::unix::fs::DirBuilderExt, path::PathBuf, sync::Arc};
 
 use serde_json::json;
-use shoal_runtime::{Context, EventType, Meta, Resource, Result};
-use smol_str::format_smolstr;
-
-use super::{BOUND_BY_CONTROLLER, PROVISIONED_BY, migration::IN_TREE_FINALIZER, writes};
-use crate::{
+use shoal_runtime::{
+    Context, EventType, Meta, Resource, Result,
     kinds::{
         PersistentVolume, PersistentVolumeClaim, StorageClass,
         persistent_volume::{Backend, ReclaimPolicy},
         persistent_volume_claim::VolumeMode,
     },
-    storage::WithSpec,
 };
+use smol_str::format_smolstr;
+
+use super::{BOUND_BY_CONTROLLER, PROVISIONED_BY, migration::IN_TREE_FINALIZER, writes};
+use crate::storage::WithSpec;
 
 /// The provisioner's name in a StorageClass.
 pub(super) const PLUGIN: &str = "kubernetes.io/host-path";

@@ -1,12 +1,14 @@
 //! The marks that pass the volumes of an in-tree plugin to the CSI driver that has replaced it.
 
-use shoal_runtime::Meta;
+use shoal_runtime::{
+    Meta,
+    kinds::{
+        PersistentVolume,
+        persistent_volume::{ReclaimPolicy, driver_replacing},
+    },
+};
 
 use super::{PROVISIONED_BY, PROVISIONER};
-use crate::kinds::{
-    PersistentVolume,
-    persistent_volume::{ReclaimPolicy, driver_replacing},
-};
 
 pub(super) const MIGRATED_TO: &str = "pv.kubernetes.io/migrated-to";
 

@@ -18,7 +18,10 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use shoal_runtime::{
     Cache, Change, Context, Controller, Error, EventType, Key, Keys, ObjectKey, Registration, Resource, Result, Scope,
-    kinds::Pod,
+    kinds::{
+        PersistentVolume, PersistentVolumeClaim, Pod, StorageClass, persistent_volume::VolumePhase,
+        persistent_volume_claim::ClaimPhase,
+    },
 };
 use shoal_sharding::Role;
 use tokio::sync::Mutex;
@@ -28,13 +31,7 @@ use self::{
     recycler::Recycler,
     volume::{Fate, Reclaim},
 };
-use crate::{
-    Settings,
-    kinds::{
-        PersistentVolume, PersistentVolumeClaim, StorageClass, persistent_volume::VolumePhase,
-        persistent_volume_claim::ClaimPhase,
-    },
-};
+use crate::Settings;
 
 const ACCOUNT: &str = "persistent-volume-binder";
 const COMPONENT: &str = "persistentvolume-controller";

@@ -8,16 +8,15 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use shoal_runtime::{
     Context, Deletion, Error, EventType, Kind, Memory, Meta, Object, ObjectKey, Query, Resource, Result, Text,
-    kinds::Pod,
+    kinds::{
+        PersistentVolume, Pod,
+        persistent_volume::{Backend, ClaimReference},
+    },
 };
 use smol_str::format_smolstr;
 
 use super::{confirm_release, writes};
 use crate::{
-    kinds::{
-        PersistentVolume,
-        persistent_volume::{Backend, ClaimReference},
-    },
     settings::StorageSettings,
     storage::{WithSpec, has_stopped},
 };

@@ -1,13 +1,9 @@
 //! The binder's part of a claim's status. The rest is the resizer's and the kubelet's, and is written back unread.
 
 use serde_json::{Map, Value, json};
-
-use crate::{
-    kinds::{
-        PersistentVolume, PersistentVolumeClaim,
-        persistent_volume_claim::{ClaimPhase, Size},
-    },
-    quantity::Quantity,
+use shoal_runtime::kinds::{
+    PersistentVolume, PersistentVolumeClaim, Quantity,
+    persistent_volume_claim::{ClaimPhase, Size},
 };
 
 /// The size of a volume's file system, while that has yet to grow with the volume.

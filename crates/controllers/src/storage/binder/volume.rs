@@ -1,10 +1,11 @@
 //! Decides what becomes of a volume. Binding it is the business of its claim.
 
-use super::{PROVISIONED_BY, host_path, migration::MIGRATED_TO};
-use crate::kinds::{
+use shoal_runtime::kinds::{
     PersistentVolume, PersistentVolumeClaim,
     persistent_volume::{Backend, Disk, ReclaimPolicy},
 };
+
+use super::{PROVISIONED_BY, host_path, migration::MIGRATED_TO};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Fate {

@@ -4,17 +4,17 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use shoal_runtime::{Context, Deletion, EventType, Meta, Opaque, Priority, Resource, Result};
-
-use super::{BOUND_BY_CONTROLLER, PROVISIONER, SELECTED_NODE, migration, status};
-use crate::{
+use shoal_runtime::{
+    Context, Deletion, EventType, Meta, Opaque, Priority, Resource, Result,
     kinds::{
         PersistentVolume, PersistentVolumeClaim,
         persistent_volume::VolumePhase,
         persistent_volume_claim::{BIND_COMPLETED, ClaimPhase},
     },
-    storage::WithSpec,
 };
+
+use super::{BOUND_BY_CONTROLLER, PROVISIONER, SELECTED_NODE, migration, status};
+use crate::storage::WithSpec;
 
 pub(super) async fn save_claim(
     meta: &Meta,

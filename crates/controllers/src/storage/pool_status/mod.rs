@@ -11,12 +11,6 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 use shoal_runtime::{
     Cache, Context, Controller, Deletion, Error, ObjectKey, Patch, Query, Registration, Resource, Result, Scope, Truth,
-};
-use shoal_sharding::Role;
-
-use self::pool::{Accounting, Pool};
-use crate::{
-    Settings,
     kinds::{
         StandardCondition,
         allocated_claim::AllocatedClaim,
@@ -24,6 +18,12 @@ use crate::{
         devices::DeviceTaintRule,
         pool_status_request::{PoolQuery, PoolReport, PoolStatus, PoolStatusRequest},
     },
+};
+use shoal_sharding::Role;
+
+use self::pool::{Accounting, Pool};
+use crate::{
+    Settings,
     settings::{Features, Gate},
 };
 

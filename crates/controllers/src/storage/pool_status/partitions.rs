@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use shoal_runtime::Text;
-use shoal_seams::HashSet;
-
-use super::pool::{LONGEST_SUMMARY, Pool};
-use crate::{
+use shoal_runtime::{
+    Text,
     kinds::{
+        Quantity,
         described_slice::{CounterSet, DescribedDevice},
         pool_status_request::PartitionStatus,
     },
-    quantity::Quantity,
 };
+use shoal_seams::HashSet;
+
+use super::pool::{LONGEST_SUMMARY, Pool};
 
 /// Amounts, by the names of their set and their counter.
 type Counters<'a> = BTreeMap<(&'a Text, &'a Text), Quantity>;

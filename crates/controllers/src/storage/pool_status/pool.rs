@@ -2,19 +2,19 @@
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
-use shoal_runtime::{Text, kinds::Taint};
-use shoal_seams::HashSet;
-
-use super::partitions;
-use crate::{
+use shoal_runtime::{
+    Text,
     kinds::{
+        Quantity, Taint,
         allocated_claim::DeviceShare,
         described_slice::{DescribedDevice, DescribedSlice, DescribedSliceSpec},
         devices::{DeviceId, DeviceTaintRule},
         pool_status_request::{CapacityStatus, PoolStatus, ShareableStatus},
     },
-    quantity::Quantity,
 };
+use shoal_seams::HashSet;
+
+use super::partitions;
 
 /// The most entries that the API accepts in a summary.
 pub(super) const LONGEST_SUMMARY: usize = 32;

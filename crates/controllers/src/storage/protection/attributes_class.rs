@@ -1,14 +1,14 @@
 //! Keeps a VolumeAttributesClass while a claim or a volume names it.
 
 use serde::Serialize;
-use shoal_runtime::{Cache, Change, Context, Controller, ObjectKey, Registration, Result, Scope};
+use shoal_runtime::{
+    Cache, Change, Context, Controller, ObjectKey, Registration, Result, Scope,
+    kinds::{PersistentVolume, PersistentVolumeClaim, VolumeAttributesClass},
+};
 use shoal_sharding::Role;
 
 use super::{Protected, settle};
-use crate::{
-    Settings,
-    kinds::{PersistentVolume, PersistentVolumeClaim, VolumeAttributesClass},
-};
+use crate::Settings;
 
 pub(crate) fn register(_: &Settings) -> Registration {
     Registration::new(|setup| AttributesClassProtection {

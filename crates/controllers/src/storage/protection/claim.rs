@@ -5,13 +5,13 @@
 use futures::future::join_all;
 use serde::Serialize;
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Meta, ObjectKey, Query, Registration, Result, Scope, kinds::Pod,
+    Cache, Change, Context, Controller, Meta, ObjectKey, Query, Registration, Result, Scope,
+    kinds::{PersistentVolumeClaim, Pod},
 };
 
 use super::{BATCH, CLAIMS_ACCOUNT, Duty, Protected, settle, unused};
 use crate::{
     Settings,
-    kinds::PersistentVolumeClaim,
     settings::Gate,
     storage::{RECHECK, WithSpec, beside, names_claim, owns_claim},
 };

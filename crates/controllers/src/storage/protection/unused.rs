@@ -9,15 +9,15 @@ use futures::future::join_all;
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Keys, Meta, ObjectKey, Query, Registration, Result, Scope, Truth, kinds::Pod,
+    Cache, Change, Context, Controller, Keys, Meta, ObjectKey, Query, Registration, Result, Scope, Truth,
+    kinds::{
+        PersistentVolumeClaim, Pod, WorkloadCondition,
+        persistent_volume_claim::{ClaimPhase, UNUSED},
+    },
 };
 
 use super::{BATCH, CLAIMS_ACCOUNT};
 use crate::{
-    kinds::{
-        PersistentVolumeClaim, WorkloadCondition,
-        persistent_volume_claim::{ClaimPhase, UNUSED},
-    },
     settings::Features,
     storage::{RECHECK, has_stopped, uses_claim},
 };

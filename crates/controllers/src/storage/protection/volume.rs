@@ -1,15 +1,14 @@
 //! Keeps a PersistentVolume while it is bound.
 
 use serde::Serialize;
-use shoal_runtime::{Cache, Context, Controller, ObjectKey, Registration, Result, Scope};
+use shoal_runtime::{
+    Cache, Context, Controller, ObjectKey, Registration, Result, Scope,
+    kinds::{PersistentVolume, persistent_volume::VolumePhase},
+};
 use shoal_sharding::Role;
 
 use super::{Protected, settle};
-use crate::{
-    Settings,
-    kinds::{PersistentVolume, persistent_volume::VolumePhase},
-    storage::WithSpec,
-};
+use crate::{Settings, storage::WithSpec};
 
 pub(crate) fn register(_: &Settings) -> Registration {
     Registration::new(|setup| VolumeProtection { volumes: setup.watch_primary() })

@@ -1,13 +1,13 @@
 //! Takes a claim from the pods and groups that are done with it, and frees its devices after the last.
 
 use serde_json::{Value, json};
-use shoal_runtime::{Cache, Context, Deletion, Meta, ObjectKey, Patch, Resource, Result, kinds::Pod};
+use shoal_runtime::{
+    Cache, Context, Deletion, Meta, ObjectKey, Patch, Resource, Result,
+    kinds::{Pod, ResourceClaim, pod_group::PodGroup, resource_claim::Consumer},
+};
 
 use super::{ResourceClaims, is_done};
-use crate::{
-    kinds::{ResourceClaim, pod_group::PodGroup, resource_claim::Consumer},
-    storage::{RECHECK, beside},
-};
+use crate::storage::{RECHECK, beside};
 
 /// The scheduler's mark on a claim that it has allocated.
 const FINALIZER: &str = "resource.kubernetes.io/delete-protection";

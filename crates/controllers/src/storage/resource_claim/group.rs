@@ -4,17 +4,17 @@ use std::sync::Arc;
 
 use shoal_runtime::{
     Context, ObjectKey, Priority, Result,
-    kinds::{ClaimOrigin, PodResourceClaim},
+    kinds::{
+        ClaimOrigin, PodResourceClaim,
+        pod_group::{GroupClaim, PodGroup},
+    },
 };
 
 use super::{
     ResourceClaims,
     template::{ClaimStatuses, Owner},
 };
-use crate::{
-    kinds::pod_group::{GroupClaim, PodGroup},
-    settings::{Features, Gate},
-};
+use crate::settings::{Features, Gate};
 
 /// Whether a pod's group has a say in its claims. From 1.37 it has even while claims cannot be shared, so that no pod
 /// gets a claim of its own in place of its group's.

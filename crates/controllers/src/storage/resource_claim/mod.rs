@@ -9,13 +9,13 @@ mod template;
 use std::{fmt, sync::Arc};
 
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Key, Keys, ObjectKey, Registration, Resource, Result, Scope, kinds::Pod,
+    Cache, Change, Context, Controller, Key, Keys, ObjectKey, Registration, Resource, Result, Scope,
+    kinds::{Pod, ResourceClaim, ResourceClaimTemplate, pod_group::PodGroup},
 };
 use shoal_sharding::{Shard, Slot};
 
 use crate::{
     Settings,
-    kinds::{ResourceClaim, ResourceClaimTemplate, pod_group::PodGroup},
     pods::SlotKey,
     settings::{Features, Gate},
 };

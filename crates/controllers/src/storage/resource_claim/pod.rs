@@ -3,21 +3,18 @@
 use serde_json::json;
 use shoal_runtime::{
     Context, Error, ObjectKey, Patch, Priority, Resource, Result, Text,
-    kinds::{ClaimOrigin, Pod, PodResourceClaim},
+    kinds::{
+        ClaimOrigin, Pod, PodResourceClaim, ResourceClaim,
+        pod_group::PodGroup,
+        resource_claim::{Consumer, GroupSharing},
+    },
 };
 
 use super::{
     ResourceClaims, group, is_done,
     template::{ClaimStatuses, Owner},
 };
-use crate::{
-    kinds::{
-        ResourceClaim,
-        pod_group::PodGroup,
-        resource_claim::{Consumer, GroupSharing},
-    },
-    storage::beside,
-};
+use crate::storage::beside;
 
 /// The most that the API server accepts in `status.reservedFor`.
 const MOST_CONSUMERS: usize = 256;

@@ -3,12 +3,11 @@
 use serde_json::{Value, json};
 use shoal_runtime::{
     Context, Error, EventType, Kind, Meta, OwnerReference, Patch, Result, Text,
-    kinds::{ClaimOrigin, PodResourceClaim},
+    kinds::{ClaimOrigin, PodResourceClaim, ResourceClaim},
 };
 
 use super::ResourceClaims;
 use crate::{
-    kinds::ResourceClaim,
     settings::{Features, Gate},
     storage::{WithSpec, beside},
 };

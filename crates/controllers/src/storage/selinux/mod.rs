@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use shoal_runtime::{
     Cache, Change, Context, Controller, EventType, Keys, ObjectKey, Registration, Resource, Result, Scope, Text,
+    kinds::{CsiDriver, PersistentVolume, PersistentVolumeClaim, persistent_volume::Disk},
 };
 use shoal_sharding::Role;
 
@@ -20,11 +21,7 @@ use self::{
     pod::{SecuredPod, Volume},
 };
 use super::{beside, volume_of};
-use crate::{
-    Settings,
-    kinds::{CsiDriver, PersistentVolume, PersistentVolumeClaim, persistent_volume::Disk},
-    settings::Gate,
-};
+use crate::{Settings, settings::Gate};
 
 pub(crate) fn register(settings: &Settings) -> Option<Registration> {
     // Without this gate no volume is mounted with a context, so nothing can conflict.

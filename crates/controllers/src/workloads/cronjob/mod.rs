@@ -12,16 +12,14 @@ use serde::Serialize;
 use shoal_runtime::{
     Cache, Change, Context, Controller, Deletion, Error, EventType, Memory, Meta, ObjectKey, Propagation, Registration,
     Resource, Result, Scope,
+    kinds::{ConcurrencyPolicy, CronJob, CronJobStatus, Job},
     metrics::{Histogram, doubling, histogram},
 };
 use shoal_seams::HashSet;
 use shoal_sharding::Class;
 
 use self::{reschedule::ScheduleMemo, timetable::Timetable};
-use crate::{
-    Settings,
-    kinds::{ConcurrencyPolicy, CronJob, CronJobStatus, Job},
-};
+use crate::Settings;
 
 static CREATION_SKEW: LazyLock<Histogram> = LazyLock::new(|| {
     let help = "[STABLE] From a run's scheduled time until its Job was created.";

@@ -9,10 +9,12 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::Deserialize;
-use shoal_runtime::{Context, EventType, Kind, Meta, Object, Query, Resource, Result, Text};
+use shoal_runtime::{
+    Context, EventType, Kind, Meta, Object, Query, Resource, Result, Text,
+    kinds::{CronJob, ScheduleEdit},
+};
 
 use super::timetable::Timetable;
-use crate::kinds::{CronJob, ScheduleEdit};
 
 const SKIPPED: &str = "SkippedPastRun";
 

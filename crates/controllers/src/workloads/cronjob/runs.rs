@@ -5,11 +5,13 @@
 use std::sync::Arc;
 
 use jiff::{Timestamp, tz::TimeZone};
-use shoal_runtime::{Meta, OwnerReference, Resource, Text};
+use shoal_runtime::{
+    Meta, OwnerReference, Resource, Text,
+    kinds::{CronJob, CronJobStatus, Job, JobReference},
+};
 use smol_str::{ToSmolStr, format_smolstr};
 
 use super::Notice;
-use crate::kinds::{CronJob, CronJobStatus, Job, JobReference};
 
 const SCHEDULED_TIME: &str = "batch.kubernetes.io/cronjob-scheduled-timestamp";
 
@@ -109,10 +111,9 @@ fn is_listed(status: &CronJobStatus, job: &Job) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use shoal_runtime::Truth;
+    use shoal_runtime::{Truth, kinds::WorkloadCondition};
 
     use super::*;
-    use crate::kinds::WorkloadCondition;
 
     fn minute(number: i64) -> Timestamp {
         Timestamp::from_second(number * 60).unwrap()

@@ -2,9 +2,9 @@
 
 use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 use shoal_cron::Schedule;
+use shoal_runtime::kinds::CronJob;
 
 use super::Notice;
-use crate::kinds::CronJob;
 
 /// More missed runs than this suggest a wrong clock. It is stock's figure.
 const MANY_MISSED: i64 = 100;

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use shoal_runtime::{
     Cache, Change, Context, Controller, EventType, Keys, Meta, ObjectKey, Registration, Resource, Result, Scope,
     Selector, Text,
-    kinds::{Node, Operators, Phase, Pod},
+    kinds::{ControllerRevision, DaemonSet, Node, Operators, Phase, Pod, RevisionData, daemon_set::Status},
 };
 use shoal_sharding::Class;
 
@@ -28,11 +28,7 @@ use super::{
     new_pod::{NewPod, REVISION_LABEL, node_of},
     pod_control::{PodControl, delete_pods},
 };
-use crate::{
-    Settings,
-    kinds::{ControllerRevision, DaemonSet, RevisionData, daemon_set::Status},
-    nodes::toleration_operators,
-};
+use crate::{Settings, nodes::toleration_operators};
 
 /// The most creations, and deletions, of one reconcile, so that the status keeps up. It is stock's figure.
 const BURST: usize = 250;

@@ -3,10 +3,8 @@
 use serde_json::{Value, json};
 use shoal_runtime::{
     Text,
-    kinds::{Node, Operators, Toleration},
+    kinds::{DaemonSet, Node, Operators, Toleration, scheduling::Constraints},
 };
-
-use crate::kinds::{DaemonSet, scheduling::Constraints};
 
 /// The taints that say that a node is in trouble or drained, which is no reason for it to go without its daemons.
 const ALWAYS_TOLERATED: [(&str, &str); 6] = [

@@ -7,14 +7,16 @@ use std::sync::Arc;
 
 use shoal_runtime::{
     Text,
-    kinds::{Phase, Pod},
+    kinds::{
+        Phase, Pod,
+        daemon_set::{Limits, Strategy},
+    },
 };
 
 use super::{
     placement::Fit,
     survey::{Site, Survey},
 };
-use crate::kinds::daemon_set::{Limits, Strategy};
 
 #[derive(Debug, Default)]
 pub(super) struct Plan<'a> {

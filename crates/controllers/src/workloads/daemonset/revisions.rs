@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use serde_json::json;
-use shoal_runtime::{Context, Meta, Patch, Resource, Result, kinds::Pod};
+use shoal_runtime::{
+    Context, Meta, Patch, Resource, Result,
+    kinds::{ControllerRevision, DaemonSet, Pod, RevisionData},
+};
 use shoal_seams::HashSet;
 
-use crate::{
-    kinds::{ControllerRevision, DaemonSet, RevisionData},
-    workloads::{
-        history::{History, forget},
-        new_pod::REVISION_LABEL,
-    },
+use crate::workloads::{
+    history::{History, forget},
+    new_pod::REVISION_LABEL,
 };
 
 /// A revision that someone has made without the label goes by its name.

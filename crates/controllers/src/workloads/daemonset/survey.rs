@@ -5,15 +5,12 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use shoal_runtime::{
     Text,
-    kinds::{Node, Operators, Pod},
+    kinds::{DaemonSet, Node, Operators, Pod, daemon_set::Status},
 };
 use shoal_seams::HashMap;
 
 use super::placement::{Fit, Placement};
-use crate::{
-    kinds::{DaemonSet, daemon_set::Status},
-    workloads::new_pod::{REVISION_LABEL, node_of},
-};
+use crate::workloads::new_pod::{REVISION_LABEL, node_of};
 
 /// The server raises this on a set with each change of its template.
 const GENERATION_ANNOTATION: &str = "deprecated.daemonset.template.generation";

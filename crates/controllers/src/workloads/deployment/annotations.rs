@@ -1,8 +1,8 @@
 //! What a Deployment and its ReplicaSets remember in their annotations.
 
-use shoal_runtime::{Meta, TextMap};
+use shoal_runtime::{Meta, TextMap, kinds::Deployment};
 
-use crate::{kinds::Deployment, workloads::templates::SENT_TEMPLATE};
+use crate::workloads::templates::SENT_TEMPLATE;
 
 /// Orders a Deployment's ReplicaSets. The Deployment bears that of the newest.
 pub(super) const REVISION: &str = "deployment.kubernetes.io/revision";

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
+use shoal_runtime::kinds::{Deployment, ReplicaSet};
+
 use super::{annotations, template};
-use crate::{
-    kinds::{Deployment, ReplicaSet},
-    workloads::templates::lost_collisions,
-};
+use crate::workloads::templates::lost_collisions;
 
 pub(super) struct Family<'a> {
     pub deployment: &'a Deployment,

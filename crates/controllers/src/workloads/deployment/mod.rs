@@ -16,7 +16,8 @@ use std::{sync::Arc, time::Duration};
 use serde_json::json;
 use shoal_runtime::{
     Cache, Change, Context, Controller, Deletion, EventType, Keys, Meta, ObjectKey, Patch, Priority, Query,
-    Registration, Resource, Result, Scope, Selector, kinds::Pod,
+    Registration, Resource, Result, Scope, Selector,
+    kinds::{Deployment, DeploymentStatus, Pod, ReplicaSet},
 };
 use shoal_sharding::Class;
 
@@ -29,11 +30,7 @@ use super::{
     claim::{candidates, claim, wake_owners},
     holds::Holds,
 };
-use crate::{
-    Settings,
-    kinds::{Deployment, DeploymentStatus, ReplicaSet},
-    settings::Gate,
-};
+use crate::{Settings, settings::Gate};
 
 /// How often a Recreate looks again at old pods in another slot, whose changes this worker is not sent.
 const REMOTE_POLL: Duration = Duration::from_secs(1);

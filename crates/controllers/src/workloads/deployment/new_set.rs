@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use shoal_runtime::{
     Cache, Context, Deletion, Error, EventType, Meta, OwnerReference, Patch, Resource, Result, Text, Version,
+    kinds::{Deployment, ReplicaSet},
 };
 use smol_str::format_smolstr;
 
@@ -12,14 +13,13 @@ use super::{
     annotations,
     family::Family,
     progress, record_scaling, rollout,
-    template::{self, HASH_LABEL},
-};
-use crate::{
-    kinds::{Deployment, ReplicaSet},
-    workloads::{
-        holds::Holds,
-        templates::{SENT_TEMPLATE, confirm_all_known, template_hash},
+    template::{
+        HASH_LABEL, {self},
     },
+};
+use crate::workloads::{
+    holds::Holds,
+    templates::{SENT_TEMPLATE, confirm_all_known, template_hash},
 };
 
 const LONGEST_NAME: usize = 253;

@@ -4,10 +4,12 @@
 //! steps lie between the two.
 
 use jiff::Timestamp;
-use shoal_runtime::{Text, Truth};
+use shoal_runtime::{
+    Text, Truth,
+    kinds::{Deployment, DeploymentStatus, REPLICA_FAILURE, WorkloadCondition},
+};
 
 use super::{annotations::REVISION_HISTORY, family::Family};
-use crate::kinds::{Deployment, DeploymentStatus, REPLICA_FAILURE, WorkloadCondition};
 
 const AVAILABLE: &str = "Available";
 const PROGRESSING: &str = "Progressing";

@@ -2,12 +2,15 @@
 
 use std::{cmp::Ordering, sync::Arc};
 
+use shoal_runtime::kinds::ReplicaSet;
+
 use super::{
-    annotations::{self, DESIRED_REPLICAS, MAX_REPLICAS},
+    annotations::{
+        DESIRED_REPLICAS, MAX_REPLICAS, {self},
+    },
     family::{Family, Resize, age},
     rollout::stop_old,
 };
-use crate::kinds::ReplicaSet;
 
 /// The steps that bring the sets to the Deployment's size, if that has changed or the Deployment is paused.
 pub(super) fn rescale(family: &Family) -> Vec<Resize> {

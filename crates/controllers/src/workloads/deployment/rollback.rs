@@ -2,14 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use shoal_runtime::{Context, Error, EventType, Kind, Meta, Object, Resource, Result};
+use shoal_runtime::{
+    Context, Error, EventType, Kind, Meta, Object, Resource, Result,
+    kinds::{Deployment, ReplicaSet},
+};
 
 use super::{
-    annotations::{self, ROLLBACK_TO, is_shared},
+    annotations::{
+        ROLLBACK_TO, is_shared, {self},
+    },
     family::Family,
     template::{HASH_LABEL, means_the_same},
 };
-use crate::kinds::{Deployment, ReplicaSet};
 
 /// Stands for the revision before the present one.
 const PREVIOUS: i64 = 0;

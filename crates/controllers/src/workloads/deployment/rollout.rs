@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use shoal_runtime::kinds::ReplicaSet;
+
 use super::family::{Family, Resize};
-use crate::kinds::ReplicaSet;
 
 /// The first step of a Recreate.
 pub(super) fn stop_old(family: &Family) -> Vec<Resize> {

@@ -4,13 +4,12 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
-use shoal_runtime::{Meta, Text};
-
-use crate::{
-    kinds::{PodTemplate, ReplicaSet},
-    quantity::Quantity,
-    workloads::templates::{SENT_TEMPLATE, template_hash},
+use shoal_runtime::{
+    Meta, Text,
+    kinds::{PodTemplate, Quantity, ReplicaSet},
 };
+
+use crate::workloads::templates::{SENT_TEMPLATE, template_hash};
 
 /// Keeps the pods of a Deployment's ReplicaSets apart.
 pub(super) const HASH_LABEL: &str = "pod-template-hash";

@@ -1,14 +1,14 @@
 //! What the pods of an Indexed Job carry: their index, and how often it has failed before them.
 
 use serde_json::{Value, json};
-use shoal_runtime::{Result, Text, kinds::Pod};
+use shoal_runtime::{
+    Result, Text,
+    kinds::{FailureAction, Job, Pod},
+};
 use smol_str::{ToSmolStr, format_smolstr};
 
 use super::policy;
-use crate::{
-    kinds::{FailureAction, Job},
-    workloads::new_pod::{COMPLETION_INDEX, NewPod},
-};
+use crate::workloads::new_pod::{COMPLETION_INDEX, NewPod};
 
 const INDEX_VARIABLE: &str = "JOB_COMPLETION_INDEX";
 const COUNTED_FAILURES: &str = "batch.kubernetes.io/job-index-failure-count";

@@ -7,7 +7,7 @@
 use jiff::Timestamp;
 use shoal_runtime::{
     Truth, Uid,
-    kinds::{Phase, Pod},
+    kinds::{FailureAction, Job, JobStatus, Phase, Pod, WorkloadCondition},
 };
 use shoal_seams::HashSet;
 
@@ -16,10 +16,7 @@ use super::{
     roster::{Roster, has_failed},
     verdict::{Outcome, Verdict},
 };
-use crate::{
-    kinds::{FailureAction, Job, JobStatus, WorkloadCondition},
-    settings::{Features, Gate},
-};
+use crate::settings::{Features, Gate};
 
 /// Stock's bound, which keeps the recorded UIDs under 20 kB.
 const MOST_UNCOUNTED: usize = 500;

@@ -4,12 +4,11 @@ use std::{sync::LazyLock, time::Duration};
 
 use shoal_runtime::{
     Change, Result,
-    kinds::Pod,
+    kinds::{CompletionMode, FailureAction, Job, JobStatus, Pod},
     metrics::{HistogramVec, IntCounterVec, counters, doubling, histograms},
 };
 
 use super::{roster::is_tracked, staffing::Staffing};
-use crate::kinds::{CompletionMode, FailureAction, Job, JobStatus};
 
 const SYNC_LABELS: &[&str] = &["completion_mode", "result", "action"];
 

@@ -25,7 +25,7 @@ use jiff::Timestamp;
 use serde_json::json;
 use shoal_runtime::{
     Cache, Change, Context, Controller, EventType, ObjectKey, Registration, Resource, Result, Scope, Selector, Text,
-    kinds::Pod,
+    kinds::{CompletionMode, FailureAction, Job, JobStatus, Pod},
 };
 use shoal_seams::Instant;
 use shoal_sharding::Class;
@@ -47,7 +47,6 @@ use super::{
 };
 use crate::{
     Settings,
-    kinds::{CompletionMode, FailureAction, Job, JobStatus},
     settings::{Features, Gate},
 };
 

@@ -5,12 +5,11 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use shoal_runtime::{
     Cache, Change, Context, Controller, Error, Key, Keys, Meta, ObjectKey, Registration, Resource, Result, Scope, Uid,
-    kinds::Pod,
+    kinds::{Job, Pod},
 };
 use shoal_sharding::{Class, Shard, Slot};
 
 use super::{Jobs, Remit, metrics, roster::is_tracked, untrack};
-use crate::kinds::Job;
 
 pub(super) fn register(remit: Remit) -> Registration {
     Registration::new(move |setup| {

@@ -1,9 +1,8 @@
 //! A Job's pod failure policy and success policy.
 
-use shoal_runtime::kinds::Pod;
+use shoal_runtime::kinds::{ExitCodes, FailureAction, FailureRule, Job, Pod};
 
 use super::indexes::Indexes;
-use crate::kinds::{ExitCodes, FailureAction, FailureRule, Job};
 
 /// What to do about a pod's failure.
 pub(super) fn action(job: &Job, pod: &Pod) -> FailureAction {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shoal_runtime::{
     Uid,
-    kinds::{Phase, Pod},
+    kinds::{FailureAction, Job, Phase, Pod, WorkloadCondition},
 };
 use shoal_seams::{HashMap, HashSet};
 
@@ -14,7 +14,6 @@ use super::{
     indexes::Indexes,
     policy,
 };
-use crate::kinds::{FailureAction, Job, WorkloadCondition};
 
 /// Keeps a pod in storage until the Job's status has its outcome.
 pub(super) const FINALIZER: &str = "batch.kubernetes.io/job-tracking";

@@ -4,14 +4,13 @@
 use jiff::{SignedDuration, Timestamp};
 use shoal_runtime::{
     Text,
-    kinds::{Phase, Pod, RestartPolicy},
+    kinds::{Job, Phase, Pod, RestartPolicy},
 };
 
 use super::{
     policy,
     roster::{Roster, has_failed},
 };
-use crate::kinds::Job;
 
 const POD_FAILURE_POLICY: &str = "PodFailurePolicy";
 const BACKOFF_LIMIT_EXCEEDED: &str = "BackoffLimitExceeded";

@@ -6,7 +6,8 @@ mod victims;
 use std::sync::Arc;
 
 use shoal_runtime::{
-    Cache, Context, Controller, Meta, ObjectKey, Query, Registration, Result, Scope, Selector, Text, kinds::Pod,
+    Cache, Context, Controller, Meta, ObjectKey, Query, Registration, Result, Scope, Selector, Text,
+    kinds::{Pod, ReplicaSet, ReplicaSetStatus, ReplicationController},
 };
 use shoal_sharding::Class;
 
@@ -17,11 +18,7 @@ use super::{
     new_pod::NewPod,
     pod_control::{PodControl, delete_pods},
 };
-use crate::{
-    Settings,
-    kinds::{ReplicaSet, ReplicaSetStatus, ReplicationController},
-    settings::Gate,
-};
+use crate::{Settings, settings::Gate};
 
 /// The most pods that one reconcile creates or deletes, so that an edit of a huge set is noticed. It is stock's figure.
 const BURST: usize = 500;

@@ -3,9 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use shoal_runtime::{Result, Truth, kinds::Pod};
-
-use crate::kinds::{REPLICA_FAILURE, ReplicaSet, ReplicaSetStatus, WorkloadCondition};
+use shoal_runtime::{
+    Result, Truth,
+    kinds::{Pod, REPLICA_FAILURE, ReplicaSet, ReplicaSetStatus, WorkloadCondition},
+};
 
 /// What a reconcile tried to do to the number of pods.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

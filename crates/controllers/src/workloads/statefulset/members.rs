@@ -5,14 +5,13 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use jiff::Timestamp;
 use shoal_runtime::{
     Text, Truth,
-    kinds::{Phase, Pod},
+    kinds::{
+        Phase, Pod, WorkloadCondition,
+        stateful_set::{StatefulSet, Status, Strategy},
+    },
 };
 
 use crate::{
-    kinds::{
-        WorkloadCondition,
-        stateful_set::{StatefulSet, Status, Strategy},
-    },
     settings::{Features, Gate},
     workloads::new_pod::REVISION_LABEL,
 };

@@ -9,7 +9,8 @@ use std::sync::Arc;
 
 use shoal_runtime::{
     Cache, Change, Context, Controller, EventType, Keys, Meta, ObjectKey, Registration, Resource, Result, Scope,
-    Selector, Text, kinds::Pod,
+    Selector, Text,
+    kinds::{ControllerRevision, PersistentVolumeClaim, Pod, RevisionData, StatefulSet, stateful_set::Strategy},
 };
 use shoal_seams::HashSet;
 use shoal_sharding::Class;
@@ -26,7 +27,6 @@ use super::{
 };
 use crate::{
     Settings,
-    kinds::{ControllerRevision, PersistentVolumeClaim, RevisionData, StatefulSet, stateful_set::Strategy},
     settings::{Features, Gate},
 };
 

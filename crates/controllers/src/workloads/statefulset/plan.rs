@@ -5,10 +5,12 @@
 
 use std::{ops::Range, sync::Arc};
 
-use shoal_runtime::kinds::{Phase, Pod};
+use shoal_runtime::kinds::{
+    Phase, Pod,
+    stateful_set::{StatefulSet, Strategy},
+};
 
 use super::members::{Members, Updating};
-use crate::kinds::stateful_set::{StatefulSet, Strategy};
 
 /// Bounds one reconcile of a parallel set, so that its status keeps up and a change of mind is noticed.
 const MOST_CREATIONS: usize = 500;

@@ -6,7 +6,10 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use shoal_runtime::{
     Context, Error, EventType, Meta, ObjectKey, Opaque, Patch, Resource, Result, Text,
-    kinds::{ClaimVolume, Phase, Pod},
+    kinds::{
+        ClaimVolume, ControllerRevision, PersistentVolumeClaim, Phase, Pod, StatefulSet,
+        persistent_volume_claim::ClaimSpec,
+    },
 };
 use smol_str::format_smolstr;
 
@@ -16,13 +19,10 @@ use super::{
     plan::{Care, Plan, Version},
     retention::Custody,
 };
-use crate::{
-    kinds::{ControllerRevision, PersistentVolumeClaim, StatefulSet, persistent_volume_claim::ClaimSpec},
-    workloads::{
-        claim::confirm_alive,
-        new_pod::{NewPod, REVISION_LABEL},
-        pod_control::{abridge, delete_each, slow_start},
-    },
+use crate::workloads::{
+    claim::confirm_alive,
+    new_pod::{NewPod, REVISION_LABEL},
+    pod_control::{abridge, delete_each, slow_start},
 };
 
 const NAME_LABEL: &str = "statefulset.kubernetes.io/pod-name";

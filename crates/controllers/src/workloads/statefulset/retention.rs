@@ -1,9 +1,14 @@
 //! Which owners a claim should have. The retention policy works through them: the garbage collector does the deleting.
 
-use shoal_runtime::{Meta, OwnerReference, Resource, kinds::Pod};
+use shoal_runtime::{
+    Meta, OwnerReference, Resource,
+    kinds::{
+        Pod,
+        stateful_set::{Retention, RetentionPolicy, StatefulSet},
+    },
+};
 
 use super::members::pod_name;
-use crate::kinds::stateful_set::{Retention, RetentionPolicy, StatefulSet};
 
 /// The policy, as it applies to the claims of one ordinal.
 pub(super) struct Custody<'a> {

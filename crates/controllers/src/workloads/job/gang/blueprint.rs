@@ -1,16 +1,16 @@
 //! The Workload and the PodGroup that a Job calls for.
 
 use serde_json::{Map, Value, json};
-use shoal_runtime::{Kind, Meta, Opaque, OwnerReference, Resource, Result, Text};
-use smol_str::format_smolstr;
-
-use crate::{
+use shoal_runtime::{
+    Kind, Meta, Opaque, OwnerReference, Resource, Result, Text,
     kinds::{
         Job,
         pod_group::{FIRST_VERSION, GroupTemplate, Workload},
     },
-    workloads::templates::spell_hash,
 };
+use smol_str::format_smolstr;
+
+use crate::workloads::templates::spell_hash;
 
 /// By this a Job's controller, such as a JobSet, names the template of its own Workload that the Job is to use.
 const TEMPLATE_ANNOTATION: &str = "scheduling.k8s.io/group-template-name";

@@ -11,14 +11,14 @@ use serde_json::json;
 use shoal_runtime::{
     Cache, Change, Context, Error, EventType, Meta, Object, ObjectKey, Opaque, OwnerReference, Patch, Query, Resource,
     Result, Setup, Text,
+    kinds::{
+        Job,
+        pod_group::{GroupTemplate, PodGroup, Workload},
+    },
 };
 
 use self::blueprint::{Dialect, Source};
 use super::roster::Roster;
-use crate::kinds::{
-    Job,
-    pod_group::{GroupTemplate, PodGroup, Workload},
-};
 
 pub(super) struct Gangs {
     workloads: Cache<Workload>,
