@@ -87,9 +87,8 @@ impl Mirroring {
             }
             self.slices.write(key, &existing, &writes, cx).await?;
         }
-        let churn = writes.churn();
-        self.slices.count_sync(churn);
-        UPDATED.observe(churn.updated as f64);
+        self.slices.metrics.count_sync(writes.churn);
+        UPDATED.observe(writes.churn.updated as f64);
         SKIPPED.observe((skipped.invalid + skipped.excess) as f64);
         Ok(())
     }

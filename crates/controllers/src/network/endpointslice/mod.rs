@@ -136,7 +136,7 @@ impl EndpointSliceController {
                 }
             })?;
         }
-        self.slices.count_sync(writes.churn());
+        self.slices.metrics.count_sync(writes.churn);
         metrics::changed(service, writes.len());
         // Saying these again while nothing changes would be the only writes of a settled cluster.
         if toggled || !writes.is_empty() {

@@ -20,7 +20,7 @@ pub(in crate::network) struct Footprint {
 /// A note lapses when its shard leaves, so each Service counts on one worker.
 pub(super) type Footprints = Memory<Footprint>;
 
-pub(super) struct Metrics {
+pub(in crate::network) struct Metrics {
     pub created: IntCounter,
     pub updated: IntCounter,
     pub deleted: IntCounter,
@@ -73,7 +73,8 @@ impl Metrics {
         self.gauges.add(Footprints::default())
     }
 
-    pub fn published(&self, churn: Churn) {
+    /// Counts a reconcile that has left a Service's slices as they should be.
+    pub fn count_sync(&self, churn: Churn) {
         self.added.observe(churn.added as f64);
         self.removed.observe(churn.removed as f64);
     }

@@ -27,7 +27,7 @@ pub(super) struct Slices {
     /// The Services whose slices are being written. The echo of those writes must not queue them again: that would
     /// double the work, and never end if an admission rule rewrites what we send.
     writing: Arc<Mutex<HashSet<ObjectKey>>>,
-    metrics: &'static Metrics,
+    pub metrics: &'static Metrics,
     /// What the gauges count of each Service.
     pub footprints: Arc<Footprints>,
 }
@@ -38,12 +38,14 @@ pub(super) struct Writes {
     deletions: Vec<Arc<EndpointSlice>>,
     /// Of all the slices, written or not.
     pub size: Size,
+    /// For the metrics of a packing.
+    pub churn: Churn,
 }
 
 impl Writes {
     /// `describe` turns a slice's metadata into what it should be. `owner` is named as the Service is.
     pub fn new(packing: Packing, owner: &Meta, describe: impl Fn(&mut Meta)) -> Self {
-        let size = packing.size();
+        let (size, churn) = (packing.size(), packing.churn());
         let put = |draft: Draft| {
             let mut meta = match &draft.base {
                 Some(base) => base.meta.clone(),
@@ -59,11 +61,11 @@ impl Writes {
             let is_right = draft.base.as_ref().is_some_and(|base| base.meta == meta) && draft.is_unchanged();
             (!is_right).then_some((meta, draft))
         };
-        Self { puts: packing.drafts.into_iter().filter_map(put).collect(), deletions: packing.surplus, size }
+        Self { puts: packing.drafts.into_iter().filter_map(put).collect(), deletions: packing.surplus, size, churn }
     }
 
     pub fn deleting(deletions: Vec<Arc<EndpointSlice>>) -> Self {
-        Self { puts: Vec::new(), deletions, size: Size::default() }
+        Self { puts: Vec::new(), deletions, size: Size::default(), churn: Churn::default() }
     }
 
     pub fn len(&self) -> usize {
@@ -72,17 +74,6 @@ impl Writes {
 
     pub fn is_empty(&self) -> bool {
         self.len() == 0
-    }
-
-    pub fn churn(&self) -> Churn {
-        let removed = self.deletions.iter().map(|slice| slice.endpoints.len()).sum();
-        let mut total = Churn { removed, ..Churn::default() };
-        for churn in self.puts.iter().map(|(_, draft)| draft.churn()) {
-            total.added += churn.added;
-            total.updated += churn.updated;
-            total.removed += churn.removed;
-        }
-        total
     }
 
     /// Whether they take traffic away from any endpoint.
@@ -107,11 +98,6 @@ impl Slices {
         });
         let metrics = Metrics::of(manager);
         Self { manager, cache, writing, metrics, footprints: metrics.footprints() }
-    }
-
-    /// Counts a reconcile that has left a Service's slices as they should be.
-    pub fn count_sync(&self, churn: Churn) {
-        self.metrics.published(churn);
     }
 
     /// A Service's slices, by name, less those that only wait for a finalizer.

@@ -40,21 +40,6 @@ impl Draft {
             .any(|old| loses_traffic(old, kept.get(&old.identity()).copied().filter(|_| offers_the_ports), fallback))
     }
 
-    /// What writing it does to the slice's endpoints. As stock counts, one with other ports or another hostname is new.
-    pub fn churn(&self) -> Churn {
-        let Some(base) = &self.base else { return Churn { added: self.endpoints.len(), ..Churn::default() } };
-        let comparable = if self.has_ports_of(base) { &base.endpoints[..] } else { &[] };
-        let former: HashMap<_, _> = comparable.iter().map(|endpoint| (endpoint.identity(), endpoint)).collect();
-        let (mut kept, mut updated) = (0, 0);
-        for endpoint in &self.endpoints {
-            if let Some(&old) = former.get(&endpoint.identity()).filter(|old| old.hostname == endpoint.hostname) {
-                kept += 1;
-                updated += usize::from(old != endpoint);
-            }
-        }
-        Churn { added: self.endpoints.len() - kept, updated, removed: base.endpoints.len().saturating_sub(kept) }
-    }
-
     fn has_ports_of(&self, slice: &EndpointSlice) -> bool {
         slice.ports.len() == self.ports.len() && self.ports.iter().all(|port| slice.ports.contains(port))
     }
@@ -95,6 +80,10 @@ pub(in crate::network) struct Packing {
     pub surplus: Vec<Arc<EndpointSlice>>,
     /// How many drafts there would be if endpoints could move freely.
     fewest_slices: usize,
+    /// How many endpoints stay in their slices. As stock counts, one with another hostname is new.
+    kept: usize,
+    /// How many of those change.
+    updated: usize,
 }
 
 impl Packing {
@@ -110,7 +99,18 @@ impl Packing {
             let slices: Vec<_> = packing.surplus.extract_if(.., fits).collect();
 
             let (kept, homeless) = keep_in_place(&slices, wanted);
-            let draft = |(slice, endpoints)| Draft { base: Some(slice), endpoints, ..blank() };
+            for (slice, row) in slices.iter().zip(&kept) {
+                let pairs = slice.endpoints.iter().zip(row).filter_map(|(old, new)| Some((old, new.as_ref()?)));
+                for (old, new) in pairs.filter(|(old, new)| old.hostname == new.hostname) {
+                    packing.kept += 1;
+                    packing.updated += usize::from(old != new);
+                }
+            }
+            let draft = |(slice, row): (_, Row)| Draft {
+                base: Some(slice),
+                endpoints: row.into_iter().flatten().collect(),
+                ..blank()
+            };
             let mut drafts: Vec<_> = slices.into_iter().zip(kept).map(draft).collect();
             packing.surplus.extend(drafts.extract_if(.., |it| it.endpoints.is_empty()).filter_map(|it| it.base));
             house(homeless, &mut drafts, capacity, blank);
@@ -134,6 +134,13 @@ impl Packing {
         Size { endpoints, slices: self.drafts.len(), fewest_slices: self.fewest_slices }
     }
 
+    /// What writing it does to the Service's endpoints.
+    pub fn churn(&self) -> Churn {
+        let existing = self.drafts.iter().filter_map(|draft| draft.base.as_ref()).chain(&self.surplus);
+        let before: usize = existing.map(|slice| slice.endpoints.len()).sum();
+        Churn { added: self.size().endpoints - self.kept, updated: self.updated, removed: before - self.kept }
+    }
+
     /// Turns a creation and a deletion into one update. A slice's family cannot change.
     fn recycle(&mut self) {
         for draft in self.drafts.iter_mut().filter(|draft| draft.base.is_none()) {
@@ -143,14 +150,17 @@ impl Packing {
     }
 }
 
-/// The wanted endpoints that each of `slices` holds, in its own order, and those that none holds.
-fn keep_in_place(slices: &[Arc<EndpointSlice>], wanted: Vec<Endpoint>) -> (Vec<Vec<Endpoint>>, Vec<Endpoint>) {
+/// For each endpoint of a slice, the wanted one that takes its position.
+type Row = Vec<Option<Endpoint>>;
+
+/// The wanted endpoints that each of `slices` holds, and those that none holds.
+fn keep_in_place(slices: &[Arc<EndpointSlice>], wanted: Vec<Endpoint>) -> (Vec<Row>, Vec<Endpoint>) {
     let mut places = HashMap::with_capacity_and_hasher(wanted.len(), Default::default());
     // Of two slices that hold one endpoint, the first keeps it.
     for (row, slice) in slices.iter().enumerate().rev() {
         places.extend(slice.endpoints.iter().enumerate().map(|(seat, endpoint)| (endpoint.identity(), (row, seat))));
     }
-    let mut rows: Vec<Vec<Option<Endpoint>>> = slices.iter().map(|slice| vec![None; slice.endpoints.len()]).collect();
+    let mut rows: Vec<Row> = slices.iter().map(|slice| vec![None; slice.endpoints.len()]).collect();
     let mut homeless = Vec::new();
     for mut endpoint in wanted {
         let Some(&(row, seat)) = places.get(&endpoint.identity()) else {
@@ -165,7 +175,7 @@ fn keep_in_place(slices: &[Arc<EndpointSlice>], wanted: Vec<Endpoint>) -> (Vec<V
     }
     homeless.sort_unstable_by(|a, b| a.identity().cmp(&b.identity()));
     homeless.dedup_by(|a, b| a.identity() == b.identity());
-    (rows.into_iter().map(|row| row.into_iter().flatten().collect()).collect(), homeless)
+    (rows, homeless)
 }
 
 /// Fills the slices that must be written anyway. The rest go into one more slice rather than several: the fullest that
@@ -250,7 +260,7 @@ mod tests {
         let churn = |old_port| {
             let mut old: Vec<_> = (0..3).map(endpoint).collect();
             old[2].node_name = Some("former".into());
-            pack(1..5, vec![slice(0, vec![port(old_port)], old)]).drafts[0].churn()
+            pack(1..5, vec![slice(0, vec![port(old_port)], old)]).churn()
         };
         assert_eq!(churn(80), Churn { added: 2, updated: 1, removed: 1 });
         assert_eq!(churn(81), Churn { added: 4, updated: 0, removed: 3 });
