@@ -4,6 +4,7 @@ mod json;
 mod object;
 pub mod quantity;
 mod query;
+mod resource;
 mod slim;
 pub mod wire;
 
@@ -11,6 +12,7 @@ pub use json::*;
 pub use object::*;
 pub use quantity::Quantity;
 pub use query::{Freshness, Query};
+pub use resource::{Decode, Resource};
 pub use slim::*;
 pub use wire::{DecodeError, Payload, Wire};
 

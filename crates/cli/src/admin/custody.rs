@@ -1,10 +1,9 @@
 //! `shoal takeover` and `shoal handback`.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use shoal_api::{ClusterError, v1};
-use shoal_controllers::{CONTROLLERS, ControllerDescriptor, settings::Features};
 #[cfg(test)]
 use shoal_coordinator::STOCK_LEASE;
 use shoal_daemon::FleetFlags;
@@ -14,18 +13,19 @@ use tokio::time::{Instant, sleep};
 use super::{
     Remote, Waiting,
     cluster::items,
-    doctor::{StockPod, parity},
+    doctor::{
+        StockPod,
+        coverage::{NODE_IPAM, missing_controllers},
+        parity,
+    },
     lease::manager_leases,
     orders::give,
     printable,
-    skew::{Skew, behaviours},
+    skew::Skew,
     views::Outcome,
 };
 
 const POLL: Duration = Duration::from_millis(200);
-
-/// Stock runs it only with `--allocate-node-cidrs`.
-const NODE_IPAM: &str = "node-ipam";
 
 pub async fn takeover(fleet: &FleetFlags, force: bool, waiting: Waiting) -> Result<()> {
     takeover_unless(fleet, force, waiting, |_| false).await
@@ -110,25 +110,6 @@ async fn check_flags(remote: &Remote, status: &v1::FleetStatus) -> Result<()> {
     Ok(())
 }
 
-/// The controllers that stock or some worker runs, each with the workers that do not.
-pub(super) fn missing_controllers(status: &v1::FleetStatus, nodes_have_ranges: bool) -> Vec<(&str, Vec<&str>)> {
-    let mut expected: BTreeSet<&str> =
-        status.workers.iter().flat_map(|it| &it.controllers).map(String::as_str).collect();
-    if parity::replaces_stock(status) {
-        let defaults = behaviours(status).into_keys().next().map(Features::of).unwrap_or_default();
-        let is_usual = |it: &&ControllerDescriptor| it.by_default && it.gates.iter().all(|gate| defaults.has(*gate));
-        let usual = CONTROLLERS.iter().filter(is_usual).map(|it| it.name);
-        expected.extend(usual.filter(|name| *name != NODE_IPAM || nodes_have_ranges));
-    }
-    let reachable = || status.workers.iter().filter(|worker| worker.state != "Unreachable");
-    let missing = expected.into_iter().filter_map(|name| {
-        let lacking = reachable().filter(|worker| !worker.controllers.iter().any(|it| it == name));
-        let lacking: Vec<_> = lacking.map(|worker| worker.name.as_str()).collect();
-        (!lacking.is_empty()).then_some((name, lacking))
-    });
-    missing.collect()
-}
-
 /// What stock, with its usual flags, does and this fleet would not.
 fn gaps(status: &v1::FleetStatus, nodes_have_ranges: bool) -> Vec<String> {
     let missing = missing_controllers(status, nodes_have_ranges).into_iter();
@@ -203,7 +184,7 @@ async fn release(remote: &Remote, key: &str, has_stopped: bool) -> Result<Option
 
 #[test]
 fn a_takeover_is_held_to_what_stock_would_run() {
-    let all = || CONTROLLERS.iter().map(|it| it.name.to_owned()).filter(|name| name != NODE_IPAM);
+    let all = || shoal_controllers::CONTROLLERS.iter().map(|it| it.name.to_owned()).filter(|name| name != NODE_IPAM);
     let worker = |name: &str, controllers| v1::WorkerStatus { name: name.into(), controllers, ..Default::default() };
     let mut status = v1::FleetStatus {
         manager_leases: vec![v1::ManagerLease { name: STOCK_LEASE.into(), ..Default::default() }],
@@ -215,17 +196,4 @@ fn a_takeover_is_held_to_what_stock_would_run() {
     assert!(gaps(&status, false).contains(&"deployment does not run on a".to_owned()));
     status.manager_leases[0].name = "beside-stock".into();
     assert!(gaps(&status, true).is_empty());
-}
-
-#[test]
-fn what_stock_would_run_depends_on_the_version_that_the_workers_behave_as() {
-    let expects_device_taints = |version: &str| {
-        let status = v1::FleetStatus {
-            manager_leases: vec![v1::ManagerLease { name: STOCK_LEASE.into(), ..Default::default() }],
-            workers: vec![v1::WorkerStatus { kubernetes: version.into(), ..Default::default() }],
-            ..Default::default()
-        };
-        missing_controllers(&status, false).iter().any(|(name, _)| *name == "device-taint-eviction")
-    };
-    assert_eq!(["1.35", "1.36"].map(expects_device_taints), [false, true]);
 }

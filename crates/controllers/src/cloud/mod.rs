@@ -1,6 +1,5 @@
 //! The controllers that need a cloud. They are off unless a provider is given.
 
-mod lb_sweeper;
 mod machine;
 pub(crate) mod node_lifecycle;
 pub(crate) mod routes;

@@ -14,7 +14,7 @@ use tracing::{
 };
 use tracing_subscriber::{Layer, fmt::MakeWriter, layer::Context, registry::LookupSpan};
 
-use super::logs::is_unprintable;
+use super::is_unprintable;
 
 /// Writes each event as one flat object, with the fields of its spans.
 pub(super) struct JsonLines<W>(pub W);

@@ -21,7 +21,7 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
-use super::json::JsonLines;
+use super::{is_unprintable, json::JsonLines};
 
 static JSON: AtomicBool = AtomicBool::new(false);
 
@@ -81,11 +81,6 @@ where
         Format::Json => JsonLines(writer).boxed(),
     };
     tracing_subscriber::registry().with(lines).with(EnvFilter::builder().parse_lossy(filter))
-}
-
-/// Whether a character would end a line, drive a terminal or reorder the text around it.
-pub(super) fn is_unprintable(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// The usual text of fields, which by itself escapes nothing in a displayed value.

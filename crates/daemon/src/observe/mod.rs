@@ -50,6 +50,11 @@ impl ObserveFlags {
     }
 }
 
+/// Whether a character would end a line, drive a terminal or reorder the text around it.
+fn is_unprintable(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 fn fleet(directory: &Directory) -> String {
     format!("{}/{}", directory.namespace(), directory.fleet())
 }

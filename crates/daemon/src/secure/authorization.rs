@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::authorization::v1::{NonResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
 use kube::{Api, api::PostParams};
 
-use super::{SecureFlags, authentication::User, memo::Memo};
+use super::{SecureFlags, memo::Memo, user::User};
 
 /// Allowed everything, even while the API server is down.
 const SUPERUSERS: &str = "system:masters";

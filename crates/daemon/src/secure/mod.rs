@@ -9,6 +9,7 @@ mod memo;
 mod pages;
 mod tls;
 mod trust;
+mod user;
 
 use std::{
     collections::VecDeque,

@@ -13,7 +13,7 @@ use rustls::{
 };
 use shoal_controllers::settings::FlagError;
 
-use super::{SecureFlags, authentication::User, flags::ProxyRules, memo::Memo, tls};
+use super::{SecureFlags, flags::ProxyRules, memo::Memo, tls, user::User};
 
 /// The ConfigMap in `kube-system` where the API server says whom it trusts.
 const PUBLISHED: &str = "extension-apiserver-authentication";

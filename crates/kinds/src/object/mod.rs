@@ -1,4 +1,4 @@
-//! What is known of any object: its kind, its metadata, and how to decode it.
+//! What is known of any object: its kind and its metadata.
 
 mod condition;
 mod kind;
@@ -16,11 +16,8 @@ pub use kind::Kind;
 pub use meta::{Meta, ObjectKey, OwnerReference, Uid, Version};
 pub use opaque::Opaque;
 pub use selector::{InvalidSelector, Selector};
-use serde::de::DeserializeOwned;
 pub use term::Term;
 pub use text_map::TextMap;
-
-use crate::wire::{DecodeError, Payload, Wire};
 
 /// An immutable string that is cheap to clone, and needs no allocation when it is short.
 pub type Text = smol_str::SmolStr;
@@ -33,51 +30,6 @@ pub trait Object: Any + Send + Sync {
     /// Adds the terms under which `Cache::indexed` finds the object. Labels and owners are
     /// always indexed.
     fn index(&self, _terms: &mut Vec<Term>) {}
-}
-
-/// An object that can be read off the wire. Every [`Object`] that serde can deserialise is one, and comes as JSON.
-pub trait Decode: Object + Sized {
-    /// The form to ask the server for.
-    const WIRE: Wire;
-
-    /// Decodes one object.
-    fn decode(payload: &Payload) -> Result<Self, DecodeError>;
-}
-
-impl<T: Object + DeserializeOwned> Decode for T {
-    const WIRE: Wire = Wire::Json;
-
-    fn decode(payload: &Payload) -> Result<Self, DecodeError> {
-        payload.json()
-    }
-}
-
-/// A Rust type that stands for one kind. It needs only the fields that controllers read.
-pub trait Resource: Decode {
-    /// The kind.
-    const KIND: &'static Kind;
-
-    /// Older versions of an [optional](Self::OPTIONAL) kind that this type reads and writes too, newest first. Its cache
-    /// and its writes use the newest that the server has at each list. `Cache::kind` says which.
-    const OLDER_VERSIONS: &'static [&'static str] = &[];
-
-    /// Whether objects of this kind get the slot label as controllers create them, and are watched by it. It is for
-    /// the kinds that workloads make, which spread over all slots in a split namespace.
-    const LABELLED: bool = false;
-
-    /// Whether only the home slot's controllers read this kind. Other workers then drop it in a split namespace too.
-    const HOME_ONLY: bool = false;
-
-    /// Whether the owners of slots write this cluster-scoped kind. A worker that gains slots then lists it again, so as
-    /// to see their last owner's writes.
-    const WRITTEN_BY_SLOTS: bool = false;
-
-    /// Narrows the cache to the objects that match this field selector.
-    const FIELD_SELECTOR: Option<&'static str> = None;
-
-    /// Whether the server may lack this kind, as it does an alpha one by default. The cache is then empty, and holds
-    /// up no shard.
-    const OPTIONAL: bool = false;
 }
 
 /// The object as a `K`, if it is one.

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use shoal_runtime::kinds::{Taint, Toleration};
 
-use super::{from_stock::pairs, nodes::CONTROL_PLANE};
+use super::{command_line::pairs, nodes::CONTROL_PLANE};
 use crate::admin::cluster::{items, text};
 
 /// The flags for which `signingKeys` has a file's name, in the groups that must be in its directory together.

@@ -6,7 +6,7 @@ use shoal_coordinator::STOCK_LEASE;
 use shoal_daemon::FleetFlags;
 use shoal_sharding::KubeVersion;
 
-use super::{Check, Finding, Sighting, StockPod, Verdict, parity, pods::flag, some_of, stock_pod::PROGRAM};
+use super::{Check, Finding, Sighting, StockPod, Verdict, command_line::flag, parity, some_of, stock_pod::PROGRAM};
 use crate::admin::{
     Remote,
     cluster::text,

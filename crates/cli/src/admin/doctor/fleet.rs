@@ -5,11 +5,10 @@ use std::collections::BTreeSet;
 use shoal_api::{ClusterError, DialError, Directory, StoredPlan, v1};
 use shoal_sharding::{Orders, Plan};
 
-use super::{Check, Finding, Verdict, some_of};
+use super::{Check, Finding, Verdict, coverage::missing_controllers, some_of};
 use crate::admin::{
     Remote,
     cluster::{Filter, Resource, items, text},
-    custody::missing_controllers,
     output::counted,
     skew::{self, Skew},
 };

@@ -3,7 +3,9 @@
 //! A check that cannot be made is a finding like any other, so one missing right hides nothing else.
 
 mod chart;
+mod command_line;
 mod control_plane;
+pub(super) mod coverage;
 mod fleet;
 mod from_stock;
 mod mounts;

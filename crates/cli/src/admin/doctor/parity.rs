@@ -13,7 +13,7 @@ use shoal_controllers::{
 use shoal_coordinator::STOCK_LEASE;
 use shoal_sharding::KubeVersion;
 
-use super::{StockPod, from_stock};
+use super::{StockPod, command_line::pairs, from_stock};
 
 const CONTROLLERS: &str = "controllers";
 const GATES: &str = "feature-gates";
@@ -54,7 +54,7 @@ pub(in crate::admin) fn replaces_stock(status: &v1::FleetStatus) -> bool {
 impl Flags {
     fn of_stock(words: &[String]) -> Self {
         let mut flags = BTreeMap::<String, String>::new();
-        for (name, value) in from_stock::pairs(words).0 {
+        for (name, value) in pairs(words).0 {
             let earlier = flags.get(&name).filter(|_| [CONTROLLERS, GATES].contains(&name.as_str()));
             let value = earlier.map_or(value.clone(), |earlier| format!("{earlier},{value}"));
             flags.insert(name, value);

@@ -4,7 +4,7 @@ use serde_json::Value;
 use shoal_api::{ClusterError, Directory};
 use shoal_sharding::FleetName;
 
-use super::{Check, Finding};
+use super::{Check, Finding, command_line::flag};
 use crate::admin::{
     cluster::{Cluster, Filter, Resource, items, text, words},
     output::counted,
@@ -69,21 +69,4 @@ pub(super) fn findings(pods: &Result<Vec<FleetPod>, ClusterError>, directory: &D
         none if none.is_empty() && !pods.is_empty() => vec![PODS.ok(format!("{} ready", counted(pods.len(), "pod")))],
         findings => findings,
     }
-}
-
-/// The value that `words` last give to a flag. A switch with no value is `true`.
-pub(super) fn flag<'a>(words: &'a [String], name: &str) -> Option<&'a str> {
-    words.iter().enumerate().rev().find_map(|(at, word)| match word.strip_prefix("--")?.strip_prefix(name)? {
-        "" => Some(words.get(at + 1).filter(|next| !next.starts_with("--")).map_or("true", String::as_str)),
-        rest => rest.strip_prefix('='),
-    })
-}
-
-#[test]
-fn a_flag_is_found_in_either_spelling() {
-    let words = ["--fleet=a", "--fleet", "b", "--fleet-size=3", "--shadow", "--v=2"].map(String::from);
-    assert_eq!(
-        ["fleet", "shadow", "v", "name"].map(|name| flag(&words, name)),
-        [Some("b"), Some("true"), Some("2"), None]
-    );
 }

@@ -11,7 +11,7 @@ use shoal_controllers::{
 };
 use shoal_runtime::{Engine, EngineOptions, Health, Permission};
 
-use super::{Check, Finding, FleetPod, Sighting, pods::flag, some_of};
+use super::{Check, Finding, FleetPod, Sighting, command_line::flag, some_of};
 use crate::admin::{Remote, cluster::Cluster, lease};
 
 const RIGHTS: Check = Check("rights");

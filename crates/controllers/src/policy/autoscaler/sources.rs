@@ -13,7 +13,7 @@ use shoal_runtime::{
 };
 use shoal_seams::HashMap;
 
-use super::target::kind_of;
+use crate::policy::{group_of, resolve};
 
 /// Stock asks for this version also in 1.37, which defines `v1`.
 const POD_METRICS: &Kind = &Kind::namespaced("metrics.k8s.io", "v1beta1", "PodMetrics", "pods");
@@ -150,6 +150,12 @@ impl Sources<'_> {
         let list: List<T> = self.cx.api_for(kind).read_json(&key, subresource, parameters).await?;
         Ok(list.items.unwrap_or_default())
     }
+}
+
+pub(super) async fn kind_of(discovery: &Discovery, reference: &Reference) -> Result<Kind> {
+    let Reference { api_version, kind, .. } = reference;
+    let unknown = || Error::failed(format!("no matches for kind {kind:?} in group {:?}", group_of(api_version)));
+    resolve(discovery, api_version, kind).await?.ok_or_else(unknown)
 }
 
 /// A server that lacks an object or a metric says so. A bare answer means that the whole version is not served.

@@ -1,15 +1,13 @@
 //! The object that an autoscaler scales, which may be of any kind that has a scale.
 
 use shoal_runtime::{
-    Context, Discovery, Error, EventType, Kind, ObjectKey, Result, Scale, Selector,
-    kinds::autoscaler::{Autoscaler, Reference},
+    Context, Discovery, Error, EventType, Kind, ObjectKey, Result, Scale, Selector, kinds::autoscaler::Autoscaler,
 };
 
 use super::{
     report::{ABLE_TO_SCALE, Report},
-    sources::is_unserved,
+    sources::{is_unserved, kind_of},
 };
-use crate::policy::{group_of, resolve};
 
 pub(super) struct ScaleTarget {
     kind: Kind,
@@ -74,10 +72,4 @@ impl ScaleTarget {
             Err(error) => Err(error),
         }
     }
-}
-
-pub(super) async fn kind_of(discovery: &Discovery, reference: &Reference) -> Result<Kind> {
-    let Reference { api_version, kind, .. } = reference;
-    let unknown = || Error::failed(format!("no matches for kind {kind:?} in group {:?}", group_of(api_version)));
-    resolve(discovery, api_version, kind).await?.ok_or_else(unknown)
 }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use shoal_runtime::{
-    Resource, Text,
+    Resource,
     kinds::{
-        Pod, PodResourceClaim, Quantity,
+        Pod, Quantity,
         devices::DeviceClass,
         resource_claim::{DeviceChoice, ResourceClaim},
     },
@@ -60,15 +60,10 @@ pub(super) fn stands_for(claim: &ResourceClaim, pod: &Pod, owned: &[Arc<Resource
     let is_candidate = |claim: &ResourceClaim| is_marked(claim) && claim.meta.is_controlled_by(&pod.meta.uid);
     let age = |claim: &ResourceClaim| (claim.meta.creation_timestamp, claim.meta.name.clone());
     is_candidate(claim)
-        && match named_claim(pod) {
+        && match usage::named_claim(pod) {
             Some(name) => *name == claim.meta.name,
             None => !features.since(36) || !owned.iter().any(|other| is_candidate(other) && age(other) < age(claim)),
         }
-}
-
-/// The claim that the pod's status gives for its extended resources.
-pub(super) fn named_claim(pod: &Pod) -> Option<&Text> {
-    pod.resource_claims.iter().find(|entry| entry.is_for_extended_resources()).and_then(PodResourceClaim::claim)
 }
 
 /// A claim's spec cannot change, but whose it is can.
@@ -86,7 +81,7 @@ mod tests {
     use serde_json::{from_value, json};
     use shoal_runtime::{
         Meta,
-        kinds::{ClaimOrigin, ContainerDemands, Demands, Phase, Requirements},
+        kinds::{ClaimOrigin, ContainerDemands, Demands, Phase, PodResourceClaim, Requirements},
     };
     use shoal_sharding::KubeVersion;
 

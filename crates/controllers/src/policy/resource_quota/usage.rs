@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use shoal_runtime::kinds::{
-    Demands, PersistentVolumeClaim, Pod, Quantity, resource_quota::QuotaSpec, service::Service,
+use shoal_runtime::{
+    Text,
+    kinds::{
+        Demands, PersistentVolumeClaim, Pod, PodResourceClaim, Quantity, resource_quota::QuotaSpec, service::Service,
+    },
 };
 use shoal_seams::HashMap;
 
 use super::{
-    devices,
     item::{PodItem, ServiceItem, VolumeItem},
     scope,
 };
@@ -69,8 +71,13 @@ fn write_off(pod: &Pod) -> Option<Timestamp> {
     pod.meta.deletion_timestamp?.checked_add(grace).ok()
 }
 
+/// The claim that the pod's status gives for its extended resources.
+pub(super) fn named_claim(pod: &Pod) -> Option<&Text> {
+    pod.resource_claims.iter().find(|entry| entry.is_for_extended_resources()).and_then(PodResourceClaim::claim)
+}
+
 pub(super) fn pod_has_changed(old: &Pod, new: &Pod) -> bool {
-    let standing = |pod| (Pod::is_finished(pod), write_off(pod), Basis::at_most(pod), devices::named_claim(pod));
+    let standing = |pod| (Pod::is_finished(pod), write_off(pod), Basis::at_most(pod), named_claim(pod));
     standing(old) != standing(new) || old.demands != new.demands
 }
 

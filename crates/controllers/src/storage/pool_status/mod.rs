@@ -2,7 +2,6 @@
 //!
 //! Requests are rare, and an answer needs all of a driver's slices and every claim. So those are read live.
 
-mod partitions;
 mod pool;
 
 use std::time::Duration;

@@ -6,12 +6,9 @@
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use shoal_runtime::{
-    Context, Memory, ObjectKey, Truth, Uid,
-    kinds::{Phase, Pod},
-};
+use shoal_runtime::{Context, Memory, ObjectKey, Uid, kinds::Phase};
 
-use super::roster::{Roster, has_failed, is_tracked};
+use super::roster::{Roster, end_time, has_failed, is_tracked};
 
 /// Stock's waits: ten seconds, doubling up to ten minutes.
 const FIRST_WAIT: SignedDuration = SignedDuration::from_secs(10);
@@ -24,16 +21,6 @@ const LONGEST_STREAK: u32 = 7;
 pub(super) fn retry_time(failures: u32, last: Timestamp) -> Timestamp {
     let wait = LONGEST_WAIT.min(FIRST_WAIT * (1 << (failures.clamp(1, LONGEST_STREAK) - 1)));
     last.checked_add(wait).unwrap_or(Timestamp::MAX)
-}
-
-/// When a pod ended, by the best evidence that it has. The order is that of stock's `getFinishedTime`.
-pub(super) fn end_time(pod: &Pod) -> Timestamp {
-    let mut containers = pod.containers.iter().chain(pod.sidecars());
-    let all_exited = containers.try_fold(None, |latest, container| Some(latest.max(Some(container.exit?.at?))));
-    let unready = || pod.condition("Ready").filter(|ready| ready.status == Truth::False)?.since;
-    let grace = SignedDuration::from_secs(pod.meta.deletion_grace_period_seconds.unwrap_or(0));
-    let deleted = || pod.meta.deletion_timestamp?.checked_sub(grace).ok();
-    all_exited.flatten().or_else(unready).or_else(deleted).or(pod.meta.creation_timestamp).unwrap_or_default()
 }
 
 /// A Job's failures since its last success, the latest first.

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
+use jiff::{SignedDuration, Timestamp};
 use shoal_runtime::{
-    Uid,
+    Truth, Uid,
     kinds::{FailureAction, Job, Phase, Pod, WorkloadCondition},
 };
 use shoal_seams::{HashMap, HashSet};
 
 use super::{
-    backoff::end_time,
     indexed::{FailureCounts, index_of},
     indexes::Indexes,
     policy,
@@ -20,6 +20,16 @@ pub(super) const FINALIZER: &str = "batch.kubernetes.io/job-tracking";
 
 pub(super) fn is_tracked(pod: &Pod) -> bool {
     pod.meta.has_finalizer(FINALIZER)
+}
+
+/// When a pod ended, by the best evidence that it has. The order is that of stock's `getFinishedTime`.
+pub(super) fn end_time(pod: &Pod) -> Timestamp {
+    let mut containers = pod.containers.iter().chain(pod.sidecars());
+    let all_exited = containers.try_fold(None, |latest, container| Some(latest.max(Some(container.exit?.at?))));
+    let unready = || pod.condition("Ready").filter(|ready| ready.status == Truth::False)?.since;
+    let grace = SignedDuration::from_secs(pod.meta.deletion_grace_period_seconds.unwrap_or(0));
+    let deleted = || pod.meta.deletion_timestamp?.checked_sub(grace).ok();
+    all_exited.flatten().or_else(unready).or_else(deleted).or(pod.meta.creation_timestamp).unwrap_or_default()
 }
 
 /// A deleted pod may never reach a final phase, so it has failed already unless the Job says to wait for it.

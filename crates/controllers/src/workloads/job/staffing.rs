@@ -7,9 +7,9 @@ use shoal_runtime::kinds::{Container, Phase, Pod};
 use shoal_seams::HashSet;
 
 use super::{
-    backoff::{end_time, retry_time},
+    backoff::retry_time,
     indexed::{Assignment, FailureCounts, index_of},
-    roster::Roster,
+    roster::{Roster, end_time},
 };
 
 /// Stock's bound on one reconcile, after which the status is brought up to date.

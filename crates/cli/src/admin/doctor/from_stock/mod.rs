@@ -16,7 +16,11 @@ use shoal_controllers::settings::go;
 use shoal_coordinator::STOCK_LEASE;
 use shoal_daemon::{FleetFlags, stock};
 
-use super::{StockPod, nodes::Node, pods::flag};
+use super::{
+    StockPod,
+    command_line::{flag, pairs},
+    nodes::Node,
+};
 use crate::admin::{
     Format, Remote, Unmet,
     output::{Show, yaml},
@@ -84,21 +88,6 @@ async fn from_cluster(fleet: &FleetFlags) -> Result<Translation> {
 fn from_text(text: std::io::Result<String>, source: &str) -> Result<Translation> {
     let text = text.map_err(|error| anyhow!("cannot read {source}: {error}"))?;
     Ok(Translation::of(&StockPod::read(&text)?))
-}
-
-/// Each flag's name and value, however they were spelled, up to a word that is no flag. Then the words from there on.
-pub(super) fn pairs(words: &[String]) -> (Vec<(String, String)>, Vec<&String>) {
-    let (mut words, mut pairs) = (words.iter().peekable(), Vec::new());
-    let is_flag = |word: &str| word.starts_with("--") || word.starts_with("-v");
-    let is_value = |word: &str| !is_flag(word) && !word.starts_with(['$', '#', '>', '|', '&']);
-    while let Some(word) = words.next_if(|word| is_flag(word)) {
-        let joined = word.strip_prefix("-v").filter(|level| level.parse::<u32>().is_ok()).map(|level| ("v", level));
-        let word = word.trim_start_matches('-');
-        let (name, value) = (joined.or(word.split_once('=')))
-            .unwrap_or_else(|| (word, words.next_if(|next| is_value(next)).map_or("true", String::as_str)));
-        pairs.push((name.replace('_', "-"), value.to_owned()));
-    }
-    (pairs, words.collect())
 }
 
 /// What stock does with these `words`, and no fleet can.

@@ -9,9 +9,9 @@ use crate::admin::{
     doctor::{
         StockPod,
         chart::Chart,
+        command_line::flag,
         mounts::{Mount, Origin},
         nodes::Node,
-        pods::flag,
     },
 };
 

@@ -16,7 +16,7 @@ use crate::admin::{
     doctor::{
         Check, Finding, StockPod, Verdict,
         chart::{Chart, Files},
-        from_stock::pairs,
+        command_line::pairs,
         mounts::{Mount, Origin},
         nodes::Node,
         some_of,

@@ -1,5 +1,7 @@
 //! Counts the devices of one pool.
 
+mod partitions;
+
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use shoal_runtime::{
@@ -14,10 +16,8 @@ use shoal_runtime::{
 };
 use shoal_seams::HashSet;
 
-use super::partitions;
-
 /// The most entries that the API accepts in a summary.
-pub(super) const LONGEST_SUMMARY: usize = 32;
+const LONGEST_SUMMARY: usize = 32;
 
 /// The most bytes that it accepts in `validationError`.
 const LONGEST_ERROR: usize = 256;

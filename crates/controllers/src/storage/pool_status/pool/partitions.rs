@@ -12,7 +12,7 @@ use shoal_runtime::{
 };
 use shoal_seams::HashSet;
 
-use super::pool::{LONGEST_SUMMARY, Pool};
+use super::{LONGEST_SUMMARY, Pool};
 
 /// Amounts, by the names of their set and their counter.
 type Counters<'a> = BTreeMap<(&'a Text, &'a Text), Quantity>;

@@ -12,7 +12,7 @@ use shoal_runtime::{
 };
 use shoal_sharding::Role;
 
-use super::service_lb::{add_finalizer, cluster_uid, delete, needs_clean_up};
+use super::{add_finalizer, cluster_uid, delete, needs_clean_up};
 use crate::{settings::CloudSettings, startup::wake_on_grant};
 
 /// However short the flag's period, the provider is not asked more often.

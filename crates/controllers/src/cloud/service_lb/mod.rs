@@ -1,5 +1,7 @@
 //! Has the provider keep a load balancer for each Service that wants one, and publishes its address.
 
+mod sweeper;
+
 use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
@@ -17,7 +19,7 @@ use shoal_runtime::{
 use shoal_seams::Instant;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{lb_sweeper, machine::Machine};
+use super::machine::Machine;
 use crate::{Settings, settings::FlagError, startup::SYSTEM_NAMESPACE};
 
 const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
@@ -36,7 +38,7 @@ const GATHERING: Duration = Duration::from_millis(500);
 pub(crate) fn register(settings: &Settings) -> Result<Option<Registration>, FlagError> {
     let cluster = settings.cloud.cluster_name.clone();
     Ok(super::provider(&settings.cloud)?.map(|provider| {
-        let sweeper = lb_sweeper::register(provider.clone(), &settings.cloud);
+        let sweeper = sweeper::register(provider.clone(), &settings.cloud);
         let balancers = Registration::new(move |setup| {
             let orphans: Arc<Mutex<Vec<Meta>>> = Arc::default();
             let noted = orphans.clone();
@@ -247,16 +249,16 @@ impl LoadBalancers {
     }
 }
 
-pub(super) fn cluster_uid(namespaces: &Cache<Namespace>) -> Option<String> {
+fn cluster_uid(namespaces: &Cache<Namespace>) -> Option<String> {
     namespaces.get(&ObjectKey::cluster_scoped(SYSTEM_NAMESPACE)).map(|system| system.meta.uid.as_str().to_owned())
 }
 
-pub(super) async fn add_finalizer(service: &Service, cx: &Context) -> Result<Arc<Service>> {
+async fn add_finalizer(service: &Service, cx: &Context) -> Result<Arc<Service>> {
     let finalizers: Vec<_> = service.meta.finalizers.iter().map(|it| it.as_str()).chain([FINALIZER]).collect();
     cx.api().patch_status(&service.meta, Patch::Merge(json!({"metadata": {"finalizers": finalizers}}))).await
 }
 
-pub(super) async fn delete(provider: &Provider, id: v1::ServiceId, cx: &Context) -> Result {
+async fn delete(provider: &Provider, id: v1::ServiceId, cx: &Context) -> Result {
     match cx.act("DeleteLoadBalancer", provider.call(async |mut cloud| cloud.delete_load_balancer(id).await)).await? {
         Ok(_) | Err(CallError::Unimplemented) => Ok(()),
         Err(error) => Err(Error::failed(error)),
@@ -264,7 +266,7 @@ pub(super) async fn delete(provider: &Provider, id: v1::ServiceId, cx: &Context)
 }
 
 /// A Service of another class is another controller's, though that may use the same finalizer.
-pub(super) fn needs_clean_up(service: &Service) -> bool {
+fn needs_clean_up(service: &Service) -> bool {
     let is_over = service.meta.is_terminating() || !service.wants_load_balancer();
     is_over && service.meta.has_finalizer(FINALIZER) && service.spec.load_balancer_class.is_none()
 }
