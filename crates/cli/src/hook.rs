@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use crate::admin::{self, Waiting};
 
 /// A minute less than Helm waits for a hook, so that the cause is in the log by then.
-const PATIENCE: Duration = Duration::from_secs(4 * 60);
+const HOOK_TIMEOUT: Duration = Duration::from_secs(4 * 60);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(200);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -68,7 +68,7 @@ async fn persist(attempt: impl AsyncFn() -> Result<()>) -> Result<()> {
     let (started, mut said) = (Instant::now(), String::new());
     loop {
         let obstacle = match attempt().await {
-            Err(error) if started.elapsed() < PATIENCE => error.to_string(),
+            Err(error) if started.elapsed() < HOOK_TIMEOUT => error.to_string(),
             outcome => return outcome,
         };
         if obstacle != said {

@@ -19,6 +19,3 @@ mod workloads;
 
 pub use registry::{CONTROLLERS, ControllerDescriptor, chosen_without_a_cloud, select};
 pub use settings::Settings;
-use shoal_runtime::kinds::{
-    quantity, {self},
-};

@@ -12,10 +12,10 @@ use shoal_api::{ClusterError, root_cause};
 use tokio::time::timeout;
 
 /// For one object. A command with nothing to talk to says so within 5 s.
-pub const PROMPT: Duration = Duration::from_secs(3);
+pub const GET_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// For a list, or a write that passes through webhooks. The server itself gives up after a minute.
-const PATIENT: Duration = Duration::from_secs(65);
+const LIST_TIMEOUT: Duration = Duration::from_secs(65);
 
 const PAGE: usize = 500;
 
@@ -59,16 +59,16 @@ pub struct Cluster(pub kube::Client);
 impl Cluster {
     /// Whatever is at `path`, if anything.
     pub async fn get(&self, path: &str) -> Result<Option<Value>, ClusterError> {
-        self.send(Method::GET, path, JSON, None, PROMPT).await
+        self.send(Method::GET, path, JSON, None, GET_TIMEOUT).await
     }
 
     pub async fn post(&self, path: &str, body: &Value) -> Result<Option<Value>, ClusterError> {
-        self.send(Method::POST, path, JSON, Some(body), PATIENT).await
+        self.send(Method::POST, path, JSON, Some(body), LIST_TIMEOUT).await
     }
 
     /// Sends a merge patch. Returns the result, unless the object is gone.
     pub async fn patch(&self, path: &str, body: &Value) -> Result<Option<Value>, ClusterError> {
-        self.send(Method::PATCH, path, JSON, Some(body), PATIENT).await
+        self.send(Method::PATCH, path, JSON, Some(body), LIST_TIMEOUT).await
     }
 
     /// Lists a page at a time, and holds on to only what `keep` makes of each object.
@@ -86,7 +86,7 @@ impl Cluster {
             let path =
                 format!("{collection}?limit={PAGE}&labelSelector={labels}&fieldSelector={fields}&continue={from}");
             let accept = if filter.only_metadata { METADATA_LIST } else { JSON };
-            let mut page = self.send(Method::GET, &path, accept, None, PATIENT).await?.unwrap_or_default();
+            let mut page = self.send(Method::GET, &path, accept, None, LIST_TIMEOUT).await?.unwrap_or_default();
             if let Some(Value::Array(items)) = page.get_mut("items").map(Value::take) {
                 kept.extend(items.into_iter().filter_map(&mut keep));
             }

@@ -10,8 +10,8 @@ use tokio::time::{Instant, sleep};
 const POLL: Duration = Duration::from_millis(200);
 
 /// Bounds the wait, whatever a Lease says of its duration.
-const SHORTEST_WAIT: Duration = Duration::from_secs(2);
-const LONGEST_WAIT: Duration = Duration::from_secs(30);
+const MIN_WAIT: Duration = Duration::from_secs(2);
+const MAX_WAIT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Holder {
@@ -37,7 +37,7 @@ pub async fn observe(directory: &Directory, key: &str) -> Result<Holder, Cluster
         let Some(record) = lease.read().await?.map(|it| it.record).filter(|it| !it.holder.is_empty()) else {
             return Ok(Holder::Nobody);
         };
-        let patience = (record.duration / 3).clamp(SHORTEST_WAIT, LONGEST_WAIT);
+        let patience = (record.duration / 3).clamp(MIN_WAIT, MAX_WAIT);
         if *first.get_or_insert(record.renewal) != record.renewal {
             let is_fleet = Custodian::is_fleet(&directory.identity(), &record.holder);
             return Ok(if is_fleet { Holder::Fleet } else { Holder::Other(record.holder) });

@@ -1,7 +1,6 @@
 //! The commands that show a fleet, and those that change it.
 
 mod cluster;
-mod custody;
 mod doctor;
 mod explain;
 mod lease;
@@ -15,6 +14,7 @@ mod shadow;
 mod show;
 mod skew;
 mod subject;
+mod takeover;
 mod top;
 mod tunnel;
 mod unlabel;
@@ -25,7 +25,6 @@ use std::fmt;
 
 use self::remote::Remote;
 pub use self::{
-    custody::{handback, takeover, takeover_unless},
     doctor::{DoctorFlags, doctor},
     explain::explain,
     locate::locate,
@@ -36,6 +35,7 @@ pub use self::{
     shadow::shadow,
     show::{Watching, shards, status, workers},
     subject::Subject,
+    takeover::{handback, takeover, takeover_unless},
     top::{TopFlags, top},
     unlabel::{UnlabelFlags, unlabel},
     version::version,

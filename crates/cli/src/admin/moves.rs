@@ -11,7 +11,7 @@ use super::{
 };
 
 /// What keeps the shards from being where they belong.
-fn unrest(status: &v1::FleetStatus) -> Option<String> {
+fn why_unsettled(status: &v1::FleetStatus) -> Option<String> {
     let count = |state: &str| status.shards.iter().filter(|shard| shard.state == state).count();
     // A fleet that stands by serves nothing, wherever its shards are.
     let acts = status.manager_leases.iter().any(|lease| lease.held) && status.lease_order != "handback";
@@ -29,7 +29,7 @@ pub async fn drain(fleet: &FleetFlags, name: String, waiting: Waiting) -> Result
         ensure!(status.drained.contains(&name), "{name} was undrained meanwhile");
         let slots =
             worker(status).map_or(0, |worker| worker.shards as usize - worker.roles.len().min(worker.shards as usize));
-        Ok(unrest(status).or((slots > 0).then(|| format!("{name} still has {slots} slots"))))
+        Ok(why_unsettled(status).or((slots > 0).then(|| format!("{name} still has {slots} slots"))))
     });
     let kept = worker(&status.await?).map(|worker| worker.roles).unwrap_or_default();
     waiting.format.print(&Outcome::new(match kept.join(", ") {
@@ -42,7 +42,7 @@ pub async fn drain(fleet: &FleetFlags, name: String, waiting: Waiting) -> Result
 pub async fn undrain(fleet: &FleetFlags, name: String, waiting: Waiting) -> Result<()> {
     let mut remote = Remote::new(fleet).await?;
     remote.change(async |mut admin| admin.undrain(v1::WorkerName { name: name.clone() }).await).await?;
-    remote.until(waiting, |status| Ok(unrest(status))).await?;
+    remote.until(waiting, |status| Ok(why_unsettled(status))).await?;
     waiting.format.print(&Outcome::new(format!("worker {name} takes shards again")))
 }
 
@@ -52,7 +52,7 @@ pub async fn rebalance(fleet: &FleetFlags, dry_run: bool, waiting: Waiting) -> R
         remote.ask(async |admin| admin.rebalance(request).await).await?
     } else {
         let rebalancing = remote.change(async |mut admin| admin.rebalance(request).await).await?;
-        remote.until(waiting, |status| Ok(unrest(status))).await?;
+        remote.until(waiting, |status| Ok(why_unsettled(status))).await?;
         rebalancing.into_inner()
     };
     waiting.format.print(&RebalanceView::new(rebalancing, dry_run))

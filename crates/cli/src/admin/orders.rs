@@ -17,7 +17,7 @@ const POLL: Duration = Duration::from_millis(100);
 const ATTEMPTS: usize = 20;
 
 /// Orders that have been stored.
-pub(super) struct Given {
+pub(super) struct StoredOrders {
     pub orders: Orders,
     /// The plan that they were stored beside, unless it could not be read.
     pub plan: Option<Plan>,
@@ -70,7 +70,13 @@ pub async fn resume(fleet: &FleetFlags, controller: Option<String>, waiting: Wai
     announce(given.await?, &mut remote, waiting, controller.as_deref(), "resumed").await
 }
 
-async fn announce(given: Given, remote: &mut Remote, waiting: Waiting, who: Option<&str>, state: &str) -> Result<()> {
+async fn announce(
+    given: StoredOrders,
+    remote: &mut Remote,
+    waiting: Waiting,
+    who: Option<&str>,
+    state: &str,
+) -> Result<()> {
     if !waiting.no_wait {
         given.followed(remote).await;
     }
@@ -78,7 +84,7 @@ async fn announce(given: Given, remote: &mut Remote, waiting: Waiting, who: Opti
 }
 
 /// Stores the orders as `change` leaves them.
-pub(super) async fn give(remote: &Remote, change: impl Fn(&mut Orders) -> Result<()>) -> Result<Given> {
+pub(super) async fn give(remote: &Remote, change: impl Fn(&mut Orders) -> Result<()>) -> Result<StoredOrders> {
     let directory = &remote.directory;
     for _ in 0..ATTEMPTS {
         let StoredPlan { plan, orders, version } = directory.read_plan().await?.ok_or_else(|| {
@@ -92,13 +98,13 @@ pub(super) async fn give(remote: &Remote, change: impl Fn(&mut Orders) -> Result
         change(&mut orders)?;
         match directory.write_parts(None, Some(&orders), Some(&version)).await {
             Err(ClusterError::Conflict(_)) => {}
-            written => return Ok(written.map(|_| Given { orders, plan, at: Instant::now() })?),
+            written => return Ok(written.map(|_| StoredOrders { orders, plan, at: Instant::now() })?),
         }
     }
     bail!("the plan keeps changing: try again")
 }
 
-impl Given {
+impl StoredOrders {
     /// Returns once no worker acts on earlier orders: when the leader says so, or else when every timer has run out,
     /// since a worker may write only for so long after reading them.
     pub async fn followed(&self, remote: &mut Remote) {

@@ -17,7 +17,7 @@ use tonic::{Code, Response, Status, transport::Channel};
 
 use super::{
     Format,
-    cluster::{Cluster, PROMPT},
+    cluster::{Cluster, GET_TIMEOUT},
     printable, tunnel,
 };
 
@@ -58,7 +58,12 @@ pub struct Remote {
 impl Remote {
     pub async fn new(fleet: &FleetFlags) -> Result<Self> {
         let client = fleet.client().await?;
-        Ok(Self { directory: fleet.directory(&client, PROMPT), client, options: fleet.client_options(), admin: None })
+        Ok(Self {
+            directory: fleet.directory(&client, GET_TIMEOUT),
+            client,
+            options: fleet.client_options(),
+            admin: None,
+        })
     }
 
     pub fn cluster(&self) -> Cluster {

@@ -9,7 +9,7 @@ use kube::{
 use shoal_api::{ClusterError, Directory, root_cause};
 use shoal_daemon::{FleetFlags, USUAL_NAMESPACE};
 
-use super::{Remote, cluster::PROMPT, remote::bounded};
+use super::{Remote, cluster::GET_TIMEOUT, remote::bounded};
 
 pub(super) const NAMESPACE: &str = "Namespace";
 
@@ -56,7 +56,7 @@ impl Subject {
     pub(super) async fn find(&self, fleet: &FleetFlags) -> Result<(Remote, Object)> {
         let mut remote = Remote::new(fleet).await?;
         let given = fleet.namespace().filter(|_| self.within.is_none());
-        let usual = fleet.directory_in(USUAL_NAMESPACE, &remote.client, PROMPT);
+        let usual = fleet.directory_in(USUAL_NAMESPACE, &remote.client, GET_TIMEOUT);
         bounded(async move {
             let mut object = self.resolve(&remote, self.within.as_deref().unwrap_or(DEFAULT)).await?;
             let Some(given) = given else { return Ok((remote, object)) };

@@ -69,7 +69,7 @@ struct Report {
     label: String,
     dry_run: bool,
     resources: Vec<Tally>,
-    left: Vec<Left>,
+    left: Vec<Remaining>,
 }
 
 #[derive(Serialize)]
@@ -80,7 +80,7 @@ struct Tally {
 }
 
 #[derive(Serialize)]
-struct Left {
+struct Remaining {
     resource: String,
     namespace: String,
     name: String,
@@ -170,9 +170,12 @@ async fn sweep(
     while let Some((result, Labelled { namespace, name, .. })) = removals.next().await {
         match result {
             Ok(()) => tally.unlabelled += 1,
-            Err(error) => {
-                report.left.push(Left { resource: resource.plural.into(), namespace, name, reason: error.to_string() })
-            }
+            Err(error) => report.left.push(Remaining {
+                resource: resource.plural.into(),
+                namespace,
+                name,
+                reason: error.to_string(),
+            }),
         }
         if said.elapsed() > PROGRESS_INTERVAL {
             eprintln!("{} of {} {} are unlabelled", tally.unlabelled, tally.labelled, tally.resource);
@@ -237,7 +240,7 @@ impl Row for Tally {
     }
 }
 
-impl Row for Left {
+impl Row for Remaining {
     const COLUMNS: &[&str] = &["STILL-LABELLED", "NAMESPACE", "WHY"];
     const NARROW: usize = 3;
 

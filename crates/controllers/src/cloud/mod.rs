@@ -1,6 +1,6 @@
 //! The controllers that need a cloud. They are off unless a provider is given.
 
-mod machine;
+mod cloud_node;
 pub(crate) mod node_lifecycle;
 pub(crate) mod routes;
 pub(crate) mod service_lb;

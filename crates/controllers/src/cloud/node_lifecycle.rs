@@ -10,7 +10,7 @@ use shoal_runtime::{
 };
 use shoal_sharding::Role;
 
-use super::machine::Machine;
+use super::cloud_node::CloudNode;
 use crate::{Settings, settings::FlagError};
 
 const SHUTDOWN_TAINT: &str = "node.cloudprovider.kubernetes.io/shutdown";
@@ -19,8 +19,8 @@ pub(crate) fn register(settings: &Settings) -> Result<Option<Registration>, Flag
     let period = settings.nodes.node_monitor_period;
     Ok(super::provider(&settings.cloud)?.map(|provider| {
         Registration::new(move |setup| {
-            let state = |node: &Machine| (node.is_ready(), is_tainted(node));
-            let nodes = setup.watch(move |change: Change<&Machine>, keys| {
+            let state = |node: &CloudNode| (node.is_ready(), is_tainted(node));
+            let nodes = setup.watch(move |change: Change<&CloudNode>, keys| {
                 if !matches!(change, Change::Updated { old, new } if state(old) == state(new)) {
                     keys.add(change.latest().meta.key());
                 }
@@ -31,7 +31,7 @@ pub(crate) fn register(settings: &Settings) -> Result<Option<Registration>, Flag
 }
 
 struct CloudNodeLifecycle {
-    nodes: Cache<Machine>,
+    nodes: Cache<CloudNode>,
     provider: Provider,
     period: Duration,
 }
@@ -59,37 +59,37 @@ impl Controller for CloudNodeLifecycle {
             Err(CallError::Unimplemented) => Ok(()),
             Err(error) => {
                 let message = format!("Cannot tell whether the machine of node {key} exists: {error}");
-                cx.event(Machine::KIND, &node.meta, EventType::Warning, "CheckingMachineFailed", message);
+                cx.event(CloudNode::KIND, &node.meta, EventType::Warning, "CheckingMachineFailed", message);
                 Err(Error::failed(error))
             }
         }
     }
 }
 
-fn is_tainted(node: &Machine) -> bool {
+fn is_tainted(node: &CloudNode) -> bool {
     node.spec.taints.iter().any(|taint| taint.key == SHUTDOWN_TAINT)
 }
 
-async fn set_taint(node: &Machine, wanted: bool, cx: &Context) -> Result {
+async fn set_taint(node: &CloudNode, wanted: bool, cx: &Context) -> Result {
     if is_tainted(node) == wanted {
         return Ok(());
     }
     let taint = || Taint { key: SHUTDOWN_TAINT.into(), effect: "NoSchedule".into(), ..Taint::default() };
     let others = node.spec.taints.iter().filter(|taint| taint.key != SHUTDOWN_TAINT).cloned();
     let taints: Vec<_> = others.chain(wanted.then(taint)).collect();
-    cx.api::<Machine>().patch(&node.meta, Patch::Merge(json!({"spec": {"taints": taints}}))).await.map(drop)
+    cx.api::<CloudNode>().patch(&node.meta, Patch::Merge(json!({"spec": {"taints": taints}}))).await.map(drop)
 }
 
-async fn delete(node: &Machine, cx: &Context) -> Result {
+async fn delete(node: &CloudNode, cx: &Context) -> Result {
     if node.meta.is_terminating() {
         return Ok(());
     }
     let (name, event) = (&node.meta.name, |event_type, reason, message| {
-        cx.event(Machine::KIND, &node.meta, event_type, reason, message)
+        cx.event(CloudNode::KIND, &node.meta, event_type, reason, message)
     });
     // It may have become ready while the provider was being asked.
     let deleted =
-        cx.api::<Machine>().delete(&node.meta, Deletion { only_if_unchanged: true, ..Deletion::default() }).await;
+        cx.api::<CloudNode>().delete(&node.meta, Deletion { only_if_unchanged: true, ..Deletion::default() }).await;
     match &deleted {
         Ok(()) => event(
             EventType::Normal,

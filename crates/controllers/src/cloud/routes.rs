@@ -13,7 +13,7 @@ use shoal_runtime::{
 use shoal_seams::{HashMap, HashSet};
 use shoal_sharding::Role;
 
-use super::machine::Machine;
+use super::cloud_node::CloudNode;
 use crate::{Settings, requests::try_all, settings::FlagError, startup::wake_on_grant};
 
 const KEY: &str = "routes";
@@ -23,29 +23,29 @@ const UNAVAILABLE: &str = "NetworkUnavailable";
 const CONCURRENT_CALLS: usize = 16;
 
 /// Each pass lists every route, so the changes of this long share one.
-const GATHERING: Duration = Duration::from_millis(500);
+const BATCH_PERIOD: Duration = Duration::from_millis(500);
 
 pub(crate) fn register(settings: &Settings) -> Result<Option<Registration>, FlagError> {
     let (cloud, ranges) = (settings.cloud.clone(), settings.nodes.cluster_cidr.to_vec());
     let provider = super::provider(&cloud)?.filter(|_| cloud.configure_cloud_routes && !ranges.is_empty());
     Ok(provider.map(|provider| {
         Registration::new(move |setup| {
-            let needs = |node: &Machine| (node.spec.pod_cidrs.clone(), node.describe().addresses);
-            let nodes = setup.watch(move |change: Change<&Machine>, keys| {
+            let needs = |node: &CloudNode| (node.spec.pod_cidrs.clone(), node.describe().addresses);
+            let nodes = setup.watch(move |change: Change<&CloudNode>, keys| {
                 if change.before().map(needs) != change.after().map(needs) {
-                    keys.add_after(ObjectKey::cluster_scoped(KEY), GATHERING);
+                    keys.add_after(ObjectKey::cluster_scoped(KEY), BATCH_PERIOD);
                 }
             });
             // A route can outlast the last node.
             wake_on_grant(setup, KEY);
-            let period = cloud.route_reconciliation_period.max(GATHERING);
+            let period = cloud.route_reconciliation_period.max(BATCH_PERIOD);
             Routes { nodes, provider, ranges, cluster: cloud.cluster_name, period }
         })
     }))
 }
 
 struct Routes {
-    nodes: Cache<Machine>,
+    nodes: Cache<CloudNode>,
     provider: Provider,
     /// The cluster's. A route outside them is somebody else's.
     ranges: Vec<IpNet>,
@@ -97,7 +97,7 @@ impl Routes {
         v1::RouteRequest { cluster: self.cluster.clone(), destination: destination.to_owned(), node: Some(node) }
     }
 
-    async fn create(&self, node: &Machine, range: &str, cx: &Context) -> Result {
+    async fn create(&self, node: &CloudNode, range: &str, cx: &Context) -> Result {
         let request = self.request(range, node.describe());
         let created =
             cx.act("CreateRoute", self.provider.call(async |mut cloud| cloud.create_route(request).await)).await?;
@@ -116,20 +116,20 @@ impl Routes {
 
 struct Difference<'a> {
     surplus: Vec<&'a v1::Route>,
-    missing: Vec<(&'a Machine, &'a str)>,
+    missing: Vec<(&'a CloudNode, &'a str)>,
 }
 
 impl<'a> Difference<'a> {
-    fn of(nodes: &'a [Arc<Machine>], routes: &'a [v1::Route], ranges: &[IpNet]) -> Self {
+    fn of(nodes: &'a [Arc<CloudNode>], routes: &'a [v1::Route], ranges: &[IpNet]) -> Self {
         let parse = |range: &str| range.parse::<IpNet>().ok();
-        let own = |node: &'a Arc<Machine>| node.spec.pod_cidrs.iter().map(move |range| (&**node, range.as_str()));
+        let own = |node: &'a Arc<CloudNode>| node.spec.pod_cidrs.iter().map(move |range| (&**node, range.as_str()));
         let wanted: HashMap<_, _> =
             nodes.iter().flat_map(own).map(|it| ((it.0.meta.name.as_str(), parse(it.1)), it)).collect();
         let present: HashMap<_, _> = routes.iter().map(|it| ((it.node.as_str(), parse(&it.destination)), it)).collect();
 
         let is_ours = |range: Option<IpNet>| range.is_some_and(|range| ranges.iter().any(|ours| ours.contains(&range)));
         let surplus = present.iter().filter(|(key, _)| is_ours(key.1) && !wanted.contains_key(key));
-        let is_current = |route: &&v1::Route, node: &Machine| {
+        let is_current = |route: &&v1::Route, node: &CloudNode| {
             route.node_addresses.is_empty() || route.node_addresses == node.describe().addresses
         };
         let missing = wanted.iter().filter(|(key, (node, _))| !present.get(key).is_some_and(|it| is_current(it, node)));
@@ -137,9 +137,9 @@ impl<'a> Difference<'a> {
     }
 }
 
-fn complain(node: &Machine, range: &str, error: &CallError, cx: &Context) {
+fn complain(node: &CloudNode, range: &str, error: &CallError, cx: &Context) {
     let message = format!("Could not create route {range} for node {}: {error}", node.meta.name);
-    cx.event(Machine::KIND, &node.meta, EventType::Warning, "FailedToCreateRoute", message);
+    cx.event(CloudNode::KIND, &node.meta, EventType::Warning, "FailedToCreateRoute", message);
 }
 
 /// The condition's status, reason and message.
@@ -150,12 +150,12 @@ fn verdict(is_routed: bool) -> (Truth, &'static str, &'static str) {
     }
 }
 
-fn is_reported(node: &Machine, is_routed: bool) -> bool {
+fn is_reported(node: &CloudNode, is_routed: bool) -> bool {
     let (status, reason, _) = verdict(is_routed);
     node.condition(UNAVAILABLE).is_some_and(|condition| condition.status == status && condition.reason == reason)
 }
 
-async fn report(node: &Machine, is_routed: bool, cx: &Context) -> Result {
+async fn report(node: &CloudNode, is_routed: bool, cx: &Context) -> Result {
     if is_reported(node, is_routed) {
         return Ok(());
     }
@@ -165,7 +165,7 @@ async fn report(node: &Machine, is_routed: bool, cx: &Context) -> Result {
         "lastHeartbeatTime": now, "lastTransitionTime": now,
     });
     let patch = Patch::Strategic(json!({"status": {"conditions": [condition]}}));
-    cx.api::<Machine>().patch_status(&node.meta, patch).await.map(drop)
+    cx.api::<CloudNode>().patch_status(&node.meta, patch).await.map(drop)
 }
 
 #[test]
@@ -173,7 +173,7 @@ fn only_routes_within_the_clusters_ranges_are_surplus() {
     let node = |name: &str, range: &str| {
         let status = json!({"addresses": [{"type": "InternalIP", "address": "new"}]});
         let node = json!({"metadata": {"name": name}, "spec": {"podCIDRs": [range]}, "status": status});
-        Arc::new(serde_json::from_value::<Machine>(node).unwrap())
+        Arc::new(serde_json::from_value::<CloudNode>(node).unwrap())
     };
     let route = |(node, destination, address): (&str, &str, &str)| v1::Route {
         node: node.into(),

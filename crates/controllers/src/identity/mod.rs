@@ -3,10 +3,10 @@
 pub(crate) mod bootstrap;
 mod config_map;
 pub(crate) mod csr;
-mod furnish;
+mod expiry_cleaner;
+mod per_namespace;
 mod pki;
 pub(crate) mod pod_certificate_cleaner;
-mod reaper;
 pub(crate) mod role_aggregation;
 mod root_ca;
 pub(crate) mod root_ca_publisher;

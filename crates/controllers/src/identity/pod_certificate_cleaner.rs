@@ -4,14 +4,14 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use shoal_runtime::{Kind, Meta, Object, Registration, Resource};
 
-use super::reaper::{self, Perishable};
+use super::expiry_cleaner::{self, Expiring};
 use crate::Settings;
 
 /// Stock's limit, whatever has become of the request.
 const LIFETIME: SignedDuration = SignedDuration::from_mins(15);
 
 pub(crate) fn register(_: &Settings) -> Registration {
-    reaper::register::<PodCertificateRequest>()
+    expiry_cleaner::register::<PodCertificateRequest>()
 }
 
 #[derive(Deserialize)]
@@ -19,7 +19,7 @@ struct PodCertificateRequest {
     metadata: Meta,
 }
 
-impl Perishable for PodCertificateRequest {
+impl Expiring for PodCertificateRequest {
     const CLEANER: &'static str = "podcertificaterequest-cleaner";
     const ACCOUNT: &'static str = "podcertificaterequestcleaner";
 

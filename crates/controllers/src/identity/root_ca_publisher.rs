@@ -3,7 +3,7 @@
 use shoal_runtime::{Context, Controller, ObjectKey, Registration, Result, Scope};
 
 use super::{
-    furnish::Furnishing,
+    per_namespace::PerNamespace,
     root_ca::{KEY, MAP_NAME, RootCa, RootCaMap},
 };
 use crate::settings::{FlagError, Settings};
@@ -18,12 +18,12 @@ pub(crate) fn register(settings: &Settings) -> Result<Registration, FlagError> {
     if root_ca.is_none() {
         tracing::warn!("the kubeconfig has no CA, so new namespaces get an empty kube-root-ca.crt; set --root-ca-file");
     }
-    Ok(Registration::new(|setup| RootCaPublisher { root_ca, published: Furnishing::watch(setup, MAP_NAME) }))
+    Ok(Registration::new(|setup| RootCaPublisher { root_ca, published: PerNamespace::watch(setup, MAP_NAME) }))
 }
 
 struct RootCaPublisher {
     root_ca: Option<RootCa>,
-    published: Furnishing<RootCaMap>,
+    published: PerNamespace<RootCaMap>,
 }
 
 impl Controller for RootCaPublisher {

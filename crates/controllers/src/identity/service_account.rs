@@ -4,14 +4,14 @@ use serde::Deserialize;
 use serde_json::json;
 use shoal_runtime::{Context, Controller, Kind, Meta, Object, ObjectKey, Registration, Resource, Result, Scope};
 
-use super::furnish::Furnishing;
+use super::per_namespace::PerNamespace;
 use crate::Settings;
 
 pub(crate) fn register(_: &Settings) -> Registration {
-    Registration::new(|setup| ServiceAccounts(Furnishing::watch(setup, "default")))
+    Registration::new(|setup| ServiceAccounts(PerNamespace::watch(setup, "default")))
 }
 
-struct ServiceAccounts(Furnishing<DefaultAccount>);
+struct ServiceAccounts(PerNamespace<DefaultAccount>);
 
 impl Controller for ServiceAccounts {
     const NAME: &'static str = "serviceaccount";

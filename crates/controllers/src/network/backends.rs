@@ -21,7 +21,7 @@ const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
 
 /// How long the first pod of a batch of deletions waits for the rest. Withdrawn alone, it would keep them waiting for
 /// longer: until its own write is answered.
-const BATCH_PATIENCE: Duration = Duration::from_millis(100);
+const BATCH_WAIT: Duration = Duration::from_millis(100);
 
 /// The cache of pods. A change that could show in a Service's addresses queues that Service, after
 /// `batch_period`.
@@ -30,7 +30,7 @@ pub(super) fn watch_pods(setup: &mut Setup<ObjectKey>, batch_period: Duration) -
     let (services, pods) = (setup.cache::<Service>(), setup.cache::<Pod>());
     setup.watch(move |change: Change<&Pod>, keys| {
         let queue = |pod: &Pod| {
-            let delay = if leads_a_batch(pod, &pods) { batch_period.max(BATCH_PATIENCE) } else { batch_period };
+            let delay = if leads_a_batch(pod, &pods) { batch_period.max(BATCH_WAIT) } else { batch_period };
             services_of(&services, pod).for_each(|key| keys.add_after(key, delay));
         };
         match change {

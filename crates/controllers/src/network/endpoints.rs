@@ -75,7 +75,7 @@ impl Controller for EndpointsController {
             return Ok(());
         };
         if let Some(backends) = Backends::of(service, &self.pods)
-            && let Some(revision) = Revision::of(&backends, current.as_deref())
+            && let Some(revision) = DesiredEndpoints::of(&backends, current.as_deref())
             && !revision.urgency.defers(cx)
         {
             revision.write(&backends, current.as_deref(), cx).await?;
@@ -86,7 +86,7 @@ impl Controller for EndpointsController {
 
 /// Endpoints as they should be, where that is not how they are.
 #[derive(Serialize)]
-struct Revision {
+struct DesiredEndpoints {
     subsets: Vec<Subset>,
     #[serde(skip)]
     meta: Meta,
@@ -94,7 +94,7 @@ struct Revision {
     urgency: Urgency,
 }
 
-impl Revision {
+impl DesiredEndpoints {
     fn of(backends: &Backends, current: Option<&Endpoints>) -> Option<Self> {
         let mut subsets = subsets::repack(&subsets_of(backends));
         let truncated = subsets::truncate(&mut subsets, CAPACITY);
@@ -173,16 +173,17 @@ mod tests {
     use super::{super::testing::*, *};
 
     fn published(pods: impl IntoIterator<Item = Pod>) -> Endpoints {
-        let Revision { meta, subsets, .. } = Revision::of(&backends(json!({}), pods), None).unwrap();
+        let DesiredEndpoints { meta, subsets, .. } = DesiredEndpoints::of(&backends(json!({}), pods), None).unwrap();
         Endpoints { meta, subsets }
     }
 
     #[test]
     fn only_an_addition_with_more_to_come_may_wait() {
         let current = published([pod(1, true)]);
-        let urgency = |pods: Vec<Pod>| Revision::of(&backends(json!({}), pods), Some(&current)).map(|it| it.urgency);
+        let urgency =
+            |pods: Vec<Pod>| DesiredEndpoints::of(&backends(json!({}), pods), Some(&current)).map(|it| it.urgency);
         assert_eq!(urgency(vec![pod(1, true)]), None);
-        let first = Revision::of(&backends(json!({}), [pod(1, true), pod(2, false)]), None);
+        let first = DesiredEndpoints::of(&backends(json!({}), [pod(1, true), pod(2, false)]), None);
         assert_eq!(first.map(|it| it.urgency), Some(Urgency::First));
         assert_eq!(urgency(vec![pod(1, true), pod(2, true), pod(3, false)]), Some(Urgency::Interim));
         assert_eq!(urgency(vec![pod(1, true), pod(2, true)]), Some(Urgency::Final));
@@ -193,7 +194,7 @@ mod tests {
     fn another_order_is_no_change() {
         let mut current = published([pod(1, true), pod(2, true)]);
         current.subsets[0].addresses.reverse();
-        assert!(Revision::of(&backends(json!({}), [pod(1, true), pod(2, true)]), Some(&current)).is_none());
+        assert!(DesiredEndpoints::of(&backends(json!({}), [pod(1, true), pod(2, true)]), Some(&current)).is_none());
     }
 
     #[test]
@@ -202,9 +203,9 @@ mod tests {
         let current = published(pods());
         assert_eq!(current.subsets[0].addresses.len(), CAPACITY);
         assert_eq!(current.meta.annotations.get(OVER_CAPACITY_ANNOTATION), Some("truncated"));
-        assert!(Revision::of(&backends(json!({}), pods().rev()), Some(&current)).is_none());
+        assert!(DesiredEndpoints::of(&backends(json!({}), pods().rev()), Some(&current)).is_none());
 
-        let shrunk = Revision::of(&backends(json!({}), pods().take(CAPACITY)), Some(&current)).unwrap();
+        let shrunk = DesiredEndpoints::of(&backends(json!({}), pods().take(CAPACITY)), Some(&current)).unwrap();
         assert!(!shrunk.meta.annotations.contains(OVER_CAPACITY_ANNOTATION));
     }
 }

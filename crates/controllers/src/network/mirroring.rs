@@ -19,7 +19,7 @@ use shoal_seams::Instant;
 
 use super::{
     TRIGGER_TIME_ANNOTATION, ip,
-    slices::{Footprint, Groups, Packing, Slices, Writes, per_sync},
+    slices::{Groups, Packing, ServiceStats, Slices, Writes, per_sync},
     subsets,
 };
 use crate::Settings;
@@ -80,7 +80,7 @@ impl Mirroring {
     async fn publish(&self, key: &ObjectKey, source: &Endpoints, cx: &Context) -> Result {
         let existing = self.slices.of(key);
         let (writes, skipped) = mirror(source, existing.clone(), self.capacity);
-        self.slices.footprints.keep(cx, &source.meta, Footprint { size: writes.size, distribution: Text::default() });
+        self.slices.stats.keep(cx, &source.meta, ServiceStats { size: writes.size, distribution: Text::default() });
         if !writes.is_empty() {
             for (reason, message) in skipped.warnings(self.capacity) {
                 cx.event(Endpoints::KIND, &source.meta, EventType::Warning, reason, message);
@@ -94,7 +94,7 @@ impl Mirroring {
     }
 
     async fn withdraw(&self, key: &ObjectKey, cx: &Context) -> Result {
-        self.slices.footprints.forget(key);
+        self.slices.stats.forget(key);
         let existing = self.slices.of(key);
         if existing.is_empty() {
             return Ok(());

@@ -2,7 +2,7 @@
 
 pub(crate) mod autoscaler;
 pub(crate) mod disruption;
-mod footprint;
+mod pod_resources;
 pub(crate) mod resource_quota;
 
 use std::{fmt::Write, sync::Arc};

@@ -72,7 +72,7 @@ pub const CONTROLLERS: &[ControllerDescriptor] = &[
     // Identity
     row!("serviceaccount", identity::service_account::register),
     row!("root-ca-certificate-publisher", identity::root_ca_publisher::register).alias("root-ca-cert-publisher"),
-    row!("serviceaccount-token", identity::token::filler::register)
+    row!("serviceaccount-token", identity::token::tokens_controller::register)
         .syncs(|flags| flags.identity.concurrent_serviceaccount_token_syncs),
     row!("legacy-serviceaccount-token-cleaner", identity::token::cleaner::register)
         .alias("legacy-service-account-token-cleaner"),

@@ -13,19 +13,19 @@ use shoal_runtime::{
 
 use super::{
     Workload,
-    claim::{candidates, claim},
+    controller_ref::{candidates, claim},
     templates::{SENT_TEMPLATE, confirm_all_known, lost_collisions, template_hash},
 };
 
 /// Leaves room for the hash in a name of 253 characters. It is stock's figure.
-const LONGEST_PREFIX: usize = 223;
+const MAX_PREFIX: usize = 223;
 
 /// How many names to try for a revision. So many are taken only if admission has rewritten both the data and the
 /// [`SENT_TEMPLATE`] of each one that was made.
-const MOST_NAMES: usize = 8;
+const MAX_NAMES: usize = 8;
 
 /// A workload that keeps a history.
-pub(super) trait Revised: Workload {
+pub(super) trait HasHistory: Workload {
     /// The label under which a revision bears its hash.
     const HASH_LABEL: &'static str;
 
@@ -56,7 +56,7 @@ struct Fields<'a> {
 
 impl History {
     /// Makes sure that the set's template has a revision, and that no other has as high a number.
-    pub async fn record(cx: &Context, set: &impl Revised, cache: &Cache<ControllerRevision>) -> Result<Self> {
+    pub async fn record(cx: &Context, set: &impl HasHistory, cache: &Cache<ControllerRevision>) -> Result<Self> {
         let data = set.revision_data()?;
         let mut earlier = claim(cx, set, candidates(cache, set.meta())).await?;
         earlier.sort_by(|a, b| age(a).cmp(&age(b)));
@@ -110,7 +110,7 @@ fn next_number<'a>(revisions: impl IntoIterator<Item = &'a Arc<ControllerRevisio
 }
 
 /// Creates the revision for `data` under the first name that is free, and returns it with the collision count.
-async fn create<W: Revised>(
+async fn create<W: HasHistory>(
     set: &W,
     data: &RevisionData,
     known: &[Arc<ControllerRevision>],
@@ -118,7 +118,7 @@ async fn create<W: Revised>(
     cx: &Context,
 ) -> Result<(Arc<ControllerRevision>, i32)> {
     confirm_all_known(cx, set, known).await?;
-    for collision_count in (set.collision_count()..=i32::MAX).take(MOST_NAMES) {
+    for collision_count in (set.collision_count()..=i32::MAX).take(MAX_NAMES) {
         let meta = metadata(set, &template_hash(data.json(), collision_count));
         let holder = match cache.get(&meta.key()) {
             Some(holder) => holder,
@@ -153,8 +153,8 @@ async fn create_or_get(
     }
 }
 
-fn metadata<W: Revised>(set: &W, hash: &str) -> Meta {
-    let prefix = set.meta().name.get(..LONGEST_PREFIX).unwrap_or(&set.meta().name);
+fn metadata<W: HasHistory>(set: &W, hash: &str) -> Meta {
+    let prefix = set.meta().name.get(..MAX_PREFIX).unwrap_or(&set.meta().name);
     let mut labels = set.template_meta().labels.clone();
     labels.insert(W::HASH_LABEL, hash);
     Meta {

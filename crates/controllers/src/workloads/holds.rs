@@ -11,7 +11,7 @@ use shoal_seams::Instant;
 /// Someone must fix a rule first, so a hold starts long. Nothing tells of that fix, so it doubles only up to the
 /// shortest of the workload controllers' longest retries, which is a Job's.
 const FIRST_HOLD: Duration = Duration::from_secs(10);
-const LONGEST_HOLD: Duration = Duration::from_secs(60);
+const MAX_HOLD: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(super) struct Holds(Memory<Hold>);
@@ -42,8 +42,8 @@ impl Holds {
 
 impl Hold {
     fn after(previous: Option<&Self>, generation: i64, now: Instant) -> Self {
-        let previous = previous.filter(|hold| hold.generation == generation && now < hold.until + LONGEST_HOLD);
-        let length = previous.map_or(FIRST_HOLD, |hold| (hold.length * 2).min(LONGEST_HOLD));
+        let previous = previous.filter(|hold| hold.generation == generation && now < hold.until + MAX_HOLD);
+        let length = previous.map_or(FIRST_HOLD, |hold| (hold.length * 2).min(MAX_HOLD));
         Self { generation, length, until: now + length }
     }
 

@@ -1,6 +1,6 @@
 //! The controllers that keep pods running, and what they share.
 
-mod claim;
+mod controller_ref;
 pub(crate) mod cronjob;
 pub(crate) mod daemonset;
 pub(crate) mod deployment;

@@ -171,17 +171,17 @@ fn partition<T>(results: impl IntoIterator<Item = Result<T>>) -> (Vec<T>, Vec<Er
 }
 
 /// Stock's Events, each as a reason and the start of a message.
-struct Wording {
+struct EventTexts {
     success: (&'static str, &'static str),
     failure: (&'static str, &'static str),
 }
 
-const CREATION: Wording =
-    Wording { success: ("SuccessfulCreate", "Created pod"), failure: ("FailedCreate", "Error creating") };
-const DELETION: Wording =
-    Wording { success: ("SuccessfulDelete", "Deleted pod"), failure: ("FailedDelete", "Error deleting") };
+const CREATION: EventTexts =
+    EventTexts { success: ("SuccessfulCreate", "Created pod"), failure: ("FailedCreate", "Error creating") };
+const DELETION: EventTexts =
+    EventTexts { success: ("SuccessfulDelete", "Deleted pod"), failure: ("FailedDelete", "Error deleting") };
 
-impl Wording {
+impl EventTexts {
     /// Records a batch's Events, and returns the gravest of its errors.
     fn report<W: Workload>(&self, cx: &Context, owner: &W, names: &[Text], errors: Vec<Error>) -> Result {
         if !names.is_empty() {

@@ -13,14 +13,14 @@ use shoal_seams::{HashMap, Instant};
 const FIRST_WAIT: Duration = Duration::from_millis(100);
 
 /// Nothing tells when the cause has gone, so this is also the longest that a recovery is held up.
-const LONGEST_WAIT: Duration = Duration::from_secs(30);
+const MAX_WAIT: Duration = Duration::from_secs(30);
 
 /// A pod that finishes sooner was short-lived. It is above the longest wait, so that a slow failure stays in its row.
 const SHORT_LIFE: Duration = Duration::from_secs(60);
 
 /// A pod that is deleted or released sooner was taken by a program, as one on a tainted node is. That may also be a test
 /// of how soon pods are replaced, so it is the longest wait too.
-const SHORTEST_STAY: Duration = Duration::from_secs(1);
+const MIN_STAY: Duration = Duration::from_secs(1);
 
 /// Stock's rate limit, which a large workload would exceed even at the longest wait.
 const PACE: Duration = Duration::from_millis(50);
@@ -30,7 +30,7 @@ const PACE: Duration = Duration::from_millis(50);
 #[derive(Default)]
 pub(super) struct ReplacementBackoff {
     young: HashMap<Uid, Replica>,
-    vacancies: HashMap<Text, Vec<Vacancy>>,
+    vacancies: HashMap<Text, Vec<PendingReplacement>>,
 }
 
 struct Replica {
@@ -41,7 +41,7 @@ struct Replica {
 }
 
 /// What a short-lived pod leaves behind.
-struct Vacancy {
+struct PendingReplacement {
     failures: u32,
     opens: Instant,
 }
@@ -71,13 +71,13 @@ impl ReplacementBackoff {
         let mut waiting = self.vacancies.values().map(Vec::len).sum::<usize>() as u32;
         for (uid, replica) in self.young.extract_if(|uid, _| staying.get(uid).is_none_or(|pod| pod.is_finished())) {
             let longest = match staying.get(&uid) {
-                Some(_) => LONGEST_WAIT,
-                None if now < replica.created + SHORTEST_STAY => SHORTEST_STAY,
+                Some(_) => MAX_WAIT,
+                None if now < replica.created + MIN_STAY => MIN_STAY,
                 None => continue,
             };
             let wait = FIRST_WAIT.saturating_mul(2_u32.saturating_pow(replica.failures)).min(longest);
             let opens = replica.created + wait.max(PACE * waiting);
-            let vacancy = Vacancy { failures: replica.failures.saturating_add(1), opens };
+            let vacancy = PendingReplacement { failures: replica.failures.saturating_add(1), opens };
             self.vacancies.entry(replica.place).or_default().push(vacancy);
             waiting += 1;
         }

@@ -29,9 +29,9 @@ pub(super) fn spell_hash(hash: u32) -> Text {
 /// The collision count under which `child` was named, if that is a little above the `stored` one. The status that told
 /// of the collision may have met a conflict.
 pub(super) fn lost_collisions(json: &str, stored: i32, child: &Meta) -> Option<i32> {
-    const MOST_LOST: usize = 8;
+    const MAX_LOST: usize = 8;
     let hash = child.name.rsplit('-').next()?;
-    let count = (stored..=i32::MAX).take(MOST_LOST).find(|&count| template_hash(json, count) == hash)?;
+    let count = (stored..=i32::MAX).take(MAX_LOST).find(|&count| template_hash(json, count) == hash)?;
     (count > stored).then_some(count)
 }
 

@@ -14,8 +14,8 @@ use shoal_controllers::settings::FlagError;
 use super::{
     SecureFlags,
     flags::ProxyRules,
-    memo::Memo,
     trust::{Trust, TrustSource},
+    ttl_cache::TtlCache,
     user::User,
 };
 
@@ -23,7 +23,7 @@ pub(super) struct Authenticator {
     trust: TrustSource,
     reviews: Option<Api<TokenReview>>,
     /// By the token's hash.
-    holders: Memo<Vec<u8>, Option<User>>,
+    holders: TtlCache<Vec<u8>, Option<User>>,
     remembered_for: Duration,
 }
 
@@ -32,7 +32,7 @@ impl Authenticator {
         Ok(Self {
             trust: TrustSource::new(flags, client.clone())?,
             reviews: client.map(Api::all),
-            holders: Memo::new(),
+            holders: TtlCache::new(),
             remembered_for: flags.authentication_token_webhook_cache_ttl,
         })
     }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::authorization::v1::{NonResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
 use kube::{Api, api::PostParams};
 
-use super::{SecureFlags, memo::Memo, user::User};
+use super::{SecureFlags, ttl_cache::TtlCache, user::User};
 
 /// Allowed everything, even while the API server is down.
 const SUPERUSERS: &str = "system:masters";
@@ -15,7 +15,7 @@ pub(super) struct Authorizer {
     open_paths: Vec<String>,
     reviews: Option<Api<SubjectAccessReview>>,
     /// By user, verb and path.
-    verdicts: Memo<(User, String, String), bool>,
+    verdicts: TtlCache<(User, String, String), bool>,
     allowed_for: Duration,
     denied_for: Duration,
 }
@@ -25,7 +25,7 @@ impl Authorizer {
         Self {
             open_paths: flags.authorization_always_allow_paths.clone(),
             reviews: client.map(Api::all),
-            verdicts: Memo::new(),
+            verdicts: TtlCache::new(),
             allowed_for: flags.authorization_webhook_cache_authorized_ttl,
             denied_for: flags.authorization_webhook_cache_unauthorized_ttl,
         }

@@ -5,10 +5,10 @@
 mod authentication;
 mod authorization;
 mod flags;
-mod memo;
 mod pages;
 mod tls;
 mod trust;
+mod ttl_cache;
 mod user;
 
 use std::{
@@ -48,7 +48,7 @@ pub const STOCK_PORT: u16 = 10257;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Far fewer than a process may have files open. One more closes the oldest, so idle ones cannot lock out a probe.
-const MOST_CONNECTIONS: usize = 256;
+const MAX_CONNECTIONS: usize = 256;
 
 /// Running out of file descriptors must not become a busy loop.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -56,10 +56,10 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// A bound port that is not served yet.
 pub struct SecurePort {
     listener: TcpListener,
-    site: Arc<Site>,
+    handler: Arc<Handler>,
 }
 
-struct Site {
+struct Handler {
     acceptor: TlsAcceptor,
     authenticator: Authenticator,
     authorizer: Authorizer,
@@ -75,7 +75,7 @@ impl SecurePort {
             return Ok(None);
         }
         let (authentication, authorization) = (&flags.authentication_kubeconfig, &flags.authorization_kubeconfig);
-        let site = Site {
+        let handler = Handler {
             acceptor: Arc::new(tls::server_config(flags)?).into(),
             authenticator: Authenticator::new(flags, delegate("authentication-kubeconfig", authentication).await?)?,
             authorizer: Authorizer::new(flags, delegate("authorization-kubeconfig", authorization).await?),
@@ -85,7 +85,7 @@ impl SecurePort {
         let listener = listen(address, flags.permit_port_sharing).map_err(|error| {
             anyhow!("cannot listen on {address}: {error}; free that address, or give another --secure-port (0 is none)")
         })?;
-        Ok(Some(Self { listener, site: site.into() }))
+        Ok(Some(Self { listener, handler: handler.into() }))
     }
 
     /// Answers requests until the future is dropped.
@@ -97,12 +97,12 @@ impl SecurePort {
                 continue;
             };
             connections.retain(|connection| !connection.is_finished());
-            if connections.len() == MOST_CONNECTIONS {
+            if connections.len() == MAX_CONNECTIONS {
                 connections.pop_front();
             }
-            let site = self.site.clone();
+            let handler = self.handler.clone();
             connections.push_back(AbortOnDropHandle::new(tokio::spawn(async move {
-                if let Err(error) = site.converse(socket).await {
+                if let Err(error) = handler.converse(socket).await {
                     tracing::debug!(%peer, %error, "a connection to the secure port failed");
                 }
             })));
@@ -110,13 +110,13 @@ impl SecurePort {
     }
 }
 
-impl Site {
+impl Handler {
     async fn converse(self: Arc<Self>, socket: TcpStream) -> Result<()> {
         let stream = timeout(PATIENCE, self.acceptor.accept(socket)).await??;
         let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
         let service = service_fn(move |request: http::Request<Incoming>| {
-            let (site, chain, (request, _)) = (self.clone(), chain.clone(), request.into_parts());
-            async move { Ok::<_, Infallible>(site.answer(&request, &chain).await) }.boxed()
+            let (handler, chain, (request, _)) = (self.clone(), chain.clone(), request.into_parts());
+            async move { Ok::<_, Infallible>(handler.answer(&request, &chain).await) }.boxed()
         });
         Ok(http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service).await?)
     }

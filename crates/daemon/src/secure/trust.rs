@@ -13,7 +13,7 @@ use rustls::{
 };
 use shoal_controllers::settings::FlagError;
 
-use super::{SecureFlags, flags::ProxyRules, memo::Memo, tls, user::User};
+use super::{SecureFlags, flags::ProxyRules, tls, ttl_cache::TtlCache, user::User};
 
 /// The ConfigMap in `kube-system` where the API server says whom it trusts.
 const PUBLISHED: &str = "extension-apiserver-authentication";
@@ -95,7 +95,7 @@ impl Trust {
 pub(super) struct TrustSource {
     flags: SecureFlags,
     lookup: Option<Api<ConfigMap>>,
-    latest: Memo<(), Arc<Trust>>,
+    latest: TtlCache<(), Arc<Trust>>,
     /// It stands in while a file is half written, or the API server is away.
     last_good: Mutex<Option<Arc<Trust>>>,
 }
@@ -105,7 +105,7 @@ impl TrustSource {
         let Trust { clients, proxies } = Trust::from_files(flags)?;
         let is_needed = (clients.is_none() || proxies.is_none()) && !flags.authentication_skip_lookup;
         let lookup = client.filter(|_| is_needed).map(|client| Api::namespaced(client, "kube-system"));
-        Ok(Self { flags: flags.clone(), lookup, latest: Memo::new(), last_good: Mutex::default() })
+        Ok(Self { flags: flags.clone(), lookup, latest: TtlCache::new(), last_good: Mutex::default() })
     }
 
     pub async fn current(&self) -> Result<Arc<Trust>> {

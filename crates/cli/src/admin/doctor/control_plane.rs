@@ -6,7 +6,9 @@ use shoal_coordinator::STOCK_LEASE;
 use shoal_daemon::FleetFlags;
 use shoal_sharding::KubeVersion;
 
-use super::{Check, Finding, Sighting, StockPod, Verdict, command_line::flag, parity, some_of, stock_pod::PROGRAM};
+use super::{
+    Check, Finding, FleetSnapshot, Severity, StockPod, command_line::flag, parity, some_of, stock_pod::PROGRAM,
+};
 use crate::admin::{
     Remote,
     cluster::text,
@@ -47,7 +49,7 @@ fn support(version: KubeVersion, server: &str) -> Finding {
     }
 }
 
-pub(super) async fn managers(remote: &Remote, sighting: &Sighting, installed: bool) -> Vec<Finding> {
+pub(super) async fn managers(remote: &Remote, sighting: &FleetSnapshot, installed: bool) -> Vec<Finding> {
     let leases = lease::manager_leases(sighting.plan());
     let mut findings = Vec::new();
     // Under a Lease of its own the fleet is meant to work beside stock.
@@ -62,7 +64,7 @@ pub(super) async fn managers(remote: &Remote, sighting: &Sighting, installed: bo
     }
     for key in leases {
         findings.push(match lease::observe(&remote.directory, key).await {
-            Ok(holder) => custody(key, holder, installed, sighting.stands_by()),
+            Ok(holder) => takeover(key, holder, installed, sighting.stands_by()),
             Err(error) => LEASE.not_made(&error),
         });
     }
@@ -99,7 +101,7 @@ fn flags(pods: &[StockPod], status: &v1::FleetStatus) -> Vec<Finding> {
     changes.into_iter().map(|change| FLAGS.warning(change, CURE)).chain(agreement).collect()
 }
 
-fn custody(key: &str, holder: Holder, installed: bool, stands_by: bool) -> Finding {
+fn takeover(key: &str, holder: Holder, installed: bool, stands_by: bool) -> Finding {
     let lack = match holder {
         Holder::Fleet => return LEASE.ok(format!("the fleet holds Lease {key}")),
         Holder::Other(name) if installed => {
@@ -111,9 +113,9 @@ fn custody(key: &str, holder: Holder, installed: bool, stands_by: bool) -> Findi
         Holder::Silent(name, waited) => format!("{name} holds Lease {key}, but did not renew it in {}", span(waited)),
     };
     let (verdict, cure) = match (installed, stands_by) {
-        (false, _) => (Verdict::Warning, format!("start {PROGRAM}: without it nothing starts the fleet's pods")),
-        (true, true) => (Verdict::Fault, format!("run `shoal takeover`, or start {PROGRAM}")),
-        (true, false) => (Verdict::Fault, format!("start a coordinator and a worker, or {PROGRAM}")),
+        (false, _) => (Severity::Warning, format!("start {PROGRAM}: without it nothing starts the fleet's pods")),
+        (true, true) => (Severity::Fault, format!("run `shoal takeover`, or start {PROGRAM}")),
+        (true, false) => (Severity::Fault, format!("start a coordinator and a worker, or {PROGRAM}")),
     };
     LEASE.finds(verdict, format!("{lack}, so nothing is reconciled"), cure)
 }
@@ -126,8 +128,8 @@ fn a_stock_that_would_act_beside_the_fleet_is_a_fault() {
             .unwrap()])
         .result
     };
-    assert_eq!(["--leader-elect=true", "--leader-elect", "--v=2"].map(verdict), [Verdict::Ok; 3]);
-    assert_eq!(["--leader-elect=false", "--leader-elect-resource-name=mine"].map(verdict), [Verdict::Fault; 2]);
+    assert_eq!(["--leader-elect=true", "--leader-elect", "--v=2"].map(verdict), [Severity::Ok; 3]);
+    assert_eq!(["--leader-elect=false", "--leader-elect-resource-name=mine"].map(verdict), [Severity::Fault; 2]);
 }
 
 #[test]
@@ -135,5 +137,5 @@ fn a_server_that_shoal_cannot_follow_closely_enough_is_a_warning() {
     let newest = KubeVersion::NEWEST_TESTED;
     let versions = [KubeVersion::v1(33), KubeVersion::OLDEST, newest, KubeVersion::v1(99)];
     let verdicts = versions.map(|version| support(version, "it").result);
-    assert_eq!(verdicts, [Verdict::Warning, Verdict::Ok, Verdict::Ok, Verdict::Warning]);
+    assert_eq!(verdicts, [Severity::Warning, Severity::Ok, Severity::Ok, Severity::Warning]);
 }

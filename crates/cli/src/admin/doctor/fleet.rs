@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use shoal_api::{ClusterError, DialError, Directory, StoredPlan, v1};
 use shoal_sharding::{Orders, Plan};
 
-use super::{Check, Finding, Verdict, coverage::missing_controllers, some_of};
+use super::{Check, Finding, Severity, coverage::missing_controllers, some_of};
 use crate::admin::{
     Remote,
     cluster::{Filter, Resource, items, text},
@@ -21,12 +21,12 @@ const KEYS: Check = Check("keys");
 const FENCE: Check = Check("fence");
 
 /// What the API server and the leader say of the fleet.
-pub(super) struct Sighting {
+pub(super) struct FleetSnapshot {
     stored: Result<Option<StoredPlan>, ClusterError>,
     status: anyhow::Result<v1::FleetStatus>,
 }
 
-impl Sighting {
+impl FleetSnapshot {
     pub async fn take(remote: &mut Remote) -> Self {
         let directory = remote.directory.clone();
         let (stored, status) = tokio::join!(directory.read_plan(), remote.status());
@@ -83,7 +83,7 @@ impl Sighting {
         match error.downcast_ref() {
             Some(DialError::Cluster(error)) => FLEET.not_made(error),
             Some(DialError::NoLeader { .. }) => FLEET.finds(
-                if has_retired { Verdict::Warning } else { Verdict::Fault },
+                if has_retired { Severity::Warning } else { Severity::Fault },
                 "no coordinator leads, so no shard can move",
                 "start a coordinator, or see its log for why it stopped",
             ),
@@ -135,10 +135,10 @@ fn workers(status: &v1::FleetStatus) -> Vec<Finding> {
         return vec![WORKERS.fault("none has joined", "start a worker, or see its log for why it cannot join")];
     }
     let ailments = [
-        ("Unreachable", Verdict::Fault, "see its log, and whether it can reach the leader's --advertise-address"),
-        ("Paused", Verdict::Fault, "see whether it can reach the API server, and read the plan and the Lease"),
-        ("Starting", Verdict::Warning, "wait for its caches; its /readyz says what is missing"),
-        ("Drained", Verdict::Note, "`shoal undrain WORKER` gives it shards again"),
+        ("Unreachable", Severity::Fault, "see its log, and whether it can reach the leader's --advertise-address"),
+        ("Paused", Severity::Fault, "see whether it can reach the API server, and read the plan and the Lease"),
+        ("Starting", Severity::Warning, "wait for its caches; its /readyz says what is missing"),
+        ("Drained", Severity::Note, "`shoal undrain WORKER` gives it shards again"),
     ];
     let mut findings = Vec::new();
     for (state, verdict, cure) in ailments {
@@ -239,7 +239,7 @@ fn unserved_shards_are_a_fault_only_while_the_fleet_acts() {
         };
         workers(&status).iter().map(|finding| finding.result).collect::<Vec<_>>()
     };
-    assert_eq!(verdicts("Standby", false), [Verdict::Ok]);
-    assert_eq!(verdicts("Active", true), [Verdict::Fault]);
-    assert_eq!(verdicts("Unreachable", false), [Verdict::Fault]);
+    assert_eq!(verdicts("Standby", false), [Severity::Ok]);
+    assert_eq!(verdicts("Active", true), [Severity::Fault]);
+    assert_eq!(verdicts("Unreachable", false), [Severity::Fault]);
 }

@@ -25,7 +25,7 @@ use shoal_api::ClusterError;
 use shoal_daemon::FleetFlags;
 
 pub(super) use self::stock_pod::StockPod;
-use self::{chart::Chart, fleet::Sighting, pods::FleetPod};
+use self::{chart::Chart, fleet::FleetSnapshot, pods::FleetPod};
 use super::{
     Format, Remote, Unmet,
     output::{Show, counted, headed},
@@ -50,7 +50,7 @@ pub struct DoctorFlags {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Verdict {
+enum Severity {
     Ok,
     /// Worth knowing, and perhaps meant.
     Note,
@@ -63,7 +63,7 @@ enum Verdict {
 #[derive(Debug, Serialize)]
 struct Finding {
     check: &'static str,
-    result: Verdict,
+    result: Severity,
     message: String,
     cure: String,
 }
@@ -73,24 +73,24 @@ struct Finding {
 struct Check(&'static str);
 
 impl Check {
-    fn finds(self, result: Verdict, message: impl Into<String>, cure: impl Into<String>) -> Finding {
+    fn finds(self, result: Severity, message: impl Into<String>, cure: impl Into<String>) -> Finding {
         Finding { check: self.0, result, message: message.into(), cure: cure.into() }
     }
 
     fn ok(self, message: impl Into<String>) -> Finding {
-        self.finds(Verdict::Ok, message, "")
+        self.finds(Severity::Ok, message, "")
     }
 
     fn note(self, message: impl Into<String>, cure: impl Into<String>) -> Finding {
-        self.finds(Verdict::Note, message, cure)
+        self.finds(Severity::Note, message, cure)
     }
 
     fn warning(self, message: impl Into<String>, cure: impl Into<String>) -> Finding {
-        self.finds(Verdict::Warning, message, cure)
+        self.finds(Severity::Warning, message, cure)
     }
 
     fn fault(self, message: impl Into<String>, cure: impl Into<String>) -> Finding {
-        self.finds(Verdict::Fault, message, cure)
+        self.finds(Severity::Fault, message, cure)
     }
 
     fn not_made(self, error: &ClusterError) -> Finding {
@@ -123,7 +123,7 @@ pub async fn doctor(
         }
         Err(fault) => (false, vec![fault]),
     };
-    let faults = findings.iter().filter(|finding| finding.result == Verdict::Fault).count();
+    let faults = findings.iter().filter(|finding| finding.result == Severity::Fault).count();
     format.print(&Report { healthy: faults == 0, installed, findings })?;
     ensure!(faults == 0, Unmet(format!("found {}", counted(faults, "fault"))));
     Ok(())
@@ -136,7 +136,7 @@ async fn examine(remote: &mut Remote, user: Option<&str>, chart: Option<&Chart>)
         return (false, preflight::findings(remote, chart).await);
     }
     let (cluster, directory) = (remote.cluster(), remote.directory.clone());
-    let (sighting, pods) = tokio::join!(Sighting::take(remote), pods::list(&cluster, &directory));
+    let (sighting, pods) = tokio::join!(FleetSnapshot::take(remote), pods::list(&cluster, &directory));
     let known_pods: &[FleetPod] = pods.as_deref().unwrap_or_default();
     let installed = sighting.is_installed() || !known_pods.is_empty();
     // A user is named for a fleet on the hosts, which has no use for the chart.
@@ -182,7 +182,7 @@ fn some_of(names: impl IntoIterator<Item = impl ToString>) -> String {
 impl Show for Report {
     fn show(&self, _wide: bool) -> String {
         let lines = self.findings.iter().flat_map(|Finding { check, result, message, cure }| {
-            let result = if *result == Verdict::Ok { "OK".to_owned() } else { format!("{result:?}") };
+            let result = if *result == Severity::Ok { "OK".to_owned() } else { format!("{result:?}") };
             let cure = (!cure.is_empty()).then(|| vec![" ".into(), " ".into(), format!("-> {cure}")]);
             [vec![(*check).to_owned(), result, message.clone()]].into_iter().chain(cure)
         });

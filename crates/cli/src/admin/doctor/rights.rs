@@ -11,7 +11,7 @@ use shoal_controllers::{
 };
 use shoal_runtime::{Engine, EngineOptions, Health, Permission};
 
-use super::{Check, Finding, FleetPod, Sighting, command_line::flag, some_of};
+use super::{Check, Finding, FleetPod, FleetSnapshot, command_line::flag, some_of};
 use crate::admin::{Remote, cluster::Cluster, lease};
 
 const RIGHTS: Check = Check("rights");
@@ -69,7 +69,7 @@ pub(super) async fn of_the_user(remote: &Remote, installed: bool) -> Vec<Finding
 /// Checks `user` for all that a fleet does, or else each pod's account for what that pod does.
 pub(super) async fn of_the_fleet(
     remote: &Remote,
-    seen: &Sighting,
+    seen: &FleetSnapshot,
     pods: &[FleetPod],
     user: Option<&str>,
 ) -> Vec<Finding> {
@@ -99,7 +99,7 @@ pub(super) async fn of_the_fleet(
 }
 
 /// What the process would check as it starts, but for the controllers that need a key: those files are not here.
-fn needed_by(remote: &Remote, seen: &Sighting, command: &[String]) -> Vec<Permission> {
+fn needed_by(remote: &Remote, seen: &FleetSnapshot, command: &[String]) -> Vec<Permission> {
     let subcommand = command.first().map_or("", String::as_str);
     let is_shadow = command.iter().any(|word| word == "--shadow");
     let directory = &if is_shadow { remote.directory.clone().into_shadow() } else { remote.directory.clone() };

@@ -18,13 +18,13 @@ use self::{
 };
 use super::{
     Format, Remote, Subject,
-    cluster::{Filter, PROMPT, Resource, items, text},
+    cluster::{Filter, GET_TIMEOUT, Resource, items, text},
     remote::bounded,
     subject::Object,
 };
 
 /// A rollout has two or three, and the leader takes 32 names.
-const MOST_CHILDREN: usize = 16;
+const MAX_CHILDREN: usize = 16;
 
 pub async fn explain(fleet: &FleetFlags, subject: &Subject, format: Format) -> Result<()> {
     let (mut remote, object) = subject.find(fleet).await?;
@@ -35,8 +35,8 @@ pub async fn explain(fleet: &FleetFlags, subject: &Subject, format: Format) -> R
     // Each is a resource and a name. What holds up a Deployment shows in the reconciles of its ReplicaSets.
     let mut family = vec![(concerns::resource(&object.resource), object.name.clone())];
     if let Ok(Some(stored)) = &stored {
-        let children = timeout(PROMPT, children(&remote, &family[0].0, stored)).await.unwrap_or_default();
-        family.extend(children.into_iter().take(MOST_CHILDREN));
+        let children = timeout(GET_TIMEOUT, children(&remote, &family[0].0, stored)).await.unwrap_or_default();
+        family.extend(children.into_iter().take(MAX_CHILDREN));
     }
     let names = family.iter().map(|(_, name)| name.clone()).collect();
     let inquiry = v1::Inquiry { namespace: object.namespace.clone(), names };
@@ -65,10 +65,10 @@ pub async fn explain(fleet: &FleetFlags, subject: &Subject, format: Format) -> R
 
 /// The object if it exists, or why that is not known. Whoever may not read it still learns the rest.
 async fn read(remote: &Remote, object: &Object) -> Result<Option<Value>, String> {
-    match timeout(PROMPT, object.api(remote).get_opt(&object.name)).await {
+    match timeout(GET_TIMEOUT, object.api(remote).get_opt(&object.name)).await {
         Ok(Ok(stored)) => Ok(stored.map(|stored| serde_json::json!(stored))),
         Ok(Err(error)) => Err(root_cause(&error)),
-        Err(_) => Err(format!("no answer within {PROMPT:?}")),
+        Err(_) => Err(format!("no answer within {GET_TIMEOUT:?}")),
     }
 }
 

@@ -29,7 +29,7 @@ const COLOURS: [AnsiColor; 10] = {
 };
 
 /// Without `-o wide`.
-const MOST_QUEUES: usize = 8;
+const MAX_QUEUES: usize = 8;
 
 pub struct Sample {
     pub status: v1::FleetStatus,
@@ -202,7 +202,7 @@ fn shade(load: u64, heaviest: u64) -> char {
 impl Show for Frame {
     fn show(&self, wide: bool) -> String {
         let busy = self.queues.iter().take_while(|queue| queue.work != Work::default()).count();
-        let queues = match &self.queues[..if wide { self.queues.len() } else { busy.min(MOST_QUEUES) }] {
+        let queues = match &self.queues[..if wide { self.queues.len() } else { busy.min(MAX_QUEUES) }] {
             [] => "No queue has work.".to_owned(),
             queues => rows(queues, wide),
         };

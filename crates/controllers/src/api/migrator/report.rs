@@ -9,7 +9,7 @@ use crate::settings::Features;
 const COMPLETED: &str = "Migration completed";
 
 /// In characters. It keeps a message that quotes an error within the 32 KiB that the server accepts.
-const LONGEST_MESSAGE: usize = 8 * 1024;
+const MAX_MESSAGE: usize = 8 * 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Progress {
@@ -122,7 +122,7 @@ impl Reporter {
             *time = Some(self.now);
         }
         (condition.status, condition.reason) = (truth, reason.into());
-        condition.message = message.chars().take(LONGEST_MESSAGE).collect();
+        condition.message = message.chars().take(MAX_MESSAGE).collect();
         condition
     }
 }

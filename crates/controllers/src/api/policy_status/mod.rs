@@ -18,7 +18,7 @@ use self::schema::{OpenApi, Type};
 use crate::Settings;
 
 /// Stock's bound on the work for one policy.
-const MOST_KINDS: usize = 10;
+const MAX_KINDS: usize = 10;
 
 pub(crate) fn register(_: &Settings) -> Registration {
     Registration::new(|setup| PolicyStatus { policies: setup.watch_primary(), discovery: setup.discovery() })
@@ -81,12 +81,12 @@ impl PolicyStatus {
             }
         }
         let mut kinds = Vec::new();
-        for (api, resources) in wanted.into_iter().take(MOST_KINDS) {
+        for (api, resources) in wanted.into_iter().take(MAX_KINDS) {
             let offered = self.discovery.kinds_in(&api.0, &api.1).await.unwrap_or_default();
             let named = offered.into_iter().filter(|kind| resources.contains(&kind.resource));
             kinds.extend(named.map(|kind| (api.clone(), kind.name)));
         }
-        kinds.into_iter().take(MOST_KINDS).collect()
+        kinds.into_iter().take(MAX_KINDS).collect()
     }
 }
 

@@ -19,7 +19,7 @@ use shoal_runtime::{
 use shoal_seams::Instant;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::machine::Machine;
+use super::cloud_node::CloudNode;
 use crate::{Settings, settings::FlagError, startup::SYSTEM_NAMESPACE};
 
 const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
@@ -33,7 +33,7 @@ const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 const ORPHAN_RETRY: Duration = Duration::from_secs(5);
 /// Every load balancer is sent every node, so the nodes' changes of this long share one call.
-const GATHERING: Duration = Duration::from_millis(500);
+const BATCH_PERIOD: Duration = Duration::from_millis(500);
 
 pub(crate) fn register(settings: &Settings) -> Result<Option<Registration>, FlagError> {
     let cluster = settings.cloud.cluster_name.clone();
@@ -53,12 +53,12 @@ pub(crate) fn register(settings: &Settings) -> Result<Option<Registration>, Flag
                 }
             });
             let known = services.clone();
-            let nodes = setup.watch(move |change: Change<&Machine>, keys| {
+            let nodes = setup.watch(move |change: Change<&CloudNode>, keys| {
                 if !matches!(change, Change::Existing(_))
                     && change.before().and_then(backend) != change.after().and_then(backend)
                 {
                     let balanced = known.indexed(Service::load_balanced());
-                    balanced.iter().for_each(|service| keys.add_after(service.meta.key(), GATHERING));
+                    balanced.iter().for_each(|service| keys.add_after(service.meta.key(), BATCH_PERIOD));
                 }
             });
             let namespaces = setup.cache();
@@ -70,19 +70,19 @@ pub(crate) fn register(settings: &Settings) -> Result<Option<Registration>, Flag
 
 struct LoadBalancers {
     services: Cache<Service>,
-    nodes: Cache<Machine>,
+    nodes: Cache<CloudNode>,
     namespaces: Cache<Namespace>,
     provider: Provider,
     cluster: String,
     /// Services that were seen to go. One whose finalizer was forced off has left its load balancer behind, which no
     /// sweep finds if the provider cannot list. This says only where to look: a restore of etcd may bring one back.
     orphans: Arc<Mutex<Vec<Meta>>>,
-    notes: Memory<Note>,
+    notes: Memory<LastSync>,
 }
 
 /// What the provider was last asked for a Service. It only spares calls and Events.
 #[derive(Clone, Copy)]
-struct Note {
+struct LastSync {
     /// Hashes of the request, without its nodes and with them.
     asked: [u64; 2],
     failures: u32,
@@ -163,7 +163,7 @@ impl LoadBalancers {
         } else if known.is_some_and(|note| note.asked != asked) {
             event("UpdatedLoadBalancer", "Updated load balancer with new hosts");
         }
-        self.notes.keep(cx, &service.meta, Note { asked, failures: 0, due: Instant::now() + RESYNC });
+        self.notes.keep(cx, &service.meta, LastSync { asked, failures: 0, due: Instant::now() + RESYNC });
         cx.wake_after(RESYNC);
         Ok(())
     }
@@ -204,7 +204,7 @@ impl LoadBalancers {
         self.notes.keep(
             cx,
             &service.meta,
-            Note { asked, failures: failures.saturating_add(1), due: Instant::now() + wait },
+            LastSync { asked, failures: failures.saturating_add(1), due: Instant::now() + wait },
         );
         cx.forgo_back_off();
         cx.wake_after(wait);
@@ -272,7 +272,7 @@ fn needs_clean_up(service: &Service) -> bool {
 }
 
 /// A Node as a backend, unless it is to get no traffic.
-fn backend(node: &Machine) -> Option<v1::Node> {
+fn backend(node: &CloudNode) -> Option<v1::Node> {
     let is_excluded =
         node.meta.labels.get(EXCLUDE_LABEL).is_some_and(|value| !["0", "f", "false"].contains(&&*value.to_lowercase()));
     let is_leaving = node.meta.is_terminating() || node.spec.taints.iter().any(|taint| taint.key == SCALE_DOWN_TAINT);

@@ -16,11 +16,11 @@ use super::{add_finalizer, cluster_uid, delete, needs_clean_up};
 use crate::{settings::CloudSettings, startup::wake_on_grant};
 
 /// However short the flag's period, the provider is not asked more often.
-const SHORTEST_PERIOD: Duration = Duration::from_millis(500);
+const MIN_PERIOD: Duration = Duration::from_millis(500);
 
 pub(super) fn register(provider: Provider, settings: &CloudSettings) -> Registration {
     let cluster = v1::Cluster { name: settings.cluster_name.clone() };
-    let period = settings.route_reconciliation_period.max(SHORTEST_PERIOD);
+    let period = settings.route_reconciliation_period.max(MIN_PERIOD);
     Registration::new(move |setup| {
         let namespaces = wake_on_grant(setup, "load-balancers");
         Sweeper { services: setup.cache(), namespaces, provider, cluster, period }
@@ -63,20 +63,20 @@ impl Sweeper {
     async fn sweep(&self, id: v1::ServiceId, cx: &Context) -> Result {
         let key = ObjectKey::new(id.namespace.as_str(), id.name.as_str());
         let is_named = !id.namespace.is_empty() && !id.name.is_empty();
-        if !is_named || matches!(judge(&id.uid, self.services.get(&key).as_deref()), Verdict::Keep) {
+        if !is_named || matches!(judge(&id.uid, self.services.get(&key).as_deref()), Decision::Keep) {
             return Ok(());
         }
         // The cache may not have a new Service yet.
         let live = cx.api::<Service>().get(&key).await?;
         match judge(&id.uid, live.as_ref()) {
-            Verdict::Keep => Ok(()),
-            Verdict::Delete => delete(&self.provider, id, cx).await,
-            Verdict::CleanUpAgain(service) => add_finalizer(service, cx).await.map(drop),
+            Decision::Keep => Ok(()),
+            Decision::Delete => delete(&self.provider, id, cx).await,
+            Decision::CleanUpAgain(service) => add_finalizer(service, cx).await.map(drop),
         }
     }
 }
 
-enum Verdict<'a> {
+enum Decision<'a> {
     /// It is wanted, or its clean-up is still to come.
     Keep,
     Delete,
@@ -85,13 +85,15 @@ enum Verdict<'a> {
 }
 
 /// What to do with the load balancer of `uid`, given the Service that now has its name.
-fn judge<'a>(uid: &str, service: Option<&'a Service>) -> Verdict<'a> {
+fn judge<'a>(uid: &str, service: Option<&'a Service>) -> Decision<'a> {
     match service.filter(|service| service.meta.uid.as_str() == uid) {
-        None => Verdict::Delete,
-        Some(service) if needs_clean_up(service) => Verdict::Keep,
+        None => Decision::Delete,
+        Some(service) if needs_clean_up(service) => Decision::Keep,
         // The first can get no new finalizer, and on the second that would be another controller's.
-        Some(service) if service.meta.is_terminating() || service.spec.load_balancer_class.is_some() => Verdict::Delete,
-        Some(service) if service.wants_load_balancer() => Verdict::Keep,
-        Some(service) => Verdict::CleanUpAgain(service),
+        Some(service) if service.meta.is_terminating() || service.spec.load_balancer_class.is_some() => {
+            Decision::Delete
+        }
+        Some(service) if service.wants_load_balancer() => Decision::Keep,
+        Some(service) => Decision::CleanUpAgain(service),
     }
 }

@@ -7,13 +7,13 @@ use serde::Deserialize;
 use shoal_runtime::{Kind, Meta, Object, Registration, Resource};
 
 use super::{
-    reaper::{self, Perishable},
+    expiry_cleaner::{self, Expiring},
     secret::{SECRET, SecretData},
 };
 use crate::Settings;
 
 pub(crate) fn register_cleaner(_: &Settings) -> Registration {
-    reaper::register::<BootstrapToken>()
+    expiry_cleaner::register::<BootstrapToken>()
 }
 
 #[derive(Default, Deserialize)]
@@ -23,7 +23,7 @@ struct BootstrapToken {
     data: SecretData,
 }
 
-impl Perishable for BootstrapToken {
+impl Expiring for BootstrapToken {
     const CLEANER: &'static str = "token-cleaner";
     const ACCOUNT: &'static str = "token-cleaner";
 

@@ -14,7 +14,7 @@ use crate::{
     Settings,
     identity::{
         config_map::{CONFIG_MAP, Content},
-        reaper::Perishable,
+        expiry_cleaner::Expiring,
     },
 };
 
@@ -22,18 +22,18 @@ use crate::{
 const SIGNATURE_PREFIX: &str = "jws-kubeconfig-";
 
 pub(crate) fn register(_: &Settings) -> Registration {
-    Registration::new(|setup| Signer {
+    Registration::new(|setup| BootstrapSigner {
         info: setup.watch_primary(),
         tokens: setup.watch(|_: Change<&BootstrapToken>, keys| keys.add(ObjectKey::new("kube-public", "cluster-info"))),
     })
 }
 
-struct Signer {
+struct BootstrapSigner {
     info: Cache<ClusterInfo>,
     tokens: Cache<BootstrapToken>,
 }
 
-impl Controller for Signer {
+impl Controller for BootstrapSigner {
     const NAME: &'static str = "bootstrap-signer";
     const ACCOUNT: Option<&'static str> = Some(Self::NAME);
     const SCOPE: Scope = Scope::Role(Role::Housekeeping);

@@ -84,11 +84,11 @@ async fn sender_may(spec: &Spec, subresource: &str, cx: &Context) -> Result<bool
 struct AccessReview {
     #[serde(default)]
     metadata: Meta,
-    status: Verdict,
+    status: AccessReviewStatus,
 }
 
 #[derive(Deserialize)]
-struct Verdict {
+struct AccessReviewStatus {
     allowed: bool,
 }
 

@@ -8,8 +8,8 @@ use super::{ACCOUNT, APPROVED, Csr, DENIED, FAILED};
 use crate::{
     Settings,
     identity::{
+        expiry_cleaner::{self, Expiring},
         pki::expiry_of,
-        reaper::{self, Perishable},
     },
 };
 
@@ -19,10 +19,10 @@ const AFTER_OUTCOME: SignedDuration = SignedDuration::from_hours(1);
 const PENDING: SignedDuration = SignedDuration::from_hours(24);
 
 pub(crate) fn register(_: &Settings) -> Registration {
-    reaper::register::<Csr>()
+    expiry_cleaner::register::<Csr>()
 }
 
-impl Perishable for Csr {
+impl Expiring for Csr {
     const CLEANER: &'static str = "certificatesigningrequest-cleaner";
     const ACCOUNT: &'static str = ACCOUNT;
 

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The least that a request can ask for, as in stock.
-const SHORTEST_LIFETIME: SignedDuration = SignedDuration::from_mins(10);
+const MIN_LIFETIME: SignedDuration = SignedDuration::from_mins(10);
 
 pub(crate) fn register(settings: &Settings) -> Result<Registration, FlagError> {
     let longest = settings.identity.cluster_signing_duration.try_into().unwrap_or(SignedDuration::MAX);
@@ -144,7 +144,7 @@ fn awaits(signer: Signer, Csr { spec, status, .. }: &Csr) -> bool {
 
 fn lifetime(requested_seconds: Option<i32>, longest: SignedDuration) -> SignedDuration {
     let requested = requested_seconds.map(|seconds| SignedDuration::from_secs(seconds.into()));
-    requested.filter(|requested| *requested <= longest).map_or(longest, |requested| requested.max(SHORTEST_LIFETIME))
+    requested.filter(|requested| *requested <= longest).map_or(longest, |requested| requested.max(MIN_LIFETIME))
 }
 
 #[cfg(test)]

@@ -71,9 +71,9 @@ impl Controller for Cleaner {
 async fn sweep(secrets: &[TokenSecret], cutoff: Timestamp, now: Timestamp, cx: &Context) -> Result {
     let (api, mut pods, mut outcome) = (cx.api::<TokenSecret>(), None, Ok(()));
     for secret in secrets {
-        let (meta, holder) = (&secret.metadata, secret.holder());
-        let account = cx.api::<ServiceAccount>().get(&holder.key).await?;
-        if !account.is_some_and(|account| holder.is(&account) && account.lists(&meta.name)) {
+        let (meta, account_ref) = (&secret.metadata, secret.account_ref());
+        let account = cx.api::<ServiceAccount>().get(&account_ref.key).await?;
+        if !account.is_some_and(|account| account_ref.is(&account) && account.lists(&meta.name)) {
             continue;
         }
         if pods.is_none() {

@@ -1,8 +1,8 @@
 //! The Secrets that hold long-lived ServiceAccount tokens, and the controllers that fill and retire them.
 
 pub(crate) mod cleaner;
-pub(crate) mod filler;
 mod jwt;
+pub(crate) mod tokens_controller;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -32,23 +32,23 @@ struct SecretContent {
 
 /// The ServiceAccount that a token is for.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Holder {
+struct AccountRef {
     key: ObjectKey,
     /// Empty until the Secret is filled, unless its author gave one.
     uid: Text,
 }
 
-impl Holder {
+impl AccountRef {
     fn is(&self, account: &ServiceAccount) -> bool {
         self.uid.is_empty() || self.uid == account.metadata.uid.0
     }
 }
 
 impl TokenSecret {
-    fn holder(&self) -> Holder {
+    fn account_ref(&self) -> AccountRef {
         let annotation = |key| self.metadata.annotations.get(key).unwrap_or_default();
         let key = ObjectKey::new(self.metadata.namespace.clone(), annotation(ACCOUNT_NAME));
-        Holder { key, uid: annotation(ACCOUNT_UID).into() }
+        AccountRef { key, uid: annotation(ACCOUNT_UID).into() }
     }
 
     fn held_by(account: &ObjectKey) -> Term {
@@ -62,7 +62,7 @@ impl Object for TokenSecret {
     }
 
     fn index(&self, terms: &mut Vec<Term>) {
-        terms.push(Self::held_by(&self.holder().key));
+        terms.push(Self::held_by(&self.account_ref().key));
     }
 }
 

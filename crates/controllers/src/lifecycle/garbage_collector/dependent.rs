@@ -8,7 +8,7 @@ use shoal_sharding::Class;
 use super::{
     FOREGROUND, GarbageCollector, ORPHAN, awaits_dependents, blocks,
     invalid_namespace::Suspect,
-    owner_lookup::Standing,
+    owner_lookup::OwnerState,
     served_kind,
     task::{may_go_unseen, responsible_shard, shard_of},
 };
@@ -20,7 +20,7 @@ const UNSEEN_OWNER_POLL: Duration = Duration::from_secs(30);
 const UNKNOWN_KIND_POLL: Duration = Duration::from_secs(5);
 
 #[derive(Debug, PartialEq)]
-enum Verdict {
+enum Decision {
     Keep,
     /// It stays, with only these owners.
     Trim(Vec<OwnerReference>),
@@ -29,19 +29,19 @@ enum Verdict {
     },
 }
 
-fn verdict(references: &[OwnerReference], standings: &[Standing]) -> Verdict {
-    let those = |wanted: fn(Standing) -> bool| -> Vec<_> {
-        references.iter().zip(standings).filter(|(_, it)| wanted(**it)).map(|(it, _)| it.clone()).collect()
+fn decision(references: &[OwnerReference], owner_states: &[OwnerState]) -> Decision {
+    let those = |wanted: fn(OwnerState) -> bool| -> Vec<_> {
+        references.iter().zip(owner_states).filter(|(_, it)| wanted(**it)).map(|(it, _)| it.clone()).collect()
     };
     // The orphaning is finished first, and the object is then judged by the owners that it has left.
-    if standings.contains(&Standing::Orphaned) {
-        return Verdict::Trim(those(|standing| standing != Standing::Orphaned));
+    if owner_states.contains(&OwnerState::Orphaned) {
+        return Decision::Trim(those(|owner_state| owner_state != OwnerState::Orphaned));
     }
-    let present = those(|standing| standing == Standing::Present);
+    let present = those(|owner_state| owner_state == OwnerState::Present);
     match present.len() {
-        all if all == references.len() => Verdict::Keep,
-        0 => Verdict::Delete { awaited: standings.contains(&Standing::Waiting) },
-        _ => Verdict::Trim(present),
+        all if all == references.len() => Decision::Keep,
+        0 => Decision::Delete { awaited: owner_states.contains(&OwnerState::Waiting) },
+        _ => Decision::Trim(present),
     }
 }
 
@@ -61,54 +61,54 @@ impl GarbageCollector {
         if meta.is_terminating() {
             return Ok(());
         }
-        let mut standings = Vec::new();
+        let mut owner_states = Vec::new();
         for reference in &meta.owner_references {
-            match self.standing(kind, meta, reference, cx).await? {
-                Some(standing) => standings.push(standing),
+            match self.owner_state(kind, meta, reference, cx).await? {
+                Some(owner_state) => owner_states.push(owner_state),
                 None => return Ok(()),
             }
         }
-        let outcome = self.carry_out(verdict(&meta.owner_references, &standings), kind, meta, cx).await;
-        let not_found = meta.owner_references.iter().zip(standings).filter(|(_, it)| *it == Standing::NotFound);
+        let outcome = self.carry_out(decision(&meta.owner_references, &owner_states), kind, meta, cx).await;
+        let not_found = meta.owner_references.iter().zip(owner_states).filter(|(_, it)| *it == OwnerState::NotFound);
         let suspects = not_found.filter_map(|(reference, _)| self.suspect(kind, meta, reference)).collect();
         self.invalid_namespaces.report(suspects, cx).await;
         outcome
     }
 
-    async fn carry_out(&self, verdict: Verdict, kind: &Kind, meta: &Meta, cx: &Context) -> Result {
+    async fn carry_out(&self, decision: Decision, kind: &Kind, meta: &Meta, cx: &Context) -> Result {
         let api = cx.api_for(kind);
         // Some aggregated APIs have no version that we could make a precondition.
-        if verdict != Verdict::Keep
+        if decision != Decision::Keep
             && meta.resource_version == Version::NONE
             && api.get(&meta.key()).await?.is_none_or(|live| live.meta.owner_references != meta.owner_references)
         {
             return Err(Error::stale("the object has changed"));
         }
-        match verdict {
-            Verdict::Keep => Ok(()),
-            Verdict::Trim(owners) => api.set_owners(meta, owners).await.map(drop),
-            Verdict::Delete { awaited: true } => self.delete_for_waiting_owner(kind, meta, cx).await,
-            Verdict::Delete { awaited: false } => delete(kind, meta, own_policy(meta), cx).await,
+        match decision {
+            Decision::Keep => Ok(()),
+            Decision::Trim(owners) => api.set_owners(meta, owners).await.map(drop),
+            Decision::Delete { awaited: true } => self.delete_for_waiting_owner(kind, meta, cx).await,
+            Decision::Delete { awaited: false } => delete(kind, meta, own_policy(meta), cx).await,
         }
     }
 
     /// What has become of one owner. `None` if that cannot be told for now, and the object must be left alone.
-    async fn standing(
+    async fn owner_state(
         &self,
         kind: &Kind,
         meta: &Meta,
         reference: &OwnerReference,
         cx: &Context,
-    ) -> Result<Option<Standing>> {
+    ) -> Result<Option<OwnerState>> {
         let cached = self.view.owner(&meta.namespace, reference);
         if let Some(owner) = cached.as_ref().filter(|owner| !awaits_dependents(owner.meta())) {
             if may_go_unseen(owner, kind, meta, &cx.layout()) {
                 cx.wake_after(UNSEEN_OWNER_POLL);
             }
-            return Ok(Some(Standing::Present));
+            return Ok(Some(OwnerState::Present));
         }
-        let standing = match self.owners.recall(meta, reference) {
-            Some(standing) => standing,
+        let owner_state = match self.owners.recall(meta, reference) {
+            Some(owner_state) => owner_state,
             None => {
                 let Some(owner_kind) = served_kind(&self.view.discovery.current(), reference) else {
                     tracing::debug!(%reference.api_version, %reference.kind, "an owner's kind is unknown");
@@ -126,14 +126,14 @@ impl GarbageCollector {
                 self.owners.read(&owner_kind, meta, reference, cx).await?
             }
         };
-        match standing {
-            Standing::Present if cached.is_some() => return Err(Error::stale("the cache and a read disagree")),
-            Standing::Present if responsible_shard(kind, meta, reference, &cx.layout()) == cx.shard() => {
+        match owner_state {
+            OwnerState::Present if cached.is_some() => return Err(Error::stale("the cache and a read disagree")),
+            OwnerState::Present if responsible_shard(kind, meta, reference, &cx.layout()) == cx.shard() => {
                 cx.wake_after(UNSEEN_OWNER_POLL);
             }
             _ => {}
         }
-        Ok(Some(standing))
+        Ok(Some(owner_state))
     }
 
     /// A reference whose owner is not in the dependent's namespace, if it could be in another.
@@ -174,35 +174,35 @@ async fn delete(kind: &Kind, meta: &Meta, policy: Propagation, cx: &Context) -> 
 
 #[cfg(test)]
 mod tests {
-    use super::{Standing::*, *};
+    use super::{OwnerState::*, *};
 
     fn owner(index: usize) -> OwnerReference {
         OwnerReference { name: index.to_string().into(), ..OwnerReference::default() }
     }
 
-    fn verdict_on(standings: &[Standing]) -> Verdict {
-        verdict(&(0..standings.len()).map(owner).collect::<Vec<_>>(), standings)
+    fn verdict_on(owner_states: &[OwnerState]) -> Decision {
+        decision(&(0..owner_states.len()).map(owner).collect::<Vec<_>>(), owner_states)
     }
 
     #[test]
     fn an_object_with_no_owners_or_all_of_them_is_kept() {
-        assert_eq!([verdict_on(&[]), verdict_on(&[Present, Present])], [Verdict::Keep, Verdict::Keep]);
+        assert_eq!([verdict_on(&[]), verdict_on(&[Present, Present])], [Decision::Keep, Decision::Keep]);
     }
 
     #[test]
     fn one_owner_keeps_an_object_and_the_others_are_dropped() {
-        assert_eq!(verdict_on(&[Deleted, Present, Waiting, NotFound]), Verdict::Trim(vec![owner(1)]));
+        assert_eq!(verdict_on(&[Deleted, Present, Waiting, NotFound]), Decision::Trim(vec![owner(1)]));
     }
 
     #[test]
     fn a_missed_orphaning_is_finished_before_anything_else() {
-        assert_eq!(verdict_on(&[Orphaned]), Verdict::Trim(vec![]));
-        assert_eq!(verdict_on(&[Orphaned, Deleted]), Verdict::Trim(vec![owner(1)]));
+        assert_eq!(verdict_on(&[Orphaned]), Decision::Trim(vec![]));
+        assert_eq!(verdict_on(&[Orphaned, Deleted]), Decision::Trim(vec![owner(1)]));
     }
 
     #[test]
     fn an_object_that_no_owner_keeps_is_deleted() {
-        assert_eq!(verdict_on(&[Deleted, NotFound]), Verdict::Delete { awaited: false });
-        assert_eq!(verdict_on(&[Deleted, Waiting]), Verdict::Delete { awaited: true });
+        assert_eq!(verdict_on(&[Deleted, NotFound]), Decision::Delete { awaited: false });
+        assert_eq!(verdict_on(&[Deleted, Waiting]), Decision::Delete { awaited: true });
     }
 }

@@ -18,7 +18,7 @@ use crate::lifecycle::gather;
 const POLL: Duration = Duration::from_millis(250);
 
 /// A round that one hanging kind has dragged out is no sign of load, and must not hold the others up twice.
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const MAX_PAUSE: Duration = Duration::from_secs(5);
 
 /// How long a list that has failed waits for its next try.
 const RETRY: Duration = Duration::from_secs(1);
@@ -27,14 +27,14 @@ const RETRY: Duration = Duration::from_secs(1);
 const ANSWER_LIFETIME: Duration = Duration::from_secs(30);
 
 /// With owners in more namespaces than this, one list of the cluster stands in for a list of each.
-const MOST_NAMESPACES: usize = 32;
+const MAX_NAMESPACES: usize = 32;
 
 /// A kind that fails for this long holds up no more deletions, as in stock. It is longer than a new kind takes to come
 /// up, or a webhook's pod to restart. The dependents that are missed so are released when they turn up.
-const PATIENCE: Duration = Duration::from_secs(10);
+const OUTAGE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The same where other workers would have to release them. It is how long stock waits for a kind when it starts.
-const PATIENCE_ACROSS_WORKERS: Duration = Duration::from_secs(30);
+const OUTAGE_TIMEOUT_ACROSS_WORKERS: Duration = Duration::from_secs(30);
 
 /// After that the kind gets only this long to answer...
 const SHORT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -44,7 +44,7 @@ const OUTAGE_LIFETIME: Duration = Duration::from_secs(300);
 
 /// Which kinds to list. Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) enum Breadth {
+pub(super) enum SearchScope {
     /// Those whose caches are not filled, or whose watches fail.
     Unsynced,
     /// Those that have any owned object in the namespace, and so are likely to have one that a watch has yet to show.
@@ -55,7 +55,7 @@ pub(super) enum Breadth {
     All,
 }
 
-impl Breadth {
+impl SearchScope {
     /// What it takes to find the dependents of a terminating `owner`.
     ///
     /// If an orphaning deletion misses a dependent, the worker that has it releases it, provided that it saw the owner
@@ -80,33 +80,33 @@ pub(super) struct Dependent {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Question {
+struct SearchRequest {
     /// The owner's.
     namespace: Text,
-    breadth: Breadth,
+    scope: SearchScope,
     /// A second deletion can change the policy, and what was kept for the first is then not enough.
     orphaning: bool,
 }
 
-impl Question {
-    fn new(owner: &Meta, breadth: Breadth) -> Self {
-        Self { namespace: owner.namespace.clone(), breadth, orphaning: orphans_dependents(owner) }
+impl SearchRequest {
+    fn new(owner: &Meta, scope: SearchScope) -> Self {
+        Self { namespace: owner.namespace.clone(), scope, orphaning: orphans_dependents(owner) }
     }
 
     fn needs_list(&self, kind: &Kind, view: &View) -> bool {
         if !kind.namespaced && !self.namespace.is_empty() {
             return false;
         }
-        self.breadth == Breadth::All
-            || (self.breadth >= Breadth::Spread && kind.class() != Class::Other)
-            || (self.breadth >= Breadth::Owned && view.objects.has_owned(kind, &self.namespace))
+        self.scope == SearchScope::All
+            || (self.scope >= SearchScope::Spread && kind.class() != Class::Other)
+            || (self.scope >= SearchScope::Owned && view.objects.has_owned(kind, &self.namespace))
             || !view.objects.is_followed(kind)
     }
 }
 
 /// One owner's search.
 struct Search {
-    question: Question,
+    request: SearchRequest,
     /// The kinds that remain to be listed. `None` before its first round.
     unlisted: Option<Vec<Arc<Kind>>>,
     found: Vec<Dependent>,
@@ -114,8 +114,8 @@ struct Search {
 }
 
 impl Search {
-    fn new(question: Question) -> Self {
-        Self { question, unlisted: None, found: Vec::new(), updated: Instant::now() }
+    fn new(request: SearchRequest) -> Self {
+        Self { request, unlisted: None, found: Vec::new(), updated: Instant::now() }
     }
 
     fn is_complete(&self) -> bool {
@@ -129,9 +129,9 @@ impl Search {
     /// Takes in a round: the objects that name this owner, and the lists that failed, each with for how long.
     fn advance(&mut self, mut found: Vec<Dependent>, failed: &[(List, Duration)]) {
         let Some(unlisted) = self.unlisted.as_mut().filter(|unlisted| !unlisted.is_empty()) else { return };
-        let Question { namespace, breadth, .. } = &self.question;
+        let SearchRequest { namespace, scope, .. } = &self.request;
         found.retain(|dependent| unlisted.contains(&dependent.kind) && can_own(namespace, &dependent.meta));
-        let patience = if *breadth == Breadth::All { PATIENCE_ACROSS_WORKERS } else { PATIENCE };
+        let patience = if *scope == SearchScope::All { OUTAGE_TIMEOUT_ACROSS_WORKERS } else { OUTAGE_TIMEOUT };
         unlisted.retain(|kind| failed.iter().any(|(list, lasted)| list.covers(kind, namespace) && *lasted < patience));
         self.found.append(&mut found);
         self.updated = Instant::now();
@@ -178,8 +178,8 @@ impl DependentSearch {
     }
 
     /// The dependents of a terminating `owner`. `None` means not yet, and the key will run again.
-    pub(super) async fn find(&self, owner: &Meta, breadth: Breadth, cx: &Context) -> Result<Option<Vec<Dependent>>> {
-        let ask = || self.with_state(|state| state.ask(&owner.uid, Question::new(owner, breadth)));
+    pub(super) async fn find(&self, owner: &Meta, scope: SearchScope, cx: &Context) -> Result<Option<Vec<Dependent>>> {
+        let ask = || self.with_state(|state| state.ask(&owner.uid, SearchRequest::new(owner, scope)));
         let mut dependents = ask();
         if dependents.is_none()
             && let Ok(mut next_round) = self.next_round.try_lock()
@@ -187,7 +187,7 @@ impl DependentSearch {
         {
             let began = Instant::now();
             let outcome = self.round(cx).await;
-            *next_round = Instant::now() + began.elapsed().clamp(POLL, LONGEST_PAUSE);
+            *next_round = Instant::now() + began.elapsed().clamp(POLL, MAX_PAUSE);
             outcome?;
             dependents = ask();
         }
@@ -198,8 +198,8 @@ impl DependentSearch {
     }
 
     /// Makes `found` the next answer for `owner`, which spares it another round.
-    pub(super) fn keep(&self, owner: &Meta, breadth: Breadth, found: Vec<Dependent>) {
-        let search = Search { unlisted: Some(Vec::new()), found, ..Search::new(Question::new(owner, breadth)) };
+    pub(super) fn keep(&self, owner: &Meta, scope: SearchScope, found: Vec<Dependent>) {
+        let search = Search { unlisted: Some(Vec::new()), found, ..Search::new(SearchRequest::new(owner, scope)) };
         self.with_state(|state| state.searches.insert(owner.uid.clone(), search));
     }
 
@@ -250,7 +250,7 @@ impl DependentSearch {
     /// The dependents of `owners` in one list. `None` if a kind that is passed over anyway is slow to answer.
     async fn fetch(&self, list: List, owners: &HashSet<Uid>, cx: &Context) -> (List, Option<Result<Vec<Metadata>>>) {
         let is_dependent = |it: &Metadata| it.meta.owner_references.iter().any(|owner| owners.contains(&owner.uid));
-        let is_hopeless = |outage: &Outage| outage.last_error - outage.since >= PATIENCE_ACROSS_WORKERS;
+        let is_hopeless = |outage: &Outage| outage.last_error - outage.since >= OUTAGE_TIMEOUT_ACROSS_WORKERS;
         let is_passed_over = self.with_state(|state| state.outages.get(&list.kind).is_some_and(is_hopeless));
         let (api, query) = (cx.api_for(&list.kind), Query::in_namespace(list.namespace.clone()));
         let objects = api.list_where(&query, is_dependent);
@@ -259,7 +259,7 @@ impl DependentSearch {
             (true, true) => timeout(SHORT_TIMEOUT, objects).await.ok(),
             // Its cache cannot list it either, so it hangs and is not merely slow.
             (_, false) => {
-                let patience = if is_passed_over { SHORT_TIMEOUT } else { PATIENCE_ACROSS_WORKERS };
+                let patience = if is_passed_over { SHORT_TIMEOUT } else { OUTAGE_TIMEOUT_ACROSS_WORKERS };
                 Some(timeout(patience, objects).await.unwrap_or_else(|_| Err(Error::failed("its list hangs"))))
             }
         };
@@ -280,10 +280,10 @@ impl DependentSearch {
 }
 
 impl State {
-    /// Takes the answer to `question` if it is ready, and otherwise signs the owner up.
-    fn ask(&mut self, owner: &Uid, question: Question) -> Option<Vec<Dependent>> {
-        let is_current = |search: &Search| search.question == question && !search.has_lapsed();
-        let search = self.searches.remove(owner).filter(is_current).unwrap_or_else(|| Search::new(question));
+    /// Takes the answer to `request` if it is ready, and otherwise signs the owner up.
+    fn ask(&mut self, owner: &Uid, request: SearchRequest) -> Option<Vec<Dependent>> {
+        let is_current = |search: &Search| search.request == request && !search.has_lapsed();
+        let search = self.searches.remove(owner).filter(is_current).unwrap_or_else(|| Search::new(request));
         if search.is_complete() {
             return Some(search.found);
         }
@@ -297,20 +297,19 @@ impl State {
         self.outages.retain(|_, outage| outage.last_error.elapsed() < OUTAGE_LIFETIME);
         let is_due = |it: &Search| it.unlisted.is_none() || (!it.is_complete() && it.updated.elapsed() >= RETRY);
         let owners = self.searches.iter().filter(|(_, search)| is_due(search)).map(|(uid, _)| uid.clone());
-        let is_broad = |it: &Search| it.unlisted.is_none() && it.question.breadth == Breadth::All;
+        let is_broad = |it: &Search| it.unlisted.is_none() && it.request.scope == SearchScope::All;
         (owners.collect(), self.searches.values().any(is_broad))
     }
 
     /// Chooses among `kinds` for the new searches of `owners`, and returns the lists that serve them all.
     fn plan(&mut self, owners: &HashSet<Uid>, kinds: &[Arc<Kind>], view: &View) -> Vec<List> {
         let (mut choices, mut wanted) = (HashMap::default(), Vec::new());
-        for (_, Search { question, unlisted, .. }) in self.searches.iter_mut().filter(|(uid, _)| owners.contains(*uid))
-        {
-            let choose = || kinds.iter().filter(|kind| question.needs_list(kind, view)).cloned().collect::<Vec<_>>();
+        for (_, Search { request, unlisted, .. }) in self.searches.iter_mut().filter(|(uid, _)| owners.contains(*uid)) {
+            let choose = || kinds.iter().filter(|kind| request.needs_list(kind, view)).cloned().collect::<Vec<_>>();
             let unlisted =
-                unlisted.get_or_insert_with(|| choices.entry(question.clone()).or_insert_with(choose).clone());
+                unlisted.get_or_insert_with(|| choices.entry(request.clone()).or_insert_with(choose).clone());
             wanted
-                .extend(unlisted.iter().map(|kind| List { kind: kind.clone(), namespace: question.namespace.clone() }));
+                .extend(unlisted.iter().map(|kind| List { kind: kind.clone(), namespace: request.namespace.clone() }));
         }
         shared(wanted)
     }
@@ -340,7 +339,7 @@ fn shared(wanted: Vec<List>) -> Vec<List> {
     }
     let mut lists = Vec::new();
     for (kind, mut namespaces) in by_kind {
-        if namespaces.contains("") || namespaces.len() > MOST_NAMESPACES {
+        if namespaces.contains("") || namespaces.len() > MAX_NAMESPACES {
             namespaces = [Text::default()].into();
         }
         lists.extend(namespaces.into_iter().map(|namespace| List { kind: kind.clone(), namespace }));
@@ -371,9 +370,9 @@ mod tests {
 
     #[test]
     fn every_kind_is_listed_only_where_another_worker_could_be_left_with_a_dependent() {
-        use Breadth::*;
+        use SearchScope::*;
         let breadths = |kind: &Kind, namespace| {
-            [FOREGROUND, ORPHAN].map(|it| Breadth::of(kind, &owner(namespace, it), &Layout::splitting(["split"])))
+            [FOREGROUND, ORPHAN].map(|it| SearchScope::of(kind, &owner(namespace, it), &Layout::splitting(["split"])))
         };
         assert_eq!([breadths(&PODS, "shop"), breadths(&SECRETS, "shop")], [[Unsynced, Owned]; 2]);
         assert_eq!(breadths(&JOBS, "split"), [Unsynced, Owned]);
@@ -392,26 +391,28 @@ mod tests {
 
     #[test]
     fn a_failing_list_holds_up_only_its_own_owners_and_only_for_a_while() {
-        let is_complete = |breadth, failing, lasted| {
-            let mut search = Search::new(Question::new(&owner("shop", ORPHAN), breadth));
+        let is_complete = |scope, failing, lasted| {
+            let mut search = Search::new(SearchRequest::new(&owner("shop", ORPHAN), scope));
             search.unlisted = Some(vec![Arc::new(PODS), Arc::new(JOBS)]);
             search.advance(Vec::new(), &[(pods_in(failing), lasted)]);
             search.is_complete()
         };
-        assert!(!is_complete(Breadth::Owned, "shop", RETRY) && !is_complete(Breadth::Owned, "", RETRY));
-        assert!(is_complete(Breadth::Owned, "blog", RETRY) && is_complete(Breadth::Owned, "shop", PATIENCE));
-        assert!(!is_complete(Breadth::All, "shop", PATIENCE));
+        assert!(!is_complete(SearchScope::Owned, "shop", RETRY) && !is_complete(SearchScope::Owned, "", RETRY));
+        assert!(
+            is_complete(SearchScope::Owned, "blog", RETRY) && is_complete(SearchScope::Owned, "shop", OUTAGE_TIMEOUT)
+        );
+        assert!(!is_complete(SearchScope::All, "shop", OUTAGE_TIMEOUT));
     }
 
     #[test]
     fn an_answer_serves_only_the_policy_that_asked_for_it() {
-        let question = |finalizer| Question::new(&owner("", finalizer), Breadth::All);
+        let request = |finalizer| SearchRequest::new(&owner("", finalizer), SearchScope::All);
         for (finalizer, is_answered) in [(FOREGROUND, true), (ORPHAN, false)] {
             let (mut state, uid) = (State::default(), Uid::default());
             state
                 .searches
-                .insert(uid.clone(), Search { unlisted: Some(Vec::new()), ..Search::new(question(FOREGROUND)) });
-            assert_eq!(state.ask(&uid, question(finalizer)).is_some(), is_answered);
+                .insert(uid.clone(), Search { unlisted: Some(Vec::new()), ..Search::new(request(FOREGROUND)) });
+            assert_eq!(state.ask(&uid, request(finalizer)).is_some(), is_answered);
         }
     }
 }

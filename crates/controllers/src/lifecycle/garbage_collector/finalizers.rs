@@ -7,7 +7,7 @@ use shoal_seams::HashSet;
 
 use super::{
     FOREGROUND, GarbageCollector, ORPHAN, awaits_dependents, blocks,
-    dependent_search::{Breadth, Dependent},
+    dependent_search::{Dependent, SearchScope},
     orphans_dependents,
 };
 use crate::lifecycle::try_all;
@@ -28,11 +28,11 @@ impl GarbageCollector {
     }
 
     async fn finalize_current(&self, kind: &Kind, owner: &Meta, cx: &Context) -> Result {
-        let breadth = Breadth::of(kind, owner, &cx.layout());
+        let scope = SearchScope::of(kind, owner, &cx.layout());
         let finalizer = if orphans_dependents(owner) {
-            self.orphan_dependents(owner, breadth, cx).await?.then_some(ORPHAN)
+            self.orphan_dependents(owner, scope, cx).await?.then_some(ORPHAN)
         } else if awaits_dependents(owner) {
-            self.is_unblocked(owner, breadth, cx).await?.then_some(FOREGROUND)
+            self.is_unblocked(owner, scope, cx).await?.then_some(FOREGROUND)
         } else {
             None
         };
@@ -43,8 +43,8 @@ impl GarbageCollector {
     }
 
     /// Says whether all are released.
-    async fn orphan_dependents(&self, owner: &Meta, breadth: Breadth, cx: &Context) -> Result<bool> {
-        let Some(listed) = self.search.find(owner, breadth, cx).await? else { return Ok(false) };
+    async fn orphan_dependents(&self, owner: &Meta, scope: SearchScope, cx: &Context) -> Result<bool> {
+        let Some(listed) = self.search.find(owner, scope, cx).await? else { return Ok(false) };
         let (cached, mut seen) = (self.view.dependents(owner), HashSet::default());
         // The listed version of an object comes first, as the watch may be behind.
         let all = listed.iter().map(|it| (&it.kind, &it.meta)).chain(cached.iter().map(|it| (&it.kind, it.meta())));
@@ -53,8 +53,8 @@ impl GarbageCollector {
         if self.view.dependents(owner).is_empty() { Ok(true) } else { Err(Error::stale("a new dependent has come")) }
     }
 
-    async fn is_unblocked(&self, owner: &Meta, breadth: Breadth, cx: &Context) -> Result<bool> {
-        let sees_all = breadth == Breadth::Unsynced;
+    async fn is_unblocked(&self, owner: &Meta, scope: SearchScope, cx: &Context) -> Result<bool> {
+        let sees_all = scope == SearchScope::Unsynced;
         if self.view.dependents(owner).iter().any(|dependent| is_blocking(dependent.meta(), owner)) {
             if !sees_all {
                 // It may leave the cache with no event, when its namespace is narrowed or its slot moves.
@@ -65,11 +65,11 @@ impl GarbageCollector {
         if sees_all && self.view.is_synced() {
             return Ok(true);
         }
-        let Some(mut blockers) = self.search.find(owner, breadth, cx).await? else { return Ok(false) };
+        let Some(mut blockers) = self.search.find(owner, scope, cx).await? else { return Ok(false) };
         blockers.retain(|dependent| is_blocking(&dependent.meta, owner));
         while let Some(Dependent { kind, meta }) = blockers.last() {
             if cx.api_for(kind).get(&meta.key()).await?.is_some_and(|live| is_blocking(&live.meta, owner)) {
-                self.search.keep(owner, breadth, blockers);
+                self.search.keep(owner, scope, blockers);
                 cx.wake_after(UNSEEN_BLOCKER_POLL);
                 return Ok(false);
             }

@@ -11,13 +11,13 @@ use shoal_seams::{HashMap, HashSet, Instant};
 use tokio::time::{sleep, timeout};
 
 /// How long references gather for one search.
-const GATHERING: Duration = Duration::from_secs(1);
+const BATCH_PERIOD: Duration = Duration::from_secs(1);
 
 /// The server reads every object for each name, so beyond this many one list of them all costs it less.
-const MOST_NAMES: usize = 4;
+const MAX_NAMES: usize = 4;
 
 /// A warning is not worth a longer wait.
-const PATIENCE: Duration = Duration::from_secs(10);
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A reference to a namespaced owner that is not in its dependent's namespace.
 pub(super) struct Suspect {
@@ -47,7 +47,7 @@ impl InvalidNamespaceReporter {
         if !is_first {
             return;
         }
-        sleep(GATHERING).await;
+        sleep(BATCH_PERIOD).await;
         let (_turn, began) = (self.turn.lock().await, Instant::now());
         let mut by_kind = HashMap::<_, Vec<_>>::default();
         for suspect in self.waiting.lock().drain(..) {
@@ -65,7 +65,7 @@ async fn search(owner_kind: &Kind, suspects: &[Suspect], cx: &Context) {
     let is_sought = |object: &Metadata| uids.contains(&object.meta.uid);
     let (api, mut owners) = (cx.api_for(owner_kind), HashMap::default());
     for query in queries(suspects.iter().map(|suspect| &suspect.reference.name).collect()) {
-        let Ok(Ok(found)) = timeout(PATIENCE, api.list_where(&query, is_sought)).await else { break };
+        let Ok(Ok(found)) = timeout(SEARCH_TIMEOUT, api.list_where(&query, is_sought)).await else { break };
         owners.extend(found.into_iter().map(|Metadata { meta }| (meta.uid, meta.namespace)));
     }
     for Suspect { kind, dependent, reference, .. } in suspects {
@@ -80,7 +80,7 @@ fn queries(names: BTreeSet<&Text>) -> Vec<Query> {
         let escaped = name.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
         Query { fields: Some(format!("metadata.name={escaped}")), ..Query::default() }
     };
-    if names.len() > MOST_NAMES { vec![Query::default()] } else { names.into_iter().map(named).collect() }
+    if names.len() > MAX_NAMES { vec![Query::default()] } else { names.into_iter().map(named).collect() }
 }
 
 fn message(Meta { namespace, .. }: &Meta, reference: &OwnerReference) -> String {

@@ -25,7 +25,7 @@ use self::{
     dependent_search::DependentSearch,
     invalid_namespace::InvalidNamespaceReporter,
     owner_lookup::OwnerLookup,
-    task::{Duty, Task},
+    task::{Action, Task},
 };
 use crate::Settings;
 
@@ -63,9 +63,9 @@ impl Controller for GarbageCollector {
 
     async fn reconcile(&self, task: &Task, cx: &Context) -> Result {
         let Some(object) = self.view.objects.get(&task.kind, &task.object) else { return Ok(()) };
-        match task.duty {
-            Duty::Judge => self.judge(&object.kind, object.meta(), cx).await,
-            Duty::Finalize => self.finalize(&object.kind, object.meta(), cx).await,
+        match task.action {
+            Action::Judge => self.judge(&object.kind, object.meta(), cx).await,
+            Action::Finalize => self.finalize(&object.kind, object.meta(), cx).await,
         }
     }
 }

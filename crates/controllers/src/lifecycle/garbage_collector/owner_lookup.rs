@@ -27,11 +27,11 @@ const ABSENCE_LASTS: Duration = Duration::from_secs(5);
 const READS_PER_KIND: usize = 6;
 
 /// How long a key waits to make such a read, before it makes way for keys of other kinds.
-const TURN_PATIENCE: Duration = Duration::from_millis(100);
+const READ_QUEUE_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// What has become of an owner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Standing {
+pub(super) enum OwnerState {
     /// It exists, and keeps its dependents.
     Present,
     /// It is being deleted in the foreground.
@@ -44,7 +44,7 @@ pub(super) enum Standing {
     Orphaned,
 }
 
-impl Standing {
+impl OwnerState {
     fn is_absent(self) -> bool {
         !matches!(self, Self::Present | Self::Waiting)
     }
@@ -93,13 +93,17 @@ impl OwnerLookup {
                 && spellings.insert((&reference.api_version, &reference.kind))
                 && served_kind(&catalog, reference).as_ref().is_some_and(is_owner_s)
             {
-                self.findings().record(Coordinates::new(&meta.namespace, reference), Standing::Deleted, Instant::now());
+                self.findings().record(
+                    Coordinates::new(&meta.namespace, reference),
+                    OwnerState::Deleted,
+                    Instant::now(),
+                );
             }
         }
     }
 
     /// What has lately been found of the owner that `reference` names.
-    pub(super) fn recall(&self, dependent: &Meta, reference: &OwnerReference) -> Option<Standing> {
+    pub(super) fn recall(&self, dependent: &Meta, reference: &OwnerReference) -> Option<OwnerState> {
         self.findings().recall(dependent, reference, Instant::now())
     }
 
@@ -110,33 +114,38 @@ impl OwnerLookup {
         dependent: &Meta,
         reference: &OwnerReference,
         cx: &Context,
-    ) -> Result<Standing> {
+    ) -> Result<OwnerState> {
         let gate = || Arc::new(Semaphore::new(READS_PER_KIND));
         let gate = self.gates.lock().entry(kind.clone()).or_insert_with(gate).clone();
-        let turn = timeout(TURN_PATIENCE, gate.acquire()).await;
+        let turn = timeout(READ_QUEUE_TIMEOUT, gate.acquire()).await;
         let _turn = turn.map_err(|_| Error::stale("other owners of this kind are being read"))?;
-        if let Some(standing) = self.recall(dependent, reference) {
-            return Ok(standing);
+        if let Some(owner_state) = self.recall(dependent, reference) {
+            return Ok(owner_state);
         }
 
         let (namespace, asked) = (if kind.namespaced { dependent.namespace.as_str() } else { "" }, Instant::now());
         let found = cx.api_for(kind).find(&ObjectKey::new(namespace, reference.name.clone())).await?;
         let owner = found.map(|found| found.meta).filter(|owner| owner.uid == reference.uid);
-        let standing = match &owner {
-            Some(owner) if awaits_dependents(owner) => Standing::Waiting,
-            Some(_) => Standing::Present,
-            None => Standing::NotFound,
+        let owner_state = match &owner {
+            Some(owner) if awaits_dependents(owner) => OwnerState::Waiting,
+            Some(_) => OwnerState::Present,
+            None => OwnerState::NotFound,
         };
         let mut findings = self.findings();
         owner.iter().for_each(|owner| findings.observe(owner));
-        let standing = findings.record(Coordinates::new(namespace, reference), standing, asked);
-        Ok(findings.for_dependent(standing, dependent, reference))
+        let owner_state = findings.record(Coordinates::new(namespace, reference), owner_state, asked);
+        Ok(findings.for_dependent(owner_state, dependent, reference))
     }
 
     /// What has become of an owner whose kind is not served, and which cannot be read. If it was absent before, as
     /// when its definition was deleted, it still is for as long as the server lacks the kind.
-    pub(super) async fn without_kind(&self, dependent: &Meta, reference: &OwnerReference) -> Result<Option<Standing>> {
-        let absence = || self.findings().last(dependent, reference).filter(|(_, standing, _)| standing.is_absent());
+    pub(super) async fn without_kind(
+        &self,
+        dependent: &Meta,
+        reference: &OwnerReference,
+    ) -> Result<Option<OwnerState>> {
+        let absence =
+            || self.findings().last(dependent, reference).filter(|(_, owner_state, _)| owner_state.is_absent());
         if absence().is_none() {
             return Ok(None);
         }
@@ -144,10 +153,10 @@ impl OwnerLookup {
         if served_kind(&catalog, reference).is_some() || catalog.failed.contains(&reference.api_version) {
             return Ok(None);
         }
-        let Some((owner, standing, _)) = absence() else { return Ok(None) };
+        let Some((owner, owner_state, _)) = absence() else { return Ok(None) };
         let mut findings = self.findings();
-        findings.record(owner, standing, asked);
-        Ok(Some(findings.for_dependent(standing, dependent, reference)))
+        findings.record(owner, owner_state, asked);
+        Ok(Some(findings.for_dependent(owner_state, dependent, reference)))
     }
 
     fn findings(&self) -> MappedMutexGuard<'_, Findings> {
@@ -158,7 +167,7 @@ impl OwnerLookup {
 #[derive(Default)]
 struct Findings {
     /// A forgotten one costs one read.
-    standings: Recent<Coordinates, (Standing, Instant)>,
+    owner_states: Recent<Coordinates, (OwnerState, Instant)>,
     /// The owners that were to orphan their dependents, with their deletion timestamps.
     orphaning: Recent<Uid, Option<Timestamp>>,
 }
@@ -173,46 +182,46 @@ impl Findings {
     }
 
     /// Takes in what was true of an owner `at` some time, and returns what is now known.
-    fn record(&mut self, owner: Coordinates, standing: Standing, at: Instant) -> Standing {
-        let latest = match self.standings.get(&owner) {
+    fn record(&mut self, owner: Coordinates, owner_state: OwnerState, at: Instant) -> OwnerState {
+        let latest = match self.owner_states.get(&owner) {
             // A slow read must not bring back an owner that the watch has seen go.
             Some((known, since)) if since > at => (known, since),
-            Some((Standing::Deleted, _)) if standing.is_absent() => (Standing::Deleted, at),
-            _ => (standing, at),
+            Some((OwnerState::Deleted, _)) if owner_state.is_absent() => (OwnerState::Deleted, at),
+            _ => (owner_state, at),
         };
-        self.standings.insert(owner, latest);
+        self.owner_states.insert(owner, latest);
         latest.0
     }
 
     /// The last finding, however old. The owner is in its dependent's namespace, or in none.
-    fn last(&self, dependent: &Meta, reference: &OwnerReference) -> Option<(Coordinates, Standing, Instant)> {
+    fn last(&self, dependent: &Meta, reference: &OwnerReference) -> Option<(Coordinates, OwnerState, Instant)> {
         [dependent.namespace.as_str(), ""].into_iter().find_map(|namespace| {
             let owner = Coordinates::new(namespace, reference);
-            self.standings.get(&owner).map(|(standing, at)| (owner, standing, at))
+            self.owner_states.get(&owner).map(|(owner_state, at)| (owner, owner_state, at))
         })
     }
 
-    fn recall(&self, dependent: &Meta, reference: &OwnerReference, now: Instant) -> Option<Standing> {
-        let (_, standing, at) = self.last(dependent, reference)?;
-        let lasts = if standing.is_absent() { ABSENCE_LASTS } else { PRESENCE_LASTS };
-        (now < at + lasts).then(|| self.for_dependent(standing, dependent, reference))
+    fn recall(&self, dependent: &Meta, reference: &OwnerReference, now: Instant) -> Option<OwnerState> {
+        let (_, owner_state, at) = self.last(dependent, reference)?;
+        let lasts = if owner_state.is_absent() { ABSENCE_LASTS } else { PRESENCE_LASTS };
+        (now < at + lasts).then(|| self.for_dependent(owner_state, dependent, reference))
     }
 
     /// An orphaning deletion misses a dependent that no watch or list has shown. Stock then deletes it. One that was
     /// made after the deletion began is collected here too.
-    fn for_dependent(&self, standing: Standing, dependent: &Meta, reference: &OwnerReference) -> Standing {
+    fn for_dependent(&self, owner_state: OwnerState, dependent: &Meta, reference: &OwnerReference) -> OwnerState {
         let was_missed = |deleted| dependent.creation_timestamp <= deleted;
-        if standing.is_absent() && self.orphaning.get(&reference.uid).is_some_and(was_missed) {
-            Standing::Orphaned
+        if owner_state.is_absent() && self.orphaning.get(&reference.uid).is_some_and(was_missed) {
+            OwnerState::Orphaned
         } else {
-            standing
+            owner_state
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Standing::*, *};
+    use super::{OwnerState::*, *};
     use crate::lifecycle::garbage_collector::ORPHAN;
 
     fn reference() -> OwnerReference {
@@ -240,12 +249,12 @@ mod tests {
 
     #[test]
     fn no_finding_lasts() {
-        for (standing, lasts) in [(Waiting, PRESENCE_LASTS), (Deleted, ABSENCE_LASTS), (NotFound, ABSENCE_LASTS)] {
+        for (owner_state, lasts) in [(Waiting, PRESENCE_LASTS), (Deleted, ABSENCE_LASTS), (NotFound, ABSENCE_LASTS)] {
             let (mut findings, now) = (Findings::default(), Instant::now());
-            findings.record(owner(), standing, now);
+            findings.record(owner(), owner_state, now);
             let recalled =
                 [lasts / 2, lasts].map(|age| findings.recall(&dependent("shop", 0), &reference(), now + age));
-            assert_eq!(recalled, [Some(standing), None]);
+            assert_eq!(recalled, [Some(owner_state), None]);
         }
     }
 
@@ -266,8 +275,8 @@ mod tests {
         let mut findings = Findings::default();
         findings.observe(&Meta { finalizers: vec![ORPHAN.into()], ..finalized.clone() });
         findings.observe(&finalized);
-        let fate = |findings: &Findings, standing, created| {
-            findings.for_dependent(standing, &dependent("shop", created), &reference())
+        let fate = |findings: &Findings, owner_state, created| {
+            findings.for_dependent(owner_state, &dependent("shop", created), &reference())
         };
         assert_eq!([fate(&findings, Deleted, 5), fate(&findings, NotFound, 4)], [Orphaned, Orphaned]);
         assert_eq!([fate(&findings, Deleted, 6), fate(&findings, Present, 4)], [Deleted, Present]);

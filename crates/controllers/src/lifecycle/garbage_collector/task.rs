@@ -8,14 +8,14 @@ use shoal_sharding::{Class, Layout, Role, Shard};
 /// Something to do about one object. Two shards may judge the same object, as each write names its version.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Task {
-    pub duty: Duty,
+    pub action: Action,
     pub kind: Arc<Kind>,
     pub object: ObjectKey,
     shard: Shard,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Duty {
+pub(super) enum Action {
     /// Look at its owners, and delete it or drop references to them.
     Judge,
     /// See to its dependents, and remove its `orphan` or `foregroundDeletion` finalizer.
@@ -23,8 +23,8 @@ pub(super) enum Duty {
 }
 
 impl Task {
-    pub(super) fn new(duty: Duty, object: &AnyObject, shard: Shard) -> Self {
-        Self { duty, kind: object.kind.clone(), object: object.meta().key(), shard }
+    pub(super) fn new(action: Action, object: &AnyObject, shard: Shard) -> Self {
+        Self { action, kind: object.kind.clone(), object: object.meta().key(), shard }
     }
 }
 

@@ -6,7 +6,7 @@ use shoal_sharding::Class;
 use super::{
     View, awaits_dependents, blocks, orphans_dependents,
     owner_lookup::OwnerLookup,
-    task::{Duty, Task, may_go_unseen, responsible_shard, shard_of},
+    task::{Action, Task, may_go_unseen, responsible_shard, shard_of},
 };
 
 pub(super) fn on_change(view: &View, owners: &OwnerLookup, change: Change<&AnyObject>, keys: &Keys<Task>) {
@@ -49,7 +49,7 @@ fn inspect(view: &View, owners: &OwnerLookup, object: &AnyObject, keys: &Keys<Ta
             Some(owner)
                 if !awaits_dependents(owner.meta()) && !may_go_unseen(&owner, &object.kind, meta, keys.layout()) => {}
             _ => keys.add(Task::new(
-                Duty::Judge,
+                Action::Judge,
                 object,
                 responsible_shard(&object.kind, meta, reference, keys.layout()),
             )),
@@ -58,7 +58,7 @@ fn inspect(view: &View, owners: &OwnerLookup, object: &AnyObject, keys: &Keys<Ta
 }
 
 fn finalize(owner: &AnyObject, keys: &Keys<Task>) {
-    keys.add(Task::new(Duty::Finalize, owner, shard_of(&owner.kind, owner.meta(), keys.layout())));
+    keys.add(Task::new(Action::Finalize, owner, shard_of(&owner.kind, owner.meta(), keys.layout())));
 }
 
 /// `dependent` may have stopped blocking these owners.
@@ -73,10 +73,10 @@ fn judge_dependents(owner: &AnyObject, dependents: &[AnyObject], keys: &Keys<Tas
     for dependent in dependents.iter().filter(|dependent| !dependent.meta().is_terminating()) {
         // An owner that spreads over a split namespace is seen by its own slot alone. Any other is seen by all.
         let actor = if owner.kind.class() == Class::Other { dependent } else { owner };
-        keys.add(Task::new(Duty::Judge, dependent, shard_of(&actor.kind, actor.meta(), keys.layout())));
+        keys.add(Task::new(Action::Judge, dependent, shard_of(&actor.kind, actor.meta(), keys.layout())));
         // If the owner's slot is changing hands, its heir will not know that there was anything to do.
         if may_go_unseen(owner, &dependent.kind, dependent.meta(), keys.layout()) {
-            keys.add(Task::new(Duty::Judge, dependent, shard_of(&dependent.kind, dependent.meta(), keys.layout())));
+            keys.add(Task::new(Action::Judge, dependent, shard_of(&dependent.kind, dependent.meta(), keys.layout())));
         }
     }
 }

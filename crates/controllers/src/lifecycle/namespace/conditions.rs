@@ -22,7 +22,7 @@ pub(super) struct Report {
 }
 
 /// A condition, which holds if it has a `trouble` to tell of.
-struct Finding {
+struct DeletionCondition {
     name: &'static str,
     trouble: Option<(&'static str, String)>,
     /// The reason and message otherwise.
@@ -45,7 +45,7 @@ impl Report {
     /// All of a namespace's conditions, if this report changes them.
     pub(super) fn applied_to(&self, old: &[NamespaceCondition], now: Timestamp) -> Option<Vec<NamespaceCondition>> {
         let mut conditions = old.to_vec();
-        for Finding { name, trouble, all_clear } in self.findings() {
+        for DeletionCondition { name, trouble, all_clear } in self.findings() {
             let status = if trouble.is_some() { "True" } else { "False" };
             let (reason, message) = trouble.unwrap_or((all_clear.0, all_clear.1.to_owned()));
             let previous = old.iter().position(|condition| condition.name == name);
@@ -61,7 +61,7 @@ impl Report {
         (conditions != old).then_some(conditions)
     }
 
-    fn findings(&self) -> [Finding; 5] {
+    fn findings(&self) -> [DeletionCondition; 5] {
         let stale = self.undiscovered.iter().map(|api| format!("{api}: stale GroupVersion discovery: {api}"));
         let remaining = self.remaining.iter().map(|(kind, count)| format!("{kind} has {count} resource instances"));
         let finalizers = self.finalizers.iter().map(|(name, count)| format!("{name} in {count} resource instances"));
@@ -71,28 +71,28 @@ impl Report {
         );
         let failed = format!("Failed to delete all resource types, {} remaining", self.failures.len());
         [
-            Finding {
+            DeletionCondition {
                 name: "NamespaceDeletionDiscoveryFailure",
                 trouble: trouble("DiscoveryFailed", &undiscovered, stale),
                 all_clear: ("ResourcesDiscovered", "All resources successfully discovered"),
             },
             // Aggregated discovery gives groups and versions apart, which leaves nothing to parse.
-            Finding {
+            DeletionCondition {
                 name: "NamespaceDeletionGroupVersionParsingFailure",
                 trouble: None,
                 all_clear: ("ParsedGroupVersions", "All legacy kube types successfully parsed"),
             },
-            Finding {
+            DeletionCondition {
                 name: "NamespaceDeletionContentFailure",
                 trouble: trouble("ContentDeletionFailed", &failed, self.failures.iter().cloned()),
                 all_clear: ("ContentDeleted", "All content successfully deleted, may be waiting on finalization"),
             },
-            Finding {
+            DeletionCondition {
                 name: "NamespaceContentRemaining",
                 trouble: trouble("SomeResourcesRemain", "Some resources are remaining", remaining),
                 all_clear: ("ContentRemoved", "All content successfully removed"),
             },
-            Finding {
+            DeletionCondition {
                 name: "NamespaceFinalizersRemaining",
                 trouble: trouble(
                     "SomeFinalizersRemain",

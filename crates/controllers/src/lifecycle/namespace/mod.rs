@@ -24,12 +24,12 @@ use crate::Settings;
 const FINALIZER: &str = "kubernetes";
 
 /// Stock's allowance for every API server to learn of the deletion, and stop admitting new objects.
-const SEALING: Duration = Duration::from_secs(5);
+const DELETION_GRACE_PERIOD: Duration = Duration::from_secs(5);
 
 /// What remains is listed again after a quarter of the time that it has lasted, within these bounds. The longest is
 /// stock's period for content that waits on finalizers.
-const SHORTEST_POLL: Duration = Duration::from_millis(500);
-const LONGEST_POLL: Duration = Duration::from_secs(8);
+const MIN_POLL: Duration = Duration::from_millis(500);
+const MAX_POLL: Duration = Duration::from_secs(8);
 
 pub(crate) fn register(_: &Settings) -> Registration {
     Registration::new(|setup| {
@@ -80,10 +80,10 @@ impl Controller for Namespaces {
         let progress = self.progress.recall(&namespace.meta);
         let noticed = progress.as_ref().map_or_else(Instant::now, |progress| progress.noticed);
         let mut cleared = progress.map(|progress| progress.cleared.clone()).unwrap_or_default();
-        let Some(sealed_for) = noticed.elapsed().checked_sub(SEALING) else {
+        let Some(sealed_for) = noticed.elapsed().checked_sub(DELETION_GRACE_PERIOD) else {
             self.progress.keep(cx, &namespace.meta, Progress { noticed, cleared });
             // Pods can use the wait to shut down.
-            cx.wake_after(SEALING.saturating_sub(noticed.elapsed()));
+            cx.wake_after(DELETION_GRACE_PERIOD.saturating_sub(noticed.elapsed()));
             return sweep(&sweep::pods(), &key.name, cx).await.map(drop);
         };
 
@@ -96,7 +96,7 @@ impl Controller for Namespaces {
         }
         self.progress.keep(cx, &namespace.meta, Progress { noticed, cleared });
         if !report.is_clean() {
-            cx.wake_after((sealed_for / 4).clamp(SHORTEST_POLL, LONGEST_POLL));
+            cx.wake_after((sealed_for / 4).clamp(MIN_POLL, MAX_POLL));
         }
         conclude(&namespace, &report, cx).await
     }

@@ -19,7 +19,7 @@ const QUARANTINE: Duration = Duration::from_secs(40);
 
 /// A pod on an out-of-service node is forced off no sooner after it was made. A StatefulSet that names the node makes
 /// another at once, and in stock only this, the collector's period, slows that loop.
-const LEAST_AGE: SignedDuration = SignedDuration::from_secs(20);
+const MIN_AGE: SignedDuration = SignedDuration::from_secs(20);
 
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
@@ -46,7 +46,7 @@ struct AbandonedPods {
 
 /// Why no kubelet will end a pod.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Plight {
+enum Abandonment {
     /// It is terminating, and was never scheduled.
     Unscheduled,
     /// It is terminating, on a node that an administrator has declared dead.
@@ -55,12 +55,12 @@ enum Plight {
     NoNode,
 }
 
-fn plight(pod: &Pod, node: Option<&Node>) -> Option<Plight> {
+fn abandonment(pod: &Pod, node: Option<&Node>) -> Option<Abandonment> {
     match node {
         _ if pod.is_finished() && awaits_only_finalizers(&pod.meta) => None,
-        _ if pod.node_name.is_empty() => pod.meta.is_terminating().then_some(Plight::Unscheduled),
-        Some(node) => (pod.meta.is_terminating() && is_out_of_service(node)).then_some(Plight::OutOfService),
-        None => Some(Plight::NoNode),
+        _ if pod.node_name.is_empty() => pod.meta.is_terminating().then_some(Abandonment::Unscheduled),
+        Some(node) => (pod.meta.is_terminating() && is_out_of_service(node)).then_some(Abandonment::OutOfService),
+        None => Some(Abandonment::NoNode),
     }
 }
 
@@ -69,26 +69,26 @@ fn is_out_of_service(node: &Node) -> bool {
 }
 
 fn is_old_enough(pod: &Pod, cx: &Context) -> bool {
-    let due = pod.meta.creation_timestamp.and_then(|created| created.checked_add(LEAST_AGE).ok());
+    let due = pod.meta.creation_timestamp.and_then(|created| created.checked_add(MIN_AGE).ok());
     due.filter(|&due| due > cx.now()).inspect(|&due| cx.wake_at(due)).is_none()
 }
 
 /// The patch that fails a pod, so that its Job can count it.
-fn failure(pod: &Pod, plight: Plight, now: Timestamp) -> Value {
+fn failure(pod: &Pod, abandonment: Abandonment, now: Timestamp) -> Value {
     let mut status = json!({"phase": "Failed", "observedGeneration": pod.meta.generation});
-    if plight == Plight::NoNode {
+    if abandonment == Abandonment::NoNode {
         status["conditions"] = json!([disruption_target(pod, "DeletionByPodGC", "PodGC: node no longer exists", now)]);
     }
     json!({"status": status})
 }
 
 impl AbandonedPods {
-    fn plight(&self, pod: &Pod) -> Option<Plight> {
-        plight(pod, self.nodes.get(&ObjectKey::cluster_scoped(pod.node_name.clone())).as_deref())
+    fn abandonment(&self, pod: &Pod) -> Option<Abandonment> {
+        abandonment(pod, self.nodes.get(&ObjectKey::cluster_scoped(pod.node_name.clone())).as_deref())
     }
 
     fn inspect(&self, pod: &Pod, keys: &Keys<SlotKey>) {
-        if self.plight(pod).is_some() {
+        if self.abandonment(pod).is_some() {
             keys.add(SlotKey::of_pod(pod, keys.layout()));
         }
     }
@@ -127,19 +127,19 @@ impl Controller for AbandonedPods {
 
     async fn reconcile(&self, key: &SlotKey, cx: &Context) -> Result {
         let Some(mut pod) = self.pods.get(&key.object) else { return Ok(()) };
-        let Some(plight) = self.plight(&pod) else { return Ok(()) };
-        let is_due = match plight {
+        let Some(abandonment) = self.abandonment(&pod) else { return Ok(()) };
+        let is_due = match abandonment {
             // The server removes most of these itself, an instant after it marks them.
-            Plight::Unscheduled => !cx.defer(),
-            Plight::OutOfService => is_old_enough(&pod, cx),
-            Plight::NoNode => self.has_lost_its_node(&pod, cx).await?,
+            Abandonment::Unscheduled => !cx.defer(),
+            Abandonment::OutOfService => is_old_enough(&pod, cx),
+            Abandonment::NoNode => self.has_lost_its_node(&pod, cx).await?,
         };
         if !is_due {
             return Ok(());
         }
         let api = cx.api::<Pod>();
         if !pod.is_finished() {
-            pod = api.patch_status(&pod.meta, Patch::Strategic(failure(&pod, plight, cx.now()))).await?;
+            pod = api.patch_status(&pod.meta, Patch::Strategic(failure(&pod, abandonment, cx.now()))).await?;
         }
         if awaits_only_finalizers(&pod.meta) { Ok(()) } else { api.delete(&pod.meta, AT_ONCE).await }
     }
@@ -170,23 +170,23 @@ mod tests {
 
     #[test]
     fn a_pod_that_is_not_terminating_is_abandoned_only_with_no_node() {
-        assert_eq!(plight(&pod("", false), None), None);
-        assert_eq!(plight(&pod("a", false), Some(&tainted_node(false))), None);
-        assert_eq!(plight(&pod("a", false), None), Some(Plight::NoNode));
+        assert_eq!(abandonment(&pod("", false), None), None);
+        assert_eq!(abandonment(&pod("a", false), Some(&tainted_node(false))), None);
+        assert_eq!(abandonment(&pod("a", false), None), Some(Abandonment::NoNode));
     }
 
     #[test]
     fn a_node_is_out_of_service_only_if_tainted_and_not_ready() {
-        assert_eq!(plight(&pod("a", true), Some(&tainted_node(false))), Some(Plight::OutOfService));
-        assert_eq!(plight(&pod("a", true), Some(&tainted_node(true))), None);
-        assert_eq!(plight(&pod("a", true), Some(&Node::default())), None);
+        assert_eq!(abandonment(&pod("a", true), Some(&tainted_node(false))), Some(Abandonment::OutOfService));
+        assert_eq!(abandonment(&pod("a", true), Some(&tainted_node(true))), None);
+        assert_eq!(abandonment(&pod("a", true), Some(&Node::default())), None);
     }
 
     #[test]
     fn a_failed_pod_that_only_finalizers_keep_is_left_alone() {
         let mut pod = pod("", true);
         (pod.meta.deletion_grace_period_seconds, pod.meta.finalizers) = (Some(0), vec!["example.com/hold".into()]);
-        assert_eq!(plight(&pod, None), Some(Plight::Unscheduled));
-        assert_eq!(plight(&Pod { phase: Phase::Failed, ..pod }, None), None);
+        assert_eq!(abandonment(&pod, None), Some(Abandonment::Unscheduled));
+        assert_eq!(abandonment(&Pod { phase: Phase::Failed, ..pod }, None), None);
     }
 }

@@ -10,11 +10,11 @@ use shoal_runtime::{
     },
 };
 
-use super::zones::{Capacity, Obstacle, Quota};
+use super::zones::{Capacity, NoHintsReason, ZoneAllocation};
 use crate::network::slices::Draft;
 
 /// An Event about a Service's topology-aware hints.
-pub(super) struct Notice {
+pub(super) struct HintsEvent {
     pub event_type: EventType,
     pub reason: &'static str,
     pub message: String,
@@ -33,13 +33,13 @@ pub(super) fn assign(
     mut drafts: Vec<&mut Draft>,
     capacity: Option<&Capacity>,
     toggled: bool,
-) -> Option<Notice> {
-    let notice = |event_type, reason, text: &str| Notice {
+) -> Option<HintsEvent> {
+    let hints_event = |event_type, reason, text: &str| HintsEvent {
         event_type,
         reason,
         message: format!("{text}, addressType: {family:?}"),
     };
-    let disabled = |text: &str| notice(EventType::Warning, "TopologyAwareHintsDisabled", text);
+    let disabled = |text: &str| hints_event(EventType::Warning, "TopologyAwareHintsDisabled", text);
     let mut published = drafts.iter().flat_map(|draft| &draft.base).flat_map(|base| &base.endpoints);
     let had_hints = published.any(|endpoint| endpoint.hints.is_some());
 
@@ -48,8 +48,9 @@ pub(super) fn assign(
         return (toggled && had_hints).then(|| disabled("Topology Aware Hints has been disabled"));
     };
     match balance(capacity, &mut drafts) {
-        Ok(()) => (toggled || !had_hints)
-            .then(|| notice(EventType::Normal, "TopologyAwareHintsEnabled", "Topology Aware Hints has been enabled")),
+        Ok(()) => (toggled || !had_hints).then(|| {
+            hints_event(EventType::Normal, "TopologyAwareHintsEnabled", "Topology Aware Hints has been enabled")
+        }),
         Err(obstacle) => {
             endpoints(&mut drafts).for_each(|endpoint| endpoint.hints = None);
             Some(disabled(&obstacle.to_string()))
@@ -78,36 +79,36 @@ fn prefer(distribution: &str, drafts: &mut [&mut Draft]) {
 }
 
 /// Gives each zone its quota of endpoints. Slices that need no other write keep their hints if that is possible.
-fn balance(capacity: &Capacity, drafts: &mut [&mut Draft]) -> Result<(), Obstacle> {
-    let quotas = capacity.quotas(endpoints(drafts).filter(|endpoint| endpoint.is_ready()).count())?;
+fn balance(capacity: &Capacity, drafts: &mut [&mut Draft]) -> Result<(), NoHintsReason> {
+    let allocations = capacity.allocations(endpoints(drafts).filter(|endpoint| endpoint.is_ready()).count())?;
     if endpoints(drafts).any(|endpoint| endpoint.is_ready() && endpoint.zone.is_none()) {
-        return Err(Obstacle::EndpointWithoutZone);
+        return Err(NoHintsReason::EndpointWithoutZone);
     }
 
     let mut tally = Tally::new();
     let mut open = Vec::new();
     for draft in drafts.iter_mut() {
-        match tally_with(&tally, draft, &quotas) {
+        match tally_with(&tally, draft, &allocations) {
             Some(grown) => tally = grown,
             None => open.push(&mut **draft),
         }
     }
-    let tally = deal(&mut open, tally, &quotas);
-    if quotas.iter().any(|(zone, quota)| tally.get(zone).is_none_or(|&count| count < quota.least)) {
-        deal(drafts, Tally::new(), &quotas);
+    let tally = deal(&mut open, tally, &allocations);
+    if allocations.iter().any(|(zone, allocation)| tally.get(zone).is_none_or(|&count| count < allocation.least)) {
+        deal(drafts, Tally::new(), &allocations);
     }
     Ok(())
 }
 
 /// `tally` plus the hints of a slice, if that can stay as it is.
-fn tally_with(tally: &Tally, draft: &Draft, quotas: &BTreeMap<Text, Quota>) -> Option<Tally> {
+fn tally_with(tally: &Tally, draft: &Draft, allocations: &BTreeMap<Text, ZoneAllocation>) -> Option<Tally> {
     let mut tally = draft.is_unchanged().then(|| tally.clone())?;
     for endpoint in draft.endpoints.iter().filter(|endpoint| endpoint.is_ready()) {
         let [Hint { name: zone }] = endpoint.hints.as_ref()?.for_zones.as_slice() else { return None };
         let count = tally.entry(zone.clone()).or_default();
         *count += 1;
         // A zone with no quota can neither lend nor borrow.
-        if !quotas.get(zone).map_or(endpoint.zone.as_ref() == Some(zone), |quota| *count <= quota.most) {
+        if !allocations.get(zone).map_or(endpoint.zone.as_ref() == Some(zone), |allocation| *count <= allocation.most) {
             return None;
         }
     }
@@ -115,7 +116,7 @@ fn tally_with(tally: &Tally, draft: &Draft, quotas: &BTreeMap<Text, Quota>) -> O
 }
 
 /// Has each endpoint of `drafts` serve its own zone, then lends some from the zones that have too many.
-fn deal(drafts: &mut [&mut Draft], mut tally: Tally, quotas: &BTreeMap<Text, Quota>) -> Tally {
+fn deal(drafts: &mut [&mut Draft], mut tally: Tally, allocations: &BTreeMap<Text, ZoneAllocation>) -> Tally {
     let mut at_home: BTreeMap<Text, Vec<&mut Endpoint>> = BTreeMap::new();
     for endpoint in endpoints(drafts) {
         let zone = endpoint.zone.clone().filter(|_| endpoint.is_ready());
@@ -125,7 +126,7 @@ fn deal(drafts: &mut [&mut Draft], mut tally: Tally, quotas: &BTreeMap<Text, Quo
             at_home.entry(zone).or_default().push(endpoint);
         }
     }
-    while let Some((lender, borrower)) = next_loan(&tally, quotas)
+    while let Some((lender, borrower)) = next_loan(&tally, allocations)
         && let Some(endpoint) = at_home.get_mut(lender).and_then(Vec::pop)
     {
         endpoint.hints = hints(Some(borrower), None);
@@ -137,8 +138,9 @@ fn deal(drafts: &mut [&mut Draft], mut tally: Tally, quotas: &BTreeMap<Text, Quo
 
 /// The zones furthest above and below their ideals. As in stock, traffic crosses zones only if one of the two is off
 /// by a whole endpoint, and the other by at least half.
-fn next_loan<'a>(tally: &Tally, quotas: &'a BTreeMap<Text, Quota>) -> Option<(&'a Text, &'a Text)> {
-    let excesses = quotas.iter().map(|(zone, quota)| (zone, *tally.get(zone).unwrap_or(&0) as f64 - quota.ideal));
+fn next_loan<'a>(tally: &Tally, allocations: &'a BTreeMap<Text, ZoneAllocation>) -> Option<(&'a Text, &'a Text)> {
+    let excesses =
+        allocations.iter().map(|(zone, allocation)| (zone, *tally.get(zone).unwrap_or(&0) as f64 - allocation.ideal));
     let (lender, excess) = excesses.clone().max_by(|a, b| a.1.total_cmp(&b.1))?;
     let (borrower, lack) = excesses.map(|(zone, excess)| (zone, -excess)).max_by(|a, b| a.1.total_cmp(&b.1))?;
     (excess.max(lack) >= 1.0 && excess.min(lack) >= 0.5).then_some((lender, borrower))
@@ -202,7 +204,7 @@ mod tests {
     fn an_endpoint_with_no_zone_prevents_hints() {
         let mut slice = draft("abc");
         slice.endpoints[0].zone = None;
-        assert_eq!(balance(&even(), &mut [&mut slice]), Err(Obstacle::EndpointWithoutZone));
+        assert_eq!(balance(&even(), &mut [&mut slice]), Err(NoHintsReason::EndpointWithoutZone));
     }
 
     #[test]

@@ -19,13 +19,13 @@ use shoal_runtime::{
 };
 use shoal_seams::{HashMap, HashSet};
 
-use self::{hints::Notice, zones::Capacity};
+use self::{hints::HintsEvent, zones::Capacity};
 use super::{
     Urgency,
     backends::{
         Backends, {self},
     },
-    slices::{Fallback, Footprint, Groups, Packing, Slices, Writes},
+    slices::{Fallback, Groups, Packing, ServiceStats, Slices, Writes},
     slot_labels,
 };
 use crate::Settings;
@@ -101,17 +101,17 @@ impl EndpointSliceController {
     async fn publish(&self, key: &ObjectKey, cx: &Context) -> Result {
         let toggled = self.toggled.lock().remove(key);
         let Some(backends) = self.services.get(key).and_then(|service| Backends::of(service, &self.pods)) else {
-            self.slices.footprints.forget(key);
+            self.slices.stats.forget(key);
             return Ok(());
         };
         let service = &backends.service;
         let existing = self.slices.of(key);
         let capacity = service.wants_topology_hints().then(|| Capacity::of(&self.nodes.all()));
         let node = |name: &Text| self.nodes.get(&ObjectKey::cluster_scoped(name.clone()));
-        let Plan { mut writes, notices, stranded } =
+        let Plan { mut writes, hints_events, stranded } =
             Plan::new(&backends, &existing, self.slice_size, node, capacity.as_ref(), toggled);
-        let footprint = Footprint { size: writes.size, distribution: metrics::distribution(service) };
-        self.slices.footprints.keep(cx, &service.meta, footprint);
+        let service_stats = ServiceStats { size: writes.size, distribution: metrics::distribution(service) };
+        self.slices.stats.keep(cx, &service.meta, service_stats);
 
         let warn = |cause: &dyn std::fmt::Display| {
             let message = format!("Error updating Endpoint Slices for Service {key}: {cause}");
@@ -140,8 +140,8 @@ impl EndpointSliceController {
         metrics::changed(service, writes.len());
         // Saying these again while nothing changes would be the only writes of a settled cluster.
         if toggled || !writes.is_empty() {
-            for notice in notices {
-                cx.event(Service::KIND, &service.meta, notice.event_type, notice.reason, notice.message);
+            for hints_event in hints_events {
+                cx.event(Service::KIND, &service.meta, hints_event.event_type, hints_event.reason, hints_event.message);
             }
         }
         // Unlike stock we need no retry, as the Node's arrival queues the Service.
@@ -154,7 +154,7 @@ impl EndpointSliceController {
 
 struct Plan<'a> {
     writes: Writes,
-    notices: Vec<Notice>,
+    hints_events: Vec<HintsEvent>,
     /// One of the pods that are left out because their Node does not exist.
     stranded: Option<&'a Pod>,
 }
@@ -177,11 +177,11 @@ impl<'a> Plan<'a> {
             .partition(|slice| slice.meta.owner_references.iter().any(|owner| owner.uid == service.meta.uid));
 
         let mut packing = Packing::new(groups, owned, slice_size);
-        let mut notices = Vec::new();
+        let mut hints_events = Vec::new();
         for &family in backends.families() {
-            packing.hold_place(family);
+            packing.add_placeholder(family);
             let drafts = packing.drafts.iter_mut().filter(|draft| draft.address_type == family).collect();
-            notices.extend(hints::assign(service, family, drafts, capacity, toggled));
+            hints_events.extend(hints::assign(service, family, drafts, capacity, toggled));
         }
         // These are left from an earlier Service of this name, unless this one is just now orphaning its own.
         if !service.meta.is_terminating() {
@@ -195,7 +195,7 @@ impl<'a> Plan<'a> {
                 meta.owner_references.push(OwnerReference::controlling(Service::KIND, &service.meta));
             }
         });
-        Self { writes, notices, stranded }
+        Self { writes, hints_events, stranded }
     }
 }
 

@@ -30,7 +30,7 @@ pub(super) struct Capacity(BTreeMap<Text, f64>);
 
 /// How many endpoints should serve a zone.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Quota {
+pub(super) struct ZoneAllocation {
     pub least: usize,
     pub ideal: f64,
     /// With more, some other zone would get less than its least.
@@ -39,7 +39,7 @@ pub(super) struct Quota {
 
 /// Why a Service gets no topology-aware hints, in the words of stock's Events.
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub(super) enum Obstacle {
+pub(super) enum NoHintsReason {
     #[error("Insufficient Node information: allocatable CPU or zone not specified on one or more nodes")]
     NodeInformation,
     #[error("Insufficient number of endpoints ({endpoints} endpoints, {zones} zones)")]
@@ -66,23 +66,23 @@ impl Capacity {
     }
 
     /// Shares out this many ready endpoints.
-    pub fn quotas(&self, endpoints: usize) -> Result<BTreeMap<Text, Quota>, Obstacle> {
+    pub fn allocations(&self, endpoints: usize) -> Result<BTreeMap<Text, ZoneAllocation>, NoHintsReason> {
         let zones = self.0.len();
         if zones < 2 {
-            return Err(Obstacle::NodeInformation);
+            return Err(NoHintsReason::NodeInformation);
         }
         if endpoints < zones {
-            return Err(Obstacle::TooFewEndpoints { endpoints, zones });
+            return Err(NoHintsReason::TooFewEndpoints { endpoints, zones });
         }
         // Multiplying by the inverse rounds as stock does, which decides the cases on the threshold.
         let least = |share: f64| (share * endpoints as f64 * (1.0 / (1.0 + TOLERATED_OVERLOAD))).ceil() as usize;
         let spare = endpoints.checked_sub(self.0.values().copied().map(least).sum());
-        let spare = spare.ok_or(Obstacle::Overload { endpoints, zones })?;
-        let quota = |share: f64| {
+        let spare = spare.ok_or(NoHintsReason::Overload { endpoints, zones })?;
+        let allocation = |share: f64| {
             let least = least(share);
-            Quota { least, ideal: (share * endpoints as f64).max(least as f64), most: least + spare }
+            ZoneAllocation { least, ideal: (share * endpoints as f64).max(least as f64), most: least + spare }
         };
-        Ok(self.0.iter().map(|(zone, &share)| (zone.clone(), quota(share))).collect())
+        Ok(self.0.iter().map(|(zone, &share)| (zone.clone(), allocation(share))).collect())
     }
 }
 
@@ -105,18 +105,18 @@ pub(super) mod tests {
 
     #[test]
     fn quotas_follow_the_cpu() {
-        let quotas = capacity(&[("a", "1500m"), ("a", "1.5"), ("b", "1")]).quotas(20).unwrap();
-        assert_eq!(quotas["a"], Quota { least: 13, ideal: 15.0, most: 15 });
-        assert_eq!(quotas["b"], Quota { least: 5, ideal: 5.0, most: 7 });
+        let allocations = capacity(&[("a", "1500m"), ("a", "1.5"), ("b", "1")]).allocations(20).unwrap();
+        assert_eq!(allocations["a"], ZoneAllocation { least: 13, ideal: 15.0, most: 15 });
+        assert_eq!(allocations["b"], ZoneAllocation { least: 5, ideal: 5.0, most: 7 });
     }
 
     #[test]
     fn each_obstacle_is_named() {
         let even = capacity(&[("a", "1"), ("b", "1"), ("c", "1")]);
-        assert_eq!(even.quotas(2), Err(Obstacle::TooFewEndpoints { endpoints: 2, zones: 3 }));
-        assert_eq!(even.quotas(4), Err(Obstacle::Overload { endpoints: 4, zones: 3 }));
+        assert_eq!(even.allocations(2), Err(NoHintsReason::TooFewEndpoints { endpoints: 2, zones: 3 }));
+        assert_eq!(even.allocations(4), Err(NoHintsReason::Overload { endpoints: 4, zones: 3 }));
         for last in [("a", "1"), ("", "1"), ("b", ""), ("b", "0")] {
-            assert_eq!(capacity(&[("a", "1"), last]).quotas(9), Err(Obstacle::NodeInformation));
+            assert_eq!(capacity(&[("a", "1"), last]).allocations(9), Err(NoHintsReason::NodeInformation));
         }
     }
 

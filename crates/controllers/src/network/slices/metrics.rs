@@ -11,14 +11,14 @@ use shoal_runtime::{
 use super::packing::{Churn, Size};
 
 /// What a Service adds to the gauges.
-pub(in crate::network) struct Footprint {
+pub(in crate::network) struct ServiceStats {
     pub size: Size,
     /// Its `trafficDistribution`, if that decides its hints, and otherwise empty.
     pub distribution: Text,
 }
 
 /// A note lapses when its shard leaves, so each Service counts on one worker.
-pub(super) type Footprints = Memory<Footprint>;
+pub(super) type StatsByService = Memory<ServiceStats>;
 
 pub(in crate::network) struct Metrics {
     pub created: IntCounter,
@@ -26,7 +26,7 @@ pub(in crate::network) struct Metrics {
     pub deleted: IntCounter,
     added: Histogram,
     removed: Histogram,
-    gauges: Sampler<Footprints>,
+    gauges: Sampler<StatsByService>,
 }
 
 static SELECTOR: LazyLock<Metrics> = LazyLock::new(|| {
@@ -54,14 +54,14 @@ impl Metrics {
         let changes = counters(&name("changes"), "Writes of slices.", &["operation"]);
         let [created, updated, deleted] = ["create", "update", "delete"].map(|it| changes.with_label_values(&[it]));
         let gauges = Sampler::default()
-            .export(&name("endpoints_desired"), &help("Endpoints to publish."), &[], |footprints, gauges| {
-                add_up(footprints, gauges, |size| size.endpoints);
+            .export(&name("endpoints_desired"), &help("Endpoints to publish."), &[], |stats, gauges| {
+                add_up(stats, gauges, |size| size.endpoints);
             })
-            .export(&name("num_endpoint_slices"), &help("Slices that hold them."), &[], |footprints, gauges| {
-                add_up(footprints, gauges, |size| size.slices);
+            .export(&name("num_endpoint_slices"), &help("Slices that hold them."), &[], |stats, gauges| {
+                add_up(stats, gauges, |size| size.slices);
             })
-            .export(&name("desired_endpoint_slices"), &help("The fewest that could."), &[], |footprints, gauges| {
-                add_up(footprints, gauges, |size| size.fewest_slices);
+            .export(&name("desired_endpoint_slices"), &help("The fewest that could."), &[], |stats, gauges| {
+                add_up(stats, gauges, |size| size.fewest_slices);
             });
         let added = per_sync(&name("endpoints_added_per_sync"), &help("Endpoints that a reconcile adds."));
         let removed = per_sync(&name("endpoints_removed_per_sync"), &help("Endpoints that a reconcile removes."));
@@ -69,8 +69,8 @@ impl Metrics {
     }
 
     /// Notes that the gauges are read from, for as long as they are kept.
-    pub fn footprints(&self) -> Arc<Footprints> {
-        self.gauges.add(Footprints::default())
+    pub fn stats(&self) -> Arc<StatsByService> {
+        self.gauges.add(StatsByService::default())
     }
 
     /// Counts a reconcile that has left a Service's slices as they should be.
@@ -85,14 +85,14 @@ pub(in crate::network) fn per_sync(name: &str, help: &str) -> Histogram {
     histogram(name, help, &doubling(2.0, 15))
 }
 
-fn add_up(footprints: &Footprints, gauges: &GaugeVec, part: fn(Size) -> usize) {
+fn add_up(stats: &StatsByService, gauges: &GaugeVec, part: fn(Size) -> usize) {
     let mut total = 0;
-    footprints.for_each(|_, footprint| total += part(footprint.size));
+    stats.for_each(|_, service_stats| total += part(service_stats.size));
     gauges.with_label_values::<&str>(&[]).add(total as f64);
 }
 
-fn count_distributions(footprints: &Footprints, gauges: &GaugeVec) {
-    footprints.for_each(|_, Footprint { distribution, .. }| {
+fn count_distributions(stats: &StatsByService, gauges: &GaugeVec) {
+    stats.for_each(|_, ServiceStats { distribution, .. }| {
         if !distribution.is_empty() {
             gauges.with_label_values(&[distribution.as_str()]).inc();
         }

@@ -6,7 +6,7 @@ mod packing;
 use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
-pub(super) use metrics::{Footprint, per_sync};
+pub(super) use metrics::{ServiceStats, per_sync};
 pub(super) use packing::{Churn, Draft, Fallback, Groups, Packing};
 use parking_lot::Mutex;
 use shoal_runtime::{
@@ -17,7 +17,7 @@ use shoal_seams::HashSet;
 use smol_str::format_smolstr;
 
 use self::{
-    metrics::{Footprints, Metrics},
+    metrics::{Metrics, StatsByService},
     packing::Size,
 };
 
@@ -29,7 +29,7 @@ pub(super) struct Slices {
     writing: Arc<Mutex<HashSet<ObjectKey>>>,
     pub metrics: &'static Metrics,
     /// What the gauges count of each Service.
-    pub footprints: Arc<Footprints>,
+    pub stats: Arc<StatsByService>,
 }
 
 /// The writes that turn a Service's slices into a [`Packing`].
@@ -97,7 +97,7 @@ impl Slices {
             }
         });
         let metrics = Metrics::of(manager);
-        Self { manager, cache, writing, metrics, footprints: metrics.footprints() }
+        Self { manager, cache, writing, metrics, stats: metrics.stats() }
     }
 
     /// A Service's slices, by name, less those that only wait for a finalizer.

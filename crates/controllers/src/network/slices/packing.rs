@@ -98,7 +98,7 @@ impl Packing {
                 |slice: &mut Arc<EndpointSlice>| slice.address_type == address_type && pattern.has_ports_of(slice);
             let slices: Vec<_> = packing.surplus.extract_if(.., fits).collect();
 
-            let (kept, homeless) = keep_in_place(&slices, wanted);
+            let (kept, unplaced) = keep_in_place(&slices, wanted);
             for (slice, row) in slices.iter().zip(&kept) {
                 let pairs = slice.endpoints.iter().zip(row).filter_map(|(old, new)| Some((old, new.as_ref()?)));
                 for (old, new) in pairs.filter(|(old, new)| old.hostname == new.hostname) {
@@ -113,7 +113,7 @@ impl Packing {
             };
             let mut drafts: Vec<_> = slices.into_iter().zip(kept).map(draft).collect();
             packing.surplus.extend(drafts.extract_if(.., |it| it.endpoints.is_empty()).filter_map(|it| it.base));
-            house(homeless, &mut drafts, capacity, blank);
+            place(unplaced, &mut drafts, capacity, blank);
             packing.drafts.append(&mut drafts);
         }
         packing.recycle();
@@ -121,7 +121,7 @@ impl Packing {
     }
 
     /// Gives a family that has no endpoints one empty slice, which tells readers that the Service was looked at.
-    pub fn hold_place(&mut self, address_type: AddressType) {
+    pub fn add_placeholder(&mut self, address_type: AddressType) {
         if !self.drafts.iter().any(|draft| draft.address_type == address_type) {
             self.drafts.push(Draft { base: None, address_type, ports: Vec::new(), endpoints: Vec::new() });
             self.fewest_slices += 1;
@@ -158,42 +158,44 @@ fn keep_in_place(slices: &[Arc<EndpointSlice>], wanted: Vec<Endpoint>) -> (Vec<R
     let mut places = HashMap::with_capacity_and_hasher(wanted.len(), Default::default());
     // Of two slices that hold one endpoint, the first keeps it.
     for (row, slice) in slices.iter().enumerate().rev() {
-        places.extend(slice.endpoints.iter().enumerate().map(|(seat, endpoint)| (endpoint.identity(), (row, seat))));
+        places.extend(
+            slice.endpoints.iter().enumerate().map(|(position, endpoint)| (endpoint.identity(), (row, position))),
+        );
     }
     let mut rows: Vec<Row> = slices.iter().map(|slice| vec![None; slice.endpoints.len()]).collect();
-    let mut homeless = Vec::new();
+    let mut unplaced = Vec::new();
     for mut endpoint in wanted {
-        let Some(&(row, seat)) = places.get(&endpoint.identity()) else {
-            homeless.push(endpoint);
+        let Some(&(row, position)) = places.get(&endpoint.identity()) else {
+            unplaced.push(endpoint);
             continue;
         };
-        let old = &slices[row].endpoints[seat];
+        let old = &slices[row].endpoints[position];
         if old.conditions == endpoint.conditions && old.zone == endpoint.zone {
             endpoint.hints.clone_from(&old.hints);
         }
-        rows[row][seat] = Some(endpoint);
+        rows[row][position] = Some(endpoint);
     }
-    homeless.sort_unstable_by(|a, b| a.identity().cmp(&b.identity()));
-    homeless.dedup_by(|a, b| a.identity() == b.identity());
-    (rows, homeless)
+    unplaced.sort_unstable_by(|a, b| a.identity().cmp(&b.identity()));
+    unplaced.dedup_by(|a, b| a.identity() == b.identity());
+    (rows, unplaced)
 }
 
 /// Fills the slices that must be written anyway. The rest go into one more slice rather than several: the fullest that
 /// can take them all, or a new one.
-fn house(homeless: Vec<Endpoint>, drafts: &mut Vec<Draft>, capacity: usize, blank: impl Fn() -> Draft) {
-    if homeless.is_empty() {
+fn place(unplaced: Vec<Endpoint>, drafts: &mut Vec<Draft>, capacity: usize, blank: impl Fn() -> Draft) {
+    if unplaced.is_empty() {
         return;
     }
     let room = |draft: &Draft| capacity.saturating_sub(draft.endpoints.len());
-    let mut homeless = homeless.into_iter();
+    let mut unplaced = unplaced.into_iter();
     drafts.sort_by_key(|draft| Reverse(draft.endpoints.len()));
     for draft in drafts.iter_mut().filter(|draft| !draft.is_unchanged()) {
-        draft.endpoints.extend(homeless.by_ref().take(room(draft)));
+        draft.endpoints.extend(unplaced.by_ref().take(room(draft)));
     }
-    while homeless.len() > 0 {
-        match drafts.iter_mut().find(|draft| room(draft) >= homeless.len()) {
-            Some(draft) => draft.endpoints.extend(homeless.by_ref()),
-            None => drafts.push(Draft { endpoints: homeless.by_ref().take(capacity).collect(), ..blank() }),
+    while unplaced.len() > 0 {
+        match drafts.iter_mut().find(|draft| room(draft) >= unplaced.len()) {
+            Some(draft) => draft.endpoints.extend(unplaced.by_ref()),
+            None => drafts.push(Draft { endpoints: unplaced.by_ref().take(capacity).collect(), ..blank() }),
         }
     }
 }
@@ -270,7 +272,7 @@ mod tests {
     fn a_placeholder_is_made_once() {
         let placeholder = |existing| {
             let mut packing = Packing::new(Groups::new(), existing, CAPACITY);
-            packing.hold_place(AddressType::IPv4);
+            packing.add_placeholder(AddressType::IPv4);
             writes(&packing)
         };
         assert_eq!(placeholder(vec![]), (vec![0], vec![], 0));

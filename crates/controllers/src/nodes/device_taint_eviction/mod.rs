@@ -85,7 +85,7 @@ struct DeviceTaintEviction {
 }
 
 /// When a pod must go, and the objects that say so.
-struct Notice {
+struct ScheduledEviction {
     deadline: Timestamp,
     slice: Option<Arc<ResourceSlice>>,
     rule: Option<Arc<DeviceTaintRule>>,
@@ -162,7 +162,7 @@ impl DeviceTaintEviction {
         }
     }
 
-    async fn earliest_notice(&self, pod: &Pod, cx: &Context) -> Result<Option<Notice>> {
+    async fn earliest_notice(&self, pod: &Pod, cx: &Context) -> Result<Option<ScheduledEviction>> {
         let claims: Vec<_> = taints::claim_names(pod)
             .filter_map(|name| self.claims.get(&ObjectKey::new(pod.meta.namespace.clone(), name.clone())))
             .filter(|claim| taints::may_use(pod, claim, GroupSharing::from(self.features)))
@@ -175,7 +175,7 @@ impl DeviceTaintEviction {
                 notices.extend(self.notices_from_rules(held, slice, cx).await?);
             }
         }
-        Ok(notices.into_iter().min_by_key(|notice| notice.deadline))
+        Ok(notices.into_iter().min_by_key(|scheduled| scheduled.deadline))
     }
 
     /// The slice in which the device's driver publishes it now.
@@ -190,7 +190,7 @@ impl DeviceTaintEviction {
         held: &AllocatedDevice,
         slice: Option<Arc<ResourceSlice>>,
         cx: &Context,
-    ) -> Result<Vec<Notice>> {
+    ) -> Result<Vec<ScheduledEviction>> {
         let Some(rules) = &self.rules else { return Ok(Vec::new()) };
         let mut notices = Vec::new();
         for rule in rules.all() {
@@ -204,7 +204,7 @@ impl DeviceTaintEviction {
                     }
                 };
             if applies {
-                notices.push(Notice { deadline, slice: slice.clone(), rule: Some(rule) });
+                notices.push(ScheduledEviction { deadline, slice: slice.clone(), rule: Some(rule) });
             }
         }
         Ok(notices)
@@ -220,9 +220,9 @@ fn find<'a>(held: &AllocatedDevice, slice: &'a ResourceSlice) -> Option<&'a Devi
     slice.spec.devices.iter().find(|device| device.name == held.device)
 }
 
-fn notice_from_driver(held: &AllocatedDevice, slice: &Arc<ResourceSlice>) -> Option<Notice> {
+fn notice_from_driver(held: &AllocatedDevice, slice: &Arc<ResourceSlice>) -> Option<ScheduledEviction> {
     let deadlines = find(held, slice)?.taints.iter().filter_map(|taint| taints::deadline(taint, &held.tolerations));
-    Some(Notice { deadline: deadlines.min()?, slice: Some(slice.clone()), rule: None })
+    Some(ScheduledEviction { deadline: deadlines.min()?, slice: Some(slice.clone()), rule: None })
 }
 
 /// Fails if the server no longer has the object with the spec that it has in the cache.
@@ -244,11 +244,11 @@ impl Controller for DeviceTaintEviction {
         let is_ours = |pod: &Arc<Pod>| slot_of(pod, &cx.layout()) == key.slot && !self.is_settled(pod);
         let Some(pod) = self.pods.get(&key.object).filter(is_ours) else { return Ok(()) };
         match self.earliest_notice(&pod, cx).await? {
-            Some(Notice { deadline, .. }) if cx.now() < deadline => {
+            Some(ScheduledEviction { deadline, .. }) if cx.now() < deadline => {
                 cx.wake_at(deadline);
                 self.pending.keep(cx, &pod.meta, ());
             }
-            Some(Notice { slice, rule, .. }) => {
+            Some(ScheduledEviction { slice, rule, .. }) => {
                 confirm(slice.as_deref(), cx).await?;
                 confirm(rule.as_deref(), cx).await?;
                 EVICTOR.evict(cx, &pod, "Marking for deletion").await?;

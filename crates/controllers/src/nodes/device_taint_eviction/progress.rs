@@ -9,7 +9,7 @@ const EVICTED: &str = "evicted since starting the controller.";
 
 /// Where a pod stands that a rule drives away.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Fate {
+pub(super) enum PodEviction {
     Pending {
         namespace: Text,
         deadline: Timestamp,
@@ -19,73 +19,77 @@ pub(super) enum Fate {
     Deleted,
 }
 
-pub(super) type Fates = HashMap<Uid, Fate>;
+pub(super) type PodEvictions = HashMap<Uid, PodEviction>;
 
 /// What was last seen of a rule's pods. Other workers evict them, so evictions are counted by what has changed.
 #[derive(Debug)]
 pub(super) struct Progress {
-    fates: Fates,
+    pod_evictions: PodEvictions,
     evicted: usize,
 }
 
 impl Progress {
     /// Carries on from the count in a condition's message, so that a new owner has nothing to rewrite.
-    pub(super) fn resume(message: &str, fates: Fates) -> Self {
+    pub(super) fn resume(message: &str, pod_evictions: PodEvictions) -> Self {
         let reported = message.strip_suffix(EVICTED).and_then(|rest| rest.split_whitespace().nth_back(1)?.parse().ok());
-        let seen = fates.values().filter(|fate| **fate == Fate::Evicted).count();
-        Self { evicted: seen.max(reported.unwrap_or(0)), fates }
+        let seen = pod_evictions.values().filter(|pod_eviction| **pod_eviction == PodEviction::Evicted).count();
+        Self { evicted: seen.max(reported.unwrap_or(0)), pod_evictions }
     }
 
     /// A pod that is no longer to be seen, and whose time has come, is taken to have been evicted.
-    pub(super) fn advance(&self, fates: Fates, now: Timestamp) -> Self {
-        let was_running = |uid| matches!(self.fates.get(uid), None | Some(Fate::Pending { .. }));
-        let seen = fates.iter().filter(|(uid, fate)| **fate == Fate::Evicted && was_running(*uid)).count();
-        let missed = (self.fates.iter())
-            .filter(|(uid, fate)| {
-                !fates.contains_key(*uid) && matches!(fate, Fate::Pending { deadline, .. } if *deadline <= now)
+    pub(super) fn advance(&self, pod_evictions: PodEvictions, now: Timestamp) -> Self {
+        let was_running = |uid| matches!(self.pod_evictions.get(uid), None | Some(PodEviction::Pending { .. }));
+        let seen = pod_evictions
+            .iter()
+            .filter(|(uid, pod_eviction)| **pod_eviction == PodEviction::Evicted && was_running(*uid))
+            .count();
+        let missed = (self.pod_evictions.iter())
+            .filter(|(uid, pod_eviction)| {
+                !pod_evictions.contains_key(*uid)
+                    && matches!(pod_eviction, PodEviction::Pending { deadline, .. } if *deadline <= now)
             })
             .count();
-        Self { evicted: self.evicted.saturating_add(seen + missed), fates }
+        Self { evicted: self.evicted.saturating_add(seen + missed), pod_evictions }
     }
 
     pub(super) fn next_deadline(&self) -> Option<Timestamp> {
-        pending(&self.fates).map(|(_, deadline)| deadline).min()
+        pending(&self.pod_evictions).map(|(_, deadline)| deadline).min()
     }
 
     /// The verdict on a rule with the effect `NoExecute`.
-    pub(super) fn of_eviction(&self) -> Verdict {
-        match pending(&self.fates).count() {
+    pub(super) fn of_eviction(&self) -> EvictionCondition {
+        match pending(&self.pod_evictions).count() {
             0 => self.verdict(Truth::False, if self.evicted > 0 { "Completed" } else { "NotStarted" }, ""),
             pods => {
-                let (pods, namespaces) = (count(pods, "pod needs", "pods need"), namespaces(&self.fates));
+                let (pods, namespaces) = (count(pods, "pod needs", "pods need"), namespaces(&self.pod_evictions));
                 self.verdict(Truth::True, "PodsPendingEviction", &format!("{pods} to be evicted in {namespaces}."))
             }
         }
     }
 
     /// The verdict on a rule with the effect `None`.
-    pub(super) fn of_dry_run(&self, DryRun { published, allocated, fates }: &DryRun) -> Verdict {
+    pub(super) fn of_dry_run(&self, DryRun { published, allocated, pod_evictions }: &DryRun) -> EvictionCondition {
         let message = format!(
             "{} selected. {} selected. {} would be evicted in {} if the effect was NoExecute. \
              This information will not be updated again. Recreate the DeviceTaintRule to trigger an update.",
             count(*published, "published device", "published devices"),
             count(*allocated, "allocated device", "allocated devices"),
-            count(pending(fates).count(), "pod", "pods"),
-            namespaces(fates),
+            count(pending(pod_evictions).count(), "pod", "pods"),
+            namespaces(pod_evictions),
         );
         self.verdict(Truth::False, "NoEffect", &message)
     }
 
-    pub(super) fn of_other_effect(&self) -> Verdict {
+    pub(super) fn of_other_effect(&self) -> EvictionCondition {
         self.verdict(Truth::False, "OtherEffect", "Eviction only happens for the NoExecute effect.")
     }
 
-    fn verdict(&self, status: Truth, reason: &'static str, message: &str) -> Verdict {
+    fn verdict(&self, status: Truth, reason: &'static str, message: &str) -> EvictionCondition {
         let message = match self.evicted {
             0 => message.to_owned(),
             pods => format!("{message} {} {EVICTED}", count(pods, "pod", "pods")).trim_start().to_owned(),
         };
-        Verdict { status, reason, message }
+        EvictionCondition { status, reason, message }
     }
 }
 
@@ -93,26 +97,26 @@ impl Progress {
 pub(super) struct DryRun {
     pub published: usize,
     pub allocated: usize,
-    pub fates: Fates,
+    pub pod_evictions: PodEvictions,
 }
 
 /// What the condition `EvictionInProgress` is to say.
 #[derive(Debug)]
-pub(super) struct Verdict {
+pub(super) struct EvictionCondition {
     pub status: Truth,
     pub reason: &'static str,
     pub message: String,
 }
 
-fn pending(fates: &Fates) -> impl Iterator<Item = (&Text, Timestamp)> {
-    fates.values().filter_map(|fate| match fate {
-        Fate::Pending { namespace, deadline } => Some((namespace, *deadline)),
-        Fate::Evicted | Fate::Deleted => None,
+fn pending(pod_evictions: &PodEvictions) -> impl Iterator<Item = (&Text, Timestamp)> {
+    pod_evictions.values().filter_map(|pod_eviction| match pod_eviction {
+        PodEviction::Pending { namespace, deadline } => Some((namespace, *deadline)),
+        PodEviction::Evicted | PodEviction::Deleted => None,
     })
 }
 
-fn namespaces(fates: &Fates) -> String {
-    let namespaces: HashSet<_> = pending(fates).map(|(namespace, _)| namespace).collect();
+fn namespaces(pod_evictions: &PodEvictions) -> String {
+    let namespaces: HashSet<_> = pending(pod_evictions).map(|(namespace, _)| namespace).collect();
     count(namespaces.len(), "namespace", "different namespaces")
 }
 
@@ -125,38 +129,50 @@ mod tests {
     use super::*;
     use crate::nodes::testing::second;
 
-    fn due(namespace: &str, at: i64) -> Fate {
-        Fate::Pending { namespace: namespace.into(), deadline: second(at) }
+    fn due(namespace: &str, at: i64) -> PodEviction {
+        PodEviction::Pending { namespace: namespace.into(), deadline: second(at) }
     }
 
-    fn fates<const N: usize>(fates: [(&str, Fate); N]) -> Fates {
-        fates.into_iter().map(|(uid, fate)| (uid.into(), fate)).collect()
+    fn pod_evictions<const N: usize>(pod_evictions: [(&str, PodEviction); N]) -> PodEvictions {
+        pod_evictions.into_iter().map(|(uid, pod_eviction)| (uid.into(), pod_eviction)).collect()
     }
 
     #[test]
     fn each_eviction_is_counted_once_whether_or_not_it_is_seen() {
         let all = ["lingers", "goes", "quits", "leaves early"]
             .map(|uid| (uid, due("shop", if uid == "leaves early" { 99 } else { 5 })));
-        let first = Progress::resume("", fates(all));
-        let ending = fates([("lingers", Fate::Evicted), ("quits", Fate::Deleted), ("late", Fate::Evicted)]);
+        let first = Progress::resume("", pod_evictions(all));
+        let ending = pod_evictions([
+            ("lingers", PodEviction::Evicted),
+            ("quits", PodEviction::Deleted),
+            ("late", PodEviction::Evicted),
+        ]);
         let later = first.advance(ending.clone(), second(10));
-        let last = later.advance(ending, second(20)).advance(Fates::default(), second(30));
+        let last = later.advance(ending, second(20)).advance(PodEvictions::default(), second(30));
         assert_eq!([first.evicted, later.evicted, last.evicted], [0, 3, 3]);
     }
 
     #[test]
     fn a_new_owner_says_what_the_last_one_said() {
-        for (fates, reason, message) in [
-            (fates([]), "NotStarted", ""),
-            (fates([("a", Fate::Evicted)]), "Completed", "12 pods evicted since starting the controller."),
-            (fates([("a", due("shop", 5))]), "PodsPendingEviction", "1 pod needs to be evicted in 1 namespace."),
+        for (pod_evictions, reason, message) in [
+            (pod_evictions([]), "NotStarted", ""),
             (
-                fates([("a", due("shop", 5)), ("b", due("blog", 5))]),
+                pod_evictions([("a", PodEviction::Evicted)]),
+                "Completed",
+                "12 pods evicted since starting the controller.",
+            ),
+            (
+                pod_evictions([("a", due("shop", 5))]),
+                "PodsPendingEviction",
+                "1 pod needs to be evicted in 1 namespace.",
+            ),
+            (
+                pod_evictions([("a", due("shop", 5)), ("b", due("blog", 5))]),
                 "PodsPendingEviction",
                 "2 pods need to be evicted in 2 different namespaces. 1 pod evicted since starting the controller.",
             ),
         ] {
-            let verdict = Progress::resume(message, fates).of_eviction();
+            let verdict = Progress::resume(message, pod_evictions).of_eviction();
             assert_eq!((verdict.reason, verdict.message.as_str()), (reason, message));
         }
     }

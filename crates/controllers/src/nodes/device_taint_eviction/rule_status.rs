@@ -19,7 +19,7 @@ use shoal_sharding::Role;
 
 use super::{
     ACCOUNT, EVICTOR,
-    progress::{DryRun, Fate, Fates, Progress, Verdict},
+    progress::{DryRun, EvictionCondition, PodEviction, PodEvictions, Progress},
     taints,
 };
 use crate::pods::disruption;
@@ -30,7 +30,7 @@ const CONDITION: &str = "EvictionInProgress";
 const PERIOD: Duration = Duration::from_secs(10);
 
 /// A pod can join or leave a group, or begin to terminate, with no change to its claim. This bounds the wait for that.
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const MAX_PAUSE: Duration = Duration::from_secs(60);
 
 pub(super) fn register(sharing: GroupSharing) -> Registration {
     Registration::new(move |setup| {
@@ -83,7 +83,7 @@ impl Controller for RuleStatus {
             }
         }
 
-        let Verdict { status, reason, message } = self.judge(&rule, stored, cx).await?;
+        let EvictionCondition { status, reason, message } = self.judge(&rule, stored, cx).await?;
         let mut condition = StandardCondition {
             name: CONDITION.into(),
             status,
@@ -103,16 +103,21 @@ impl Controller for RuleStatus {
 }
 
 impl RuleStatus {
-    async fn judge(&self, rule: &DeviceTaintRule, stored: Option<&StandardCondition>, cx: &Context) -> Result<Verdict> {
+    async fn judge(
+        &self,
+        rule: &DeviceTaintRule,
+        stored: Option<&StandardCondition>,
+        cx: &Context,
+    ) -> Result<EvictionCondition> {
         let taint = &rule.spec.taint;
         let tainted = self.tainted(rule, taint);
-        let (fates, now) = (self.fates(&tainted, cx).await?, cx.now());
+        let (pod_evictions, now) = (self.pod_evictions(&tainted, cx).await?, cx.now());
         let progress = match self.progress.recall(&rule.meta) {
-            Some(earlier) => earlier.advance(fates, now),
-            None => Progress::resume(stored.map_or("", |stored| &stored.message), fates),
+            Some(earlier) => earlier.advance(pod_evictions, now),
+            None => Progress::resume(stored.map_or("", |stored| &stored.message), pod_evictions),
         };
         if !tainted.is_empty() {
-            cx.wake_after(LONGEST_PAUSE);
+            cx.wake_after(MAX_PAUSE);
         }
         if let Some(deadline) = progress.next_deadline() {
             cx.wake_after(Duration::try_from(deadline.duration_since(now)).unwrap_or_default().max(PERIOD));
@@ -128,12 +133,12 @@ impl RuleStatus {
 
     async fn dry_run(&self, rule: &DeviceTaintRule, cx: &Context) -> Result<DryRun> {
         let evicting = Taint { effect: Taint::NO_EXECUTE.into(), ..rule.spec.taint.clone() };
-        let fates = self.fates(&self.tainted(rule, &evicting), cx).await?;
+        let pod_evictions = self.pod_evictions(&self.tainted(rule, &evicting), cx).await?;
         let named = |claim: &Arc<ResourceClaim>| claim.devices().iter().filter(|held| rule.names(held.id())).count();
         Ok(DryRun {
             published: self.slices.all().iter().map(|slice| self.published(rule, slice)).sum(),
             allocated: self.claims.all().iter().map(named).sum(),
-            fates,
+            pod_evictions,
         })
     }
 
@@ -158,36 +163,36 @@ impl RuleStatus {
         tainted
     }
 
-    async fn fates(&self, tainted: &Tainted, cx: &Context) -> Result<Fates> {
-        let mut fates = Fates::default();
+    async fn pod_evictions(&self, tainted: &Tainted, cx: &Context) -> Result<PodEvictions> {
+        let mut pod_evictions = PodEvictions::default();
         for (namespace, claims) in tainted {
             // A pod can be evicted and gone before the first look. It leaves its reservation behind for a moment.
             let now = cx.now();
             let overdue = claims.values().filter(|(_, deadline)| *deadline <= now);
             let consumers = overdue.flat_map(|(claim, _)| &claim.status.reserved_for).filter(|it| it.is(Pod::KIND));
-            fates.extend(consumers.map(|consumer| (consumer.uid.clone(), Fate::Evicted)));
+            pod_evictions.extend(consumers.map(|consumer| (consumer.uid.clone(), PodEviction::Evicted)));
 
             let query = Query::in_namespace(namespace.clone());
             for pod in cx.api::<Pod>().list_where(&query, |pod| !pod.resource_claims.is_empty()).await? {
                 let used = taints::claim_names(&pod).filter_map(|name| claims.get(name));
                 let used = used.filter(|(claim, _)| taints::may_use(&pod, claim, self.sharing));
                 match used.map(|(_, deadline)| *deadline).min() {
-                    Some(deadline) => fates.insert(pod.meta.uid.clone(), fate(&pod, deadline)),
-                    None => fates.remove(&pod.meta.uid),
+                    Some(deadline) => pod_evictions.insert(pod.meta.uid.clone(), pod_eviction(&pod, deadline)),
+                    None => pod_evictions.remove(&pod.meta.uid),
                 };
             }
         }
-        Ok(fates)
+        Ok(pod_evictions)
     }
 }
 
-fn fate(pod: &Pod, deadline: Timestamp) -> Fate {
+fn pod_eviction(pod: &Pod, deadline: Timestamp) -> PodEviction {
     if !pod.meta.is_terminating() {
-        Fate::Pending { namespace: pod.meta.namespace.clone(), deadline }
+        PodEviction::Pending { namespace: pod.meta.namespace.clone(), deadline }
     } else if disruption(pod).is_some_and(|condition| condition.reason == EVICTOR.condition_reason) {
-        Fate::Evicted
+        PodEviction::Evicted
     } else {
-        Fate::Deleted
+        PodEviction::Deleted
     }
 }
 

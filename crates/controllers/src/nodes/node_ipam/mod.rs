@@ -22,10 +22,10 @@ use super::{ACCOUNT, all_nodes, announce_status};
 use crate::{Settings, network::ip::parse_range, settings::FlagError};
 
 /// A Node runs no pod without a range, so a failure must not back off for long.
-const LONGEST_WAIT: Duration = Duration::from_secs(10);
+const MAX_WAIT: Duration = Duration::from_secs(10);
 
 /// The API server gives up on a request after this long.
-const LONGEST_DOUBT: Duration = Duration::from_secs(60);
+const MAX_DOUBT: Duration = Duration::from_secs(60);
 
 /// How often a Node that finds no range is told so. Events expire after an hour.
 const REMINDER: Duration = Duration::from_secs(600);
@@ -72,7 +72,7 @@ struct Progress {
 impl Progress {
     /// Whether an earlier write may yet land on the current Node, so that a later one's refusal frees nothing.
     fn is_in_doubt(&self) -> bool {
-        self.doubt.as_ref().is_some_and(|(node, since)| *node == self.current && since.elapsed() < LONGEST_DOUBT)
+        self.doubt.as_ref().is_some_and(|(node, since)| *node == self.current && since.elapsed() < MAX_DOUBT)
     }
 }
 
@@ -94,7 +94,7 @@ impl Controller for NodeIpam {
             (node.meta.uid != progress.current, node.meta.creation_timestamp, node.meta.name.clone())
         });
         if !nodes.is_empty() {
-            cx.wake_after(LONGEST_WAIT);
+            cx.wake_after(MAX_WAIT);
         }
 
         let mut free: Vec<_> = self.pools.iter().zip(progress.cursors).map(|(it, at)| it.free(&taken, at)).collect();
@@ -158,6 +158,6 @@ async fn doubt_is_about_one_node_and_ends() {
     };
     let progress = doubting("a");
     assert!(progress.is_in_doubt() && !doubting("b").is_in_doubt());
-    tokio::time::advance(LONGEST_DOUBT).await;
+    tokio::time::advance(MAX_DOUBT).await;
     assert!(!progress.is_in_doubt());
 }

@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use crate::settings::{FlagError, NodeSettings};
 
 /// Stock's bound on the number of IPv6 blocks, as a power of two. A cluster must be able to go back to it.
-const MOST_IPV6_BITS: u8 = 16;
+const MAX_IPV6_BITS: u8 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Pool {
@@ -57,7 +57,7 @@ pub(super) fn pools(settings: &NodeSettings) -> Result<Vec<Pool>, FlagError> {
         }
         let (flag, mask) = given(general).or(given(own)).unwrap_or((own.0, default));
         let shortest = range.prefix_len();
-        let longest = if is_ipv4(range) { 32 } else { (shortest + MOST_IPV6_BITS).min(128) };
+        let longest = if is_ipv4(range) { 32 } else { (shortest + MAX_IPV6_BITS).min(128) };
         if !(shortest..=longest).contains(&mask) {
             let problem =
                 format!("--cluster-cidr's {range} takes a mask size from {shortest} to {longest}, not {mask}");

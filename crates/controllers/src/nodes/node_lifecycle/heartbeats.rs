@@ -42,7 +42,7 @@ impl Decode for Heartbeat {
 }
 
 /// What has been heard of one Node.
-pub(super) struct Pulse {
+pub(super) struct NodeHealth {
     /// The heartbeat in its `Ready` condition, if it has that.
     report: Option<Option<Timestamp>>,
     renewal: Option<Timestamp>,
@@ -52,13 +52,13 @@ pub(super) struct Pulse {
     heard: Option<Instant>,
 }
 
-impl Pulse {
+impl NodeHealth {
     /// A Node's silence starts now, as nobody can tell how old its heartbeats are.
     pub fn new(node: &Node, lease: Option<&Heartbeat>, now: Instant) -> Self {
-        let mut pulse =
+        let mut node_health =
             Self { report: None, renewal: None, lease_version: Version::NONE, first_seen: now, heard: None };
-        pulse.listen(node, lease, now);
-        Self { heard: None, ..pulse }
+        node_health.listen(node, lease, now);
+        Self { heard: None, ..node_health }
     }
 
     pub fn listen(&mut self, node: &Node, lease: Option<&Heartbeat>, now: Instant) {
@@ -129,12 +129,12 @@ mod tests {
     fn only_a_changed_heartbeat_ends_a_silence() {
         let (start, mut node) = (Instant::now(), node("a", Truth::True));
         let at = |seconds| start + Duration::from_secs(seconds);
-        let mut pulse = Pulse::new(&node, Some(&lease(1, 500)), start);
-        assert!(!pulse.was_heard_within(Duration::MAX, start));
+        let mut node_health = NodeHealth::new(&node, Some(&lease(1, 500)), start);
+        assert!(!node_health.was_heard_within(Duration::MAX, start));
 
         let mut silence_at = |seconds, node: &Node, lease: Option<Heartbeat>| {
-            pulse.listen(node, lease.as_ref(), at(seconds));
-            pulse.silence(at(seconds)).as_secs()
+            node_health.listen(node, lease.as_ref(), at(seconds));
+            node_health.silence(at(seconds)).as_secs()
         };
         assert_eq!(silence_at(10, &node, Some(lease(2, 500))), 10, "an edit that renews nothing");
         assert_eq!(silence_at(20, &node, Some(lease(4, 400))), 0, "a kubelet whose clock went back");

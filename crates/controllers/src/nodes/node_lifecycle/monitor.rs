@@ -16,9 +16,9 @@ use shoal_sharding::Role;
 
 use super::{
     arrivals::Arrivals,
-    heartbeats::{Heartbeat, Pulse, is_unknown, unknown_status},
+    heartbeats::{Heartbeat, NodeHealth, is_unknown, unknown_status},
     taints,
-    zones::{EVICTIONS, Gauges, Pace, ROUNDS, Survey, Zone},
+    zones::{EVICTIONS, EvictionRate, Gauges, ROUNDS, Zone, ZoneStates},
 };
 use crate::{
     nodes::{ACCOUNT, all_nodes, announce_status},
@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// Stock looks this often for a Node to empty, which bounds a zone's rate.
-const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const MIN_PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) fn register(settings: NodeSettings) -> Registration {
     Registration::new(move |setup| {
@@ -40,7 +40,7 @@ pub(super) fn register(settings: NodeSettings) -> Registration {
             }
             keys.add_all(change.before().is_none().then(all_nodes));
         });
-        Monitor { settings, nodes, leases: setup.cache(), arrivals, vigil: Tenure::default() }
+        Monitor { settings, nodes, leases: setup.cache(), arrivals, state: Tenure::default() }
     })
 }
 
@@ -49,22 +49,22 @@ struct Monitor {
     nodes: Cache<Node>,
     leases: Cache<Heartbeat>,
     arrivals: Arc<Arrivals>,
-    vigil: Tenure<Vigil>,
+    state: Tenure<MonitorState>,
 }
 
-struct Vigil {
+struct MonitorState {
     began: Instant,
     last_round: Option<Instant>,
     /// From the start of one round to that of the next.
     pause: Duration,
-    nodes: HashMap<Uid, (Arc<Node>, Pulse)>,
+    nodes: HashMap<Uid, (Arc<Node>, NodeHealth)>,
     /// When each zone last emptied a Node, or was last halted.
     turns: HashMap<String, Instant>,
     is_outage: bool,
     gauges: Gauges,
 }
 
-impl Default for Vigil {
+impl Default for MonitorState {
     fn default() -> Self {
         Self {
             began: Instant::now(),
@@ -87,61 +87,62 @@ impl Controller for Monitor {
     type Key = ObjectKey;
 
     async fn reconcile(&self, _: &ObjectKey, cx: &Context) -> Result {
-        let (mut vigil, now) = (self.vigil.enter(cx).await, Instant::now());
-        let (mut started, mut outcome) = (vigil.last_round.unwrap_or(now), Ok(()));
-        if now - started >= vigil.pause {
-            self.listen(&mut vigil, now, cx);
-            (started, vigil.last_round, vigil.pause) = (now, Some(now), self.settings.node_monitor_period);
-            let marked = self.mark_silent(&mut vigil, now, cx).await;
-            outcome = self.pace_evictions(&mut vigil, now, cx).await.and(marked);
+        let (mut state, now) = (self.state.enter(cx).await, Instant::now());
+        let (mut started, mut outcome) = (state.last_round.unwrap_or(now), Ok(()));
+        if now - started >= state.pause {
+            self.listen(&mut state, now, cx);
+            (started, state.last_round, state.pause) = (now, Some(now), self.settings.node_monitor_period);
+            let marked = self.mark_silent(&mut state, now, cx).await;
+            outcome = self.pace_evictions(&mut state, now, cx).await.and(marked);
             ROUNDS.with_label_values::<&str>(&[]).observe(now.elapsed().as_secs_f64());
         }
-        cx.wake_after(vigil.pause.saturating_sub(started.elapsed()));
+        cx.wake_after(state.pause.saturating_sub(started.elapsed()));
         outcome
     }
 }
 
 impl Monitor {
-    fn listen(&self, vigil: &mut Vigil, now: Instant, cx: &Context) {
+    fn listen(&self, state: &mut MonitorState, now: Instant, cx: &Context) {
         let announce = |meta: &Meta, reason, what: String| {
             cx.event(Node::KIND, meta, EventType::Normal, reason, format!("Node {} event: {what}", meta.name));
         };
         for meta in self.arrivals.take() {
             announce(&meta, "RegisteredNode", format!("Registered Node {} in Controller", meta.name));
         }
-        let mut known = std::mem::take(&mut vigil.nodes);
+        let mut known = std::mem::take(&mut state.nodes);
         for node in self.nodes.all() {
             let (meta, lease) = (&node.meta, self.leases.get(&Heartbeat::key(&node)));
-            let mut pulse = known.remove(&meta.uid).map_or_else(|| Pulse::new(&node, lease.as_deref(), now), |it| it.1);
-            pulse.listen(&node, lease.as_deref(), now);
-            vigil.nodes.insert(meta.uid.clone(), (node, pulse));
+            let mut node_health =
+                known.remove(&meta.uid).map_or_else(|| NodeHealth::new(&node, lease.as_deref(), now), |it| it.1);
+            node_health.listen(&node, lease.as_deref(), now);
+            state.nodes.insert(meta.uid.clone(), (node, node_health));
         }
         for (node, _) in known.values() {
             announce(&node.meta, "RemovingNode", format!("Removing Node {} from Controller", node.meta.name));
         }
     }
 
-    fn is_overdue(&self, node: &Node, pulse: &Pulse, now: Instant) -> bool {
+    fn is_overdue(&self, node: &Node, node_health: &NodeHealth, now: Instant) -> bool {
         let grace = match node.condition("Ready") {
             Some(_) => self.settings.node_monitor_grace_period,
             None => self.settings.node_startup_grace_period,
         };
-        !is_unknown(node) && pulse.silence(now) > grace
+        !is_unknown(node) && node_health.silence(now) > grace
     }
 
-    async fn mark_silent(&self, vigil: &mut Vigil, now: Instant, cx: &Context) -> Result {
-        let overdue = vigil.nodes.values_mut().filter(|(node, pulse)| self.is_overdue(node, pulse, now));
-        try_all(overdue.map(|(node, pulse)| self.mark(node, pulse, now, cx)).collect()).await.map(drop)
+    async fn mark_silent(&self, state: &mut MonitorState, now: Instant, cx: &Context) -> Result {
+        let overdue = state.nodes.values_mut().filter(|(node, node_health)| self.is_overdue(node, node_health, now));
+        try_all(overdue.map(|(node, node_health)| self.mark(node, node_health, now, cx)).collect()).await.map(drop)
     }
 
     /// Either watch may lag. The Lease is read live, and a newer status makes the patch conflict.
-    async fn mark(&self, node: &Node, pulse: &mut Pulse, now: Instant, cx: &Context) -> Result {
+    async fn mark(&self, node: &Node, node_health: &mut NodeHealth, now: Instant, cx: &Context) -> Result {
         let lease = cx.api::<Heartbeat>().get(&Heartbeat::key(node)).await?;
-        pulse.listen(node, lease.as_ref(), Instant::now());
-        if self.is_overdue(node, pulse, now) {
+        node_health.listen(node, lease.as_ref(), Instant::now());
+        if self.is_overdue(node, node_health, now) {
             let patch = Patch::Strategic(unknown_status(node, cx.now()));
             cx.api::<Node>().with_priority(Priority::Normal).patch_status(&node.meta, patch).await?;
-            tracing::info!(node = %node.meta.name, silence = ?pulse.silence(now), "marked a silent Node as Unknown");
+            tracing::info!(node = %node.meta.name, silence = ?node_health.silence(now), "marked a silent Node as Unknown");
             if node.is_ready() {
                 announce_status(cx, node, "NodeNotReady");
             }
@@ -149,33 +150,35 @@ impl Monitor {
         Ok(())
     }
 
-    async fn pace_evictions(&self, vigil: &mut Vigil, now: Instant, cx: &Context) -> Result {
+    async fn pace_evictions(&self, state: &mut MonitorState, now: Instant, cx: &Context) -> Result {
         // Several heartbeats long, and yet over well before the first of the Nodes that fell silent is marked.
         let lately = self.settings.node_monitor_grace_period / 2;
-        let pulse = |node: &Node| vigil.nodes.get(&node.meta.uid).map(|(_, pulse)| pulse);
+        let node_health = |node: &Node| state.nodes.get(&node.meta.uid).map(|(_, node_health)| node_health);
         let nodes = self.nodes.all();
-        let survey = Survey::of(&nodes, |node| pulse(node).is_some_and(|pulse| pulse.was_heard_within(lately, now)));
-        vigil.gauges.show(&survey);
-        vigil.turns.retain(|name, _| survey.zones.contains_key(name));
-        match (std::mem::replace(&mut vigil.is_outage, survey.is_outage()), survey.is_outage()) {
+        let zone_states = ZoneStates::of(&nodes, |node| {
+            node_health(node).is_some_and(|node_health| node_health.was_heard_within(lately, now))
+        });
+        state.gauges.show(&zone_states);
+        state.turns.retain(|name, _| zone_states.zones.contains_key(name));
+        match (std::mem::replace(&mut state.is_outage, zone_states.is_outage()), zone_states.is_outage()) {
             (false, true) => tracing::warn!("no Node is ready, so evictions are called off"),
             (true, false) => tracing::info!("a Node is ready again, so evictions resume"),
             _ => {}
         }
 
         let mut due = Vec::new();
-        for name in survey.zones.keys() {
-            vigil.turns.entry(name.clone()).or_insert(vigil.began);
+        for name in zone_states.zones.keys() {
+            state.turns.entry(name.clone()).or_insert(state.began);
         }
-        for (name, turn) in &mut vigil.turns {
-            let Some(zone) = survey.zones.get(name) else { continue };
-            match survey.pace(zone, &self.settings) {
+        for (name, turn) in &mut state.turns {
+            let Some(zone) = zone_states.zones.get(name) else { continue };
+            match zone_states.eviction_rate(zone, &self.settings) {
                 // Nodes then have one interval in which to come back, once evictions resume.
-                Pace::Halted => *turn = now,
-                Pace::Every(interval) if !zone.waiting.is_empty() => {
+                EvictionRate::Halted => *turn = now,
+                EvictionRate::Every(interval) if !zone.waiting.is_empty() => {
                     let previous = (turn.elapsed() >= interval).then(|| std::mem::replace(turn, Instant::now()));
                     let next = now.elapsed().saturating_add(interval.saturating_sub(turn.elapsed()));
-                    vigil.pause = vigil.pause.min(next.max(SHORTEST_PAUSE));
+                    state.pause = state.pause.min(next.max(MIN_PAUSE));
                     if let Some(previous) = previous {
                         due.push(async move {
                             empty_next(name, zone, cx).await.inspect_err(|error| {
@@ -187,10 +190,10 @@ impl Monitor {
                         });
                     }
                 }
-                Pace::Every(_) | Pace::Doubtful => {}
+                EvictionRate::Every(_) | EvictionRate::Doubtful => {}
             }
         }
-        if survey.is_outage() {
+        if zone_states.is_outage() {
             let spare = |node| Some(set_taints(node, taints::without_eviction(node)?, cx));
             return try_all(nodes.iter().map(Arc::as_ref).filter_map(spare).collect()).await.map(drop);
         }

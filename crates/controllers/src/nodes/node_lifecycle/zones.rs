@@ -21,7 +21,7 @@ use crate::settings::NodeSettings;
 const EXCLUSION_LABEL: &str = "node.kubernetes.io/exclude-disruption";
 
 /// No fewer failures make a zone unhealthy, however small it is.
-const FEWEST_FOR_DISRUPTION: usize = 3;
+const MIN_FOR_DISRUPTION: usize = 3;
 
 static SIZE: LazyLock<IntGaugeVec> =
     LazyLock::new(|| metrics::gauges("node_collector_zone_size", "Nodes in a zone.", &["zone"]));
@@ -63,7 +63,7 @@ impl Zone {
     fn rate(&self, healthy: usize, settings: &NodeSettings) -> f64 {
         let failed = self.size - healthy;
         let is_disrupted =
-            failed >= FEWEST_FOR_DISRUPTION && failed as f64 / self.size as f64 >= settings.unhealthy_zone_threshold;
+            failed >= MIN_FOR_DISRUPTION && failed as f64 / self.size as f64 >= settings.unhealthy_zone_threshold;
         // A zone that has failed whole is taken to be really gone.
         if healthy == 0 || !is_disrupted {
             settings.node_eviction_rate
@@ -77,7 +77,7 @@ impl Zone {
 
 /// What a zone may do.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Pace {
+pub(super) enum EvictionRate {
     /// Too many Nodes have failed.
     Halted,
     /// Too many have not been heard lately to tell.
@@ -87,13 +87,13 @@ pub(super) enum Pace {
 }
 
 /// Every zone, by name.
-pub(super) struct Survey {
+pub(super) struct ZoneStates {
     pub zones: BTreeMap<String, Zone>,
     /// All of them as one, less the waiting Nodes.
     cluster: Zone,
 }
 
-impl Survey {
+impl ZoneStates {
     pub fn of(nodes: &[Arc<Node>], was_heard: impl Fn(&Node) -> bool) -> Self {
         let (mut zones, mut cluster) = (BTreeMap::<_, Zone>::new(), Zone::default());
         for node in nodes {
@@ -120,15 +120,15 @@ impl Survey {
 
     /// Stock goes by conditions alone. But Nodes that fall silent together are marked over several seconds, so it
     /// empties the first few before it sees the outage. The slower of that pace and the heartbeats' is taken here.
-    pub fn pace(&self, zone: &Zone, settings: &NodeSettings) -> Pace {
+    pub fn eviction_rate(&self, zone: &Zone, settings: &NodeSettings) -> EvictionRate {
         let interval = |healthy: fn(&Zone) -> usize| {
             let has_life = self.cluster.size == 0 || healthy(&self.cluster) > 0;
             Duration::try_from_secs_f64(zone.rate(healthy(zone), settings).recip()).ok().filter(|_| has_life)
         };
         match (interval(|zone| zone.ready), interval(|zone| zone.heard)) {
-            (None, _) => Pace::Halted,
-            (_, None) => Pace::Doubtful,
-            (Some(by_conditions), Some(by_heartbeats)) => Pace::Every(by_conditions.max(by_heartbeats)),
+            (None, _) => EvictionRate::Halted,
+            (_, None) => EvictionRate::Doubtful,
+            (Some(by_conditions), Some(by_heartbeats)) => EvictionRate::Every(by_conditions.max(by_heartbeats)),
         }
     }
 }
@@ -138,12 +138,12 @@ impl Survey {
 pub(super) struct Gauges(Vec<String>);
 
 impl Gauges {
-    pub fn show(&mut self, survey: &Survey) {
-        if self.0.iter().ne(survey.zones.keys()) {
+    pub fn show(&mut self, zone_states: &ZoneStates) {
+        if self.0.iter().ne(zone_states.zones.keys()) {
             withdraw_gauges();
-            self.0 = survey.zones.keys().cloned().collect();
+            self.0 = zone_states.zones.keys().cloned().collect();
         }
-        for (name, zone) in &survey.zones {
+        for (name, zone) in &zone_states.zones {
             let health = (100 * zone.ready).checked_div(zone.size).unwrap_or(100);
             for (gauges, value) in [(&SIZE, zone.size), (&UNHEALTHY, zone.size - zone.ready), (&HEALTH, health)] {
                 gauges.with_label_values(&[name]).set(value as i64);
@@ -173,11 +173,11 @@ mod tests {
         nodes::testing::{node, second},
     };
 
-    const NORMAL: Pace = Pace::Every(Duration::from_secs(10));
-    const SLOW: Pace = Pace::Every(Duration::from_secs(100));
+    const NORMAL: EvictionRate = EvictionRate::Every(Duration::from_secs(10));
+    const SLOW: EvictionRate = EvictionRate::Every(Duration::from_secs(100));
 
     /// A letter for each Node: Ready, Quiet though ready, Failed, or ready and eXcluded.
-    fn survey(zones: &[&str]) -> Survey {
+    fn zone_states(zones: &[&str]) -> ZoneStates {
         let in_zone = |zone: usize, letter: char| {
             let mut node = node(&letter.to_string(), Truth::from(letter != 'F'));
             node.meta.labels.insert("topology.kubernetes.io/zone", zone.to_string());
@@ -187,20 +187,20 @@ mod tests {
             Arc::new(node)
         };
         let nodes = zones.iter().enumerate().flat_map(|(zone, nodes)| nodes.chars().map(move |it| in_zone(zone, it)));
-        Survey::of(&nodes.collect::<Vec<_>>(), |node| node.meta.name != "Q")
+        ZoneStates::of(&nodes.collect::<Vec<_>>(), |node| node.meta.name != "Q")
     }
 
-    fn paces(zones: &[&str], flags: &[&str]) -> Vec<Pace> {
-        let (survey, settings) = (survey(zones), Settings::parse(flags.iter().copied()).nodes);
-        survey.zones.values().map(|zone| survey.pace(zone, &settings)).collect()
+    fn paces(zones: &[&str], flags: &[&str]) -> Vec<EvictionRate> {
+        let (zone_states, settings) = (zone_states(zones), Settings::parse(flags.iter().copied()).nodes);
+        zone_states.zones.values().map(|zone| zone_states.eviction_rate(zone, &settings)).collect()
     }
 
     #[test]
     fn an_unhealthy_zone_slows_if_it_is_large_and_halts_if_it_is_small() {
         let large = "F".repeat(29) + &"R".repeat(22);
-        assert_eq!(paces(&["FFR", "FFFRRR", "FFFRR", "FFFF"], &[]), [NORMAL, NORMAL, Pace::Halted, NORMAL]);
-        assert_eq!(paces(&[&large, &large[..50], &(large.clone() + "RR")], &[]), [SLOW, Pace::Halted, NORMAL]);
-        assert_eq!(paces(&[&("F".repeat(11) + &"R".repeat(9))], &[]), [Pace::Halted]);
+        assert_eq!(paces(&["FFR", "FFFRRR", "FFFRR", "FFFF"], &[]), [NORMAL, NORMAL, EvictionRate::Halted, NORMAL]);
+        assert_eq!(paces(&[&large, &large[..50], &(large.clone() + "RR")], &[]), [SLOW, EvictionRate::Halted, NORMAL]);
+        assert_eq!(paces(&[&("F".repeat(11) + &"R".repeat(9))], &[]), [EvictionRate::Halted]);
     }
 
     #[test]
@@ -211,22 +211,26 @@ mod tests {
             "--unhealthy-zone-threshold=0.75",
             "--large-cluster-size-threshold=4",
         ];
-        let [fast, slow] = [500, 2000].map(|millis| Pace::Every(Duration::from_millis(millis)));
-        assert_eq!(paces(&["FFFRR", "FFFR", "FFFFR"], &flags), [fast, Pace::Halted, slow]);
-        assert_eq!(paces(&["FR"], &["--node-eviction-rate=0"]), [Pace::Halted]);
+        let [fast, slow] = [500, 2000].map(|millis| EvictionRate::Every(Duration::from_millis(millis)));
+        assert_eq!(paces(&["FFFRR", "FFFR", "FFFFR"], &flags), [fast, EvictionRate::Halted, slow]);
+        assert_eq!(paces(&["FR"], &["--node-eviction-rate=0"]), [EvictionRate::Halted]);
     }
 
     #[test]
     fn everything_halts_when_every_node_that_counts_has_failed() {
-        assert!(survey(&["FF", "FX"]).is_outage() && !survey(&["FF", "FQ"]).is_outage() && !survey(&["X"]).is_outage());
-        assert_eq!(paces(&["FF", "FX"], &[]), [Pace::Halted; 2]);
+        assert!(
+            zone_states(&["FF", "FX"]).is_outage()
+                && !zone_states(&["FF", "FQ"]).is_outage()
+                && !zone_states(&["X"]).is_outage()
+        );
+        assert_eq!(paces(&["FF", "FX"], &[]), [EvictionRate::Halted; 2]);
         assert_eq!(paces(&["X"], &[]), [NORMAL]);
     }
 
     #[test]
     fn an_outage_that_is_not_marked_yet_starts_no_eviction() {
-        assert_eq!(paces(&["FQQQ", "QQQ"], &[]), [Pace::Doubtful; 2]);
-        assert_eq!(paces(&["FQQR", "FQQQ"], &[]), [Pace::Doubtful, NORMAL]);
+        assert_eq!(paces(&["FQQQ", "QQQ"], &[]), [EvictionRate::Doubtful; 2]);
+        assert_eq!(paces(&["FQQR", "FQQQ"], &[]), [EvictionRate::Doubtful, NORMAL]);
     }
 
     #[test]
@@ -237,7 +241,7 @@ mod tests {
             node.taints = taints::corrected(&node, second(since)).unwrap();
             Arc::new(node)
         });
-        let survey = Survey::of(&nodes, |_| true);
-        assert!(survey.zones[""].waiting.iter().map(|node| &node.meta.name).eq(["b", "c", "a"]));
+        let zone_states = ZoneStates::of(&nodes, |_| true);
+        assert!(zone_states.zones[""].waiting.iter().map(|node| &node.meta.name).eq(["b", "c", "a"]));
     }
 }

@@ -23,7 +23,7 @@ pub(super) struct Rules {
     pub operators: Operators,
     /// A toleration may have run out while the control plane was down, and no kubelet could report. So one for a failed
     /// Node goes on for this long after the count begins, or for its own length if that is less.
-    pub respite: Duration,
+    pub grace: Duration,
 }
 
 /// A pod's time on a Node that it cannot stay on for ever.
@@ -39,18 +39,18 @@ pub(super) struct Countdown {
 impl Countdown {
     /// `earlier` and then `now` supply the date of a taint that has none, or one in the future.
     pub fn of(pod: &Pod, node: &Node, earlier: Option<&Self>, rules: Rules, now: Timestamp) -> Option<Self> {
-        let Rules { operators, respite } = rules;
+        let Rules { operators, grace } = rules;
         let began = earlier.map_or(now, |earlier| earlier.began);
         let (mut deadlines, mut dates) = (Vec::new(), Vec::new());
         for taint in evicting_taints(node) {
-            let Some(seconds) = patience(pod, taint, operators) else { continue };
+            let Some(seconds) = toleration_seconds(pod, taint, operators) else { continue };
             let remembered = || earlier?.date_of(taint);
             let date = taint.time_added.filter(|added| *added <= now).or_else(remembered).unwrap_or(now);
             let later = [arrival(pod), swap_time(pod, node, taint, seconds, operators)].into_iter().flatten();
             let mut deadline = expiry(later.fold(date, Timestamp::max), seconds);
             if seconds > 0 && is_for_failure(taint) {
-                let respite = respite.min(Duration::from_secs(seconds.unsigned_abs()));
-                deadline = deadline.max(began.checked_add(respite).unwrap_or(Timestamp::MAX));
+                let grace = grace.min(Duration::from_secs(seconds.unsigned_abs()));
+                deadline = deadline.max(began.checked_add(grace).unwrap_or(Timestamp::MAX));
             }
             deadlines.push(deadline);
             dates.extend((seconds > 0).then(|| (taint.key.clone(), date)));
@@ -74,7 +74,7 @@ impl Countdown {
 }
 
 /// For how many seconds the pod bears the taint; `None` is for ever. As in stock, the first toleration to match counts.
-fn patience(pod: &Pod, taint: &Taint, operators: Operators) -> Option<i64> {
+fn toleration_seconds(pod: &Pod, taint: &Taint, operators: Operators) -> Option<i64> {
     let toleration = pod.eviction_tolerations.iter().find(|toleration| toleration.tolerates_by(operators, taint));
     toleration.map_or(Some(0), |toleration| toleration.toleration_seconds)
 }
@@ -93,7 +93,9 @@ fn swap_time(pod: &Pod, node: &Node, taint: &Taint, seconds: i64, operators: Ope
         _ => return None,
     };
     let other = Taint { key: Text::new_static(other), ..taint.clone() };
-    node.condition("Ready")?.since.filter(|_| patience(pod, &other, operators).is_none_or(|longer| longer > seconds))
+    node.condition("Ready")?
+        .since
+        .filter(|_| toleration_seconds(pod, &other, operators).is_none_or(|longer| longer > seconds))
 }
 
 #[cfg(test)]
@@ -104,7 +106,7 @@ mod tests {
     use crate::nodes::testing::{node, second, taint};
 
     const NOW: i64 = 1000;
-    const RULES: Rules = Rules { operators: Operators::Basic, respite: Duration::from_secs(50) };
+    const RULES: Rules = Rules { operators: Operators::Basic, grace: Duration::from_secs(50) };
 
     fn pod(tolerations: &[(&str, Option<i64>)]) -> Pod {
         let toleration = |&(key, toleration_seconds): &(&str, Option<i64>)| Toleration {
@@ -122,7 +124,7 @@ mod tests {
     }
 
     fn deadline(pod: &Pod, node: &Node) -> Option<Timestamp> {
-        Countdown::of(pod, node, None, Rules { respite: Duration::ZERO, ..RULES }, second(NOW))
+        Countdown::of(pod, node, None, Rules { grace: Duration::ZERO, ..RULES }, second(NOW))
             .map(|countdown| countdown.deadline)
     }
 

@@ -32,7 +32,7 @@ static EVICTOR: Evictor = Evictor {
 
 pub(crate) fn register(settings: &Settings) -> Registration {
     let rules =
-        Rules { operators: toleration_operators(settings.features), respite: settings.nodes.node_monitor_grace_period };
+        Rules { operators: toleration_operators(settings.features), grace: settings.nodes.node_monitor_grace_period };
     Registration::new(move |setup| {
         let this = TaintEviction { pods: setup.cache(), nodes: setup.cache(), countdowns: Arc::default(), rules };
         let (for_pods, for_nodes) = (this.clone(), this.clone());

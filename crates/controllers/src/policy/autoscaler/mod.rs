@@ -1,14 +1,14 @@
 //! Scales the target of each HorizontalPodAutoscaler by its metrics, once in every period.
 //!
-//! `sources` reads the metrics APIs, `metric` and `replicas` turn each metric into a number of replicas, and `pace`
+//! `sources` reads the metrics APIs, `metric` and `replicas` turn each metric into a number of replicas, and `stabilization`
 //! decides how far towards the greatest of those to go now. `zero` says whether a target with no replicas is left alone.
 
 mod metric;
 mod monitor;
-mod pace;
 mod replicas;
 mod report;
 mod sources;
+mod stabilization;
 mod target;
 mod zero;
 
@@ -27,10 +27,10 @@ use shoal_seams::Instant;
 use self::{
     metric::{Evaluation, Proposal},
     monitor::{Monitor, Sizes},
-    pace::History,
     replicas::Tolerance,
     report::{ABLE_TO_SCALE, Report, SCALED_TO_ZERO, SCALING_ACTIVE, SCALING_LIMITED},
     sources::Sources,
+    stabilization::History,
     target::{Rescale, ScaleTarget},
     zero::Idleness,
 };
@@ -239,7 +239,7 @@ impl Autoscalers {
         let step = history.step(spec, window, current, proposal.replicas, cx.now());
         let ((held, why_held), (bound, why_bound)) = (step.hold.explain(), step.bound.explain());
         report.set(ABLE_TO_SCALE, true, held, why_held);
-        report.set(SCALING_LIMITED, step.bound != pace::Bound::None, bound, why_bound);
+        report.set(SCALING_LIMITED, step.bound != stabilization::Bound::None, bound, why_bound);
         let reason = match proposal.replicas.cmp(&current) {
             Ordering::Greater => format!("{} above target", proposal.basis),
             Ordering::Equal if current < least => BELOW_MINIMUM.to_owned(),

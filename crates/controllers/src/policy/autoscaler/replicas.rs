@@ -14,8 +14,8 @@ use shoal_seams::HashMap;
 
 use super::sources::{Sample, Samples};
 use crate::{
-    policy::footprint::{
-        Basis, Figure, {self},
+    policy::pod_resources::{
+        ResizeBasis, ResourceField, {self},
     },
     settings::PolicySettings,
 };
@@ -147,7 +147,7 @@ fn request(pod: &Pod, resource: &str, container: &str) -> Result<i64, String> {
     let (name, demands) = (&pod.meta.name, &pod.demands);
     if container.is_empty() && !demands.pod.requests.is_empty() {
         // The samples are of containers, so they lack the overhead too.
-        let request = footprint::without_overhead(demands, Figure::Request, resource, Basis::Wanted);
+        let request = pod_resources::without_overhead(demands, ResourceField::Request, resource, ResizeBasis::Wanted);
         return request
             .map(Quantity::milli)
             .ok_or_else(|| format!("missing pod-level request for {resource} in Pod {name}"));
@@ -160,7 +160,7 @@ fn request(pod: &Pod, resource: &str, container: &str) -> Result<i64, String> {
     if counted.peek().is_none() {
         return Err(format!("container {container} not found in Pod {name}"));
     }
-    counted.try_fold(0_i64, |sum, it| match footprint::amount(&it.wanted.requests, resource) {
+    counted.try_fold(0_i64, |sum, it| match pod_resources::amount(&it.wanted.requests, resource) {
         Some(request) => Ok(sum.saturating_add(request.milli())),
         None => Err(format!("missing request for {resource} in container {} of Pod {name}", it.name)),
     })

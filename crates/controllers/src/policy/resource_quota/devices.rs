@@ -14,14 +14,14 @@ use shoal_runtime::{
 
 use super::usage;
 use crate::{
-    policy::footprint::{
-        Basis, Figure, {self},
+    policy::pod_resources::{
+        ResizeBasis, ResourceField, {self},
     },
     settings::Features,
 };
 
 /// The most devices that one claim can be given, and so what a request for all of them is charged.
-const MOST_DEVICES: i64 = 32;
+const MAX_DEVICES: i64 = 32;
 
 /// The scheduler's mark on the claim that it makes for a pod's extended resources.
 const EXTENDED_ANNOTATION: &str = "resource.kubernetes.io/extended-resource-claim";
@@ -31,7 +31,7 @@ pub(super) fn of_classes(claim: &ResourceClaim, counts: impl Fn(&str) -> bool) -
     let devices = |choice: &DeviceChoice| match choice.allocation_mode.as_str() {
         _ if !counts(&choice.device_class_name) => 0,
         "ExactCount" => choice.count,
-        "All" => MOST_DEVICES,
+        "All" => MAX_DEVICES,
         _ => 0,
     };
     (claim.spec.devices.requests.iter())
@@ -49,8 +49,9 @@ pub(super) fn of_extended_resource(
     now: Timestamp,
 ) -> Quantity {
     let devices = of_classes(claim, |name| classes.iter().any(|class| class.meta.name == name));
-    let paid = (payer.filter(|pod| usage::is_live(pod, now)))
-        .and_then(|pod| footprint::total(&pod.demands, Figure::Request, resource, Basis::at_most(pod)));
+    let paid = (payer.filter(|pod| usage::is_live(pod, now))).and_then(|pod| {
+        pod_resources::total(&pod.demands, ResourceField::Request, resource, ResizeBasis::at_most(pod))
+    });
     (devices - paid.unwrap_or_default()).max(Quantity::default())
 }
 
@@ -66,7 +67,7 @@ pub(super) fn stands_for(claim: &ResourceClaim, pod: &Pod, owned: &[Arc<Resource
         }
 }
 
-/// A claim's spec cannot change, but whose it is can.
+/// A claim's spec cannot change, but its owner can.
 pub(super) fn claim_has_changed(old: &ResourceClaim, new: &ResourceClaim) -> bool {
     let payer = |claim: &ResourceClaim| claim.meta.controller_key(Pod::KIND).filter(|_| is_marked(claim));
     payer(old) != payer(new)
@@ -80,7 +81,7 @@ fn is_marked(claim: &ResourceClaim) -> bool {
 mod tests {
     use serde_json::{from_value, json};
     use shoal_runtime::{
-        Meta,
+        Meta, Text,
         kinds::{ClaimOrigin, ContainerDemands, Demands, Phase, PodResourceClaim, Requirements},
     };
     use shoal_sharding::KubeVersion;

@@ -3,7 +3,7 @@
 use shoal_runtime::{Kind, kinds::devices::DeviceClass};
 
 use crate::{
-    policy::footprint::Figure,
+    policy::pod_resources::ResourceField,
     settings::{Features, Gate},
 };
 
@@ -30,7 +30,7 @@ pub(super) enum PodItem<'a> {
     Stored,
     /// The number that hold resources.
     Live,
-    Compute(Figure, &'a str),
+    Compute(ResourceField, &'a str),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,7 +84,7 @@ impl<'a> Item<'a> {
     /// The extended resource whose requests it limits. Claims may add to that, as well as pods.
     pub(super) fn extended_resource(self) -> Option<&'a str> {
         match self {
-            Self::Pods(PodItem::Compute(Figure::Request, resource)) if resource.contains('/') => Some(resource),
+            Self::Pods(PodItem::Compute(ResourceField::Request, resource)) if resource.contains('/') => Some(resource),
             _ => None,
         }
     }
@@ -106,14 +106,14 @@ impl<'a> Item<'a> {
 fn compute(name: &str, features: Features) -> Option<PodItem<'_>> {
     let is_basic = |resource: &str| matches!(resource, "cpu" | "memory" | "ephemeral-storage");
     if let Some(resource) = name.strip_prefix("limits.") {
-        return is_basic(resource).then_some(PodItem::Compute(Figure::Limit, resource));
+        return is_basic(resource).then_some(PodItem::Compute(ResourceField::Limit, resource));
     }
     let resource = name.strip_prefix("requests.").unwrap_or(name);
     let is_foreign = resource.contains('/') && !resource.contains("kubernetes.io/");
     let is_device_class = features.since(35) && resource.starts_with(DeviceClass::RESOURCE_PREFIX);
     let is_extended = resource != name && (is_foreign || is_device_class);
     (is_basic(resource) || resource.starts_with("hugepages-") || is_extended)
-        .then_some(PodItem::Compute(Figure::Request, resource))
+        .then_some(PodItem::Compute(ResourceField::Request, resource))
 }
 
 #[cfg(test)]
@@ -132,7 +132,7 @@ mod tests {
 
     #[test]
     fn names_are_read_as_stock_reads_them() {
-        let request = |resource| Some(Item::Pods(PodItem::Compute(Figure::Request, resource)));
+        let request = |resource| Some(Item::Pods(PodItem::Compute(ResourceField::Request, resource)));
         let gold = VolumeItem { class: Some("gold"), storage: true };
         for (name, item) in [
             ("cpu", request("cpu")),

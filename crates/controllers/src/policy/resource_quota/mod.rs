@@ -49,23 +49,23 @@ pub(crate) fn register(settings: &Settings) -> Registration {
                 _ => keys.add(change.latest().meta.key()),
             }
         });
-        let waker = Waker { quotas: quotas.clone(), features };
+        let replenisher = Replenisher { quotas: quotas.clone(), features };
         let all_kinds = setup.watch_all_kinds({
-            let waker = waker.clone();
+            let replenisher = replenisher.clone();
             move |change: Change<&AnyObject>, keys| {
                 if let Change::Deleted(object) | Change::Vanished(object) = change {
-                    waker.wake(&object.meta().namespace, &object.kind, keys);
+                    replenisher.wake(&object.meta().namespace, &object.kind, keys);
                 }
             }
         });
         // 1.34 has the gate, but its admission charges no claim to an extended resource.
         let charges_claims = features.since(35) && features.has(Gate::DRAExtendedResource);
         Quotas {
-            pods: waker.watch_updates(setup, usage::pod_has_changed),
-            services: waker.watch_updates(setup, usage::service_has_changed),
-            volume_claims: waker.watch_updates(setup, usage::volume_claim_has_changed),
-            device_claims: waker.watch_updates(setup, devices::claim_has_changed),
-            device_classes: charges_claims.then(|| waker.watch_device_classes(setup)),
+            pods: replenisher.watch_updates(setup, usage::pod_has_changed),
+            services: replenisher.watch_updates(setup, usage::service_has_changed),
+            volume_claims: replenisher.watch_updates(setup, usage::volume_claim_has_changed),
+            device_claims: replenisher.watch_updates(setup, devices::claim_has_changed),
+            device_classes: charges_claims.then(|| replenisher.watch_device_classes(setup)),
             quotas,
             all_kinds,
             charges,
@@ -78,12 +78,12 @@ pub(crate) fn register(settings: &Settings) -> Registration {
 
 /// Queues the quotas that a change to something else may affect.
 #[derive(Clone)]
-struct Waker {
+struct Replenisher {
     quotas: Cache<ResourceQuota>,
     features: Features,
 }
 
-impl Waker {
+impl Replenisher {
     /// The cache of a kind whose objects can change what they use.
     fn watch_updates<R: Resource>(&self, setup: &mut Setup<ObjectKey>, has_changed: fn(&R, &R) -> bool) -> Cache<R> {
         let this = self.clone();
@@ -168,8 +168,8 @@ impl Controller for Quotas {
         let limits_pods = items.iter().any(|(_, item)| item.is_some_and(|item| item.concerns(Pod::KIND)));
         let pods = if limits_pods { self.pods.in_namespace(&key.namespace) } else { Vec::new() };
         let pods = PodTally::of(&quota.spec, &pods, cx.now());
-        if let Some(write_off) = pods.next_write_off {
-            cx.wake_at(write_off);
+        if let Some(charged_until) = pods.next_expiry {
+            cx.wake_at(charged_until);
         }
 
         let (mut status, mut failure) = (QuotaStatus { hard: quota.spec.hard.clone(), used: BTreeMap::new() }, Ok(()));
@@ -194,7 +194,7 @@ impl Controller for Quotas {
         }
 
         // Each pod that is on its way out would outdate this write.
-        let more_to_come = pods.next_write_off.is_some() && status.hard == quota.status.hard;
+        let more_to_come = pods.next_expiry.is_some() && status.hard == quota.status.hard;
         if status != quota.status && !(more_to_come && cx.defer_briefly()) {
             let written = cx.api::<ResourceQuota>().update_status(&quota.meta, &status).await?;
             // The server caps an absurd sum, which then never equals our count.

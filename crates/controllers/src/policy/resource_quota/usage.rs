@@ -15,17 +15,17 @@ use super::{
     item::{PodItem, ServiceItem, VolumeItem},
     scope,
 };
-use crate::policy::footprint::{
-    Basis, {self},
+use crate::policy::pod_resources::{
+    ResizeBasis, {self},
 };
 
 /// The pods in a quota's scope. Those that ask the same are taken together, so their amounts are parsed once.
 #[derive(Default)]
 pub(super) struct PodTally {
     stored: i64,
-    live: Vec<(Arc<Demands>, Basis, i64)>,
+    live: Vec<(Arc<Demands>, ResizeBasis, i64)>,
     /// When the first terminating pod stops counting, if it is still there.
-    pub next_write_off: Option<Timestamp>,
+    pub next_expiry: Option<Timestamp>,
 }
 
 impl PodTally {
@@ -36,8 +36,8 @@ impl PodTally {
             if !is_live(pod, now) {
                 continue;
             }
-            tally.next_write_off = tally.next_write_off.into_iter().chain(write_off(pod)).min();
-            let basis = Basis::at_most(pod);
+            tally.next_expiry = tally.next_expiry.into_iter().chain(charged_until(pod)).min();
+            let basis = ResizeBasis::at_most(pod);
             let place = *places.entry((Arc::as_ptr(&pod.demands), basis)).or_insert_with(|| {
                 tally.live.push((pod.demands.clone(), basis, 0));
                 tally.live.len() - 1
@@ -51,9 +51,9 @@ impl PodTally {
         match item {
             PodItem::Stored => self.stored.into(),
             PodItem::Live => self.live.iter().map(|&(_, _, count)| Quantity::from(count)).sum(),
-            PodItem::Compute(figure, resource) => (self.live.iter())
+            PodItem::Compute(field, resource) => (self.live.iter())
                 .filter_map(|(demands, basis, count)| {
-                    Some(footprint::total(demands, figure, resource, *basis)? * *count)
+                    Some(pod_resources::total(demands, field, resource, *basis)? * *count)
                 })
                 .sum(),
         }
@@ -62,11 +62,11 @@ impl PodTally {
 
 /// Whether a pod is charged for its resources.
 pub(super) fn is_live(pod: &Pod, now: Timestamp) -> bool {
-    !pod.is_finished() && write_off(pod).is_none_or(|time| now < time)
+    !pod.is_finished() && charged_until(pod).is_none_or(|time| now < time)
 }
 
 /// A pod that outstays its deletion by a second grace period is taken to be on a lost node, and is not charged.
-fn write_off(pod: &Pod) -> Option<Timestamp> {
+fn charged_until(pod: &Pod) -> Option<Timestamp> {
     let grace = SignedDuration::from_secs(pod.meta.deletion_grace_period_seconds?);
     pod.meta.deletion_timestamp?.checked_add(grace).ok()
 }
@@ -77,7 +77,7 @@ pub(super) fn named_claim(pod: &Pod) -> Option<&Text> {
 }
 
 pub(super) fn pod_has_changed(old: &Pod, new: &Pod) -> bool {
-    let standing = |pod| (Pod::is_finished(pod), write_off(pod), Basis::at_most(pod), named_claim(pod));
+    let standing = |pod| (Pod::is_finished(pod), charged_until(pod), ResizeBasis::at_most(pod), named_claim(pod));
     standing(old) != standing(new) || old.demands != new.demands
 }
 
@@ -124,7 +124,7 @@ mod tests {
     };
 
     use super::*;
-    use crate::policy::footprint::Figure;
+    use crate::policy::pod_resources::ResourceField;
 
     #[test]
     fn finished_and_overdue_pods_are_stored_but_not_live() {
@@ -136,10 +136,10 @@ mod tests {
         let pods = [Pod { phase: Phase::Failed, ..running.clone() }, Pod { meta: deleted, ..running.clone() }, running];
         let pods = pods.map(Arc::new);
 
-        let items = [PodItem::Stored, PodItem::Live, PodItem::Compute(Figure::Request, "memory")];
+        let items = [PodItem::Stored, PodItem::Live, PodItem::Compute(ResourceField::Request, "memory")];
         let [before, after] = [129, 130].map(|now| PodTally::of(&QuotaSpec::default(), &pods, second(now)));
         assert_eq!(items.map(|item| before.total(item).to_string()), ["3", "2", "2Gi"]);
         assert_eq!(items.map(|item| after.total(item).to_string()), ["3", "1", "1Gi"]);
-        assert_eq!([before.next_write_off, after.next_write_off], [Some(second(130)), None]);
+        assert_eq!([before.next_expiry, after.next_expiry], [Some(second(130)), None]);
     }
 }

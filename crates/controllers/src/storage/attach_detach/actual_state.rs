@@ -198,7 +198,7 @@ impl ActualState {
     }
 
     /// The CSIDriver that says that a disk is mounted without being attached.
-    pub(super) fn waiver(&self, disk: &str) -> Option<Arc<CsiDriver>> {
+    pub(super) fn attachless_driver(&self, disk: &str) -> Option<Arc<CsiDriver>> {
         let (driver, _) = Disk::csi_parts(disk)?;
         self.drivers.get(&ObjectKey::cluster_scoped(driver)).filter(|driver| !driver.spec.attach_required)
     }
@@ -213,7 +213,7 @@ impl ActualState {
     }
 
     /// The nodes that list a disk, or may have an attachment of it.
-    pub(super) fn whereabouts(&self, disk: &str) -> Vec<Text> {
+    pub(super) fn nodes_with(&self, disk: &str) -> Vec<Text> {
         let volumes = self.volumes.indexed(PersistentVolume::on_disk(disk));
         let terms = volumes.iter().map(|volume| VolumeAttachment::of_volume(&volume.meta.name));
         let attachments =

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// A pod that wants a disk.
-pub(super) struct User {
+pub(super) struct DiskUser {
     pub pod: Arc<Pod>,
     /// The name of the PersistentVolume, or of the pod's inline volume.
     pub volume: Text,
@@ -32,7 +32,7 @@ pub(super) enum Source<'a> {
     InlineVolumeSpec(&'a InlineVolumeSpec),
 }
 
-impl User {
+impl DiskUser {
     pub(super) fn source(&self) -> Source<'_> {
         self.inline_spec.as_deref().map_or(Source::PersistentVolumeName(&self.volume), Source::InlineVolumeSpec)
     }
@@ -46,7 +46,7 @@ pub(super) struct DesiredState {
 }
 
 /// The node on which a pod wants its disks.
-pub(super) fn workplace(pod: &Pod) -> Option<&Text> {
+pub(super) fn scheduled_node(pod: &Pod) -> Option<&Text> {
     Some(&pod.node_name).filter(|node| !node.is_empty() && !has_stopped(pod))
 }
 
@@ -55,7 +55,7 @@ impl DesiredState {
         let this = Self { pods: setup.cache(), claims: setup.cache(), volumes };
         let [for_pods, for_claims, for_nodes, for_drivers] = [(); 4].map(|()| this.clone());
         setup.watch(move |change: Change<&Pod>, keys| {
-            if change.before().and_then(workplace) != change.after().and_then(workplace)
+            if change.before().and_then(scheduled_node) != change.after().and_then(scheduled_node)
                 || has_moved(change, keys.layout())
             {
                 for_pods.wake_for_pod(change.latest(), keys);
@@ -98,18 +98,18 @@ impl DesiredState {
     }
 
     /// The pods of a key's namespace that want its disk.
-    pub(super) fn users(&self, ObjectKey { namespace, name: disk }: &ObjectKey) -> Vec<User> {
+    pub(super) fn users(&self, ObjectKey { namespace, name: disk }: &ObjectKey) -> Vec<DiskUser> {
         let mut users = Vec::new();
         for volume in self.volumes.indexed(PersistentVolume::on_disk(disk)) {
             let claim = claim_of(&volume, &self.claims).filter(|claim| claim.meta.namespace == *namespace);
             let Some(claim) = claim else { continue };
             let exclusive = volume.disk().is_some_and(|disk| disk.exclusive);
             let pods = self.pods.indexed(Pod::using_volume_claim(namespace, &claim.meta.name));
-            let user = |pod: Arc<Pod>| User { pod, volume: volume.meta.name.clone(), inline_spec: None, exclusive };
+            let user = |pod: Arc<Pod>| DiskUser { pod, volume: volume.meta.name.clone(), inline_spec: None, exclusive };
             users.extend(pods.into_iter().filter(|pod| uses_claim(pod, &claim.meta)).map(user));
         }
         for pod in self.pods.indexed(Pod::using_disk(disk)).iter().filter(|pod| pod.meta.namespace == *namespace) {
-            let user = |(volume, InlineDisk { spec, .. }): (&Text, &InlineDisk)| User {
+            let user = |(volume, InlineDisk { spec, .. }): (&Text, &InlineDisk)| DiskUser {
                 pod: pod.clone(),
                 volume: volume.clone(),
                 inline_spec: spec.clone(),
@@ -117,7 +117,7 @@ impl DesiredState {
             };
             users.extend(pod.inline_disks().find(|(_, it)| it.name == *disk).map(user));
         }
-        users.retain(|user| workplace(&user.pod).is_some());
+        users.retain(|user| scheduled_node(&user.pod).is_some());
         users
     }
 }

@@ -5,7 +5,7 @@ use shoal_runtime::{
     kinds::{InlineSource, PersistentVolume, PersistentVolumeClaim, Phase, Pod, persistent_volume::Backend},
 };
 
-use super::{ACCOUNT, desired_state::workplace};
+use super::{ACCOUNT, desired_state::scheduled_node};
 use crate::{
     pods::SlotKey,
     storage::{beside, volume_of},
@@ -30,7 +30,7 @@ struct FlexVolumeWarnings {
 
 fn is_starting(pod: &Pod) -> bool {
     let has_volumes = !(pod.claim_volumes.is_empty() && pod.inline_volumes.is_empty());
-    has_volumes && pod.phase == Phase::Pending && workplace(pod).is_some()
+    has_volumes && pod.phase == Phase::Pending && scheduled_node(pod).is_some()
 }
 
 impl Controller for FlexVolumeWarnings {

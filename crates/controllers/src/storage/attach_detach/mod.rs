@@ -52,7 +52,7 @@ pub(crate) fn register(settings: &Settings) -> Registration {
         let actual = ActualState::watch(setup, |actual, disk, keys| {
             keys.add_all(actual.is_unclaimed(disk).then(|| ObjectKey::cluster_scoped(disk.clone())));
         });
-        Sweeper { reconciler: Reconciler::new(actual, for_role, features) }
+        UnclaimedDetacher { reconciler: Reconciler::new(actual, for_role, features) }
     });
     homes.and(role).and(flex_volume::register())
 }
@@ -75,11 +75,11 @@ impl Controller for Attacher {
     }
 }
 
-struct Sweeper {
+struct UnclaimedDetacher {
     reconciler: Reconciler,
 }
 
-impl Controller for Sweeper {
+impl Controller for UnclaimedDetacher {
     const NAME: &'static str = "persistentvolume-attach-detach-unclaimed";
     const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
     const SCOPE: Scope = Scope::Role(Role::Storage);

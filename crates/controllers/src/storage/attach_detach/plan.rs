@@ -6,11 +6,11 @@ use std::time::Duration;
 use shoal_runtime::kinds::VolumeAttachment;
 
 /// Stock's wait for an unready node to unmount a disk that no pod wants.
-const UNMOUNT_PATIENCE: Duration = Duration::from_secs(6 * 60);
+const MAX_WAIT_FOR_UNMOUNT: Duration = Duration::from_secs(6 * 60);
 
 /// One disk on one node.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Site {
+pub(super) struct DiskOnNode {
     /// Whether a pod of ours is there.
     pub wanted: bool,
     /// Whether the Node's status says that the kubelet may mount it.
@@ -51,15 +51,15 @@ pub(super) enum Step {
 }
 
 /// A step for each site that needs one. Of sites that compete for an `exclusive` disk, the first gets it.
-pub(super) fn steps(mut sites: Vec<Site>, exclusive: bool) -> Vec<Option<Step>> {
+pub(super) fn steps(mut sites: Vec<DiskOnNode>, exclusive: bool) -> Vec<Option<Step>> {
     let positions = 0..sites.len();
     let step = |at: usize| {
-        let rival = |has_it: fn(&Site) -> bool| match exclusive {
+        let rival = |has_it: fn(&DiskOnNode) -> bool| match exclusive {
             true => sites.iter().enumerate().position(|(other, site)| other != at && has_it(site)).map(Step::Refuse),
             false => None,
         };
-        let occupies = |site: &Site| site.listed || site.progress != Progress::Unasked;
-        let Site { wanted, listed, progress, leaving } = sites[at];
+        let occupies = |site: &DiskOnNode| site.listed || site.progress != Progress::Unasked;
+        let DiskOnNode { wanted, listed, progress, leaving } = sites[at];
         let step = match (listed, progress) {
             _ if !wanted => (listed || (progress != Progress::Unasked && !leaving)).then_some(Step::Release)?,
             (true, Progress::Unasked) if rival(occupies).is_none() => Step::Attach,
@@ -90,10 +90,10 @@ pub(super) enum Mount {
 }
 
 /// How much longer a disk that no pod has wanted for `waited` must stay. `None` is for as long as the mount does.
-pub(super) fn reprieve(mount: Mount, waited: Duration, may_force: bool) -> Option<Duration> {
+pub(super) fn detach_delay(mount: Mount, waited: Duration, may_force: bool) -> Option<Duration> {
     match mount {
         Mount::None => Some(Duration::ZERO),
-        Mount::InDoubt if may_force => Some(UNMOUNT_PATIENCE.saturating_sub(waited)),
+        Mount::InDoubt if may_force => Some(MAX_WAIT_FOR_UNMOUNT.saturating_sub(waited)),
         Mount::InDoubt | Mount::Live => None,
     }
 }
@@ -102,19 +102,19 @@ pub(super) fn reprieve(mount: Mount, waited: Duration, may_force: bool) -> Optio
 mod tests {
     use super::*;
 
-    const SETTLED: Site = Site { wanted: true, listed: true, progress: Progress::Attached, leaving: false };
+    const SETTLED: DiskOnNode = DiskOnNode { wanted: true, listed: true, progress: Progress::Attached, leaving: false };
 
     #[test]
     fn only_a_mount_in_doubt_is_ever_overruled_and_only_after_six_minutes() {
         let minutes = |count: u64| Duration::from_secs(60 * count);
-        assert_eq!(reprieve(Mount::InDoubt, minutes(5), true), Some(minutes(1)));
-        assert_eq!(reprieve(Mount::InDoubt, minutes(7), true), Some(Duration::ZERO));
-        assert_eq!(reprieve(Mount::InDoubt, minutes(7), false), None);
-        assert_eq!(reprieve(Mount::Live, minutes(7), true), None);
+        assert_eq!(detach_delay(Mount::InDoubt, minutes(5), true), Some(minutes(1)));
+        assert_eq!(detach_delay(Mount::InDoubt, minutes(7), true), Some(Duration::ZERO));
+        assert_eq!(detach_delay(Mount::InDoubt, minutes(7), false), None);
+        assert_eq!(detach_delay(Mount::Live, minutes(7), true), None);
     }
 
     /// Carries out the steps for which `succeeds` says so.
-    fn act(sites: &mut [Site], exclusive: bool, mut succeeds: impl FnMut() -> bool) {
+    fn act(sites: &mut [DiskOnNode], exclusive: bool, mut succeeds: impl FnMut() -> bool) {
         let steps = steps(sites.to_vec(), exclusive);
         for (site, step) in sites.iter_mut().zip(steps).filter(|_| succeeds()) {
             match step {
@@ -127,7 +127,7 @@ mod tests {
         }
     }
 
-    fn drive(site: &mut Site, outcome: Progress) {
+    fn drive(site: &mut DiskOnNode, outcome: Progress) {
         if std::mem::take(&mut site.leaving) {
             site.progress = Progress::Unasked;
         } else if site.progress != Progress::Unasked {
@@ -139,7 +139,7 @@ mod tests {
     fn any_history_has_an_exclusive_disk_on_one_node_at_most_and_ends_with_it_in_use() {
         for seed in 0..500 {
             let mut random = shoal_seams::Rng::with_seed(seed);
-            let (mut sites, exclusive) = ([Site::default(); 3], random.bool());
+            let (mut sites, exclusive) = ([DiskOnNode::default(); 3], random.bool());
             for _ in 0..80 {
                 let site = &mut sites[random.usize(..3)];
                 match random.u8(..10) {
@@ -159,14 +159,14 @@ mod tests {
             let wanted = sites.iter().filter(|site| site.wanted).count();
             let settled = sites.iter().filter(|site| **site == SETTLED).count();
             assert_eq!(settled, if exclusive { wanted.min(1) } else { wanted }, "{seed}: {sites:?}");
-            assert!(sites.iter().all(|site| site.wanted || *site == Site::default()), "{seed}: {sites:?}");
+            assert!(sites.iter().all(|site| site.wanted || *site == DiskOnNode::default()), "{seed}: {sites:?}");
         }
     }
 
     #[test]
     fn a_disk_moves_only_once_its_driver_has_let_go() {
-        let waiting = Site { wanted: true, ..Site::default() };
-        let leaving = Site { progress: Progress::Attached, leaving: true, ..Site::default() };
+        let waiting = DiskOnNode { wanted: true, ..DiskOnNode::default() };
+        let leaving = DiskOnNode { progress: Progress::Attached, leaving: true, ..DiskOnNode::default() };
         assert_eq!(steps(vec![waiting, leaving], true), [Some(Step::Refuse(1)), None]);
         assert_eq!(steps(vec![waiting, waiting], true), [Some(Step::Attach), Some(Step::Refuse(0))]);
         assert_eq!(steps(vec![waiting, SETTLED], false), [Some(Step::Attach), None]);

@@ -17,10 +17,10 @@ use smol_str::format_smolstr;
 
 use super::{
     actual_state::{ActualState, attachment_key, is_managed, lists},
-    desired_state::User,
+    desired_state::DiskUser,
     holders,
     plan::{
-        Mount, Progress, Site, Step, {self},
+        DiskOnNode, Mount, Progress, Step, {self},
     },
     reservation::{ATTACH_WINDOW, Reservation},
 };
@@ -33,7 +33,7 @@ use crate::{
 const RESERVATION_POLL: Duration = Duration::from_secs(1);
 
 /// How long stock waits for a driver before it tells the pods.
-const DRIVER_PATIENCE: Duration = Duration::from_secs(120);
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Enough that the nodes being written to at one time seldom share a lock.
 const NODE_LOCKS: usize = 64;
@@ -42,7 +42,7 @@ pub(super) struct Reconciler {
     pub actual: ActualState,
     settings: StorageSettings,
     features: Features,
-    notes: Memory<Mutex<Notes>>,
+    notes: Memory<Mutex<DiskMemory>>,
     /// A pod's disks are attached together, and their writes to its Node would conflict with each other.
     node_locks: [tokio::sync::Mutex<()>; NODE_LOCKS],
     hasher: Hashing,
@@ -51,7 +51,7 @@ pub(super) struct Reconciler {
 /// What is remembered of a disk, by node. Forgetting it delays a forced detach or another
 /// namespace's attach, and repeats an Event.
 #[derive(Default)]
-struct Notes {
+struct DiskMemory {
     unwanted_since: HashMap<Text, Instant>,
     refused: HashSet<Text>,
     /// Ours, while it is in force.
@@ -59,13 +59,13 @@ struct Notes {
 }
 
 /// One disk on one node, during one reconcile.
-struct Visit<'a> {
+struct NodeSync<'a> {
     reconciler: &'a Reconciler,
     disk: &'a Text,
     node: Text,
-    users: Vec<User>,
+    users: Vec<DiskUser>,
     attachment: Option<Arc<VolumeAttachment>>,
-    notes: &'a Mutex<Notes>,
+    notes: &'a Mutex<DiskMemory>,
     cx: &'a Context,
 }
 
@@ -80,15 +80,15 @@ impl Reconciler {
     }
 
     /// Takes a key's disk one step nearer to being attached wherever `users` are, and nowhere that no pod wants it.
-    pub(super) async fn reconcile(&self, key: &ObjectKey, mut users: Vec<User>, cx: &Context) -> Result {
+    pub(super) async fn reconcile(&self, key: &ObjectKey, mut users: Vec<DiskUser>, cx: &Context) -> Result {
         let (actual, disk) = (&self.actual, &key.name);
-        let is_waived = actual.waiver(disk).is_some();
+        let is_waived = actual.attachless_driver(disk).is_some();
         users.retain(|user| !is_waived && actual.node(&user.pod.node_name).is_some_and(|node| is_managed(&node)));
         let exclusive = users.iter().any(|user| user.exclusive);
 
         let subject = Meta { namespace: key.namespace.clone(), name: disk.clone(), ..Meta::default() };
         let notes = self.notes.recall(&subject).unwrap_or_default();
-        let visit = |(node, users): (Text, Vec<User>)| Visit {
+        let visit = |(node, users): (Text, Vec<DiskUser>)| NodeSync {
             reconciler: self,
             disk,
             attachment: actual.attachment(disk, &node),
@@ -97,12 +97,12 @@ impl Reconciler {
             notes: &notes,
             cx,
         };
-        let mut nodes = actual.whereabouts(disk);
+        let mut nodes = actual.nodes_with(disk);
         if exclusive && users.iter().any(|user| actual.attachment(disk, &user.pod.node_name).is_none()) {
             nodes.extend(actual.leaving(disk));
         }
         let visits: Vec<_> = by_node(users, nodes).into_iter().map(visit).collect();
-        let steps = plan::steps(visits.iter().map(Visit::site).collect(), exclusive);
+        let steps = plan::steps(visits.iter().map(NodeSync::site).collect(), exclusive);
         let work = visits.iter().zip(&steps).filter_map(|(visit, step)| Some(visit.take((*step)?, &visits)));
         let outcomes = join_all(work.collect::<Vec<_>>()).await;
 
@@ -126,7 +126,7 @@ impl Reconciler {
 }
 
 /// Each node once, with its users. The node with the oldest pod comes first.
-fn by_node(users: Vec<User>, more_nodes: Vec<Text>) -> Vec<(Text, Vec<User>)> {
+fn by_node(users: Vec<DiskUser>, more_nodes: Vec<Text>) -> Vec<(Text, Vec<DiskUser>)> {
     let mut nodes: HashMap<_, _> = more_nodes.into_iter().map(|node| (node, Vec::new())).collect();
     for user in users {
         nodes.entry(user.pod.node_name.clone()).or_default().push(user);
@@ -138,19 +138,19 @@ fn by_node(users: Vec<User>, more_nodes: Vec<Text>) -> Vec<(Text, Vec<User>)> {
     nodes
 }
 
-impl Visit<'_> {
-    fn site(&self) -> Site {
+impl NodeSync<'_> {
+    fn site(&self) -> DiskOnNode {
         let listed = match self.reconciler.actual.node(&self.node) {
             Some(node) => lists(&node, self.disk),
             None => self.is_only_remembered(),
         };
-        let site = Site { wanted: !self.users.is_empty(), listed, ..Site::default() };
+        let site = DiskOnNode { wanted: !self.users.is_empty(), listed, ..DiskOnNode::default() };
         // Only CSI has attachments. For other disks, the entry is all that there is.
         let is_trusted =
             self.reconciler.settings.disable_attach_detach_reconcile_sync || Disk::csi_parts(self.disk).is_none();
         match &self.attachment {
-            _ if listed && is_trusted => Site { progress: Progress::Attached, ..site },
-            Some(it) => Site { progress: Progress::of(it), leaving: it.meta.is_terminating(), ..site },
+            _ if listed && is_trusted => DiskOnNode { progress: Progress::Attached, ..site },
+            Some(it) => DiskOnNode { progress: Progress::of(it), leaving: it.meta.is_terminating(), ..site },
             None => site,
         }
     }
@@ -234,7 +234,7 @@ impl Visit<'_> {
             && self.reconciler.actual.volumes.indexed(PersistentVolume::on_disk(self.disk)).len() == 1
     }
 
-    async fn send_attach(&self, user: &User) -> Result {
+    async fn send_attach(&self, user: &DiskUser) -> Result {
         let Some((driver, handle)) = Disk::csi_parts(self.disk) else { return self.attach_without_driver(user).await };
         let meta = Meta { name: VolumeAttachment::key(driver, handle, &self.node).name, ..Meta::default() };
         let spec = json!({"attacher": driver, "nodeName": self.node, "source": user.source()});
@@ -247,7 +247,7 @@ impl Visit<'_> {
     }
 
     /// An entry is the only sign that the disk is elsewhere, and the Node cache may be behind other workers' writes.
-    async fn attach_without_driver(&self, user: &User) -> Result {
+    async fn attach_without_driver(&self, user: &DiskUser) -> Result {
         if user.exclusive {
             let nodes = self.cx.api::<Node>().list(&Query::default()).await?;
             if nodes.iter().any(|node| lists(node, self.disk)) {
@@ -280,7 +280,7 @@ impl Visit<'_> {
 
     async fn release(&self) -> Result {
         let Reconciler { actual, settings, .. } = self.reconciler;
-        if self.reprieve(actual.node(&self.node).as_deref()).is_none() {
+        if self.detach_delay(actual.node(&self.node).as_deref()).is_none() {
             return Ok(());
         }
         if self.is_held().await? {
@@ -299,10 +299,12 @@ impl Visit<'_> {
         if node.is_none() && actual.node(&self.node).is_some() {
             return Err(Error::stale("the cache has yet to say what the deleted Node had mounted"));
         }
-        let Some(reprieve) = self.reprieve(node.as_ref()) else { return Err(Error::stale("the disk is mounted")) };
-        if !reprieve.is_zero() {
+        let Some(detach_delay) = self.detach_delay(node.as_ref()) else {
+            return Err(Error::stale("the disk is mounted"));
+        };
+        if !detach_delay.is_zero() {
             self.notes.lock().unwanted_since.entry(self.node.clone()).or_insert_with(Instant::now);
-            self.cx.wake_after(reprieve);
+            self.cx.wake_after(detach_delay);
             return Ok(());
         }
         if node.as_ref().is_some_and(|node| node.volumes_in_use.contains(self.disk)) {
@@ -322,18 +324,23 @@ impl Visit<'_> {
     }
 
     /// The wait for a forced detach runs only while the mount is in doubt.
-    fn reprieve(&self, node: Option<&Node>) -> Option<Duration> {
+    fn detach_delay(&self, node: Option<&Node>) -> Option<Duration> {
         let (mount, mut notes) = (self.reconciler.actual.mount(self.disk, &self.node, node), self.notes.lock());
         if mount != Mount::InDoubt {
             notes.unwanted_since.remove(&self.node);
         }
         let waited = notes.unwanted_since.get(&self.node).map(Instant::elapsed).unwrap_or_default();
-        plan::reprieve(mount, waited, !self.reconciler.settings.disable_force_detach_on_timeout)
+        plan::detach_delay(mount, waited, !self.reconciler.settings.disable_force_detach_on_timeout)
     }
 
     async fn is_held(&self) -> Result<bool> {
-        if let Some(waiver) = self.reconciler.actual.waiver(self.disk)
-            && self.cx.api::<CsiDriver>().get(&waiver.meta.key()).await?.is_some_and(|live| !live.spec.attach_required)
+        if let Some(attachless_driver) = self.reconciler.actual.attachless_driver(self.disk)
+            && self
+                .cx
+                .api::<CsiDriver>()
+                .get(&attachless_driver.meta.key())
+                .await?
+                .is_some_and(|live| !live.spec.attach_required)
         {
             return Ok(false);
         }
@@ -373,7 +380,7 @@ impl Visit<'_> {
         let VolumeAttachment { meta, status, .. } = &**attachment;
         let since = meta.deletion_timestamp.or(meta.creation_timestamp).unwrap_or_default();
         let waited = Duration::try_from(shoal_seams::now().duration_since(since)).unwrap_or_default();
-        let is_overdue = waited >= DRIVER_PATIENCE;
+        let is_overdue = waited >= ATTACH_TIMEOUT;
         match (meta.is_terminating(), &status.attach_error) {
             (true, _) if is_overdue || status.detach_error.is_some() => {
                 self.report_failure("volume attachment is being deleted")
@@ -384,7 +391,7 @@ impl Visit<'_> {
             )),
             _ => {}
         }
-        self.cx.wake_after(DRIVER_PATIENCE.checked_sub(waited).unwrap_or(DRIVER_PATIENCE));
+        self.cx.wake_after(ATTACH_TIMEOUT.checked_sub(waited).unwrap_or(ATTACH_TIMEOUT));
     }
 
     fn report_failure(&self, cause: &str) {
@@ -392,7 +399,7 @@ impl Visit<'_> {
     }
 
     fn report(&self, event_type: EventType, reason: &'static str, what: &str, detail: &str) {
-        for User { pod, volume, .. } in &self.users {
+        for DiskUser { pod, volume, .. } in &self.users {
             self.cx.event(Pod::KIND, &pod.meta, event_type, reason, format!("{what} for volume \"{volume}\" {detail}"));
         }
     }

@@ -14,14 +14,14 @@ use super::{SELECTED_NODE, fit, host_path};
 
 /// What a claim may be matched with.
 #[derive(Default)]
-pub(super) struct Prospects {
+pub(super) struct Candidates {
     /// The volume that it names. If it names none, those that name it, and the free ones of its class.
     pub volumes: Vec<Arc<PersistentVolume>>,
     pub classes: Vec<Arc<StorageClass>>,
 }
 
 #[derive(Debug)]
-pub(super) enum Verdict {
+pub(super) enum Decision {
     /// Bind it to this volume, or check that it is.
     Bind(Arc<PersistentVolume>),
     /// Give it the default class.
@@ -43,35 +43,35 @@ pub(super) enum Verdict {
     },
 }
 
-pub(super) fn judge(claim: &PersistentVolumeClaim, prospects: &Prospects) -> Verdict {
-    match prospects.volumes.first() {
-        _ if claim.is_looking() => find_volume(claim, prospects),
+pub(super) fn judge(claim: &PersistentVolumeClaim, candidates: &Candidates) -> Decision {
+    match candidates.volumes.first() {
+        _ if claim.is_looking() => find_volume(claim, candidates),
         named if claim.was_bound() => check_binding(claim, named),
         Some(named) => request_volume(claim, named),
-        None => Verdict::AwaitVolume,
+        None => Decision::AwaitVolume,
     }
 }
 
-fn find_volume(claim: &PersistentVolumeClaim, Prospects { volumes, classes }: &Prospects) -> Verdict {
+fn find_volume(claim: &PersistentVolumeClaim, Candidates { volumes, classes }: &Candidates) -> Decision {
     let class_name = claim.storage_class();
     let class = classes.iter().find(|class| class.meta.name == class_name);
     let is_delayed = class.is_some_and(|class| class.delays_binding());
     if let Some(volume) = fit::best(volumes, claim, !is_delayed) {
-        return Verdict::Bind(volume.clone());
+        return Decision::Bind(volume.clone());
     }
     let wants_default = claim.spec.storage_class_name.is_none() && !claim.meta.annotations.contains(CLASS_ANNOTATION);
     if wants_default && let Some(default) = default_class(classes) {
-        return Verdict::JoinClass(default.meta.name.clone());
+        return Decision::JoinClass(default.meta.name.clone());
     }
     match class {
-        Some(_) if is_delayed && !claim.meta.annotations.contains(SELECTED_NODE) => Verdict::AwaitConsumer,
-        Some(class) if class.provisioner == host_path::PLUGIN => Verdict::MakeHostPath(class.clone()),
+        Some(_) if is_delayed && !claim.meta.annotations.contains(SELECTED_NODE) => Decision::AwaitConsumer,
+        Some(class) if class.provisioner == host_path::PLUGIN => Decision::MakeHostPath(class.clone()),
         Some(class) => provision(&class.provisioner),
         None if class_name.is_empty() => {
             let message = "no persistent volumes available for this claim and no storage class is set";
-            Verdict::Wait(EventType::Normal, "FailedBinding", message.to_owned())
+            Decision::Wait(EventType::Normal, "FailedBinding", message.to_owned())
         }
-        None => Verdict::CannotProvision(format!("storageclass.storage.k8s.io \"{class_name}\" not found")),
+        None => Decision::CannotProvision(format!("storageclass.storage.k8s.io \"{class_name}\" not found")),
     }
 }
 
@@ -81,36 +81,36 @@ fn default_class(classes: &[Arc<StorageClass>]) -> Option<&Arc<StorageClass>> {
     defaults.max_by_key(|&class| (class.meta.creation_timestamp, Reverse(&class.meta.name)))
 }
 
-fn provision(provisioner: &Text) -> Verdict {
+fn provision(provisioner: &Text) -> Decision {
     match (driver_replacing(provisioner), provisioner.strip_prefix("kubernetes.io/")) {
-        (Some(driver), _) => Verdict::Provision(driver.into()),
-        (None, None) => Verdict::Provision(provisioner.clone()),
-        (None, Some(_)) => Verdict::CannotProvision(format!("no volume plugin matched name: {provisioner}")),
+        (Some(driver), _) => Decision::Provision(driver.into()),
+        (None, None) => Decision::Provision(provisioner.clone()),
+        (None, Some(_)) => Decision::CannotProvision(format!("no volume plugin matched name: {provisioner}")),
     }
 }
 
-fn request_volume(claim: &PersistentVolumeClaim, volume: &Arc<PersistentVolume>) -> Verdict {
+fn request_volume(claim: &PersistentVolumeClaim, volume: &Arc<PersistentVolume>) -> Decision {
     let name = &volume.meta.name;
-    let warn = |reason, message| Verdict::Wait(EventType::Warning, reason, message);
-    match (&volume.spec.claim_ref, fit::misfit(volume, claim)) {
+    let warn = |reason, message| Decision::Wait(EventType::Warning, reason, message);
+    match (&volume.spec.claim_ref, fit::mismatch(volume, claim)) {
         (None, Some(fault)) => warn("VolumeMismatch", format!("Cannot bind to requested volume \"{name}\": {fault}")),
         (Some(_), _) if !volume.is_meant_for(&claim.meta) => {
             warn("FailedBinding", format!("volume \"{name}\" already bound to a different claim."))
         }
-        _ => Verdict::Bind(volume.clone()),
+        _ => Decision::Bind(volume.clone()),
     }
 }
 
-fn check_binding(claim: &PersistentVolumeClaim, volume: Option<&Arc<PersistentVolume>>) -> Verdict {
+fn check_binding(claim: &PersistentVolumeClaim, volume: Option<&Arc<PersistentVolume>>) -> Decision {
     let (reason, message) = match volume {
-        Some(volume) if is_still_its_own(volume, claim) => return Verdict::Bind(volume.clone()),
+        Some(volume) if is_still_its_own(volume, claim) => return Decision::Bind(volume.clone()),
         Some(_) => ("ClaimMisbound", "Two claims are bound to the same volume, this one is bound incorrectly"),
         None if claim.spec.volume_name.is_empty() => {
             ("ClaimLost", "Bound claim has lost reference to PersistentVolume. Data on the volume is lost!")
         }
         None => ("ClaimLost", "Bound claim has lost its PersistentVolume. Data on the volume is lost!"),
     };
-    Verdict::Lost { reason, message }
+    Decision::Lost { reason, message }
 }
 
 /// Whether a claim that was bound to a volume still has it, or can take it back.
@@ -136,10 +136,10 @@ mod tests {
     #[test]
     fn the_newest_default_class_wins_and_then_the_first_by_name() {
         let classes = vec![default_since("a", 1), default_since("c", 2), default_since("b", 2)];
-        let prospects = Prospects { classes, ..Prospects::default() };
-        assert!(matches!(judge(&claim(json!({})), &prospects), Verdict::JoinClass(class) if class == "b"));
+        let candidates = Candidates { classes, ..Candidates::default() };
+        assert!(matches!(judge(&claim(json!({})), &candidates), Decision::JoinClass(class) if class == "b"));
         let classless = claim(json!({"spec": {"storageClassName": ""}}));
-        assert!(matches!(judge(&classless, &prospects), Verdict::Wait(_, "FailedBinding", _)));
+        assert!(matches!(judge(&classless, &candidates), Decision::Wait(_, "FailedBinding", _)));
     }
 
     #[test]
@@ -147,9 +147,9 @@ mod tests {
         let bound = claim(json!({"metadata": {"annotations": {BIND_COMPLETED: "yes"}}, "spec": {"volumeName": "v"}}));
         let verdict = |claim_ref: Value| {
             let volumes = vec![Arc::new(volume("v", json!({"spec": {"claimRef": claim_ref}})))];
-            judge(&bound, &Prospects { volumes, ..Prospects::default() })
+            judge(&bound, &Candidates { volumes, ..Candidates::default() })
         };
-        assert!(matches!([verdict(Value::Null), verdict(reference("mine"))], [Verdict::Bind(_), Verdict::Bind(_)]));
-        assert!(matches!(verdict(reference("other")), Verdict::Lost { reason: "ClaimMisbound", .. }));
+        assert!(matches!([verdict(Value::Null), verdict(reference("mine"))], [Decision::Bind(_), Decision::Bind(_)]));
+        assert!(matches!(verdict(reference("other")), Decision::Lost { reason: "ClaimMisbound", .. }));
     }
 }

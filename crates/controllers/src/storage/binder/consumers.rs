@@ -10,7 +10,7 @@ use shoal_runtime::{
 
 use super::{
     ACCOUNT, COMPONENT, Inventory,
-    claim::{Verdict, judge},
+    claim::{Decision, judge},
 };
 use crate::storage::{beside, has_stopped};
 
@@ -51,7 +51,7 @@ impl Controller for Consumers {
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(claim) = self.inventory.claims.get(key) else { return Ok(()) };
-        if !matches!(judge(&claim, &self.inventory.prospects(&claim)), Verdict::AwaitConsumer) {
+        if !matches!(judge(&claim, &self.inventory.candidates(&claim)), Decision::AwaitConsumer) {
             return Ok(());
         }
         let pods = self.pods.indexed(Pod::using_volume_claim(&key.namespace, &key.name));

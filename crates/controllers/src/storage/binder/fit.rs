@@ -5,7 +5,7 @@ use std::sync::Arc;
 use shoal_runtime::kinds::{PersistentVolume, PersistentVolumeClaim};
 
 /// Why a volume cannot serve a claim, in stock's words.
-pub(super) fn misfit(volume: &PersistentVolume, claim: &PersistentVolumeClaim) -> Option<String> {
+pub(super) fn mismatch(volume: &PersistentVolume, claim: &PersistentVolumeClaim) -> Option<String> {
     let (offer, request) = (&volume.spec, &claim.spec);
     if volume.meta.is_terminating() {
         return Some(format!("the volume is marked for deletion \"{}\"", volume.meta.name));
@@ -37,7 +37,7 @@ pub(super) fn best<'a>(
     let is_selected = |volume: &PersistentVolume| claim.spec.selector.iter().all(|it| it.matches(&volume.meta.labels));
     (volumes.iter())
         .filter(|volume| volume.is_meant_for(&claim.meta) || (may_choose && volume.is_free() && is_selected(volume)))
-        .filter(|volume| misfit(volume, claim).is_none())
+        .filter(|volume| mismatch(volume, claim).is_none())
         .min_by_key(|&volume| {
             (volume.spec.access_modes.len(), volume.is_free(), volume.spec.capacity.storage, &volume.meta.name)
         })

@@ -27,9 +27,9 @@ use shoal_sharding::Role;
 use tokio::sync::Mutex;
 
 use self::{
-    claim::{Prospects, Verdict},
+    claim::{Candidates, Decision},
     recycler::Recycler,
-    volume::{Fate, Reclaim},
+    volume::{Reclaim, VolumeState},
 };
 use crate::Settings;
 
@@ -60,7 +60,7 @@ pub(crate) fn register(settings: &Settings) -> Registration {
         setup.watch(move |change: Change<&PersistentVolumeClaim>, keys| for_claims.on_claim(change.latest(), keys));
         setup.watch(move |change: Change<&PersistentVolume>, keys| for_volumes.on_volume(change, keys));
         setup.watch(move |change: Change<&StorageClass>, keys| {
-            keys.add_all(for_classes.claims_concerned(change.latest()).map(Subject::Claim));
+            keys.add_all(for_classes.claims_concerned(change.latest()).map(SyncKey::Claim));
         });
         setup.require(&["get", "list"], Pod::KIND);
         Binder { inventory, recycler, provisions, provisions_host_paths, reminder, choosing: Mutex::default() }
@@ -87,10 +87,10 @@ struct Inventory {
 }
 
 impl Inventory {
-    fn prospects(&self, claim: &PersistentVolumeClaim) -> Prospects {
+    fn candidates(&self, claim: &PersistentVolumeClaim) -> Candidates {
         if !claim.is_looking() {
             let named = self.volumes.get(&ObjectKey::cluster_scoped(claim.spec.volume_name.clone()));
-            return Prospects { volumes: named.into_iter().collect(), ..Prospects::default() };
+            return Candidates { volumes: named.into_iter().collect(), ..Candidates::default() };
         }
         let mut volumes = self.volumes.indexed(PersistentVolume::naming_claim(&claim.meta.key()));
         volumes.extend(self.volumes.indexed(PersistentVolume::free_in(claim.storage_class())));
@@ -99,7 +99,7 @@ impl Inventory {
             let naming = || self.claims.indexed(PersistentVolumeClaim::naming_volume(&volume.meta.name));
             !volume.is_free() || !naming().iter().any(|owner| owner.was_bound())
         });
-        Prospects { volumes, classes: self.classes.all() }
+        Candidates { volumes, classes: self.classes.all() }
     }
 
     /// The claims that are of a class, or may become so.
@@ -108,25 +108,25 @@ impl Inventory {
         classes.flat_map(|class| self.claims.indexed(PersistentVolumeClaim::looking_in(class))).map(|it| it.meta.key())
     }
 
-    fn on_claim(&self, claim: &PersistentVolumeClaim, keys: &Keys<Subject>) {
+    fn on_claim(&self, claim: &PersistentVolumeClaim, keys: &Keys<SyncKey>) {
         let volumes = self.volumes.indexed(PersistentVolume::naming_claim(&claim.meta.key()));
-        keys.add_all(volumes.iter().map(|volume| Subject::Volume(volume.meta.key())));
-        keys.add(Subject::Claim(claim.meta.key()));
+        keys.add_all(volumes.iter().map(|volume| SyncKey::Volume(volume.meta.key())));
+        keys.add(SyncKey::Claim(claim.meta.key()));
     }
 
-    fn on_volume(&self, change: Change<&PersistentVolume>, keys: &Keys<Subject>) {
+    fn on_volume(&self, change: Change<&PersistentVolume>, keys: &Keys<SyncKey>) {
         let volume = change.latest();
-        keys.add(Subject::Volume(volume.meta.key()));
+        keys.add(SyncKey::Volume(volume.meta.key()));
         if matches!(change, Change::Existing(_)) {
             return;
         }
         let mut claims = self.claims.indexed(PersistentVolumeClaim::naming_volume(&volume.meta.name));
         if volume.is_free() {
             let looking = self.claims.indexed(PersistentVolumeClaim::looking_in(volume.storage_class()));
-            claims.extend(looking.into_iter().filter(|claim| fit::misfit(volume, claim).is_none()));
+            claims.extend(looking.into_iter().filter(|claim| fit::mismatch(volume, claim).is_none()));
         }
         let named = change.versions().filter_map(|volume| volume.spec.claim_ref.as_ref()).map(|claim| claim.key());
-        keys.add_all(claims.iter().map(|claim| claim.meta.key()).chain(named).map(Subject::Claim));
+        keys.add_all(claims.iter().map(|claim| claim.meta.key()).chain(named).map(SyncKey::Claim));
     }
 }
 
@@ -135,14 +135,14 @@ impl Binder {
         if let Some(meta) = migration::corrected_claim(&claim.meta) {
             claim = writes::save_claim(&meta, &claim.spec, cx).await?;
         }
-        let judge = || claim::judge(&claim, &self.inventory.prospects(&claim));
+        let judge = || claim::judge(&claim, &self.inventory.candidates(&claim));
         let (mut verdict, mut turn) = (judge(), None);
-        if matches!(&verdict, Verdict::Bind(volume) if volume.is_free()) {
+        if matches!(&verdict, Decision::Bind(volume) if volume.is_free()) {
             turn = Some(self.choosing.lock().await);
             verdict = judge();
         }
-        if let Verdict::Bind(volume) = &verdict {
-            verdict = Verdict::Bind(writes::take(volume.clone(), &claim.meta, cx).await?);
+        if let Decision::Bind(volume) = &verdict {
+            verdict = Decision::Bind(writes::take(volume.clone(), &claim.meta, cx).await?);
         }
         drop(turn);
 
@@ -151,19 +151,19 @@ impl Binder {
             cx.wake_after(self.reminder);
         };
         match verdict {
-            Verdict::Bind(volume) => return writes::complete_binding(volume, claim, cx).await,
-            Verdict::Lost { reason, message } => return self.declare_lost(&claim, reason, message, cx).await,
-            Verdict::JoinClass(class) => return writes::set_class(&claim, &class, cx).await,
-            Verdict::Provision(_) | Verdict::MakeHostPath(_) | Verdict::CannotProvision(_) if !self.provisions => {
+            Decision::Bind(volume) => return writes::complete_binding(volume, claim, cx).await,
+            Decision::Lost { reason, message } => return self.declare_lost(&claim, reason, message, cx).await,
+            Decision::JoinClass(class) => return writes::set_class(&claim, &class, cx).await,
+            Decision::Provision(_) | Decision::MakeHostPath(_) | Decision::CannotProvision(_) if !self.provisions => {
                 return Ok(());
             }
-            Verdict::MakeHostPath(class) => {
+            Decision::MakeHostPath(class) => {
                 if let Some(why) = host_path::provision(claim.clone(), &class, self.provisions_host_paths, cx).await? {
                     remind(EventType::Warning, "ProvisioningFailed", why);
                 }
                 return Ok(());
             }
-            Verdict::Provision(provisioner) => {
+            Decision::Provision(provisioner) => {
                 writes::hand_over(claim.clone(), &provisioner, cx).await?;
                 let message = format!(
                     "Waiting for a volume to be created either by the external provisioner '{provisioner}' or manually \
@@ -173,9 +173,9 @@ impl Binder {
                 remind(EventType::Normal, "ExternalProvisioning", message);
                 return Ok(());
             }
-            Verdict::CannotProvision(why) => remind(EventType::Warning, "ProvisioningFailed", why),
-            Verdict::Wait(event_type, reason, message) => remind(event_type, reason, message),
-            Verdict::AwaitConsumer | Verdict::AwaitVolume => {}
+            Decision::CannotProvision(why) => remind(EventType::Warning, "ProvisioningFailed", why),
+            Decision::Wait(event_type, reason, message) => remind(event_type, reason, message),
+            Decision::AwaitConsumer | Decision::AwaitVolume => {}
         }
         writes::set_unbound_phase(&claim, ClaimPhase::Pending, cx).await
     }
@@ -209,21 +209,21 @@ impl Binder {
         }
         let claim_key = volume.spec.claim_ref.as_ref().map(|claim| claim.key());
         let claim = claim_key.as_ref().and_then(|key| self.inventory.claims.get(key));
-        let fate = volume::fate(&volume, claim.as_deref());
-        if fate != Fate::Release || volume::reclaim(&volume) != Reclaim::Recycle {
+        let volume_state = volume::volume_state(&volume, claim.as_deref());
+        if volume_state != VolumeState::Release || volume::reclaim(&volume) != Reclaim::Recycle {
             self.recycler.stop(&volume.meta.name, cx).await?;
         }
-        match (fate, claim) {
+        match (volume_state, claim) {
             // The claim is likely to take it in an instant.
-            (Fate::Available, Some(_)) if volume.status.phase != VolumePhase::Available && cx.defer() => Ok(()),
-            (Fate::Available, _) => writes::set_phase(volume, VolumePhase::Available, "", cx).await.map(drop),
-            (Fate::WrongMode, Some(claim)) => {
+            (VolumeState::Available, Some(_)) if volume.status.phase != VolumePhase::Available && cx.defer() => Ok(()),
+            (VolumeState::Available, _) => writes::set_phase(volume, VolumePhase::Available, "", cx).await.map(drop),
+            (VolumeState::WrongMode, Some(claim)) => {
                 warn_of_wrong_mode(&volume, &claim, cx);
                 Ok(())
             }
-            (Fate::Taken | Fate::WrongMode, _) => Ok(()),
-            (Fate::Unbind, _) => writes::unbind(&volume, cx).await,
-            (Fate::Release, _) => self.release(volume, cx).await,
+            (VolumeState::Taken | VolumeState::WrongMode, _) => Ok(()),
+            (VolumeState::Unbind, _) => writes::unbind(&volume, cx).await,
+            (VolumeState::Release, _) => self.release(volume, cx).await,
         }
     }
 
@@ -251,8 +251,8 @@ async fn confirm_release(volume: &PersistentVolume, cx: &Context) -> Result<Opti
     let claim = volume.spec.claim_ref.as_ref().filter(|it| !it.namespace.is_empty() && !it.name.is_empty());
     let Some(claim) = claim else { return Ok(None) };
     let live = cx.api::<PersistentVolumeClaim>().get(&claim.key()).await?;
-    match volume::fate(volume, live.as_ref()) {
-        Fate::Release => Ok(live),
+    match volume::volume_state(volume, live.as_ref()) {
+        VolumeState::Release => Ok(live),
         _ => Err(Error::stale("the volume's claim exists")),
     }
 }
@@ -276,15 +276,15 @@ impl Controller for Binder {
     const SCOPE: Scope = Scope::Role(Role::Storage);
     /// Stock's period.
     const LONGEST_RETRY: Duration = Duration::from_secs(15);
-    type Key = Subject;
+    type Key = SyncKey;
 
-    async fn reconcile(&self, subject: &Subject, cx: &Context) -> Result {
+    async fn reconcile(&self, subject: &SyncKey, cx: &Context) -> Result {
         match subject {
-            Subject::Claim(key) => match self.inventory.claims.get(key) {
+            SyncKey::Claim(key) => match self.inventory.claims.get(key) {
                 Some(claim) => self.tend_claim(claim, cx).await,
                 None => Ok(()),
             },
-            Subject::Volume(key) => match self.inventory.volumes.get(key) {
+            SyncKey::Volume(key) => match self.inventory.volumes.get(key) {
                 Some(volume) => self.tend_volume(volume, cx).await,
                 None => self.recycler.stop(&key.name, cx).await,
             },
@@ -293,19 +293,19 @@ impl Controller for Binder {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Subject {
+enum SyncKey {
     Claim(ObjectKey),
     Volume(ObjectKey),
 }
 
-impl Key for Subject {
+impl Key for SyncKey {
     fn object(&self) -> &ObjectKey {
         let (Self::Claim(key) | Self::Volume(key)) = self;
         key
     }
 }
 
-impl fmt::Display for Subject {
+impl fmt::Display for SyncKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.object().fmt(f)
     }

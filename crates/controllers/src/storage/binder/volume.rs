@@ -8,7 +8,7 @@ use shoal_runtime::kinds::{
 use super::{PROVISIONED_BY, host_path, migration::MIGRATED_TO};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Fate {
+pub(super) enum VolumeState {
     /// It is free, or only reserved.
     Available,
     /// Its claim has it, or is about to.
@@ -22,18 +22,18 @@ pub(super) enum Fate {
 }
 
 /// `claim` is whichever has the name that the volume gives.
-pub(super) fn fate(volume: &PersistentVolume, claim: Option<&PersistentVolumeClaim>) -> Fate {
+pub(super) fn volume_state(volume: &PersistentVolume, claim: Option<&PersistentVolumeClaim>) -> VolumeState {
     let Some(reference) = volume.spec.claim_ref.as_ref().filter(|it| !it.is_reservation()) else {
-        return Fate::Available;
+        return VolumeState::Available;
     };
-    let Some(claim) = claim.filter(|claim| claim.meta.uid == reference.uid) else { return Fate::Release };
+    let Some(claim) = claim.filter(|claim| claim.meta.uid == reference.uid) else { return VolumeState::Release };
     let is_disposable =
         volume.meta.annotations.contains(PROVISIONED_BY) && volume.spec.reclaim_policy == ReclaimPolicy::Delete;
     match claim.spec.volume_name.as_str() {
-        "" if claim.spec.volume_mode != volume.spec.volume_mode => Fate::WrongMode,
-        chosen if chosen.is_empty() || chosen == volume.meta.name => Fate::Taken,
-        _ if is_disposable => Fate::Release,
-        _ => Fate::Unbind,
+        "" if claim.spec.volume_mode != volume.spec.volume_mode => VolumeState::WrongMode,
+        chosen if chosen.is_empty() || chosen == volume.meta.name => VolumeState::Taken,
+        _ if is_disposable => VolumeState::Release,
+        _ => VolumeState::Unbind,
     }
 }
 
@@ -88,8 +88,12 @@ mod tests {
 
     #[test]
     fn a_namesake_does_not_inherit_a_volume() {
-        let fate_for = |uid| fate(&volume("v", json!({"spec": {"claimRef": reference(uid)}})), Some(&claim(json!({}))));
-        assert_eq!(["", "mine", "earlier"].map(fate_for), [Fate::Available, Fate::Taken, Fate::Release]);
+        let fate_for =
+            |uid| volume_state(&volume("v", json!({"spec": {"claimRef": reference(uid)}})), Some(&claim(json!({}))));
+        assert_eq!(
+            ["", "mine", "earlier"].map(fate_for),
+            [VolumeState::Available, VolumeState::Taken, VolumeState::Release]
+        );
     }
 
     #[test]
@@ -97,9 +101,12 @@ mod tests {
         let elsewhere = claim(json!({"spec": {"volumeName": "other"}}));
         let fate_for = |(annotation, policy): (&str, &str)| {
             let spec = json!({"claimRef": reference("mine"), "persistentVolumeReclaimPolicy": policy});
-            fate(&volume("v", json!({"metadata": {"annotations": {annotation: "x"}}, "spec": spec})), Some(&elsewhere))
+            volume_state(
+                &volume("v", json!({"metadata": {"annotations": {annotation: "x"}}, "spec": spec})),
+                Some(&elsewhere),
+            )
         };
         let cases = [(PROVISIONED_BY, "Delete"), (PROVISIONED_BY, "Retain"), ("note", "Delete")];
-        assert_eq!(cases.map(fate_for), [Fate::Release, Fate::Unbind, Fate::Unbind]);
+        assert_eq!(cases.map(fate_for), [VolumeState::Release, VolumeState::Unbind, VolumeState::Unbind]);
     }
 }

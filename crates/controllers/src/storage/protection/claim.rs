@@ -9,7 +9,7 @@ use shoal_runtime::{
     kinds::{PersistentVolumeClaim, Pod},
 };
 
-use super::{BATCH, CLAIMS_ACCOUNT, Duty, Protected, settle, unused};
+use super::{BATCH, CLAIMS_ACCOUNT, FinalizerAction, Protected, settle, unused};
 use crate::{
     Settings,
     settings::Gate,
@@ -75,7 +75,7 @@ impl Controller for ClaimProtection {
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let mut due = self.claims.in_namespace(&key.name);
         due.retain(|claim| {
-            claim.duty().is_some_and(|duty| duty == Duty::Add || !self.is_known_to_be_held(&claim.meta))
+            claim.duty().is_some_and(|duty| duty == FinalizerAction::Add || !self.is_known_to_be_held(&claim.meta))
         });
         // A claim that cannot be written must not keep the others out of every batch.
         cx.rng().shuffle(&mut due);

@@ -17,7 +17,7 @@ const BATCH: usize = 128;
 
 /// What an object's finalizer calls for.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Duty {
+enum FinalizerAction {
     Add,
     RemoveOnceUnused,
 }
@@ -28,10 +28,10 @@ trait Protected: Resource {
     /// What an update must hold beside the metadata. None of the three roles may patch.
     fn contents(&self) -> impl Serialize + Send + Sync;
 
-    fn duty(&self) -> Option<Duty> {
+    fn duty(&self) -> Option<FinalizerAction> {
         match (self.meta().is_terminating(), self.meta().has_finalizer(Self::FINALIZER)) {
-            (false, false) => Some(Duty::Add),
-            (true, true) => Some(Duty::RemoveOnceUnused),
+            (false, false) => Some(FinalizerAction::Add),
+            (true, true) => Some(FinalizerAction::RemoveOnceUnused),
             _ => None,
         }
     }
@@ -41,8 +41,10 @@ trait Protected: Resource {
 async fn settle<K: Protected>(object: &K, in_use: bool, cx: &Context) -> Result {
     let mut meta = object.meta().clone();
     match object.duty() {
-        Some(Duty::Add) => meta.finalizers.push(K::FINALIZER.into()),
-        Some(Duty::RemoveOnceUnused) if !in_use => meta.finalizers.retain(|finalizer| finalizer != K::FINALIZER),
+        Some(FinalizerAction::Add) => meta.finalizers.push(K::FINALIZER.into()),
+        Some(FinalizerAction::RemoveOnceUnused) if !in_use => {
+            meta.finalizers.retain(|finalizer| finalizer != K::FINALIZER)
+        }
         _ => return Ok(()),
     }
     cx.api::<K>().update(&meta, &object.contents()).await.map(drop)

@@ -24,7 +24,7 @@ use crate::{
 
 /// Changes within this time share a pass. So a claim that comes with its pod is written once, and one whose pod is
 /// replaced at once is not written at all.
-const GATHERING: Duration = Duration::from_millis(500);
+const BATCH_PERIOD: Duration = Duration::from_millis(500);
 
 /// Whether a claim's condition is kept up to date.
 type IsTracked = fn(&PersistentVolumeClaim) -> bool;
@@ -32,7 +32,7 @@ type IsTracked = fn(&PersistentVolumeClaim) -> bool;
 pub(super) fn register(features: Features) -> Registration {
     let is_tracked = tracking(features);
     let wake = |about: &Meta, keys: &Keys<ObjectKey>| {
-        keys.add_after(ObjectKey::cluster_scoped(about.namespace.clone()), GATHERING);
+        keys.add_after(ObjectKey::cluster_scoped(about.namespace.clone()), BATCH_PERIOD);
     };
     Registration::new(move |setup| {
         setup.widen_for(is_tracked);

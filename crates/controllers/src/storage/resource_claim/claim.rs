@@ -14,13 +14,13 @@ const FINALIZER: &str = "resource.kubernetes.io/delete-protection";
 
 /// What to change in a claim.
 #[derive(Debug, Default, PartialEq)]
-struct Tidying {
+struct ClaimCleanup {
     status: Option<Value>,
     removes_finalizer: bool,
 }
 
 /// `remaining` are the consumers that may still run.
-fn tidying(claim: &ResourceClaim, remaining: &[&Consumer]) -> Tidying {
+fn cleanup(claim: &ResourceClaim, remaining: &[&Consumer]) -> ClaimCleanup {
     let has_shrunk = remaining.len() < claim.status.reserved_for.len();
     // The scheduler sets the finalizer before it allocates, so a claim that was never reserved may be on its way there.
     let is_over = remaining.is_empty() && (has_shrunk || claim.meta.is_terminating());
@@ -29,7 +29,7 @@ fn tidying(claim: &ResourceClaim, remaining: &[&Consumer]) -> Tidying {
         true => Some(json!({"reservedFor": null, "allocation": null})),
         false => has_shrunk.then(|| json!({"reservedFor": remaining})),
     };
-    Tidying { status, removes_finalizer: frees }
+    ClaimCleanup { status, removes_finalizer: frees }
 }
 
 impl ResourceClaims {
@@ -41,7 +41,7 @@ impl ResourceClaims {
                 remaining.push(consumer);
             }
         }
-        let Tidying { status, removes_finalizer } = tidying(&claim, &remaining);
+        let ClaimCleanup { status, removes_finalizer } = cleanup(&claim, &remaining);
         let (api, mut latest) = (cx.api::<ResourceClaim>(), claim.clone());
         if let Some(status) = status {
             latest = api.patch_status(&latest.meta, Patch::Merge(json!({"status": status}))).await?;
@@ -98,14 +98,15 @@ mod tests {
 
     #[test]
     fn a_claim_that_nobody_has_used_yet_stays_allocated() {
-        assert_eq!(tidying(&allocated(FINALIZER, 0), &[]), Tidying::default());
+        assert_eq!(cleanup(&allocated(FINALIZER, 0), &[]), ClaimCleanup::default());
     }
 
     #[test]
     fn only_what_the_scheduler_allocated_is_freed() {
-        let freed = Tidying { status: Some(json!({"reservedFor": null, "allocation": null})), removes_finalizer: true };
-        assert_eq!(tidying(&allocated(FINALIZER, 1), &[]), freed);
-        let kept = Tidying { status: Some(json!({"reservedFor": []})), removes_finalizer: false };
-        assert_eq!(tidying(&allocated("example.com/other", 1), &[]), kept);
+        let freed =
+            ClaimCleanup { status: Some(json!({"reservedFor": null, "allocation": null})), removes_finalizer: true };
+        assert_eq!(cleanup(&allocated(FINALIZER, 1), &[]), freed);
+        let kept = ClaimCleanup { status: Some(json!({"reservedFor": []})), removes_finalizer: false };
+        assert_eq!(cleanup(&allocated("example.com/other", 1), &[]), kept);
     }
 }

@@ -63,7 +63,7 @@ impl ResourceClaims {
         self.groups.as_ref().filter(|groups| self.features.has(Gate::DRAWorkloadResourceClaims) && groups.is_offered())
     }
 
-    fn on_pod(&self, change: Change<&Pod>, keys: &Keys<Subject>) {
+    fn on_pod(&self, change: Change<&Pod>, keys: &Keys<SyncKey>) {
         let pod = change.latest();
         if change.after().is_none_or(is_done) {
             // The scheduler makes claims for a pod that the pod's spec does not name.
@@ -71,49 +71,49 @@ impl ResourceClaims {
             claims.extend(self.claims.controlled_by(&pod.meta));
             queue_claims(&claims, keys);
         } else if !pod.resource_claims.is_empty() {
-            keys.add(Subject::Pod(SlotKey::of_pod(pod, keys.layout())));
+            keys.add(SyncKey::Pod(SlotKey::of_pod(pod, keys.layout())));
         }
     }
 
-    fn on_claim(&self, change: Change<&ResourceClaim>, keys: &Keys<Subject>) {
+    fn on_claim(&self, change: Change<&ResourceClaim>, keys: &Keys<SyncKey>) {
         let claim = &change.latest().meta;
         queue_pods(&self.pods.indexed(Pod::using_resource_claim(&claim.namespace, &claim.name)), keys);
-        keys.add_all(change.versions().filter_map(|it| it.meta.controller_key(PodGroup::KIND)).map(Subject::Group));
-        keys.add(Subject::Claim(claim.key()));
+        keys.add_all(change.versions().filter_map(|it| it.meta.controller_key(PodGroup::KIND)).map(SyncKey::Group));
+        keys.add(SyncKey::Claim(claim.key()));
     }
 
-    fn on_template(&self, change: Change<&ResourceClaimTemplate>, keys: &Keys<Subject>) {
+    fn on_template(&self, change: Change<&ResourceClaimTemplate>, keys: &Keys<SyncKey>) {
         let Change::Added(ResourceClaimTemplate { meta, .. }) = change else { return };
         queue_pods(&self.pods.indexed(Pod::using_claim_template(&meta.namespace, &meta.name)), keys);
         for group in self.groups.iter().flat_map(|groups| groups.in_namespace(&meta.namespace)) {
             if group.spec.resource_claims.iter().any(|it| it.resource_claim_template_name.as_ref() == Some(&meta.name))
             {
-                keys.add(Subject::Group(group.meta.key()));
+                keys.add(SyncKey::Group(group.meta.key()));
             }
         }
     }
 
-    fn on_group(&self, change: Change<&PodGroup>, keys: &Keys<Subject>) {
+    fn on_group(&self, change: Change<&PodGroup>, keys: &Keys<SyncKey>) {
         match change {
             Change::Deleted(group) | Change::Vanished(group) => {
                 queue_claims(&self.claims.indexed(ResourceClaim::reserved_for(&group.meta.uid)), keys);
             }
             Change::Updated { old, new } if group::entries(old).eq(group::entries(new)) => {}
             Change::Existing(group) | Change::Added(group) | Change::Updated { new: group, .. } => {
-                keys.add(Subject::Group(group.meta.key()));
+                keys.add(SyncKey::Group(group.meta.key()));
                 queue_pods(&self.pods.indexed(Pod::in_group(&group.meta.namespace, &group.meta.name)), keys);
             }
         }
     }
 }
 
-fn queue_pods(pods: &[Arc<Pod>], keys: &Keys<Subject>) {
+fn queue_pods(pods: &[Arc<Pod>], keys: &Keys<SyncKey>) {
     let claimants = pods.iter().filter(|pod| !pod.resource_claims.is_empty());
-    keys.add_all(claimants.map(|pod| Subject::Pod(SlotKey::of_pod(pod, keys.layout()))));
+    keys.add_all(claimants.map(|pod| SyncKey::Pod(SlotKey::of_pod(pod, keys.layout()))));
 }
 
-fn queue_claims(claims: &[Arc<ResourceClaim>], keys: &Keys<Subject>) {
-    keys.add_all(claims.iter().map(|claim| Subject::Claim(claim.meta.key())));
+fn queue_claims(claims: &[Arc<ResourceClaim>], keys: &Keys<SyncKey>) {
+    keys.add_all(claims.iter().map(|claim| SyncKey::Claim(claim.meta.key())));
 }
 
 impl Controller for ResourceClaims {
@@ -121,19 +121,19 @@ impl Controller for ResourceClaims {
     const ACCOUNT: Option<&'static str> = Some("resource-claim-controller");
     const COMPONENT: &'static str = "resource_claim";
     const SCOPE: Scope = Scope::Keyed(None);
-    type Key = Subject;
+    type Key = SyncKey;
 
-    async fn reconcile(&self, subject: &Subject, cx: &Context) -> Result {
+    async fn reconcile(&self, subject: &SyncKey, cx: &Context) -> Result {
         match subject {
-            Subject::Pod(key) => self.equip_pod(&key.object, cx).await,
-            Subject::Group(key) => self.equip_group(key, cx).await,
-            Subject::Claim(key) => self.tidy(key, cx).await,
+            SyncKey::Pod(key) => self.equip_pod(&key.object, cx).await,
+            SyncKey::Group(key) => self.equip_group(key, cx).await,
+            SyncKey::Claim(key) => self.tidy(key, cx).await,
         }
     }
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Subject {
+enum SyncKey {
     /// In the pod's own slot, since no claim need exist yet for which to widen its namespace.
     Pod(SlotKey),
     /// In the home slot.
@@ -142,7 +142,7 @@ enum Subject {
     Claim(ObjectKey),
 }
 
-impl Key for Subject {
+impl Key for SyncKey {
     fn object(&self) -> &ObjectKey {
         let (Self::Pod(SlotKey { object: key, .. }) | Self::Group(key) | Self::Claim(key)) = self;
         key
@@ -156,7 +156,7 @@ impl Key for Subject {
     }
 }
 
-impl fmt::Display for Subject {
+impl fmt::Display for SyncKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Pod(key) => write!(f, "pod {key}"),

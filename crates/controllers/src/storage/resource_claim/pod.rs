@@ -17,7 +17,7 @@ use super::{
 use crate::storage::beside;
 
 /// The most that the API server accepts in `status.reservedFor`.
-const MOST_CONSUMERS: usize = 256;
+const MAX_CONSUMERS: usize = 256;
 
 impl ResourceClaims {
     pub(super) async fn equip_pod(&self, key: &ObjectKey, cx: &Context) -> Result {
@@ -93,6 +93,6 @@ impl ResourceClaims {
 fn needs_reserving(claim: &ResourceClaim, pod: &Pod, sharing: GroupSharing) -> bool {
     !pod.node_name.is_empty()
         && claim.status.allocation.is_some()
-        && claim.status.reserved_for.len() < MOST_CONSUMERS
+        && claim.status.reserved_for.len() < MAX_CONSUMERS
         && !claim.is_reserved_for(pod, sharing)
 }

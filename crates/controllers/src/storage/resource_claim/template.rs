@@ -19,7 +19,7 @@ const FIELD_MANAGER: &str = "ResourceClaimController";
 const ENTRY_ANNOTATION: &str = "resource.kubernetes.io/pod-claim-name";
 
 /// Leaves room for the random suffix in a name of 63 characters.
-const LONGEST_PREFIX: usize = 57;
+const MAX_PREFIX: usize = 57;
 
 /// A pod or a PodGroup.
 #[derive(Clone, Copy)]
@@ -125,8 +125,8 @@ fn objection_to(spec: &Value, features: Features) -> Option<&'static str> {
 /// Long names are both cut in proportion, so that neither crowds out the other.
 fn name_prefix(owner: &str, entry: &str) -> Text {
     let whole = format!("{owner}-{entry}-");
-    let cut = |name: &str| name.chars().take(name.len() * LONGEST_PREFIX / whole.len()).collect::<String>();
-    if whole.len() <= LONGEST_PREFIX { whole.as_str().into() } else { format!("{}-{}", cut(owner), cut(entry)).into() }
+    let cut = |name: &str| name.chars().take(name.len() * MAX_PREFIX / whole.len()).collect::<String>();
+    if whole.len() <= MAX_PREFIX { whole.as_str().into() } else { format!("{}-{}", cut(owner), cut(entry)).into() }
 }
 
 #[cfg(test)]

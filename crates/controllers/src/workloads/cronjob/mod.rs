@@ -85,12 +85,12 @@ impl Controller for CronJobs {
             return Ok(());
         };
         let (jobs, now) = (self.jobs.controlled_by(&cron_job.meta), cx.now());
-        let (status, notices) = runs::review(&cron_job, &jobs, now);
-        let mut pass = Pass { cx, cache: &self.jobs, cron_job: &cron_job, status, notices };
+        let (status, pending_events) = runs::review(&cron_job, &jobs, now);
+        let mut sync = CronJobSync { cx, cache: &self.jobs, cron_job: &cron_job, status, pending_events };
 
         // No retry can help a bad schedule, and an edit is a trigger.
-        let timetable = pass.timetable(now).unwrap_or_else(|notice| {
-            pass.notices.push(notice);
+        let timetable = sync.timetable(now).unwrap_or_else(|notice| {
+            sync.pending_events.push(notice);
             None
         });
         let previous = self.schedules.recall(&cron_job.meta);
@@ -98,19 +98,19 @@ impl Controller for CronJobs {
         memo.settle_doubt(&cron_job, cx).await?;
         self.schedules.keep(cx, &cron_job.meta, memo.clone());
 
-        pass.forget_missing(&jobs).await?;
+        sync.forget_missing(&jobs).await?;
         let started = match &timetable {
-            Some(timetable) => pass.start_due_run(timetable, &memo, now).await,
+            Some(timetable) => sync.start_due_run(timetable, &memo, now).await,
             None => Ok(()),
         };
-        if pass.status != cron_job.status {
-            cx.api::<CronJob>().update_status(&cron_job.meta, &pass.status).await?;
+        if sync.status != cron_job.status {
+            cx.api::<CronJob>().update_status(&cron_job.meta, &sync.status).await?;
         }
-        std::mem::take(&mut pass.notices).into_iter().for_each(|notice| pass.tell(notice));
+        std::mem::take(&mut sync.pending_events).into_iter().for_each(|notice| sync.tell(notice));
         // Only now may a Job go: until the status has its run, the Job alone keeps that run from starting again.
         let mut result = started;
         for job in runs::expired(&cron_job, &jobs) {
-            result = result.and(pass.delete(&job.meta).await);
+            result = result.and(sync.delete(&job.meta).await);
         }
         result
     }
@@ -118,13 +118,13 @@ impl Controller for CronJobs {
 
 /// An Event about the CronJob.
 #[derive(Debug)]
-struct Notice {
+struct PendingEvent {
     event_type: EventType,
     reason: &'static str,
     message: String,
 }
 
-impl Notice {
+impl PendingEvent {
     fn normal(reason: &'static str, message: impl Into<String>) -> Self {
         Self { event_type: EventType::Normal, reason, message: message.into() }
     }
@@ -135,16 +135,16 @@ impl Notice {
 }
 
 /// One reconcile of one CronJob.
-struct Pass<'a> {
+struct CronJobSync<'a> {
     cx: &'a Context,
     cache: &'a Cache<Job>,
     cron_job: &'a CronJob,
     status: CronJobStatus,
     /// Told once the status is stored, so that a retry does not repeat them.
-    notices: Vec<Notice>,
+    pending_events: Vec<PendingEvent>,
 }
 
-impl Pass<'_> {
+impl CronJobSync<'_> {
     /// Drops the active Jobs that no longer exist. The cache may merely be behind, so the server is asked.
     async fn forget_missing(&mut self, jobs: &[Arc<Job>]) -> Result {
         for active in std::mem::take(&mut self.status.active) {
@@ -154,7 +154,8 @@ impl Pass<'_> {
             {
                 self.status.active.push(active);
             } else {
-                self.notices.push(Notice::normal("MissingJob", format!("Active job went missing: {}", active.name)));
+                self.pending_events
+                    .push(PendingEvent::normal("MissingJob", format!("Active job went missing: {}", active.name)));
             }
         }
         Ok(())
@@ -168,7 +169,7 @@ impl Pass<'_> {
         if due.many_missed {
             let message =
                 "too many missed start times. Set or decrease .spec.startingDeadlineSeconds or check clock skew";
-            self.notices.push(Notice::warning("TooManyMissedTimes", message));
+            self.pending_events.push(PendingEvent::warning("TooManyMissedTimes", message));
         }
 
         let meta = runs::job_meta(self.cron_job, due.time, timetable.zone.as_ref());
@@ -178,7 +179,7 @@ impl Pass<'_> {
         match self.cron_job.spec.concurrency_policy {
             ConcurrencyPolicy::Forbid if !self.status.active.is_empty() => {
                 let message = "Not starting job because prior execution is running and concurrency policy is Forbid";
-                self.notices.push(Notice::normal("JobAlreadyActive", message));
+                self.pending_events.push(PendingEvent::normal("JobAlreadyActive", message));
                 return Ok(());
             }
             ConcurrencyPolicy::Replace => self.delete_active().await?,
@@ -195,7 +196,7 @@ impl Pass<'_> {
     }
 
     /// The timetable, unless the CronJob is to start nothing.
-    fn timetable(&mut self, now: Timestamp) -> Result<Option<Timetable>, Notice> {
+    fn timetable(&mut self, now: Timestamp) -> Result<Option<Timetable>, PendingEvent> {
         let CronJob { meta, spec, .. } = self.cron_job;
         if meta.is_terminating() {
             return Ok(None);
@@ -210,7 +211,7 @@ impl Pass<'_> {
                  see https://kubernetes.io/docs/concepts/workloads/controllers/cron-jobs/ for more details",
                 spec.schedule
             );
-            self.notices.push(Notice::warning("UnsupportedSchedule", message));
+            self.pending_events.push(PendingEvent::warning("UnsupportedSchedule", message));
         }
         Timetable::new(self.cron_job, zone, self.status.last_schedule_time, now).map(Some)
     }
@@ -225,7 +226,7 @@ impl Pass<'_> {
             Ok(job) => {
                 let skew = job.meta.creation_timestamp.unwrap_or(due).duration_since(due);
                 CREATION_SKEW.observe(skew.as_secs_f64());
-                self.tell(Notice::normal("SuccessfulCreate", format!("Created job {}", job.meta.name)));
+                self.tell(PendingEvent::normal("SuccessfulCreate", format!("Created job {}", job.meta.name)));
             }
             Err(error) if error.is_namespace_terminating() => {}
             Err(error) => self.complain("FailedCreate", "Error creating job", error),
@@ -247,7 +248,7 @@ impl Pass<'_> {
         let how = Deletion { propagation: Some(Propagation::Background), ..Deletion::default() };
         let deleted = self.cx.api::<Job>().delete(job, how).await;
         match &deleted {
-            Ok(()) => self.tell(Notice::normal("SuccessfulDelete", format!("Deleted job {}", job.name))),
+            Ok(()) => self.tell(PendingEvent::normal("SuccessfulDelete", format!("Deleted job {}", job.name))),
             Err(error) => self.complain("FailedDelete", "Deleted job", error),
         }
         deleted
@@ -255,11 +256,11 @@ impl Pass<'_> {
 
     fn complain(&self, reason: &'static str, action: &str, error: &Error) {
         if error.is_failure() {
-            self.tell(Notice::warning(reason, format!("{action}: {error}")));
+            self.tell(PendingEvent::warning(reason, format!("{action}: {error}")));
         }
     }
 
-    fn tell(&self, Notice { event_type, reason, message }: Notice) {
+    fn tell(&self, PendingEvent { event_type, reason, message }: PendingEvent) {
         self.cx.event(CronJob::KIND, &self.cron_job.meta, event_type, reason, message);
     }
 }

@@ -11,7 +11,7 @@ use shoal_runtime::{
 };
 use smol_str::{ToSmolStr, format_smolstr};
 
-use super::Notice;
+use super::PendingEvent;
 
 const SCHEDULED_TIME: &str = "batch.kubernetes.io/cronjob-scheduled-timestamp";
 
@@ -53,8 +53,8 @@ pub(super) fn record(status: &mut CronJobStatus, job: &Job, time: Timestamp) {
 }
 
 /// The status that the CronJob's own `jobs` call for, and what to tell the user.
-pub(super) fn review(cron_job: &CronJob, jobs: &[Arc<Job>], now: Timestamp) -> (CronJobStatus, Vec<Notice>) {
-    let (mut status, mut notices) = (cron_job.status.clone(), Vec::new());
+pub(super) fn review(cron_job: &CronJob, jobs: &[Arc<Job>], now: Timestamp) -> (CronJobStatus, Vec<PendingEvent>) {
+    let (mut status, mut pending_events) = (cron_job.status.clone(), Vec::new());
     // These were started by a reconcile that did not live to say so.
     let is_unrecorded = |&time: &Timestamp| cron_job.status.last_schedule_time < Some(time) && time <= now;
     let mut unrecorded: Vec<_> =
@@ -68,11 +68,11 @@ pub(super) fn review(cron_job: &CronJob, jobs: &[Arc<Job>], now: Timestamp) -> (
             (Some(ending), true) => {
                 status.active.retain(|active| active.uid != job.meta.uid);
                 let message = format!("Saw completed job: {name}, condition: {}", ending.name);
-                notices.push(Notice::normal("SawCompletedJob", message));
+                pending_events.push(PendingEvent::normal("SawCompletedJob", message));
             }
             (None, false) if !job.meta.is_terminating() => {
                 let message = format!("Saw a job that the controller did not create or forgot: {name}");
-                notices.push(Notice::warning("UnexpectedJob", message));
+                pending_events.push(PendingEvent::warning("UnexpectedJob", message));
             }
             _ => {}
         }
@@ -80,7 +80,7 @@ pub(super) fn review(cron_job: &CronJob, jobs: &[Arc<Job>], now: Timestamp) -> (
             status.last_successful_time = status.last_successful_time.max(job.status.completion_time);
         }
     }
-    (status, notices)
+    (status, pending_events)
 }
 
 /// The finished Jobs beyond the history limits. Those that started first go first.
@@ -133,10 +133,10 @@ mod tests {
         let mut cron_job = CronJob::default();
         cron_job.status.last_schedule_time = Some(minute(1));
         let jobs = [run(&cron_job, 3, Some(Job::FAILED)), run(&cron_job, 2, None)];
-        let (status, notices) = review(&cron_job, &jobs, minute(4));
+        let (status, pending_events) = review(&cron_job, &jobs, minute(4));
         assert_eq!(status.last_schedule_time, Some(minute(3)));
         assert_eq!(status.active.iter().map(|active| active.uid.as_str()).collect::<Vec<_>>(), ["2"]);
-        assert!(notices.is_empty());
+        assert!(pending_events.is_empty());
 
         cron_job.status = status;
         assert_eq!(review(&cron_job, &jobs, minute(4)).0, cron_job.status);
@@ -147,8 +147,8 @@ mod tests {
         let cron_job = CronJob::default();
         let mut copy = run(&cron_job, 2, None);
         Arc::make_mut(&mut copy).meta.name = "again".into();
-        let (status, notices) = review(&cron_job, &[copy], minute(4));
-        assert_eq!((status, notices[0].reason), (CronJobStatus::default(), "UnexpectedJob"));
+        let (status, pending_events) = review(&cron_job, &[copy], minute(4));
+        assert_eq!((status, pending_events[0].reason), (CronJobStatus::default(), "UnexpectedJob"));
     }
 
     #[test]

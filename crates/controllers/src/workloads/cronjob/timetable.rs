@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 use shoal_cron::Schedule;
 use shoal_runtime::kinds::CronJob;
 
-use super::Notice;
+use super::PendingEvent;
 
 /// More missed runs than this suggest a wrong clock. It is stock's figure.
 const MANY_MISSED: i64 = 100;
@@ -26,10 +26,10 @@ pub(super) struct Due {
 }
 
 /// The zone that `spec.timeZone` names, if it names one.
-pub(super) fn named_zone(cron_job: &CronJob) -> Result<Option<TimeZone>, Notice> {
+pub(super) fn named_zone(cron_job: &CronJob) -> Result<Option<TimeZone>, PendingEvent> {
     let load = |name| {
         shoal_cron::time_zone(name)
-            .map_err(|error| Notice::warning("UnknownTimeZone", format!("invalid timeZone: {name:?}: {error}")))
+            .map_err(|error| PendingEvent::warning("UnknownTimeZone", format!("invalid timeZone: {name:?}: {error}")))
     };
     cron_job.spec.time_zone.as_deref().map(load).transpose()
 }
@@ -41,16 +41,16 @@ impl Timetable {
         zone: Option<TimeZone>,
         last_run: Option<Timestamp>,
         now: Timestamp,
-    ) -> Result<Self, Notice> {
+    ) -> Result<Self, PendingEvent> {
         let text = &cron_job.spec.schedule;
         let schedule = Schedule::parse(text, zone.clone().unwrap_or_else(TimeZone::system)).map_err(|error| {
-            Notice::warning("UnparseableSchedule", format!("unparseable schedule: {text:?} : {error}"))
+            PendingEvent::warning("UnparseableSchedule", format!("unparseable schedule: {text:?} : {error}"))
         })?;
         let since = last_run.or(cron_job.meta.creation_timestamp).unwrap_or_default();
         if schedule.next_after(since.min(now)).is_none() {
             // Stock's way of saying that it never fires.
             let cause = "time difference between two schedules is less than 1 second";
-            return Err(Notice::warning("InvalidSchedule", format!("invalid schedule: {text} : {cause}")));
+            return Err(PendingEvent::warning("InvalidSchedule", format!("invalid schedule: {text} : {cause}")));
         }
         let starting_deadline = cron_job.spec.starting_deadline_seconds.map(SignedDuration::from_secs);
         Ok(Self { schedule, zone, since, starting_deadline })
@@ -91,7 +91,7 @@ mod tests {
         format!("2026-01-15T{time}Z").parse().unwrap()
     }
 
-    fn timetable(schedule: &str, last_run: Timestamp, deadline: Option<i64>) -> Result<Timetable, Notice> {
+    fn timetable(schedule: &str, last_run: Timestamp, deadline: Option<i64>) -> Result<Timetable, PendingEvent> {
         let mut cron_job = CronJob::default();
         (cron_job.spec.schedule, cron_job.spec.starting_deadline_seconds) = (schedule.into(), deadline);
         Timetable::new(&cron_job, Some(TimeZone::UTC), Some(last_run), at("12:00"))

@@ -10,7 +10,7 @@ use shoal_seams::{HashMap, Instant};
 
 /// Stock's figures.
 const FIRST_DELAY: Duration = Duration::from_secs(1);
-const LONGEST_DELAY: Duration = Duration::from_secs(15 * 60);
+const MAX_DELAY: Duration = Duration::from_secs(15 * 60);
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(30 * 60);
 
 #[derive(Default)]
@@ -58,7 +58,7 @@ impl Retries {
         let is_recent = |retry: &Retry| now - retry.at <= FORGOTTEN_AFTER;
         let delay = match self.by_node.get(node).filter(|last| is_recent(last)) {
             Some(last) if now < last.at + last.delay => return Err(last.at + last.delay - now),
-            Some(last) => LONGEST_DELAY.min(last.delay * 2),
+            Some(last) => MAX_DELAY.min(last.delay * 2),
             None => FIRST_DELAY,
         };
         // Nodes come and go, so the map is swept before it grows.

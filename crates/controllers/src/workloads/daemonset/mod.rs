@@ -3,8 +3,8 @@
 mod backoff;
 mod placement;
 mod plan;
+mod pods_by_node;
 mod revisions;
-mod survey;
 
 use std::sync::Arc;
 
@@ -19,12 +19,12 @@ use self::{
     backoff::FailureBackoff,
     placement::Placement,
     plan::Plan,
-    survey::{GENERATION_LABEL, Survey, template_generation},
+    pods_by_node::{GENERATION_LABEL, PodsByNode, template_generation},
 };
 use super::{
     Workload,
-    claim::{candidates, claim, wake_for_pod, wake_owners},
-    history::{History, Revised, forget},
+    controller_ref::{candidates, claim, wake_for_pod, wake_owners},
+    history::{HasHistory, History, forget},
     new_pod::{NewPod, REVISION_LABEL, node_of},
     pod_control::{PodControl, delete_pods},
 };
@@ -109,14 +109,14 @@ impl Controller for DaemonSets {
         revisions::repair(&mut history, &mut pods, cx).await?;
 
         let (hash, nodes) = (revisions::hash_of(&history.latest), self.nodes.all());
-        let survey = Survey::new(set, hash, &nodes, &pods, self.operators, cx.now());
-        if let Some(time) = survey.next_availability() {
+        let pods_by_node = PodsByNode::new(set, hash, &nodes, &pods, self.operators, cx.now());
+        if let Some(time) = pods_by_node.next_availability() {
             cx.wake_at(time);
         }
-        let plan = plan::plan(&survey, |node| self.backoff.may_retry(cx, &set.meta, node));
+        let plan = plan::plan(&pods_by_node, |node| self.backoff.may_retry(cx, &set.meta, node));
 
         let acted = self.carry_out(set, hash, &plan, cx).await;
-        let reported = report(set, survey.status(history.collision_count), cx).await;
+        let reported = report(set, pods_by_node.status(history.collision_count), cx).await;
         let pruned = forget(revisions::surplus(set, &history, &pods), cx).await;
         acted.and(reported).and(pruned)
     }
@@ -186,7 +186,7 @@ impl Workload for DaemonSet {
     }
 }
 
-impl Revised for DaemonSet {
+impl HasHistory for DaemonSet {
     const HASH_LABEL: &'static str = REVISION_LABEL;
 
     fn revision_data(&self) -> Result<RevisionData> {

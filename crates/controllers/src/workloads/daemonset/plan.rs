@@ -15,7 +15,7 @@ use shoal_runtime::{
 
 use super::{
     placement::Fit,
-    survey::{Site, Survey},
+    pods_by_node::{NodePods, PodsByNode},
 };
 
 #[derive(Debug, Default)]
@@ -34,15 +34,15 @@ impl Plan<'_> {
 }
 
 /// `may_retry` says whether a failed pod on a node may be replaced yet.
-pub(super) fn plan<'a>(survey: &Survey<'a>, mut may_retry: impl FnMut(&Text) -> bool) -> Plan<'a> {
-    let limits = match &survey.set.spec.update_strategy {
+pub(super) fn plan<'a>(pods_by_node: &PodsByNode<'a>, mut may_retry: impl FnMut(&Text) -> bool) -> Plan<'a> {
+    let limits = match &pods_by_node.set.spec.update_strategy {
         Strategy::RollingUpdate { rolling_update } => Some(rolling_update),
         Strategy::OnDelete => None,
     };
     let surges = limits.is_some_and(|limits| limits.max_surge.ceil(1) > 0);
-    let mut planner = Planner { survey, plan: Plan::default() };
-    for site in &survey.sites {
-        planner.keep_up(site, surges, &mut may_retry);
+    let mut planner = Planner { pods_by_node, plan: Plan::default() };
+    for node_pods in &pods_by_node.sites {
+        planner.keep_up(node_pods, surges, &mut may_retry);
     }
     if let Some(limits) = limits.filter(|_| planner.plan.is_empty()) {
         planner.roll(limits);
@@ -51,12 +51,12 @@ pub(super) fn plan<'a>(survey: &Survey<'a>, mut may_retry: impl FnMut(&Text) -> 
 }
 
 struct Planner<'s, 'a> {
-    survey: &'s Survey<'a>,
+    pods_by_node: &'s PodsByNode<'a>,
     plan: Plan<'a>,
 }
 
 /// How far the update of one node has come.
-enum Stage<'a> {
+enum UpdateProgress<'a> {
     Empty,
     Old(&'a Arc<Pod>),
     Both {
@@ -69,31 +69,33 @@ enum Stage<'a> {
 }
 
 impl<'a> Planner<'_, 'a> {
-    fn keep_up(&mut self, site: &Site<'a>, surges: bool, may_retry: &mut impl FnMut(&Text) -> bool) {
-        match site.fit {
-            Fit::Barred => return self.plan.delete.extend(site.staying()),
+    fn keep_up(&mut self, node_pods: &NodePods<'a>, surges: bool, may_retry: &mut impl FnMut(&Text) -> bool) {
+        match node_pods.fit {
+            Fit::Barred => return self.plan.delete.extend(node_pods.staying()),
             // The pod garbage collector deletes only the bound ones.
-            Fit::Gone => return self.plan.delete.extend(site.staying().filter(|pod| pod.node_name.is_empty())),
+            Fit::Gone => return self.plan.delete.extend(node_pods.staying().filter(|pod| pod.node_name.is_empty())),
             Fit::Wanted | Fit::Closed => {}
         }
         // Only a set that surges can bear to have a new pod beside one that is still shutting down.
-        if site.fit == Fit::Wanted && (site.pods.is_empty() || (surges && site.staying().next().is_none())) {
-            return self.plan.create.push(site.node);
+        if node_pods.fit == Fit::Wanted
+            && (node_pods.pods.is_empty() || (surges && node_pods.staying().next().is_none()))
+        {
+            return self.plan.create.push(node_pods.node);
         }
-        for pod in site.staying().filter(|pod| pod.is_finished()) {
-            if pod.phase == Phase::Succeeded || may_retry(site.node) {
+        for pod in node_pods.staying().filter(|pod| pod.is_finished()) {
+            if pod.phase == Phase::Succeeded || may_retry(node_pods.node) {
                 self.plan.delete.push(pod);
                 self.plan.finished.push(pod);
             }
         }
 
-        let active = site.staying().filter(|pod| !pod.is_finished());
+        let active = node_pods.staying().filter(|pod| !pod.is_finished());
         if !surges {
             self.plan.delete.extend(active.skip(1));
-        } else if site.pods.len() > 1 {
-            let (new, old): (Vec<_>, Vec<_>) = active.partition(|pod| self.survey.is_updated(pod));
+        } else if node_pods.pods.len() > 1 {
+            let (new, old): (Vec<_>, Vec<_>) = active.partition(|pod| self.pods_by_node.is_updated(pod));
             if let ([new, ..], [old, ..]) = (&new[..], &old[..])
-                && (!old.is_ready() || self.survey.is_available(new))
+                && (!old.is_ready() || self.pods_by_node.is_available(new))
             {
                 self.plan.delete.push(old);
             }
@@ -102,7 +104,7 @@ impl<'a> Planner<'_, 'a> {
     }
 
     fn roll(&mut self, limits: &Limits) {
-        let wanted = self.survey.wanted();
+        let wanted = self.pods_by_node.wanted();
         match limits.max_surge.ceil(wanted) {
             // With both limits at zero, nothing could ever be updated.
             0 => self.replace(limits.max_unavailable.ceil(wanted).max(usize::from(wanted > 0))),
@@ -113,11 +115,11 @@ impl<'a> Planner<'_, 'a> {
     /// Deletes old pods, for upkeep to replace. One that is unavailable anyway goes whatever the limit.
     fn replace(&mut self, max_unavailable: usize) {
         let (mut unavailable, mut candidates) = (0, Vec::new());
-        for site in &self.survey.sites {
-            match self.stage(site) {
-                Stage::New(pod) if self.survey.is_available(pod) => {}
-                Stage::Old(pod) if self.survey.is_available(pod) => candidates.push(pod),
-                Stage::Old(pod) => {
+        for node_pods in &self.pods_by_node.sites {
+            match self.stage(node_pods) {
+                UpdateProgress::New(pod) if self.pods_by_node.is_available(pod) => {}
+                UpdateProgress::Old(pod) if self.pods_by_node.is_available(pod) => candidates.push(pod),
+                UpdateProgress::Old(pod) => {
                     self.plan.delete.push(pod);
                     unavailable += 1;
                 }
@@ -130,21 +132,21 @@ impl<'a> Planner<'_, 'a> {
     /// Creates new pods beside old ones. A node whose old pod is unavailable gets one whatever the limit.
     fn surge(&mut self, max_surge: usize, wanted: usize) {
         let (mut surging, mut available, mut candidates, mut stranded) = (0, 0, Vec::new(), Vec::new());
-        for site in &self.survey.sites {
-            let stage = self.stage(site);
+        for node_pods in &self.pods_by_node.sites {
+            let stage = self.stage(node_pods);
             let is_served = matches!(stage,
-                Stage::Old(pod) | Stage::Both { old: pod, .. } | Stage::New(pod) if self.survey.is_available(pod));
+                UpdateProgress::Old(pod) | UpdateProgress::Both { old: pod, .. } | UpdateProgress::New(pod) if self.pods_by_node.is_available(pod));
             available += usize::from(is_served);
             match stage {
-                Stage::Empty | Stage::New(_) => {}
-                Stage::Old(old) => match (site.fit == Fit::Wanted, is_served) {
-                    (true, true) => candidates.push(site.node),
-                    (true, false) => self.plan.create.push(site.node),
+                UpdateProgress::Empty | UpdateProgress::New(_) => {}
+                UpdateProgress::Old(old) => match (node_pods.fit == Fit::Wanted, is_served) {
+                    (true, true) => candidates.push(node_pods.node),
+                    (true, false) => self.plan.create.push(node_pods.node),
                     (false, true) => stranded.push(old),
                     (false, false) => self.plan.delete.push(old),
                 },
-                Stage::Both { old, new } if self.survey.is_available(new) => self.plan.delete.push(old),
-                Stage::Both { .. } | Stage::Crowded => surging += 1,
+                UpdateProgress::Both { old, new } if self.pods_by_node.is_available(new) => self.plan.delete.push(old),
+                UpdateProgress::Both { .. } | UpdateProgress::Crowded => surging += 1,
             }
         }
         self.plan.create.extend(candidates.into_iter().take(max_surge.saturating_sub(surging)));
@@ -152,13 +154,13 @@ impl<'a> Planner<'_, 'a> {
         self.plan.delete.extend(stranded.into_iter().take(available.saturating_sub(wanted)));
     }
 
-    fn stage(&self, site: &Site<'a>) -> Stage<'a> {
-        site.staying().fold(Stage::Empty, |stage, pod| match (stage, self.survey.is_updated(pod)) {
-            (Stage::Empty, false) => Stage::Old(pod),
-            (Stage::Empty, true) => Stage::New(pod),
-            (Stage::Old(old), true) => Stage::Both { old, new: pod },
-            (Stage::New(new), false) => Stage::Both { old: pod, new },
-            _ => Stage::Crowded,
+    fn stage(&self, node_pods: &NodePods<'a>) -> UpdateProgress<'a> {
+        node_pods.staying().fold(UpdateProgress::Empty, |stage, pod| match (stage, self.pods_by_node.is_updated(pod)) {
+            (UpdateProgress::Empty, false) => UpdateProgress::Old(pod),
+            (UpdateProgress::Empty, true) => UpdateProgress::New(pod),
+            (UpdateProgress::Old(old), true) => UpdateProgress::Both { old, new: pod },
+            (UpdateProgress::New(new), false) => UpdateProgress::Both { old: pod, new },
+            _ => UpdateProgress::Crowded,
         })
     }
 }
@@ -195,7 +197,7 @@ mod tests {
         }
         let set = serde_json::from_str(&json!({"spec": {"updateStrategy": strategy}}).to_string()).unwrap();
         let plan =
-            plan(&Survey::new(&set, "new", &nodes, &pods, Operators::Basic, Timestamp::UNIX_EPOCH), |_| may_retry);
+            plan(&PodsByNode::new(&set, "new", &nodes, &pods, Operators::Basic, Timestamp::UNIX_EPOCH), |_| may_retry);
         let deleted = plan.delete.iter().map(|pod| format!("-{}", pod.meta.name));
         plan.create.iter().map(|node| format!("+{node}")).chain(deleted).collect::<Vec<_>>().join(" ")
     }

@@ -17,7 +17,7 @@ pub(super) const ROLLBACK_TO: &str = "deprecated.deployment.rollback.to";
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// In characters. It is stock's figure.
-const LONGEST_HISTORY: usize = 2000;
+const MAX_HISTORY: usize = 2000;
 
 /// Whether an annotation travels between a Deployment and its ReplicaSet, as a change cause does.
 pub(super) fn is_shared(key: &str) -> bool {
@@ -58,7 +58,7 @@ pub(super) fn missing_from_newest(deployment: &Meta, set: &Meta, least_revision:
 fn extend_history(history: Option<&str>, revision: &str) -> String {
     let whole = history.filter(|history| !history.is_empty()).map_or(revision.into(), |it| format!("{it},{revision}"));
     let mut kept = whole.as_str();
-    while kept.len() > LONGEST_HISTORY
+    while kept.len() > MAX_HISTORY
         && let Some((_, rest)) = kept.split_once(',')
     {
         kept = rest;

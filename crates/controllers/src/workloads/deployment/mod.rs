@@ -3,12 +3,12 @@
 //! A reconcile takes one step, and hands any room that this frees to the new set. Its writes wake the key for the next.
 
 mod annotations;
-mod family;
 mod new_set;
 mod progress;
 mod proportion;
 mod rollback;
 mod rollout;
+mod state;
 mod template;
 
 use std::{sync::Arc, time::Duration};
@@ -22,12 +22,12 @@ use shoal_runtime::{
 use shoal_sharding::Class;
 
 use self::{
-    family::{Family, Resize},
-    progress::Stage,
+    progress::SyncKind,
+    state::{DeploymentState, Resize},
 };
 use super::{
     Workload,
-    claim::{candidates, claim, wake_owners},
+    controller_ref::{candidates, claim, wake_owners},
     holds::Holds,
 };
 use crate::{Settings, settings::Gate};
@@ -88,43 +88,44 @@ impl Controller for Deployments {
         };
         let deployment = &*deployment;
         let sets = claim(cx, deployment, candidates(&self.sets, &deployment.meta)).await?;
-        let mut family = Family::new(deployment, sets);
+        let mut state = DeploymentState::new(deployment, sets);
         if deployment.meta.is_terminating() {
-            return self.report(&family, Stage::Deleting, cx).await;
+            return self.report(&state, SyncKind::Deleting, cx).await;
         }
 
-        new_set::align(&mut family, cx).await?;
+        new_set::align(&mut state, cx).await?;
         if let Some(revision) = rollback::requested(deployment).filter(|_| !deployment.spec.paused) {
-            self.ensure_new_set(&mut family, cx).await?;
-            return Box::pin(rollback::carry_out(&family, revision, cx)).await;
+            self.ensure_new_set(&mut state, cx).await?;
+            return Box::pin(rollback::carry_out(&state, revision, cx)).await;
         }
 
-        let rescaled = proportion::rescale(&family);
-        let (stage, resizes) = if deployment.spec.paused || !rescaled.is_empty() {
-            (Stage::Scaling, rescaled)
+        let rescaled = proportion::rescale(&state);
+        let (sync_kind, resizes) = if deployment.spec.paused || !rescaled.is_empty() {
+            (SyncKind::Scaling, rescaled)
         } else {
-            (Stage::Rolling, self.roll(&mut family, cx).await?)
+            (SyncKind::Rolling, self.roll(&mut state, cx).await?)
         };
         // `kubectl rollout status --revision` fails unless it finds the new revision at its first look. So that is written
         // before any other step, as in stock's `getNewReplicaSet`. The write wakes the key to report those.
-        let announced = match family.unrecorded_revision() {
-            Some(_) => Some(self.report(&family, stage, cx).await),
+        let announced = match state.unrecorded_revision() {
+            Some(_) => Some(self.report(&state, sync_kind, cx).await),
             None => None,
         };
-        let frees_room = stage == Stage::Rolling && resizes.iter().any(|step| step.replicas < step.set.spec.replicas);
+        let frees_room =
+            sync_kind == SyncKind::Rolling && resizes.iter().any(|step| step.replicas < step.set.spec.replicas);
         for step in resizes {
-            family.replace(resize(deployment, &step, cx).await?);
+            state.replace(resize(deployment, &step, cx).await?);
         }
         if frees_room && !deployment.spec.recreates() {
-            self.use_room(&mut family, cx).await?;
+            self.use_room(&mut state, cx).await?;
         }
         match announced {
             Some(outcome) => outcome?,
-            None => self.report(&family, stage, cx).await?,
+            None => self.report(&state, sync_kind, cx).await?,
         }
 
-        if deployment.spec.paused || family.is_complete() {
-            for set in family.surplus() {
+        if deployment.spec.paused || state.is_complete() {
+            for set in state.surplus() {
                 cx.api::<ReplicaSet>().delete(&set.meta, Deletion::default()).await?;
             }
         }
@@ -134,60 +135,59 @@ impl Controller for Deployments {
 
 impl Deployments {
     /// Creates the new ReplicaSet when its time has come, and returns the rollout's next step.
-    async fn roll(&self, family: &mut Family<'_>, cx: &Context) -> Result<Vec<Resize>> {
-        if family.deployment.spec.recreates() {
-            let stops = rollout::stop_old(family);
-            if !stops.is_empty() || self.old_pods_run(family, cx).await? {
+    async fn roll(&self, state: &mut DeploymentState<'_>, cx: &Context) -> Result<Vec<Resize>> {
+        if state.deployment.spec.recreates() {
+            let stops = rollout::stop_old(state);
+            if !stops.is_empty() || self.old_pods_run(state, cx).await? {
                 return Ok(stops);
             }
         }
-        self.ensure_new_set(family, cx).await?;
-        Ok(rollout::advance(family))
+        self.ensure_new_set(state, cx).await?;
+        Ok(rollout::advance(state))
     }
 
     /// Takes the step that must follow a shrinking. Behind a backlog, the key's next turn would come only after the pods
     /// and statuses of this one had all been written.
-    async fn use_room(&self, family: &mut Family<'_>, cx: &Context) -> Result {
-        let Some(new) = &family.new else { return Ok(()) };
+    async fn use_room(&self, state: &mut DeploymentState<'_>, cx: &Context) -> Result {
+        let Some(new) = &state.new else { return Ok(()) };
         // Only statuses may have changed while the old sets were written.
         let is_as_it_was = |was: &Meta, now: &Meta| {
             (&was.uid, was.generation, was.controller()) == (&now.uid, now.generation, now.controller())
         };
-        let meta = &family.deployment.meta;
+        let meta = &state.deployment.meta;
         if self.deployments.get(&meta.key()).is_some_and(|latest| is_as_it_was(meta, &latest.meta))
             && let Some(new) = self.sets.get(&new.meta.key()).filter(|latest| is_as_it_was(&new.meta, &latest.meta))
         {
-            family.replace(new);
-            if let Some(growth) = rollout::grow_new(family) {
-                family.replace(resize(family.deployment, &growth, cx).await?);
+            state.replace(new);
+            if let Some(growth) = rollout::grow_new(state) {
+                state.replace(resize(state.deployment, &growth, cx).await?);
             }
         }
         Ok(())
     }
 
-    async fn ensure_new_set(&self, family: &mut Family<'_>, cx: &Context) -> Result {
-        match family.new {
+    async fn ensure_new_set(&self, state: &mut DeploymentState<'_>, cx: &Context) -> Result {
+        match state.new {
             Some(_) => Ok(()),
             // Boxed, so that this rare path does not add to the size of every reconcile.
-            None => Box::pin(new_set::create(family, &self.sets, &self.holds, cx)).await,
+            None => Box::pin(new_set::create(state, &self.sets, &self.holds, cx)).await,
         }
     }
 
     /// Whether a pod of an old ReplicaSet may still run, or be about to.
-    async fn old_pods_run(&self, family: &Family<'_>, cx: &Context) -> Result<bool> {
-        let spec = &family.deployment.spec;
-        if family.new.as_ref().is_some_and(|new| new.spec.replicas == spec.replicas) {
+    async fn old_pods_run(&self, state: &DeploymentState<'_>, cx: &Context) -> Result<bool> {
+        let spec = &state.deployment.spec;
+        if state.new.as_ref().is_some_and(|new| new.spec.replicas == spec.replicas) {
             // Nothing waits for the answer.
             return Ok(false);
         }
-        for set in &family.old {
-            if !family::is_drained(set) || self.pods.controlled_by(&set.meta).iter().any(|pod| !pod.is_finished()) {
+        for set in &state.old {
+            if !state::is_drained(set) || self.pods.controlled_by(&set.meta).iter().any(|pod| !pod.is_finished()) {
                 return Ok(true);
             }
         }
         let layout = cx.layout();
-        for set in family.old.iter().filter(|set| cx.shard() != set.meta.locate(ReplicaSet::KIND, &layout).slot.into())
-        {
+        for set in state.old.iter().filter(|set| cx.shard() != set.meta.locate(ReplicaSet::KIND, &layout).slot.into()) {
             let query = Query::in_namespace(set.meta.namespace.clone()).matching(&set.spec.selector);
             let pods = cx.api::<Pod>().list(&query).await?;
             if pods.iter().any(|pod| pod.meta.is_controlled_by(&set.meta.uid) && !pod.is_finished()) {
@@ -199,16 +199,16 @@ impl Deployments {
     }
 
     /// Writes the status, and with it the annotation that names the present revision.
-    async fn report(&self, family: &Family<'_>, stage: Stage, cx: &Context) -> Result {
-        let deployment = family.deployment;
-        let mut status = progress::status(family, stage, cx.now());
+    async fn report(&self, state: &DeploymentState<'_>, sync_kind: SyncKind, cx: &Context) -> Result {
+        let deployment = state.deployment;
+        let mut status = progress::status(state, sync_kind, cx.now());
         if self.counts_terminating {
-            status.terminating_replicas = family.terminating();
+            status.terminating_replicas = state.terminating();
         }
-        if let Some(time) = progress::deadline(deployment, &status).filter(|_| stage == Stage::Rolling) {
+        if let Some(time) = progress::deadline(deployment, &status).filter(|_| sync_kind == SyncKind::Rolling) {
             cx.wake_at(time);
         }
-        let revision = family.unrecorded_revision();
+        let revision = state.unrecorded_revision();
         if status == deployment.status && revision.is_none() {
             return Ok(());
         }
@@ -217,7 +217,7 @@ impl Deployments {
         // No rollout waits for the count of terminating pods.
         let terminating_replicas = deployment.status.terminating_replicas;
         let is_news = DeploymentStatus { terminating_replicas, ..status.clone() } != deployment.status;
-        let may_wait = !is_news || (is_derivable && !family.is_complete());
+        let may_wait = !is_news || (is_derivable && !state.is_complete());
         if may_wait && revision.is_none() && cx.defer() {
             return Ok(());
         }

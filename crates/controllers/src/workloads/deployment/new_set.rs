@@ -10,9 +10,8 @@ use shoal_runtime::{
 use smol_str::format_smolstr;
 
 use super::{
-    annotations,
-    family::Family,
-    progress, record_scaling, rollout,
+    annotations, progress, record_scaling, rollout,
+    state::DeploymentState,
     template::{
         HASH_LABEL, {self},
     },
@@ -22,39 +21,44 @@ use crate::workloads::{
     templates::{SENT_TEMPLATE, confirm_all_known, template_hash},
 };
 
-const LONGEST_NAME: usize = 253;
+const MAX_NAME: usize = 253;
 
 /// Gives the new set, if there is one, the highest revision and the Deployment's annotations and `minReadySeconds`.
-pub(super) async fn align(family: &mut Family<'_>, cx: &Context) -> Result {
-    let (Some(new), deployment) = (&family.new, family.deployment) else { return Ok(()) };
-    let missing = annotations::missing_from_newest(&deployment.meta, &new.meta, family.next_revision());
+pub(super) async fn align(state: &mut DeploymentState<'_>, cx: &Context) -> Result {
+    let (Some(new), deployment) = (&state.new, state.deployment) else { return Ok(()) };
+    let missing = annotations::missing_from_newest(&deployment.meta, &new.meta, state.next_revision());
     let min_ready = deployment.spec.min_ready_seconds;
     if !missing.is_empty() || new.spec.min_ready_seconds != min_ready {
         let patch = json!({"metadata": {"annotations": missing}, "spec": {"minReadySeconds": min_ready}});
-        family.new = Some(cx.api().patch(&new.meta, Patch::Merge(patch)).await?);
+        state.new = Some(cx.api().patch(&new.meta, Patch::Merge(patch)).await?);
     }
     Ok(())
 }
 
 /// Creates the new set under the first name that is free.
-pub(super) async fn create(family: &mut Family<'_>, sets: &Cache<ReplicaSet>, holds: &Holds, cx: &Context) -> Result {
-    let deployment = family.deployment;
+pub(super) async fn create(
+    state: &mut DeploymentState<'_>,
+    sets: &Cache<ReplicaSet>,
+    holds: &Holds,
+    cx: &Context,
+) -> Result {
+    let deployment = state.deployment;
     if let Some(wait) = holds.remaining(&deployment.meta) {
         cx.wake_after(wait);
         return Err(disowned());
     }
     // A match that the cache does not show yet may have another name, and a second one would restart every pod.
-    confirm_all_known(cx, deployment, &family.old).await?;
+    confirm_all_known(cx, deployment, &state.old).await?;
 
     loop {
-        let hash = template_hash(deployment.spec.template.raw().get(), family.collision_count.unwrap_or(0));
-        let meta = metadata(family, &hash);
+        let hash = template_hash(deployment.spec.template.raw().get(), state.collision_count.unwrap_or(0));
+        let meta = metadata(state, &hash);
         let key = meta.key();
         let holder = match sets.get(&key) {
             Some(holder) => holder,
-            None => match create_as(family, meta, &hash, holds, cx).await {
+            None => match create_as(state, meta, &hash, holds, cx).await {
                 Ok(new) => {
-                    family.new = Some(new);
+                    state.new = Some(new);
                     return Ok(());
                 }
                 Err(error) if error.is_already_exists() => cx.api().get(&key).await?.map(Arc::new).ok_or(error)?,
@@ -63,24 +67,24 @@ pub(super) async fn create(family: &mut Family<'_>, sets: &Cache<ReplicaSet>, ho
             },
         };
         if holder.meta.is_controlled_by(&deployment.meta.uid)
-            && family.old.iter().all(|it| it.meta.uid != holder.meta.uid)
+            && state.old.iter().all(|it| it.meta.uid != holder.meta.uid)
         {
             return Err(Error::stale("an earlier attempt has made the new ReplicaSet"));
         }
-        let next = family.collision_count.unwrap_or(0).checked_add(1);
-        family.collision_count =
+        let next = state.collision_count.unwrap_or(0).checked_add(1);
+        state.collision_count =
             Some(next.ok_or_else(|| Error::failed("no name is left; lower status.collisionCount"))?);
     }
 }
 
 async fn create_as(
-    family: &Family<'_>,
+    state: &DeploymentState<'_>,
     meta: Meta,
     hash: &str,
     holds: &Holds,
     cx: &Context,
 ) -> Result<Arc<ReplicaSet>> {
-    let (deployment, api, replicas) = (family.deployment, cx.api::<ReplicaSet>(), rollout::new_size(family));
+    let (deployment, api, replicas) = (state.deployment, cx.api::<ReplicaSet>(), rollout::new_size(state));
     let mut new = api.create(meta, &json!({"spec": spec(deployment, hash, replicas)?})).await?;
     let sent = &deployment.spec.template;
     if !template::means_the_same(sent, &new.spec.template) {
@@ -122,11 +126,11 @@ async fn report_failure(deployment: &Deployment, name: &str, error: Error, cx: &
     error
 }
 
-fn metadata(family: &Family, hash: &str) -> Meta {
-    let deployment = family.deployment;
+fn metadata(state: &DeploymentState, hash: &str) -> Meta {
+    let deployment = state.deployment;
     let mut labels = deployment.spec.template.meta.labels.clone();
     labels.insert(HASH_LABEL, hash);
-    let own = annotations::missing_from_newest(&deployment.meta, &Meta::default(), family.next_revision());
+    let own = annotations::missing_from_newest(&deployment.meta, &Meta::default(), state.next_revision());
     let sizes = annotations::sizes(deployment);
     Meta {
         name: name(&deployment.meta.name, hash),
@@ -139,7 +143,7 @@ fn metadata(family: &Family, hash: &str) -> Meta {
 }
 
 fn name(deployment: &str, hash: &str) -> Text {
-    let stem = deployment.get(..LONGEST_NAME - 1 - hash.len()).unwrap_or(deployment);
+    let stem = deployment.get(..MAX_NAME - 1 - hash.len()).unwrap_or(deployment);
     // No label of a name may begin with a hyphen.
     format_smolstr!("{}-{hash}", stem.trim_end_matches('.'))
 }
@@ -162,7 +166,7 @@ mod tests {
     #[test]
     fn a_long_name_is_cut_to_fit() {
         assert_eq!(name("web", "abc"), "web-abc");
-        assert_eq!(name(&"a".repeat(253), "0123456789").len(), LONGEST_NAME);
+        assert_eq!(name(&"a".repeat(253), "0123456789").len(), MAX_NAME);
         assert!(name(&"a.".repeat(126), "0123456789").ends_with(".a-0123456789"));
     }
 }

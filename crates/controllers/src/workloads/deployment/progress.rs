@@ -9,7 +9,7 @@ use shoal_runtime::{
     kinds::{Deployment, DeploymentStatus, REPLICA_FAILURE, WorkloadCondition},
 };
 
-use super::{annotations::REVISION_HISTORY, family::Family};
+use super::{annotations::REVISION_HISTORY, state::DeploymentState};
 
 const AVAILABLE: &str = "Available";
 const PROGRESSING: &str = "Progressing";
@@ -21,33 +21,33 @@ pub(super) const CREATE_FAILED: &str = "ReplicaSetCreateError";
 
 /// What a reconcile was doing. Only a rollout is judged for progress.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(super) enum SyncKind {
     Rolling,
     /// Following a change of size, or paused.
     Scaling,
     Deleting,
 }
 
-pub(super) fn status(family: &Family, stage: Stage, now: Timestamp) -> DeploymentStatus {
-    let Deployment { meta, spec, status: stored } = family.deployment;
-    let available_replicas = family.total(|set| set.status.available_replicas);
+pub(super) fn status(state: &DeploymentState, sync_kind: SyncKind, now: Timestamp) -> DeploymentStatus {
+    let Deployment { meta, spec, status: stored } = state.deployment;
+    let available_replicas = state.total(|set| set.status.available_replicas);
     let mut status = DeploymentStatus {
         observed_generation: meta.generation,
-        replicas: family.total(|set| set.status.replicas),
-        updated_replicas: family.new.as_ref().map_or(0, |new| new.status.replicas),
-        ready_replicas: family.total(|set| set.status.ready_replicas),
+        replicas: state.total(|set| set.status.replicas),
+        updated_replicas: state.new.as_ref().map_or(0, |new| new.status.replicas),
+        ready_replicas: state.total(|set| set.status.ready_replicas),
         available_replicas,
-        unavailable_replicas: family.total(|set| set.spec.replicas).saturating_sub(available_replicas),
+        unavailable_replicas: state.total(|set| set.spec.replicas).saturating_sub(available_replicas),
         terminating_replicas: None,
         conditions: Vec::new(),
-        collision_count: family.collision_count,
+        collision_count: state.collision_count,
     };
 
     let mut conditions = Conditions { list: stored.conditions.clone(), now };
     let has_deadline = spec.progress_deadline().is_some();
-    if has_deadline && stage != Stage::Deleting {
+    if has_deadline && sync_kind != SyncKind::Deleting {
         conditions.note_pause(spec.paused);
-        conditions.note_new_set(family);
+        conditions.note_new_set(state);
     }
     if available_replicas >= spec.min_available() {
         conditions.set(AVAILABLE, Truth::True, "MinimumReplicasAvailable", "Deployment has minimum availability.");
@@ -55,13 +55,13 @@ pub(super) fn status(family: &Family, stage: Stage, now: Timestamp) -> Deploymen
         let message = "Deployment does not have minimum availability.";
         conditions.set(AVAILABLE, Truth::False, "MinimumReplicasUnavailable", message);
     }
-    if stage == Stage::Rolling {
+    if sync_kind == SyncKind::Rolling {
         if has_deadline {
-            conditions.judge_progress(family, &status);
+            conditions.judge_progress(state, &status);
         } else {
             conditions.remove(PROGRESSING);
         }
-        conditions.copy_failure(family);
+        conditions.copy_failure(state);
     }
     status.conditions = conditions.list;
     status
@@ -109,11 +109,11 @@ impl Conditions {
     }
 
     /// Starts the clock of a rollout that the stored status knows nothing of.
-    fn note_new_set(&mut self, family: &Family) {
-        let (Some(new), deployment) = (&family.new, family.deployment) else { return };
+    fn note_new_set(&mut self, state: &DeploymentState) {
+        let (Some(new), deployment) = (&state.new, state.deployment) else { return };
         let is_made_for_it = !new.meta.annotations.contains(REVISION_HISTORY)
             && new.meta.creation_timestamp >= deployment.meta.creation_timestamp;
-        if is_unreported(family) && is_made_for_it && !deployment.spec.paused {
+        if is_unreported(state) && is_made_for_it && !deployment.spec.paused {
             let message = format!("Created new replica set \"{}\"", new.meta.name);
             self.renew(self.condition(PROGRESSING, Truth::True, "NewReplicaSetCreated", message));
         } else if self.progress_reason().is_none() {
@@ -122,11 +122,11 @@ impl Conditions {
         }
     }
 
-    fn judge_progress(&mut self, family: &Family, status: &DeploymentStatus) {
-        let deployment = family.deployment;
+    fn judge_progress(&mut self, state: &DeploymentState, status: &DeploymentStatus) {
+        let deployment = state.deployment;
         // The stored count of updated pods may be that of an earlier template.
-        let is_fresh = family.new.is_none() || is_unreported(family);
-        let message = |what: &str| match &family.new {
+        let is_fresh = state.new.is_none() || is_unreported(state);
+        let message = |what: &str| match &state.new {
             Some(new) => format!("ReplicaSet \"{}\" {what}.", new.meta.name),
             None => format!("Deployment \"{}\" {what}.", deployment.meta.name),
         };
@@ -138,7 +138,7 @@ impl Conditions {
             && !(has_begun && has_progressed);
         if is_over {
             // Later changes of size or health are no rollout.
-        } else if family.is_complete() {
+        } else if state.is_complete() {
             let complete = self.condition(PROGRESSING, Truth::True, COMPLETE, message("has successfully progressed"));
             self.renew(complete);
         } else if has_progressed {
@@ -149,8 +149,8 @@ impl Conditions {
     }
 
     /// The new set's failure counts before the oldest one's.
-    fn copy_failure(&mut self, family: &Family) {
-        let mut sets = family.new.iter().chain(&family.old);
+    fn copy_failure(&mut self, state: &DeploymentState) {
+        let mut sets = state.new.iter().chain(&state.old);
         match sets.find_map(|set| WorkloadCondition::find(&set.status.conditions, REPLICA_FAILURE)) {
             Some(failure) => {
                 self.update(WorkloadCondition { last_update_time: failure.last_transition_time, ..failure.clone() });
@@ -195,9 +195,9 @@ impl Conditions {
 
 /// Whether the stored status is from before the new set's rollout. The revision alone cannot tell, as `kubectl replace`
 /// drops that annotation.
-fn is_unreported(family: &Family) -> bool {
-    let (Some(new), Some(_)) = (&family.new, family.unrecorded_revision()) else { return false };
-    let progressing = WorkloadCondition::find(&family.deployment.status.conditions, PROGRESSING);
+fn is_unreported(state: &DeploymentState) -> bool {
+    let (Some(new), Some(_)) = (&state.new, state.unrecorded_revision()) else { return false };
+    let progressing = WorkloadCondition::find(&state.deployment.status.conditions, PROGRESSING);
     let names_it = |condition: &WorkloadCondition| condition.message.contains(&format!("\"{}\"", new.meta.name));
     !progressing.is_some_and(|condition| condition.reason != CREATE_FAILED && names_it(condition))
 }
@@ -214,16 +214,16 @@ fn has_progressed(before: &DeploymentStatus, all_were_old: bool, after: &Deploym
 #[cfg(test)]
 mod tests {
     use super::{
-        super::{annotations::REVISION, family::testing::*},
+        super::{annotations::REVISION, state::testing::*},
         *,
     };
 
     /// Stores the status for these sets at this second, and returns the reason for `Progressing`.
     fn observe(deployment: &mut Deployment, sets: &[(u32, u32)], revision: &str, second: i64) -> Text {
-        let mut family = family(deployment, sets);
-        family.edit(|set| set.meta.annotations = [(REVISION, revision), (REVISION_HISTORY, "0")].into());
-        let stage = if deployment.spec.paused { Stage::Scaling } else { Stage::Rolling };
-        deployment.status = status(&family, stage, Timestamp::from_second(second).unwrap());
+        let mut state = state(deployment, sets);
+        state.edit(|set| set.meta.annotations = [(REVISION, revision), (REVISION_HISTORY, "0")].into());
+        let sync_kind = if deployment.spec.paused { SyncKind::Scaling } else { SyncKind::Rolling };
+        deployment.status = status(&state, sync_kind, Timestamp::from_second(second).unwrap());
         deployment.meta.annotations.insert(REVISION, revision);
         WorkloadCondition::find(&deployment.status.conditions, PROGRESSING).unwrap().reason.clone()
     }

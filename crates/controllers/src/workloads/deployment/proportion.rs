@@ -8,33 +8,33 @@ use super::{
     annotations::{
         DESIRED_REPLICAS, MAX_REPLICAS, {self},
     },
-    family::{Family, Resize, age},
     rollout::stop_old,
+    state::{DeploymentState, Resize, age},
 };
 
 /// The steps that bring the sets to the Deployment's size, if that has changed or the Deployment is paused.
-pub(super) fn rescale(family: &Family) -> Vec<Resize> {
-    let spec = &family.deployment.spec;
+pub(super) fn rescale(state: &DeploymentState) -> Vec<Resize> {
+    let spec = &state.deployment.spec;
     let sized_for = |set: &ReplicaSet| annotations::number::<u32>(&set.meta, DESIRED_REPLICAS);
-    if !spec.paused && family.active().all(|set| sized_for(set).is_none_or(|size| size == spec.replicas)) {
+    if !spec.paused && state.active().all(|set| sized_for(set).is_none_or(|size| size == spec.replicas)) {
         return Vec::new();
     }
     let is_saturated = |new: &Arc<ReplicaSet>| {
         [sized_for(new), Some(new.spec.replicas), Some(new.status.available_replicas)] == [Some(spec.replicas); 3]
     };
-    match family.active().collect::<Vec<_>>().as_slice() {
-        [] => family.all().next_back().and_then(|latest| Resize::to(latest, spec.replicas)).into_iter().collect(),
+    match state.active().collect::<Vec<_>>().as_slice() {
+        [] => state.all().next_back().and_then(|latest| Resize::to(latest, spec.replicas)).into_iter().collect(),
         [only] => Resize::to(only, spec.replicas).into_iter().collect(),
-        _ if family.new.as_ref().is_some_and(is_saturated) => stop_old(family),
+        _ if state.new.as_ref().is_some_and(is_saturated) => stop_old(state),
         _ if spec.recreates() => Vec::new(),
-        several => share_out(family, several.to_vec()),
+        several => share_out(state, several.to_vec()),
     }
 }
 
-fn share_out(family: &Family, mut sets: Vec<&Arc<ReplicaSet>>) -> Vec<Resize> {
-    let spec = &family.deployment.spec;
+fn share_out(state: &DeploymentState, mut sets: Vec<&Arc<ReplicaSet>>) -> Vec<Resize> {
+    let spec = &state.deployment.spec;
     let allowed = if spec.replicas == 0 { 0 } else { spec.max_pods() };
-    let mut left = i64::from(allowed) - i64::from(family.total(|set| set.spec.replicas));
+    let mut left = i64::from(allowed) - i64::from(state.total(|set| set.spec.replicas));
     // The largest comes first. Among equals, the newer gains and the older loses.
     let among_equals = |a, b| if left > 0 { age(b).cmp(&age(a)) } else { age(a).cmp(&age(b)) };
     sets.sort_by(|a, b| b.spec.replicas.cmp(&a.spec.replicas).then_with(|| among_equals(a, b)));
@@ -42,7 +42,7 @@ fn share_out(family: &Family, mut sets: Vec<&Arc<ReplicaSet>>) -> Vec<Resize> {
     let direction = left.cmp(&0);
     let mut sizes = Vec::with_capacity(sets.len());
     for set in &sets {
-        let wanted = fair_size(family, set, allowed) - i64::from(set.spec.replicas);
+        let wanted = fair_size(state, set, allowed) - i64::from(set.spec.replicas);
         let change = match direction {
             _ if left == 0 => 0,
             Ordering::Greater => wanted.min(left),
@@ -56,7 +56,7 @@ fn share_out(family: &Family, mut sets: Vec<&Arc<ReplicaSet>>) -> Vec<Resize> {
     }
 
     // A set that keeps its size must still learn the Deployment's, or this would count as a change for ever.
-    let recorded = annotations::sizes(family.deployment);
+    let recorded = annotations::sizes(state.deployment);
     let is_informed = |set: &ReplicaSet| recorded.iter().all(|(key, size)| set.meta.annotations.get(key) == Some(size));
     (sets.into_iter().zip(sizes))
         .map(|(set, size)| Resize { set: set.clone(), replicas: size.try_into().unwrap_or(0) })
@@ -65,9 +65,9 @@ fn share_out(family: &Family, mut sets: Vec<&Arc<ReplicaSet>>) -> Vec<Resize> {
 }
 
 /// The set's size, scaled from the Deployment's former limit to `allowed`.
-fn fair_size(family: &Family, set: &ReplicaSet, allowed: u32) -> i64 {
+fn fair_size(state: &DeploymentState, set: &ReplicaSet, allowed: u32) -> i64 {
     let recorded = annotations::number::<u32>(&set.meta, MAX_REPLICAS).filter(|&limit| limit > 0);
-    match recorded.unwrap_or(family.deployment.status.replicas) {
+    match recorded.unwrap_or(state.deployment.status.replicas) {
         _ if allowed == 0 => 0,
         0 => set.spec.replicas.into(),
         former => (f64::from(set.spec.replicas) * f64::from(allowed) / f64::from(former)).round() as i64,
@@ -76,14 +76,14 @@ fn fair_size(family: &Family, set: &ReplicaSet, allowed: u32) -> i64 {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::family::testing::*, *};
+    use super::{super::state::testing::*, *};
 
     /// The sizes after a Deployment goes from one size to another.
     fn rescaled(from: u32, to: u32, surge: u32, sets: &[u32]) -> Vec<u32> {
         let (before, after) = (deployment(from, surge, 1), deployment(to, surge, 1));
-        let mut family = family(&after, &sets.iter().map(|&size| (size, 0)).collect::<Vec<_>>());
-        family.edit(|set| set.meta.annotations = annotations::sizes(&before));
-        family.sizes_after(&rescale(&family))
+        let mut state = state(&after, &sets.iter().map(|&size| (size, 0)).collect::<Vec<_>>());
+        state.edit(|set| set.meta.annotations = annotations::sizes(&before));
+        state.sizes_after(&rescale(&state))
     }
 
     #[test]

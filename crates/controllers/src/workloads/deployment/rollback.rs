@@ -11,7 +11,7 @@ use super::{
     annotations::{
         ROLLBACK_TO, is_shared, {self},
     },
-    family::Family,
+    state::DeploymentState,
     template::{HASH_LABEL, means_the_same},
 };
 
@@ -32,16 +32,16 @@ pub(super) fn requested(deployment: &Deployment) -> Option<i64> {
 }
 
 /// Goes back to `revision` if it can. Either way the request is removed, and an Event tells the outcome.
-pub(super) async fn carry_out(family: &Family<'_>, revision: i64, cx: &Context) -> Result {
+pub(super) async fn carry_out(state: &DeploymentState<'_>, revision: i64, cx: &Context) -> Result {
     const NOT_FOUND: &str = "DeploymentRollbackRevisionNotFound";
-    let deployment = family.deployment;
+    let deployment = state.deployment;
     let whole = cx.api::<WholeDeployment>().get(&deployment.meta.key()).await?;
     let mut whole = (whole.filter(|whole| whole.metadata.resource_version == deployment.meta.resource_version))
         .ok_or_else(|| Error::stale("the Deployment has changed"))?;
     whole.metadata.annotations.remove(ROLLBACK_TO);
 
     let name = &deployment.meta.name;
-    let (event_type, reason, message) = match find(family, revision) {
+    let (event_type, reason, message) = match find(state, revision) {
         None if revision == PREVIOUS => (EventType::Warning, NOT_FOUND, "Unable to find last revision.".into()),
         None => (EventType::Warning, NOT_FOUND, "Unable to find the revision to rollback to.".into()),
         Some(set) if means_the_same(&set.spec.template, &deployment.spec.template) => (
@@ -64,9 +64,9 @@ pub(super) async fn carry_out(family: &Family<'_>, revision: i64, cx: &Context) 
     Ok(())
 }
 
-fn find<'a>(family: &'a Family, revision: i64) -> Option<&'a ReplicaSet> {
-    let wanted = if revision == PREVIOUS { family.next_revision() - 1 } else { revision };
-    family.all().find(|set| wanted != 0 && annotations::revision(&set.meta) == wanted).map(|set| &**set)
+fn find<'a>(state: &'a DeploymentState, revision: i64) -> Option<&'a ReplicaSet> {
+    let wanted = if revision == PREVIOUS { state.next_revision() - 1 } else { revision };
+    state.all().find(|set| wanted != 0 && annotations::revision(&set.meta) == wanted).map(|set| &**set)
 }
 
 impl WholeDeployment {

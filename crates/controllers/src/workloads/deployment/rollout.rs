@@ -4,41 +4,41 @@ use std::sync::Arc;
 
 use shoal_runtime::kinds::ReplicaSet;
 
-use super::family::{Family, Resize};
+use super::state::{DeploymentState, Resize};
 
 /// The first step of a Recreate.
-pub(super) fn stop_old(family: &Family) -> Vec<Resize> {
-    family.old.iter().filter_map(|set| Resize::to(set, 0)).collect()
+pub(super) fn stop_old(state: &DeploymentState) -> Vec<Resize> {
+    state.old.iter().filter_map(|set| Resize::to(set, 0)).collect()
 }
 
 /// Grows the new set if there is room, and otherwise shrinks the old ones.
-pub(super) fn advance(family: &Family) -> Vec<Resize> {
-    let Some(new) = &family.new else { return Vec::new() };
-    grow_new(family).map_or_else(|| shrink_old(family, new), |growth| vec![growth])
+pub(super) fn advance(state: &DeploymentState) -> Vec<Resize> {
+    let Some(new) = &state.new else { return Vec::new() };
+    grow_new(state).map_or_else(|| shrink_old(state, new), |growth| vec![growth])
 }
 
 /// Gives the new set the size that there is room for.
-pub(super) fn grow_new(family: &Family) -> Option<Resize> {
-    Resize::to(family.new.as_ref()?, new_size(family))
+pub(super) fn grow_new(state: &DeploymentState) -> Option<Resize> {
+    Resize::to(state.new.as_ref()?, new_size(state))
 }
 
 /// How many pods the new set may ask for now, whether or not it exists.
-pub(super) fn new_size(family: &Family) -> u32 {
-    let spec = &family.deployment.spec;
+pub(super) fn new_size(state: &DeploymentState) -> u32 {
+    let spec = &state.deployment.spec;
     if spec.recreates() {
         return spec.replicas;
     }
-    let room = spec.max_pods().saturating_sub(family.total(|set| set.spec.replicas));
-    family.new.as_ref().map_or(0, |new| new.spec.replicas).saturating_add(room).min(spec.replicas)
+    let room = spec.max_pods().saturating_sub(state.total(|set| set.spec.replicas));
+    state.new.as_ref().map_or(0, |new| new.spec.replicas).saturating_add(room).min(spec.replicas)
 }
 
 /// Takes unavailable pods first, since they cost nothing, and the oldest sets first.
-fn shrink_old(family: &Family, new: &ReplicaSet) -> Vec<Resize> {
-    let min_available = family.deployment.spec.min_available();
+fn shrink_old(state: &DeploymentState, new: &ReplicaSet) -> Vec<Resize> {
+    let min_available = state.deployment.spec.min_available();
     // New pods that are not available must not buy the removal of old ones, which may yet recover.
-    let credit = family.total(|set| set.spec.replicas).saturating_sub(new.spec.replicas - available(new));
+    let credit = state.total(|set| set.spec.replicas).saturating_sub(new.spec.replicas - available(new));
     let mut spare_unavailable = credit.saturating_sub(min_available);
-    let mut spare_available = family.total(available).saturating_sub(min_available);
+    let mut spare_available = state.total(available).saturating_sub(min_available);
 
     let take = |spare: &mut u32, wanted: u32| {
         let taken = wanted.min(*spare);
@@ -49,7 +49,7 @@ fn shrink_old(family: &Family, new: &ReplicaSet) -> Vec<Resize> {
         let size = set.spec.replicas - take(&mut spare_unavailable, set.spec.replicas - available(set));
         Resize::to(set, size - take(&mut spare_available, size))
     };
-    family.old.iter().filter_map(shrink).collect()
+    state.old.iter().filter_map(shrink).collect()
 }
 
 /// The status of a set that has just shrunk still counts the pods that are about to go.
@@ -59,12 +59,12 @@ fn available(set: &ReplicaSet) -> u32 {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::family::testing::*, *};
+    use super::{super::state::testing::*, *};
 
     fn next(replicas: u32, surge: u32, unavailable: u32, sets: &[(u32, u32)]) -> Vec<u32> {
         let deployment = deployment(replicas, surge, unavailable);
-        let family = family(&deployment, sets);
-        family.sizes_after(&advance(&family))
+        let state = state(&deployment, sets);
+        state.sizes_after(&advance(&state))
     }
 
     #[test]
@@ -96,8 +96,8 @@ mod tests {
             let deployment = deployment(older + old, random.u32(..4), random.u32(..4));
             let (spec, mut sets) = (&deployment.spec, [(older, older), (old, old), (0, 0)]);
             for _ in 0..1000 {
-                let family = family(&deployment, &sets);
-                sets.iter_mut().zip(family.sizes_after(&advance(&family))).for_each(|(set, size)| set.0 = size);
+                let state = state(&deployment, &sets);
+                sets.iter_mut().zip(state.sizes_after(&advance(&state))).for_each(|(set, size)| set.0 = size);
                 assert!(sets.iter().map(|set| set.0).sum::<u32>() <= spec.max_pods(), "seed {seed}");
                 assert!(sets.iter().map(|set| set.0.min(set.1)).sum::<u32>() >= spec.min_available(), "seed {seed}");
                 let (size, available) = &mut sets[random.usize(..3)];

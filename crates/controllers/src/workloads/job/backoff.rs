@@ -8,34 +8,34 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use shoal_runtime::{Context, Memory, ObjectKey, Uid, kinds::Phase};
 
-use super::roster::{Roster, end_time, has_failed, is_tracked};
+use super::state::{SyncState, end_time, has_failed, is_tracked};
 
 /// Stock's waits: ten seconds, doubling up to ten minutes.
 const FIRST_WAIT: SignedDuration = SignedDuration::from_secs(10);
-const LONGEST_WAIT: SignedDuration = SignedDuration::from_mins(10);
+const MAX_WAIT: SignedDuration = SignedDuration::from_mins(10);
 
 /// This many failures in a row reach the longest wait.
-const LONGEST_STREAK: u32 = 7;
+const MAX_STREAK: u32 = 7;
 
 /// When a pod may be created after `failures` in a row, of which the last was at `last`.
 pub(super) fn retry_time(failures: u32, last: Timestamp) -> Timestamp {
-    let wait = LONGEST_WAIT.min(FIRST_WAIT * (1 << (failures.clamp(1, LONGEST_STREAK) - 1)));
+    let wait = MAX_WAIT.min(FIRST_WAIT * (1 << (failures.clamp(1, MAX_STREAK) - 1)));
     last.checked_add(wait).unwrap_or(Timestamp::MAX)
 }
 
 /// A Job's failures since its last success, the latest first.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Streak {
+pub(super) struct BackoffRecord {
     last_success: Option<Timestamp>,
     failures: Vec<(Timestamp, Uid)>,
 }
 
-impl Streak {
+impl BackoffRecord {
     pub fn retry_time(&self) -> Option<Timestamp> {
         self.failures.first().map(|&(last, _)| retry_time(self.failures.len() as u32, last))
     }
 
-    pub fn updated(mut self, Roster { job, pods, .. }: &Roster) -> Self {
+    pub fn updated(mut self, SyncState { job, pods, .. }: &SyncState) -> Self {
         let successes = pods.iter().filter(|pod| pod.phase == Phase::Succeeded);
         self.last_success = self.last_success.max(successes.map(|pod| end_time(pod)).max());
         // A pod that the Job itself dismissed has lost its finalizer first, and is no failure.
@@ -47,23 +47,23 @@ impl Streak {
         self.failures.extend(new_failures);
         self.failures.retain(|&(time, _)| Some(time) > self.last_success);
         self.failures.sort_unstable_by(|a, b| b.cmp(a));
-        self.failures.truncate(LONGEST_STREAK as usize);
+        self.failures.truncate(MAX_STREAK as usize);
         self
     }
 }
 
 /// The streaks of the Jobs that have one.
 #[derive(Default)]
-pub(super) struct Streaks(Memory<Streak>);
+pub(super) struct BackoffStore(Memory<BackoffRecord>);
 
-impl Streaks {
+impl BackoffStore {
     /// Brings a Job's streak up to date, and returns when it lets a pod be created.
-    pub fn retry_time(&self, roster: &Roster, cx: &Context) -> Option<Timestamp> {
-        let job = &roster.job.meta;
-        let streak = self.0.recall(job).map(Arc::unwrap_or_clone).unwrap_or_default().updated(roster);
-        let time = streak.retry_time();
+    pub fn retry_time(&self, state: &SyncState, cx: &Context) -> Option<Timestamp> {
+        let job = &state.job.meta;
+        let backoff_record = self.0.recall(job).map(Arc::unwrap_or_clone).unwrap_or_default().updated(state);
+        let time = backoff_record.retry_time();
         match time {
-            Some(_) => self.0.keep(cx, job, streak),
+            Some(_) => self.0.keep(cx, job, backoff_record),
             None => self.forget(&job.key()),
         }
         time

@@ -15,7 +15,7 @@ const COUNTED_FAILURES: &str = "batch.kubernetes.io/job-index-failure-count";
 const IGNORED_FAILURES: &str = "batch.kubernetes.io/job-index-ignored-failure-count";
 
 /// A longer prefix of a generated name is cut, and would lose the index.
-const LONGEST_PREFIX: usize = 58;
+const MAX_PREFIX: usize = 58;
 
 /// The pod's index, if the Job is Indexed and has that index.
 pub(super) fn index_of(job: &Job, pod: &Pod) -> Option<u32> {
@@ -84,7 +84,7 @@ impl Assignment {
 
 fn name_prefix(job: &str, index: u32) -> Text {
     let suffix = format_smolstr!("-{index}-");
-    job.chars().take(LONGEST_PREFIX - suffix.len()).chain(suffix.chars()).collect()
+    job.chars().take(MAX_PREFIX - suffix.len()).chain(suffix.chars()).collect()
 }
 
 fn add_index_variable(container: &mut Value) {

@@ -8,7 +8,7 @@ use shoal_runtime::{
     metrics::{HistogramVec, IntCounterVec, counters, doubling, histograms},
 };
 
-use super::{roster::is_tracked, staffing::Staffing};
+use super::{pod_changes::PodChanges, state::is_tracked};
 
 const SYNC_LABELS: &[&str] = &["completion_mode", "result", "action"];
 
@@ -50,8 +50,8 @@ pub(super) enum Action {
 }
 
 impl Action {
-    pub fn of(staffing: &Staffing) -> Self {
-        match (staffing.surplus.is_empty(), staffing.openings.is_empty()) {
+    pub fn of(pod_changes: &PodChanges) -> Self {
+        match (pod_changes.surplus.is_empty(), pod_changes.to_create.is_empty()) {
             (false, _) => Self::PodsDeleted,
             (true, false) => Self::PodsCreated,
             (true, true) => Self::Tracking,

@@ -1,22 +1,22 @@
 //! Runs a Job's pods until enough have succeeded, or too many have failed.
 //!
-//! Each reconcile takes one step from what is stored, and its own writes trigger the next. A [`Roster`] says where
-//! the Job stands, a [`Verdict`] whether it is over, [`Staffing`] which pods to add or remove, and a [`Ledger`] what
+//! Each reconcile takes one step from what is stored, and its own writes trigger the next. A [`SyncState`] says where
+//! the Job stands, a [`FinishedCondition`] whether it is over, [`PodChanges`] which pods to add or remove, and a [`StatusUpdate`] what
 //! the status becomes.
 
 mod backoff;
+mod finished_condition;
 mod gang;
 mod indexed;
 mod indexes;
-mod ledger;
 mod metrics;
 mod orphans;
+mod pod_changes;
 mod policy;
-mod roster;
-mod staffing;
+mod state;
+mod status_update;
 #[cfg(test)]
 mod tests;
-mod verdict;
 
 use std::{sync::Arc, time::Duration};
 
@@ -31,17 +31,17 @@ use shoal_seams::Instant;
 use shoal_sharding::Class;
 
 use self::{
-    backoff::Streaks,
+    backoff::BackoffStore,
+    finished_condition::FinishedCondition,
     gang::Gangs,
     indexed::Assignment,
-    ledger::Ledger,
     metrics::Action,
-    roster::{FINALIZER, Roster, is_tracked},
-    staffing::{BATCH, Staffing},
-    verdict::Verdict,
+    pod_changes::{BATCH, PodChanges},
+    state::{FINALIZER, SyncState, is_tracked},
+    status_update::StatusUpdate,
 };
 use super::{
-    Workload, claim,
+    Workload, controller_ref,
     new_pod::NewPod,
     pod_control::{PodControl, delete_pods},
 };
@@ -55,17 +55,25 @@ const CONCURRENT_REMOVALS: usize = 64;
 
 pub(crate) fn register(settings: &Settings) -> Registration {
     let features = settings.features;
-    let remit = Remit { honours_managed_by: features.has(Gate::JobManagedBy) };
+    let filter = JobFilter { honours_managed_by: features.has(Gate::JobManagedBy) };
     let jobs = Registration::new(move |setup| {
         let jobs = setup.watch(move |change: Change<&Job>, keys| {
-            keys.add_all(change.versions().find(|job| remit.runs(job)).map(|job| job.meta.key()));
+            keys.add_all(change.versions().find(|job| filter.runs(job)).map(|job| job.meta.key()));
         });
         let owners = jobs.clone();
-        let pods = setup.watch(move |change: Change<&Pod>, keys| claim::wake_owners(change, keys, &owners));
+        let pods = setup.watch(move |change: Change<&Pod>, keys| controller_ref::wake_owners(change, keys, &owners));
         let gangs = features.has(Gate::WorkloadWithJob).then(|| Gangs::new(setup));
-        Jobs { features, gangs, remit, jobs, control: PodControl::new(pods.clone()), pods, streaks: Streaks::default() }
+        Jobs {
+            features,
+            gangs,
+            filter,
+            jobs,
+            control: PodControl::new(pods.clone()),
+            pods,
+            backoff_store: BackoffStore::default(),
+        }
     });
-    jobs.and(orphans::register(remit))
+    jobs.and(orphans::register(filter))
 }
 
 impl Workload for Job {
@@ -82,11 +90,11 @@ impl Workload for Job {
 
 /// Which Jobs are this controller's.
 #[derive(Clone, Copy)]
-struct Remit {
+struct JobFilter {
     honours_managed_by: bool,
 }
 
-impl Remit {
+impl JobFilter {
     fn covers(self, job: &Job) -> bool {
         !(self.honours_managed_by && job.is_managed_elsewhere())
     }
@@ -102,11 +110,11 @@ impl Remit {
 
 struct Jobs {
     features: Features,
-    remit: Remit,
+    filter: JobFilter,
     jobs: Cache<Job>,
     pods: Cache<Pod>,
     control: PodControl,
-    streaks: Streaks,
+    backoff_store: BackoffStore,
     gangs: Option<Gangs>,
 }
 
@@ -118,9 +126,9 @@ impl Controller for Jobs {
     type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
-        let Some(job) = self.jobs.get(key).filter(|job| self.remit.runs(job)) else {
+        let Some(job) = self.jobs.get(key).filter(|job| self.filter.runs(job)) else {
             self.control.forget(key);
-            self.streaks.forget(key);
+            self.backoff_store.forget(key);
             return Ok(());
         };
         if job.spec.completion_mode == CompletionMode::Unknown {
@@ -138,47 +146,51 @@ impl Controller for Jobs {
 impl Jobs {
     async fn step(&self, job: &Job, action: &mut Action, cx: &Context) -> Result {
         let (pods, now) = (self.claim(job, cx).await?, cx.now());
-        let roster = Roster::new(job, &pods);
-        if job.meta.is_terminating() || Verdict::of(&roster, now).is_some() {
-            return self.account(&roster, now, cx).await;
+        let state = SyncState::new(job, &pods);
+        if job.meta.is_terminating() || FinishedCondition::of(&state, now).is_some() {
+            return self.account(&state, now, cx).await;
         }
 
-        let mut staffing = Staffing::new(&roster, self.streaks.retry_time(&roster, cx), now);
-        let (group, grouped) = match self.group(&roster, cx).await {
+        let mut pod_changes = PodChanges::new(&state, self.backoff_store.retry_time(&state, cx), now);
+        let (group, grouped) = match self.group(&state, cx).await {
             Ok(group) => (group, Ok(())),
             // With a status it would no longer be new, and would run with no group.
-            Err(error) if roster.is_new() => return Err(error),
+            Err(error) if state.is_new() => return Err(error),
             Err(error) => {
-                staffing.openings.clear();
+                pod_changes.to_create.clear();
                 (None, Err(error))
             }
         };
-        *action = Action::of(&staffing);
-        staffing.retry_at.into_iter().chain(verdict::deadline(job, now)).for_each(|time| cx.wake_at(time));
-        if staffing.surplus.is_empty() && staffing.openings.is_empty() {
-            return self.account(&roster, now, cx).await.and(grouped);
+        *action = Action::of(&pod_changes);
+        pod_changes
+            .retry_at
+            .into_iter()
+            .chain(finished_condition::deadline(job, now))
+            .for_each(|time| cx.wake_at(time));
+        if pod_changes.surplus.is_empty() && pod_changes.to_create.is_empty() {
+            return self.account(&state, now, cx).await.and(grouped);
         }
         // A refused pod must not keep the others from being counted.
-        let staffed = self.staff(job, staffing, group, cx).await;
+        let managed = self.manage_pods(job, pod_changes, group, cx).await;
         let pods = self.claim(job, cx).await?;
-        self.account(&Roster::new(job, &pods), now, cx).await.and(staffed).and(grouped)
+        self.account(&SyncState::new(job, &pods), now, cx).await.and(managed).and(grouped)
     }
 
     async fn claim(&self, job: &Job, cx: &Context) -> Result<Vec<Arc<Pod>>> {
-        claim::claim(cx, job, claim::candidates(&self.pods, &job.meta)).await
+        controller_ref::claim(cx, job, controller_ref::candidates(&self.pods, &job.meta)).await
     }
 
     /// The PodGroup that new pods join.
-    async fn group(&self, roster: &Roster<'_>, cx: &Context) -> Result<Option<Text>> {
+    async fn group(&self, state: &SyncState<'_>, cx: &Context) -> Result<Option<Text>> {
         match &self.gangs {
             // Boxed, so that a feature which is off does not add to the size of every reconcile.
-            Some(gangs) => Box::pin(gangs.provide(roster, cx)).await,
+            Some(gangs) => Box::pin(gangs.provide(state, cx)).await,
             None => Ok(None),
         }
     }
 
-    async fn staff(&self, job: &Job, staffing: Staffing<'_>, group: Option<Text>, cx: &Context) -> Result {
-        let Staffing { surplus, openings, .. } = staffing;
+    async fn manage_pods(&self, job: &Job, pod_changes: PodChanges<'_>, group: Option<Text>, cx: &Context) -> Result {
+        let PodChanges { surplus, to_create, .. } = pod_changes;
         if !surplus.is_empty() {
             // The finalizer goes first, or the deletion would count as a failure.
             let (dismissed, untracked) = untrack(cx, &surplus).await;
@@ -195,13 +207,14 @@ impl Jobs {
             Some(assignment) => assignment.apply(job, pod),
             None => Ok(pod),
         };
-        self.control.create(cx, job, &pod, openings, fill).await
+        self.control.create(cx, job, &pod, to_create, fill).await
     }
 
     /// Stores the status, and then does what had to wait for that.
-    async fn account(&self, roster: &Roster<'_>, now: Timestamp, cx: &Context) -> Result {
-        let (job, verdict) = (roster.job, Verdict::of(roster, now));
-        let Ledger { status, mut settled, ruled } = Ledger::new(roster, verdict.as_ref(), self.features, now);
+    async fn account(&self, state: &SyncState<'_>, now: Timestamp, cx: &Context) -> Result {
+        let (job, finished_condition) = (state.job, FinishedCondition::of(state, now));
+        let StatusUpdate { status, mut settled, ruled } =
+            StatusUpdate::new(state, finished_condition.as_ref(), self.features, now);
         if status != job.status {
             if status.conditions == job.status.conditions && cx.defer() {
                 return Ok(());
@@ -221,8 +234,8 @@ impl Jobs {
                 metrics::failure_handled(action);
             }
         }
-        if verdict.is_some() {
-            let active: Vec<_> = roster.pods.iter().filter(|pod| pod.is_active()).cloned().collect();
+        if finished_condition.is_some() {
+            let active: Vec<_> = state.pods.iter().filter(|pod| pod.is_active()).cloned().collect();
             delete_pods(cx, job, &active).await?;
         }
         untracked
@@ -238,7 +251,7 @@ fn announce(job: &Job, status: &JobStatus, cx: &Context) {
         _ => {}
     }
     if let Some(failed) = status.holding(Job::FAILED) {
-        event(EventType::Warning, verdict::known_reason(&failed.reason), &failed.message);
+        event(EventType::Warning, finished_condition::known_reason(&failed.reason), &failed.message);
     } else if status.holding(Job::COMPLETE).is_some() {
         if job.spec.completions.is_some_and(|completions| status.succeeded > completions) {
             let message = "Too many succeeded pods running after completion count reached";

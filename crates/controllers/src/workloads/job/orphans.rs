@@ -9,44 +9,44 @@ use shoal_runtime::{
 };
 use shoal_sharding::{Class, Shard, Slot};
 
-use super::{Jobs, Remit, metrics, roster::is_tracked, untrack};
+use super::{JobFilter, Jobs, metrics, state::is_tracked, untrack};
 
-pub(super) fn register(remit: Remit) -> Registration {
+pub(super) fn register(filter: JobFilter) -> Registration {
     Registration::new(move |setup| {
         let jobs = setup.watch(move |change: Change<&Job>, keys| match change {
             // The pods are shown too.
             Change::Existing(_) => {}
-            Change::Added(job) | Change::Updated { new: job, .. } if !remit.has_finished(job) => {}
-            _ => keys.add(Family::of_job(change.latest().meta.key(), &change.latest().meta.uid, keys)),
+            Change::Added(job) | Change::Updated { new: job, .. } if !filter.has_finished(job) => {}
+            _ => keys.add(OrphanKey::of_job(change.latest().meta.key(), &change.latest().meta.uid, keys)),
         });
         let owners = jobs.clone();
         let pods = setup.watch(move |change: Change<&Pod>, keys| {
-            metrics::pod_changed(change, || keys.serves(&Family::of_pod(&change.latest().meta, keys)));
+            metrics::pod_changed(change, || keys.serves(&OrphanKey::of_pod(&change.latest().meta, keys)));
             let Some(Pod { meta, .. }) = change.after().filter(|pod| is_tracked(pod)) else { return };
             match (meta.controller(), meta.controller_key(Job::KIND)) {
-                (None, _) => keys.add(Family::uncontrolled(&meta.namespace)),
+                (None, _) => keys.add(OrphanKey::uncontrolled(&meta.namespace)),
                 (Some(owner), Some(key)) => {
-                    if owners.get(&key).is_none_or(|job| job.meta.uid != owner.uid || remit.has_finished(&job)) {
-                        keys.add(Family::of_job(key, &owner.uid, keys));
+                    if owners.get(&key).is_none_or(|job| job.meta.uid != owner.uid || filter.has_finished(&job)) {
+                        keys.add(OrphanKey::of_job(key, &owner.uid, keys));
                     }
                 }
                 // Another kind of controller has borrowed the finalizer, and it is theirs to remove.
                 (Some(_), None) => {}
             }
         });
-        Orphans { remit, jobs, pods }
+        Orphans { filter, jobs, pods }
     })
 }
 
 /// The pods of one Job, or those of a namespace that have no controller.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct Family {
+struct OrphanKey {
     key: ObjectKey,
     job: Option<Uid>,
     slot: Slot,
 }
 
-impl Family {
+impl OrphanKey {
     fn of_job(key: ObjectKey, uid: &Uid, keys: &Keys<Self>) -> Self {
         Self { slot: keys.layout().workload_slot(Class::Job, &key.namespace, &key.name), key, job: Some(uid.clone()) }
     }
@@ -63,7 +63,7 @@ impl Family {
     }
 }
 
-impl Key for Family {
+impl Key for OrphanKey {
     fn object(&self) -> &ObjectKey {
         &self.key
     }
@@ -73,14 +73,14 @@ impl Key for Family {
     }
 }
 
-impl fmt::Display for Family {
+impl fmt::Display for OrphanKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.key.fmt(f)
     }
 }
 
 struct Orphans {
-    remit: Remit,
+    filter: JobFilter,
     jobs: Cache<Job>,
     pods: Cache<Pod>,
 }
@@ -90,9 +90,9 @@ impl Controller for Orphans {
     const ACCOUNT: Option<&'static str> = Jobs::ACCOUNT;
     const SCOPE: Scope = Scope::Keyed(None);
     const LONGEST_RETRY: Duration = Duration::from_secs(60);
-    type Key = Family;
+    type Key = OrphanKey;
 
-    async fn reconcile(&self, Family { key, job, .. }: &Family, cx: &Context) -> Result {
+    async fn reconcile(&self, OrphanKey { key, job, .. }: &OrphanKey, cx: &Context) -> Result {
         let namespace = key.namespace.clone();
         let mut pods = match job {
             Some(uid) => self.pods.controlled_by(&Meta { namespace, uid: uid.clone(), ..Meta::default() }),
@@ -109,7 +109,7 @@ impl Controller for Orphans {
 impl Orphans {
     async fn has_let_go(&self, key: &ObjectKey, uid: &Uid, cx: &Context) -> Result<bool> {
         if let Some(job) = self.jobs.get(key).filter(|job| job.meta.uid == *uid) {
-            return Ok(self.remit.has_finished(&job));
+            return Ok(self.filter.has_finished(&job));
         }
         // A pod can arrive before its Job, and without the finalizer its outcome would be lost.
         match cx.api::<Job>().get(key).await? {

@@ -5,7 +5,7 @@ use shoal_runtime::{
     kinds::{Container, Exit, Phase},
 };
 
-use super::{backoff::Streak, indexed::FailureCounts, *};
+use super::{backoff::BackoffRecord, indexed::FailureCounts, *};
 
 fn at(second: i64) -> Timestamp {
     Timestamp::from_second(1_000_000 + second).unwrap()
@@ -52,15 +52,15 @@ fn each_pod_is_counted_once_wherever_a_reconcile_is_cut_short() {
             }
             pods.retain(|pod| is_tracked(pod) || random.bool());
 
-            let Staffing { surplus, openings, .. } = Staffing::new(&Roster::new(&job, &pods), None, at(0));
+            let PodChanges { surplus, to_create, .. } = PodChanges::new(&SyncState::new(&job, &pods), None, at(0));
             assert!(surplus.is_empty(), "seed {seed}");
-            for opening in openings.into_iter().take(random.usize(..4)) {
+            for opening in to_create.into_iter().take(random.usize(..4)) {
                 created += 1;
                 pods.push(Arc::new(running(created, opening.map(|assignment| assignment.index))));
             }
-            let roster = Roster::new(&job, &pods);
-            let Ledger { status, settled, .. } =
-                Ledger::new(&roster, Verdict::of(&roster, at(0)).as_ref(), Features::default(), at(0));
+            let state = SyncState::new(&job, &pods);
+            let StatusUpdate { status, settled, .. } =
+                StatusUpdate::new(&state, FinishedCondition::of(&state, at(0)).as_ref(), Features::default(), at(0));
             let untracked: Vec<_> = settled.iter().filter(|_| random.bool()).map(|pod| pod.meta.uid.clone()).collect();
             if random.bool() {
                 job.status = status;
@@ -76,7 +76,8 @@ fn each_pod_is_counted_once_wherever_a_reconcile_is_cut_short() {
 fn the_status_has_room_for_only_so_many_uids() {
     let job = job(json!({"completions": 900, "parallelism": 900}));
     let pods: Vec<_> = (0..600).map(|name| Arc::new(exited(running(name, None), 0, 0))).collect();
-    let Ledger { status, settled, .. } = Ledger::new(&Roster::new(&job, &pods), None, Features::default(), at(0));
+    let StatusUpdate { status, settled, .. } =
+        StatusUpdate::new(&SyncState::new(&job, &pods), None, Features::default(), at(0));
     assert_eq!(status.uncounted_terminated_pods.succeeded.len(), 500);
     assert!(settled.iter().map(|pod| &pod.meta.uid).eq(&status.uncounted_terminated_pods.succeeded));
 }
@@ -84,11 +85,11 @@ fn the_status_has_room_for_only_so_many_uids() {
 #[test]
 fn the_back_off_doubles_with_each_failure_since_the_last_success() {
     let job = job(json!({}));
-    let after = |streak: Streak, ends: &[(i32, i64)]| {
+    let after = |backoff_record: BackoffRecord, ends: &[(i32, i64)]| {
         let pod = |&(code, second)| Arc::new(exited(running(second, None), code, second));
-        streak.updated(&Roster::new(&job, &ends.iter().map(pod).collect::<Vec<_>>()))
+        backoff_record.updated(&SyncState::new(&job, &ends.iter().map(pod).collect::<Vec<_>>()))
     };
-    let fresh = |ends: &[(i32, i64)]| after(Streak::default(), ends);
+    let fresh = |ends: &[(i32, i64)]| after(BackoffRecord::default(), ends);
     assert_eq!(fresh(&[(1, 1)]).retry_time(), Some(at(11)));
     assert_eq!(fresh(&[(1, 1), (0, 2), (1, 3), (1, 4)]).retry_time(), Some(at(24)));
     assert_eq!(fresh(&[(1, 1), (0, 2)]).retry_time(), None);
@@ -102,13 +103,13 @@ fn an_index_backs_off_alone_and_hands_on_its_failure_count() {
     let mut failed = exited(running("a", Some(0)), 1, 0);
     failed.meta.annotations.insert("batch.kubernetes.io/job-index-failure-count", "1");
     let pods = shared([failed]);
-    let roster = Roster::new(&job, &pods);
+    let state = SyncState::new(&job, &pods);
     let opening = |index, counted| Some(Assignment { index, failures: Some(FailureCounts { counted, ignored: 0 }) });
 
-    let early = Staffing::new(&roster, None, at(19));
-    assert_eq!((early.openings, early.retry_at), (vec![opening(1, 0)], Some(at(20))));
-    assert_eq!(Staffing::new(&roster, Some(at(99)), at(20)).openings, [opening(0, 2), opening(1, 0)]);
-    assert!(Ledger::new(&roster, None, Features::default(), at(0)).settled.is_empty());
+    let early = PodChanges::new(&state, None, at(19));
+    assert_eq!((early.to_create, early.retry_at), (vec![opening(1, 0)], Some(at(20))));
+    assert_eq!(PodChanges::new(&state, Some(at(99)), at(20)).to_create, [opening(0, 2), opening(1, 0)]);
+    assert!(StatusUpdate::new(&state, None, Features::default(), at(0)).settled.is_empty());
 }
 
 #[test]
@@ -118,7 +119,7 @@ fn an_index_is_never_both_completed_and_failed() {
     let pods = shared(
         [("a", 0, 0), ("b", 1, 0), ("c", 1, 1)].map(|(name, index, code)| exited(running(name, Some(index)), code, 0)),
     );
-    let status = Ledger::new(&Roster::new(&job, &pods), None, Features::default(), at(0)).status;
+    let status = StatusUpdate::new(&SyncState::new(&job, &pods), None, Features::default(), at(0)).status;
     assert_eq!((status.completed_indexes.as_str(), status.failed_indexes.as_deref()), ("1", Some("0")));
 }
 
@@ -133,7 +134,7 @@ fn the_surplus_is_the_pods_without_an_index_and_then_the_least_advanced() {
         running("b", Some(2)),
         pending("out", 3),
     ]);
-    let surplus = Staffing::new(&Roster::new(&job, &pods), None, at(0)).surplus;
+    let surplus = PodChanges::new(&SyncState::new(&job, &pods), None, at(0)).surplus;
     assert_eq!(surplus.iter().map(|pod| pod.meta.uid.as_str()).collect::<Vec<_>>(), ["twin", "out", "late"]);
 }
 
@@ -151,19 +152,21 @@ fn a_success_rule_needs_its_count_among_its_indexes() {
 fn a_pod_that_the_job_dismissed_triggers_no_failure_rule() {
     let rule = json!({"action": "FailJob", "onExitCodes": {"operator": "In", "values": [143]}});
     let job = job(json!({"suspend": true, "backoffLimit": 6, "podFailurePolicy": {"rules": [rule]}}));
-    let verdict = |pod: &Pod| Verdict::of(&Roster::new(&job, &shared([pod.clone()])), at(0)).map(|it| it.reason);
+    let finished_condition =
+        |pod: &Pod| FinishedCondition::of(&SyncState::new(&job, &shared([pod.clone()])), at(0)).map(|it| it.reason);
     let mut pod = exited(running("a", None), 143, 0);
-    assert_eq!(verdict(&pod).as_deref(), Some("PodFailurePolicy"));
+    assert_eq!(finished_condition(&pod).as_deref(), Some("PodFailurePolicy"));
     pod.meta.finalizers.clear();
-    assert_eq!(verdict(&pod), None);
+    assert_eq!(finished_condition(&pod), None);
 }
 
 #[test]
 fn the_write_that_finishes_a_job_counts_its_last_pods() {
     let job = job(json!({"completions": 1}));
     let pods = shared([exited(running("a", None), 0, 0)]);
-    let roster = Roster::new(&job, &pods);
-    let status = Ledger::new(&roster, Verdict::of(&roster, at(0)).as_ref(), Features::default(), at(0)).status;
+    let state = SyncState::new(&job, &pods);
+    let status =
+        StatusUpdate::new(&state, FinishedCondition::of(&state, at(0)).as_ref(), Features::default(), at(0)).status;
     assert!(status.holding(Job::COMPLETE).is_some() && status.uncounted_terminated_pods.succeeded.is_empty());
     assert_eq!((status.succeeded, status.completion_time), (1, Some(at(0))));
 }
@@ -171,7 +174,7 @@ fn the_write_that_finishes_a_job_counts_its_last_pods() {
 #[test]
 fn managed_by_counts_only_while_its_gate_is_on() {
     let job = job(json!({"managedBy": "example.com/queue"}));
-    assert_eq!([true, false].map(|honours_managed_by| Remit { honours_managed_by }.runs(&job)), [false, true]);
+    assert_eq!([true, false].map(|honours_managed_by| JobFilter { honours_managed_by }.runs(&job)), [false, true]);
 }
 
 #[test]
@@ -181,7 +184,7 @@ fn an_index_that_a_successful_job_has_stopped_has_not_failed() {
         serde_json::from_value(json!([{"type": Job::SUCCESS_CRITERIA_MET, "status": "True"}])).unwrap();
     let mut stopped = exited(running("a", Some(1)), 143, 0);
     stopped.meta.deletion_timestamp = Some(at(0));
-    assert!(!Roster::new(&job, &shared([stopped])).failed_indexes.contains(1));
+    assert!(!SyncState::new(&job, &shared([stopped])).failed_indexes.contains(1));
 }
 
 #[test]
@@ -190,7 +193,7 @@ fn suspending_clears_the_start_time_only_with_its_gate() {
     job.status.start_time = Some(at(0));
     let start_time = |on| {
         let features = Features::default().with(Gate::MutableSchedulingDirectivesForSuspendedJobs, on);
-        Ledger::new(&Roster::new(&job, &[]), None, features, at(5)).status.start_time
+        StatusUpdate::new(&SyncState::new(&job, &[]), None, features, at(5)).status.start_time
     };
     assert_eq!([false, true].map(start_time), [Some(at(0)), None]);
 }

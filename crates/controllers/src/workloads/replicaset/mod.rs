@@ -14,7 +14,7 @@ use shoal_sharding::Class;
 use self::status::Scaling;
 use super::{
     Workload,
-    claim::{candidates, claim, wake_for_pod},
+    controller_ref::{candidates, claim, wake_for_pod},
     new_pod::NewPod,
     pod_control::{PodControl, delete_pods},
 };
@@ -28,16 +28,16 @@ const ANYWHERE: &str = "";
 
 pub(crate) fn register(settings: &Settings) -> Registration {
     let counts_terminating = settings.features.has(Gate::DeploymentReplicaSetTerminatingReplicas);
-    Replicator::<ReplicaSet>::registration(counts_terminating)
+    ReplicaSetController::<ReplicaSet>::registration(counts_terminating)
 }
 
 pub(crate) fn register_replication_controllers(_: &Settings) -> Registration {
     let counts_terminating = false;
-    Replicator::<ReplicationController>::registration(counts_terminating)
+    ReplicaSetController::<ReplicationController>::registration(counts_terminating)
 }
 
 /// A kind that can be read as a ReplicaSet.
-trait Replicated: Workload {
+trait ReplicaSetLike: Workload {
     const CONTROLLER: &'static str;
     const ACCOUNT: &'static str;
     const CLASS: Class;
@@ -45,14 +45,14 @@ trait Replicated: Workload {
     fn as_set(&self) -> &ReplicaSet;
 }
 
-struct Replicator<W> {
+struct ReplicaSetController<W> {
     sets: Cache<W>,
     pods: Cache<Pod>,
     control: PodControl,
     counts_terminating: bool,
 }
 
-impl<W: Replicated> Controller for Replicator<W> {
+impl<W: ReplicaSetLike> Controller for ReplicaSetController<W> {
     const NAME: &'static str = W::CONTROLLER;
     const ACCOUNT: Option<&'static str> = Some(W::ACCOUNT);
     const SCOPE: Scope = Scope::Slot(W::CLASS);
@@ -87,7 +87,7 @@ impl<W: Replicated> Controller for Replicator<W> {
     }
 }
 
-impl<W: Replicated> Replicator<W> {
+impl<W: ReplicaSetLike> ReplicaSetController<W> {
     fn registration(counts_terminating: bool) -> Registration {
         Registration::new(move |setup| {
             let sets: Cache<W> = setup.watch_primary();
@@ -164,7 +164,7 @@ impl Workload for ReplicaSet {
     }
 }
 
-impl Replicated for ReplicaSet {
+impl ReplicaSetLike for ReplicaSet {
     const CONTROLLER: &'static str = "replicaset";
     const ACCOUNT: &'static str = "replicaset-controller";
     const CLASS: Class = Class::ReplicaSet;
@@ -184,7 +184,7 @@ impl Workload for ReplicationController {
     }
 }
 
-impl Replicated for ReplicationController {
+impl ReplicaSetLike for ReplicationController {
     const CONTROLLER: &'static str = "replicationcontroller";
     const ACCOUNT: &'static str = "replication-controller";
     const CLASS: Class = Class::Workload;

@@ -48,7 +48,7 @@ pub(super) struct Revisions<'a> {
 
 /// How a set's pods come to a new revision, by its strategy and the gates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Updating {
+pub(super) enum UpdateMode {
     /// From the top down, each once those above it are steady.
     OneByOne,
     /// From the top down, for as long as fewer than so many are unavailable.
@@ -59,7 +59,7 @@ pub(super) enum Updating {
     OnDelete,
 }
 
-impl Updating {
+impl UpdateMode {
     pub fn of(set: &StatefulSet, features: Features) -> Self {
         match set.spec.update_strategy {
             Strategy::RollingUpdate { .. } if features.has(Gate::MaxUnavailableStatefulSet) => {
@@ -77,7 +77,7 @@ pub(super) struct Members<'a> {
     pub set: &'a StatefulSet,
     pub pods: BTreeMap<u32, Arc<Pod>>,
     pub revisions: Revisions<'a>,
-    pub updating: Updating,
+    pub update_mode: UpdateMode,
     now: Timestamp,
 }
 
@@ -90,7 +90,7 @@ impl<'a> Members<'a> {
         now: Timestamp,
     ) -> Self {
         let pods = pods.into_iter().filter_map(|pod| Some((ordinal_in(set, &pod.meta.name)?, pod))).collect();
-        Self { set, pods, revisions, updating: Updating::of(set, features), now }
+        Self { set, pods, revisions, update_mode: UpdateMode::of(set, features), now }
     }
 
     pub fn is_outdated(&self, pod: &Pod) -> bool {
@@ -99,7 +99,7 @@ impl<'a> Members<'a> {
 
     /// Whether a Recreate has yet to see the last of the old pods.
     pub fn is_clearing(&self) -> bool {
-        self.updating == Updating::AllAtOnce && self.pods.values().any(|pod| self.is_outdated(pod))
+        self.update_mode == UpdateMode::AllAtOnce && self.pods.values().any(|pod| self.is_outdated(pod))
     }
 
     /// Whether other pods may count on this one: it is available, and not on its way out.
@@ -153,7 +153,7 @@ impl<'a> Members<'a> {
 
     /// What there is to say of a Recreate. A set that has never been updated has no such condition.
     fn recreate_progress(&self, is_complete: bool) -> Option<WorkloadCondition> {
-        if self.updating != Updating::AllAtOnce || self.set.meta.is_terminating() {
+        if self.update_mode != UpdateMode::AllAtOnce || self.set.meta.is_terminating() {
             return None;
         }
         let is_updating = self.revisions.current != self.revisions.update;
@@ -172,7 +172,8 @@ impl<'a> Members<'a> {
 
     /// Whether `status` shows all done that the set will do by itself.
     pub fn is_rolled_out(&self, status: &Status) -> bool {
-        let held_back = if self.updating == Updating::OnDelete { self.set.spec.replicas } else { self.set.partition() };
+        let held_back =
+            if self.update_mode == UpdateMode::OnDelete { self.set.spec.replicas } else { self.set.partition() };
         self.all_desired([status.replicas, status.ready_replicas])
             && status.updated_replicas.unsigned_abs() >= self.set.spec.replicas.saturating_sub(held_back)
     }

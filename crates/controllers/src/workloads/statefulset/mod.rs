@@ -21,8 +21,8 @@ use self::{
 };
 use super::{
     Workload,
-    claim::{candidates, claim_if, wake_for_pod, wake_owners},
-    history::{History, Revised, forget},
+    controller_ref::{candidates, claim_if, wake_for_pod, wake_owners},
+    history::{HasHistory, History, forget},
     pod_control::PodControl,
 };
 use crate::{
@@ -174,7 +174,7 @@ impl Workload for StatefulSet {
     }
 }
 
-impl Revised for StatefulSet {
+impl HasHistory for StatefulSet {
     const HASH_LABEL: &'static str = "controller.kubernetes.io/hash";
 
     fn revision_data(&self) -> Result<RevisionData> {

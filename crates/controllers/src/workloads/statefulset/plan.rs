@@ -10,21 +10,21 @@ use shoal_runtime::kinds::{
     stateful_set::{StatefulSet, Strategy},
 };
 
-use super::members::{Members, Updating};
+use super::members::{Members, UpdateMode};
 
 /// Bounds one reconcile of a parallel set, so that its status keeps up and a change of mind is noticed.
-const MOST_CREATIONS: usize = 500;
+const MAX_CREATIONS: usize = 500;
 
 /// Which of the set's two revisions a new pod gets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Version {
+pub(super) enum TargetRevision {
     Current,
     Update,
 }
 
 /// What is to be checked of a pod.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Care {
+pub(super) enum PodCheck {
     /// Its labels and its claims.
     Whole,
     /// It is on its way out, so only whether its claims are to go with it.
@@ -36,8 +36,8 @@ pub(super) enum Care {
 pub(super) struct Plan<'a> {
     /// Pods that have ended. Each is deleted to free its name.
     pub finished: Vec<&'a Arc<Pod>>,
-    pub tended: Vec<(u32, &'a Arc<Pod>, Care)>,
-    pub missing: Vec<(u32, Version)>,
+    pub tended: Vec<(u32, &'a Arc<Pod>, PodCheck)>,
+    pub missing: Vec<(u32, TargetRevision)>,
     /// Pods that are surplus or out of date. An outdated one is deleted only if all the other steps succeed.
     pub retired: Vec<&'a Arc<Pod>>,
 }
@@ -67,7 +67,7 @@ impl Planner<'_> {
     fn clear(&mut self) {
         let members = self.members;
         for (ordinal, pod) in members.pods.iter().filter(|(_, pod)| members.is_outdated(pod)) {
-            self.plan.tended.push((*ordinal, pod, Care::Retention));
+            self.plan.tended.push((*ordinal, pod, PodCheck::Retention));
             self.plan.retired.extend((!pod.meta.is_terminating()).then_some(pod));
         }
     }
@@ -79,17 +79,17 @@ impl Planner<'_> {
             let pod = self.members.pods.get(&ordinal);
             let is_steady = pod.is_some_and(|pod| self.members.is_steady(pod));
             match pod {
-                None if ordinal < first_updated => self.plan.missing.push((ordinal, Version::Current)),
-                None => self.plan.missing.push((ordinal, Version::Update)),
+                None if ordinal < first_updated => self.plan.missing.push((ordinal, TargetRevision::Current)),
+                None => self.plan.missing.push((ordinal, TargetRevision::Update)),
                 Some(pod) if pod.is_finished() => {
                     self.plan.finished.extend((!pod.meta.is_terminating()).then_some(pod))
                 }
                 Some(pod) if is_steady || pod.phase == Phase::Pending || !self.is_ordered => {
-                    self.plan.tended.push((ordinal, pod, Care::Whole));
+                    self.plan.tended.push((ordinal, pod, PodCheck::Whole));
                 }
                 Some(_) => {}
             }
-            if (self.is_ordered && !is_steady) || self.plan.missing.len() == MOST_CREATIONS {
+            if (self.is_ordered && !is_steady) || self.plan.missing.len() == MAX_CREATIONS {
                 return false;
             }
         }
@@ -100,7 +100,7 @@ impl Planner<'_> {
     fn scale_down(&mut self) -> bool {
         let wanted = self.members.set.ordinals();
         let surplus = || self.members.pods.iter().filter(|(ordinal, _)| !wanted.contains(ordinal));
-        self.plan.tended.extend(surplus().map(|(ordinal, pod)| (*ordinal, pod, Care::Retention)));
+        self.plan.tended.extend(surplus().map(|(ordinal, pod)| (*ordinal, pod, PodCheck::Retention)));
 
         let mut highest_first = surplus().rev().map(|(_, pod)| pod);
         if !self.is_ordered {
@@ -115,10 +115,10 @@ impl Planner<'_> {
     }
 
     fn update(&mut self) {
-        let outdated = match self.members.updating {
-            Updating::OneByOne => Vec::from_iter(next_to_update(self.members)),
-            Updating::WithinBudget(budget) => affordable_to_update(self.members, budget),
-            Updating::AllAtOnce | Updating::OnDelete => Vec::new(),
+        let outdated = match self.members.update_mode {
+            UpdateMode::OneByOne => Vec::from_iter(next_to_update(self.members)),
+            UpdateMode::WithinBudget(budget) => affordable_to_update(self.members, budget),
+            UpdateMode::AllAtOnce | UpdateMode::OnDelete => Vec::new(),
         };
         self.plan.retired.extend(outdated.into_iter().filter(|pod| !pod.is_finished()));
     }
@@ -127,7 +127,7 @@ impl Planner<'_> {
 /// New pods below this ordinal get the current revision.
 fn first_updated_ordinal(members: &Members) -> u32 {
     // Such a set retires any outdated pod that is unavailable, as a new one at the current revision would be.
-    let is_eager = !members.set.is_ordered() && matches!(members.updating, Updating::WithinBudget(_));
+    let is_eager = !members.set.is_ordered() && matches!(members.update_mode, UpdateMode::WithinBudget(_));
     let held_back = match members.set.spec.update_strategy {
         // An update goes from the top down, so those that it has not reached are the lowest.
         Strategy::RollingUpdate { rolling_update: None } if !is_eager => {
@@ -340,7 +340,7 @@ mod tests {
     #[test]
     fn a_huge_set_is_made_in_parts() {
         let spec = json!({"replicas": i32::MAX, "ordinals": {"start": i32::MAX}, "podManagementPolicy": "Parallel"});
-        assert_eq!(steps(Features::default(), &spec, "").len(), MOST_CREATIONS);
+        assert_eq!(steps(Features::default(), &spec, "").len(), MAX_CREATIONS);
     }
 
     proptest! {

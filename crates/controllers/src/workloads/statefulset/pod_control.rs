@@ -16,11 +16,11 @@ use smol_str::format_smolstr;
 use super::{
     StatefulSets,
     members::{ordinal_in, pod_name},
-    plan::{Care, Plan, Version},
-    retention::Custody,
+    plan::{Plan, PodCheck, TargetRevision},
+    retention::ClaimRetention,
 };
 use crate::workloads::{
-    claim::confirm_alive,
+    controller_ref::confirm_alive,
     new_pod::{NewPod, REVISION_LABEL},
     pod_control::{abridge, delete_each, slow_start},
 };
@@ -65,8 +65,8 @@ impl StatefulPodControl<'_> {
     pub async fn carry_out(&self, plan: Plan<'_>) -> Result {
         let cleared = self.delete(&plan.finished).await;
         let mut tending = Vec::new();
-        for (ordinal, pod, care) in plan.tended {
-            let result = self.tend(ordinal, pod, care).await;
+        for (ordinal, pod, check) in plan.tended {
+            let result = self.tend(ordinal, pod, check).await;
             if !matches!(result, Ok(false)) {
                 tending.push((pod.meta.name.clone(), result));
             }
@@ -96,29 +96,31 @@ impl StatefulPodControl<'_> {
         created.and(self.delete(&retired).await)
     }
 
-    async fn create(&self, ordinal: u32, version: Version) -> Outcome {
-        let (name, custody) = (pod_name(self.set, ordinal), Custody { set: self.set, ordinal, pod: None });
-        let is_doomed = |volume: ClaimVolume| self.claim(&volume).is_some_and(|claim| custody.is_doomed(&claim.meta));
+    async fn create(&self, ordinal: u32, version: TargetRevision) -> Outcome {
+        let (name, claim_retention) =
+            (pod_name(self.set, ordinal), ClaimRetention { set: self.set, ordinal, pod: None });
+        let is_doomed =
+            |volume: ClaimVolume| self.claim(&volume).is_some_and(|claim| claim_retention.is_doomed(&claim.meta));
         // The removal of either wakes the set.
         if self.controller.pods.get(&self.key(&name)).is_some() || self.volumes(ordinal).any(is_doomed) {
             return (name, Ok(false));
         }
         let creation = async {
-            self.provide_claims(&custody).await?;
-            self.correct_owners(&custody).await?;
+            self.provide_claims(&claim_retention).await?;
+            self.correct_owners(&claim_retention).await?;
             self.controller.control.create_one(self.cx, self.set, self.new_pod(ordinal, version)?).await
         };
         (name, creation.await.map(|_| true))
     }
 
-    async fn tend(&self, ordinal: u32, pod: &Pod, care: Care) -> Result<bool> {
-        let custody = Custody { set: self.set, ordinal, pod: Some(&pod.meta) };
-        if care == Care::Retention {
-            return self.correct_owners(&custody).await.map(|_| false);
+    async fn tend(&self, ordinal: u32, pod: &Pod, check: PodCheck) -> Result<bool> {
+        let claim_retention = ClaimRetention { set: self.set, ordinal, pod: Some(&pod.meta) };
+        if check == PodCheck::Retention {
+            return self.correct_owners(&claim_retention).await.map(|_| false);
         }
         let unmounted = self.volumes(ordinal).find(|volume| !pod.claim_volumes.contains(volume));
         if (pod.phase == Phase::Pending || unmounted.is_some()) && !pod.meta.is_terminating() {
-            self.provide_claims(&custody).await?;
+            self.provide_claims(&claim_retention).await?;
         }
         if let Some(ClaimVolume { name, claim }) = unmounted {
             return Err(Error::failed(format_args!(
@@ -126,7 +128,7 @@ impl StatefulPodControl<'_> {
                  delete the pod to have it replaced"
             )));
         }
-        Ok(self.correct_owners(&custody).await? | self.correct_labels(ordinal, pod).await?)
+        Ok(self.correct_owners(&claim_retention).await? | self.correct_labels(ordinal, pod).await?)
     }
 
     async fn delete(&self, pods: &[&Arc<Pod>]) -> Result {
@@ -135,8 +137,8 @@ impl StatefulPodControl<'_> {
         self.report(&DELETE, outcomes.into_iter().map(|(name, result)| (name, result.map(|()| true))).collect())
     }
 
-    fn new_pod(&self, ordinal: u32, version: Version) -> Result<NewPod> {
-        let revision = if version == Version::Current { self.current } else { self.update };
+    fn new_pod(&self, ordinal: u32, version: TargetRevision) -> Result<NewPod> {
+        let revision = if version == TargetRevision::Current { self.current } else { self.update };
         let mut pod = match &revision.data {
             Some(data) if revision.meta.name != self.update.meta.name => {
                 NewPod::from_template(self.set, &data.template()?)?
@@ -171,23 +173,31 @@ impl StatefulPodControl<'_> {
     }
 
     /// Creates the claims that a pod lacks, with their owners already set.
-    async fn provide_claims(&self, custody: &Custody<'_>) -> Result {
-        for (volume, template) in self.volumes(custody.ordinal).zip(&self.set.spec.volume_claim_templates) {
+    async fn provide_claims(&self, claim_retention: &ClaimRetention<'_>) -> Result {
+        for (volume, template) in self.volumes(claim_retention.ordinal).zip(&self.set.spec.volume_claim_templates) {
             match self.claim(&volume) {
                 Some(claim) if claim.meta.is_terminating() => {
                     return Err(Error::failed(format_args!("pvc {} is being deleted", volume.claim)));
                 }
-                Some(claim) if custody.pod.is_none() && custody.is_contested(&claim.meta) => self.warn_of(&claim.meta),
+                Some(claim) if claim_retention.pod.is_none() && claim_retention.is_contested(&claim.meta) => {
+                    self.warn_of(&claim.meta)
+                }
                 Some(_) => {}
-                None => self.create_claim(volume.claim, template, custody).await?,
+                None => self.create_claim(volume.claim, template, claim_retention).await?,
             }
         }
         Ok(())
     }
 
-    async fn create_claim(&self, name: Text, template: &PersistentVolumeClaim, custody: &Custody<'_>) -> Result {
+    async fn create_claim(
+        &self,
+        name: Text,
+        template: &PersistentVolumeClaim,
+        claim_retention: &ClaimRetention<'_>,
+    ) -> Result {
         let what = format!("{} Claim {name}", self.word(&CREATE));
-        let whose = format!("Pod {} in StatefulSet {}", pod_name(self.set, custody.ordinal), self.set.meta.name);
+        let whose =
+            format!("Pod {} in StatefulSet {}", pod_name(self.set, claim_retention.ordinal), self.set.meta.name);
         let labels = template.meta.labels.iter().chain(self.set.spec.selector.required_labels().iter());
         let mut meta = Meta {
             name,
@@ -198,7 +208,7 @@ impl StatefulPodControl<'_> {
             owner_references: template.meta.owner_references.clone(),
             ..Meta::default()
         };
-        if let Some(owners) = custody.corrected_owners(&meta) {
+        if let Some(owners) = claim_retention.corrected_owners(&meta) {
             meta.owner_references = owners;
         }
         let created = self.cx.api::<PersistentVolumeClaim>().create(meta, &ClaimFields { spec: &template.spec }).await;
@@ -213,11 +223,11 @@ impl StatefulPodControl<'_> {
     }
 
     /// Applies the retention policy to a pod's claims, and says whether any changed.
-    async fn correct_owners(&self, custody: &Custody<'_>) -> Result<bool> {
+    async fn correct_owners(&self, claim_retention: &ClaimRetention<'_>) -> Result<bool> {
         let mut changed = false;
-        for claim in self.volumes(custody.ordinal).filter_map(|volume| self.claim(&volume)) {
-            let Some(owner_references) = custody.corrected_owners(&claim.meta) else { continue };
-            if custody.is_contested(&claim.meta) {
+        for claim in self.volumes(claim_retention.ordinal).filter_map(|volume| self.claim(&volume)) {
+            let Some(owner_references) = claim_retention.corrected_owners(&claim.meta) else { continue };
+            if claim_retention.is_contested(&claim.meta) {
                 self.warn_of(&claim.meta);
             }
             // A claim that the garbage collector has just orphaned would be lost with its data if the set took it back.

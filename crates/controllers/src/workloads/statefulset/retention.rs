@@ -11,14 +11,14 @@ use shoal_runtime::{
 use super::members::pod_name;
 
 /// The policy, as it applies to the claims of one ordinal.
-pub(super) struct Custody<'a> {
+pub(super) struct ClaimRetention<'a> {
     pub set: &'a StatefulSet,
     pub ordinal: u32,
     /// `None` before the pod is created.
     pub pod: Option<&'a Meta>,
 }
 
-impl Custody<'_> {
+impl ClaimRetention<'_> {
     /// The owners that `claim` should have, if they are not the ones that it has.
     pub fn corrected_owners(&self, claim: &Meta) -> Option<Vec<OwnerReference>> {
         // What an earlier set or pod of the same name left behind is the garbage collector's to settle.
@@ -86,7 +86,8 @@ mod tests {
         set.spec.replicas = replicas;
         set.spec.retention = RetentionPolicy { when_deleted: policy[0], when_scaled: policy[1] };
         let claim = Meta { owner_references: owners.to_vec(), ..Meta::default() };
-        let owners = Custody { set: &set, ordinal: 0, pod: Some(&meta("web-0", "pod")) }.corrected_owners(&claim)?;
+        let owners =
+            ClaimRetention { set: &set, ordinal: 0, pod: Some(&meta("web-0", "pod")) }.corrected_owners(&claim)?;
         Some(owners.iter().map(|owner| owner.uid.as_str()).collect::<Vec<_>>().join(" "))
     }
 

@@ -10,11 +10,11 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Site;
+use super::InstallTarget;
 use crate::admin::{
     cluster::{Resource, items},
     doctor::{
-        Check, Finding, StockPod, Verdict,
+        Check, Finding, Severity, StockPod,
         chart::{Chart, Files},
         command_line::pairs,
         mounts::{Mount, Origin},
@@ -29,10 +29,10 @@ const KEYS: Check = Check("keys");
 const SAME_USER: &str = "set podSecurityContext.runAsUser and runAsGroup to the file's owner";
 
 /// How sure it is that a file is unreadable, why, and the cure.
-struct Doubt(Verdict, String, &'static str);
+struct Unreadable(Severity, String, &'static str);
 
 /// `nodes` are those on which a worker may run.
-pub(super) async fn findings(site: &Site<'_>, chart: &Chart, nodes: &[&Node]) -> Vec<Finding> {
+pub(super) async fn findings(target: &InstallTarget<'_>, chart: &Chart, nodes: &[&Node]) -> Vec<Finding> {
     let (Files { paths, mounts, volumes }, reader) = (chart.files(), Reader::of(&chart.security()));
     let (mounts, is_on_a_node) = (Mount::all(&mounts, &volumes), nodes.iter().any(|node| node.is_this_machine()));
     let (mut findings, mut seen) = (Vec::new(), Vec::new());
@@ -44,14 +44,15 @@ pub(super) async fn findings(site: &Site<'_>, chart: &Chart, nodes: &[&Node]) ->
         };
         let Some(origin) = mount.origin(path).filter(|origin| !seen.contains(origin)) else { continue };
         let doubt = match &origin {
-            Origin::Host(file) if is_on_a_node => on_this_machine(file, &reader, site.stock),
-            Origin::Host(file) => beside_stock(file, &reader, site.stock),
+            Origin::Host(file) if is_on_a_node => on_this_machine(file, &reader, target.stock),
+            Origin::Host(file) => beside_stock(file, &reader, target.stock),
             Origin::Secret { name, key } => {
-                stored(site, "Secret", name, key, flag).await.or_else(|| by_mode(mount, &reader))
+                stored(target, "Secret", name, key, flag).await.or_else(|| by_mode(mount, &reader))
             }
-            Origin::ConfigMap { name, key } => stored(site, "ConfigMap", name, key, flag).await,
+            Origin::ConfigMap { name, key } => stored(target, "ConfigMap", name, key, flag).await,
         };
-        findings.extend(doubt.map(|Doubt(verdict, why, cure)| KEYS.finds(verdict, format!("--{flag} {why}"), cure)));
+        findings
+            .extend(doubt.map(|Unreadable(verdict, why, cure)| KEYS.finds(verdict, format!("--{flag} {why}"), cure)));
         seen.push(origin);
     }
 
@@ -96,11 +97,11 @@ impl Reader {
     }
 }
 
-fn unreadable(why: String, cure: &'static str) -> Option<Doubt> {
-    Some(Doubt(Verdict::Fault, format!("cannot be read: {why}"), cure))
+fn unreadable(why: String, cure: &'static str) -> Option<Unreadable> {
+    Some(Unreadable(Severity::Fault, format!("cannot be read: {why}"), cure))
 }
 
-fn on_this_machine(file: &Path, reader: &Reader, stock: &[StockPod]) -> Option<Doubt> {
+fn on_this_machine(file: &Path, reader: &Reader, stock: &[StockPod]) -> Option<Unreadable> {
     let name = file.display();
     match fs::metadata(file) {
         Ok(found) if !found.is_file() => unreadable(format!("{name} is no file on this node"), "correct its path"),
@@ -122,7 +123,7 @@ fn on_this_machine(file: &Path, reader: &Reader, stock: &[StockPod]) -> Option<D
     }
 }
 
-fn beside_stock(file: &Path, reader: &Reader, stock: &[StockPod]) -> Option<Doubt> {
+fn beside_stock(file: &Path, reader: &Reader, stock: &[StockPod]) -> Option<Unreadable> {
     let name = file.display();
     let flags_for_it = |pod: &StockPod| {
         let (mounts, flags) = (pod.mounts(), pairs(&pod.flags).0.into_iter());
@@ -132,9 +133,9 @@ fn beside_stock(file: &Path, reader: &Reader, stock: &[StockPod]) -> Option<Doub
     };
     let Some((pod, flags)) = stock.iter().map(|pod| (pod, flags_for_it(pod))).find(|(_, flags)| !flags.is_empty())
     else {
-        let verdict = if stock.is_empty() { Verdict::Note } else { Verdict::Warning };
+        let verdict = if stock.is_empty() { Severity::Note } else { Severity::Warning };
         let why = format!("is {name} on the nodes, which no pod of stock's is seen to read");
-        return Some(Doubt(verdict, why, "run this as root on such a node, where it looks at the file"));
+        return Some(Unreadable(verdict, why, "run this as root on such a node, where it looks at the file"));
     };
     let (theirs, ours) = (pod.user(), reader.user);
     let why = format!("stock reads {name} as user {theirs}, and a worker is user {ours}");
@@ -142,19 +143,23 @@ fn beside_stock(file: &Path, reader: &Reader, stock: &[StockPod]) -> Option<Doub
         _ if theirs == ours => None,
         true => unreadable(why, SAME_USER),
         // Most installers let anybody read a certificate.
-        false => Some(Doubt(Verdict::Warning, format!("may be unreadable: {why}"), SAME_USER)),
+        false => Some(Unreadable(Severity::Warning, format!("may be unreadable: {why}"), SAME_USER)),
     }
 }
 
-async fn stored(site: &Site<'_>, kind: &str, name: &str, key: &str, flag: &str) -> Option<Doubt> {
+async fn stored(target: &InstallTarget<'_>, kind: &str, name: &str, key: &str, flag: &str) -> Option<Unreadable> {
     const CURE: &str = "correct that object, or its name and key in the values";
-    let (namespace, plural) = (site.namespace, format!("{}s", kind.to_lowercase()));
+    let (namespace, plural) = (target.namespace, format!("{}s", kind.to_lowercase()));
     let path = format!("{}/{name}", Resource::new("v1", &plural).path(Some(namespace)));
-    let object = match site.cluster.get(&path).await {
+    let object = match target.cluster.get(&path).await {
         Ok(Some(object)) => object,
         Ok(None) => return unreadable(format!("namespace {namespace} has no {kind} {name}"), CURE),
         Err(error) => {
-            return Some(Doubt(Verdict::Warning, format!("is not checked: {error}"), "run this with more rights"));
+            return Some(Unreadable(
+                Severity::Warning,
+                format!("is not checked: {error}"),
+                "run this with more rights",
+            ));
         }
     };
     let decoded = |field: &str| Some(ByteString::deserialize(object[field].get(key)?).ok()?.0);
@@ -174,7 +179,7 @@ async fn stored(site: &Site<'_>, kind: &str, name: &str, key: &str, flag: &str) 
 }
 
 /// The files of a Secret's volume are root's.
-fn by_mode(Mount { volume, .. }: Mount<'_>, reader: &Reader) -> Option<Doubt> {
+fn by_mode(Mount { volume, .. }: Mount<'_>, reader: &Reader) -> Option<Unreadable> {
     let mode = volume.get("projected").unwrap_or(&volume["secret"])["defaultMode"].as_u64()?;
     if reader.has_fs_group || reader.may_read(0, 0, mode) {
         return None;

@@ -6,7 +6,7 @@ mod placement;
 use serde_json::Value;
 use shoal_api::ClusterError;
 
-use super::{Check, Finding, StockPod, Verdict, chart::Chart, from_stock::Translation, nodes::Node};
+use super::{Check, Finding, Severity, StockPod, chart::Chart, from_stock::Translation, nodes::Node};
 use crate::admin::{
     Remote,
     cluster::{Cluster, Resource},
@@ -21,15 +21,15 @@ pub(super) async fn findings(remote: &Remote, given: Option<&Chart>) -> Vec<Find
     let (stock, nodes) = tokio::join!(StockPod::list(&cluster), Node::list(&cluster));
     // The check of stock reports a failure to list it.
     let stock = stock.unwrap_or_default();
-    let site = Site { cluster: &cluster, namespace, nodes: &nodes, stock: &stock };
+    let target = InstallTarget { cluster: &cluster, namespace, nodes: &nodes, stock: &stock };
     match (given, stock.first()) {
-        (Some(chart), _) => site.examine(chart).await,
+        (Some(chart), _) => target.examine(chart).await,
         (None, Some(first)) => {
             let mut translation = Translation::of(first);
             translation.suit(nodes.as_deref().unwrap_or_default());
             let cure = "take that flag from stock; `shoal takeover` otherwise needs --force";
             let obstacles = translation.obstacles.iter().map(|obstacle| VALUES.warning(obstacle, cure));
-            obstacles.chain(site.examine(&Chart::with(&translation.values)).await).collect()
+            obstacles.chain(target.examine(&Chart::with(&translation.values)).await).collect()
         }
         (None, None) => {
             let unknown = VALUES.note(
@@ -38,26 +38,26 @@ pub(super) async fn findings(remote: &Remote, given: Option<&Chart>) -> Vec<Find
             );
             // The values that get installed may well differ.
             let soften = |finding: Finding| match finding.result {
-                Verdict::Fault => Finding { result: Verdict::Warning, ..finding },
+                Severity::Fault => Finding { result: Severity::Warning, ..finding },
                 _ => finding,
             };
             [unknown]
                 .into_iter()
-                .chain(site.examine(&Chart::with(&Value::Null)).await.into_iter().map(soften))
+                .chain(target.examine(&Chart::with(&Value::Null)).await.into_iter().map(soften))
                 .collect()
         }
     }
 }
 
 /// Where the chart would be installed.
-struct Site<'a> {
+struct InstallTarget<'a> {
     cluster: &'a Cluster,
     namespace: &'a str,
     nodes: &'a Result<Vec<Node>, ClusterError>,
     stock: &'a [StockPod],
 }
 
-impl Site<'_> {
+impl InstallTarget<'_> {
     async fn examine(&self, chart: &Chart) -> Vec<Finding> {
         let nodes = self.nodes.as_deref().unwrap_or_default();
         let suitable = Vec::from_iter(nodes.iter().filter(|node| placement::suits(chart, node)));

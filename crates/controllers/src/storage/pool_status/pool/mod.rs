@@ -17,10 +17,10 @@ use shoal_runtime::{
 use shoal_seams::HashSet;
 
 /// The most entries that the API accepts in a summary.
-const LONGEST_SUMMARY: usize = 32;
+const MAX_SUMMARY: usize = 32;
 
 /// The most bytes that it accepts in `validationError`.
-const LONGEST_ERROR: usize = 256;
+const MAX_ERROR: usize = 256;
 
 /// How devices are counted.
 #[derive(Clone, Copy)]
@@ -94,7 +94,7 @@ impl<'a> Pool<'a> {
             match partitions.and_then(|partitions| shareable.map(|_| partitions)) {
                 Ok(partitions) => status.partition_summary = partitions,
                 Err(mut error) => {
-                    error.truncate(error.floor_char_boundary(LONGEST_ERROR));
+                    error.truncate(error.floor_char_boundary(MAX_ERROR));
                     status.validation_error = Some(error);
                 }
             }
@@ -130,10 +130,10 @@ impl<'a> Pool<'a> {
             let total = totals.entry(name).or_default();
             *total = *total + amount.value;
         }
-        if totals.len() > LONGEST_SUMMARY {
+        if totals.len() > MAX_SUMMARY {
             return Err(format!(
                 "ShareableSummaryOverCap: pool {self} has {} shareable capacity keys, exceeding the maximum of \
-                 {LONGEST_SUMMARY}",
+                 {MAX_SUMMARY}",
                 totals.len()
             ));
         }

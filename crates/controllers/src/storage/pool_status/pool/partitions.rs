@@ -12,7 +12,7 @@ use shoal_runtime::{
 };
 use shoal_seams::HashSet;
 
-use super::{LONGEST_SUMMARY, Pool};
+use super::{MAX_SUMMARY, Pool};
 
 /// Amounts, by the names of their set and their counter.
 type Counters<'a> = BTreeMap<(&'a Text, &'a Text), Quantity>;
@@ -65,9 +65,9 @@ pub(super) fn summarize(
             alike.unused += usize::from(!in_use.contains(&device.name));
         }
     }
-    if types.len() > LONGEST_SUMMARY {
+    if types.len() > MAX_SUMMARY {
         return Err(format!(
-            "PartitionSummaryOverCap: pool {pool} has {} partition types, exceeding the maximum of {LONGEST_SUMMARY}",
+            "PartitionSummaryOverCap: pool {pool} has {} partition types, exceeding the maximum of {MAX_SUMMARY}",
             types.len()
         ));
     }

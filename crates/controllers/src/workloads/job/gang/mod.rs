@@ -3,7 +3,7 @@
 //! Only a Job that has yet to start gets a Workload, so that turning the gate on splits no Job's pods over two ways of
 //! scheduling.
 
-mod blueprint;
+mod desired;
 
 use std::sync::Arc;
 
@@ -17,8 +17,8 @@ use shoal_runtime::{
     },
 };
 
-use self::blueprint::{Dialect, Source};
-use super::roster::Roster;
+use self::desired::{GangApi, Source};
+use super::state::SyncState;
 
 pub(super) struct Gangs {
     workloads: Cache<Workload>,
@@ -43,13 +43,13 @@ impl Gangs {
     }
 
     /// Makes what is missing, and returns the name of the group that the Job's new pods join.
-    pub async fn provide(&self, roster: &Roster<'_>, cx: &Context) -> Result<Option<Text>> {
+    pub async fn provide(&self, state: &SyncState<'_>, cx: &Context) -> Result<Option<Text>> {
         if !self.workloads.is_offered() || !self.groups.is_offered() {
             return Ok(None);
         }
-        let dialect = Dialect::of(self.groups.kind());
-        let provision = Provision { gangs: self, dialect, job: roster.job, is_new: roster.is_new(), cx };
-        let group = match dialect.source(roster.job) {
+        let gang_api = GangApi::of(self.groups.kind());
+        let provision = GangSync { gangs: self, gang_api, job: state.job, is_new: state.is_new(), cx };
+        let group = match gang_api.source(state.job) {
             None => None,
             Some(Source::Own) => provision.by_own_workload().await?,
             Some(Source::Parent { parent, template }) => provision.by_parent_workload(parent, template).await?,
@@ -59,27 +59,27 @@ impl Gangs {
 }
 
 /// The work for one Job.
-struct Provision<'a> {
+struct GangSync<'a> {
     gangs: &'a Gangs,
-    dialect: Dialect,
+    gang_api: GangApi,
     job: &'a Job,
     is_new: bool,
     cx: &'a Context,
 }
 
-impl Provision<'_> {
+impl GangSync<'_> {
     async fn by_own_workload(&self) -> Result<Option<Arc<PodGroup>>> {
         let Meta { namespace, name, uid, .. } = &self.job.meta;
         let mut found = self.gangs.workloads.indexed(Workload::describing(namespace, &Job::KIND.group, "Job", name));
         // That of an earlier Job of this name is garbage. Stock 1.36 takes it for a user's, and so makes no gang.
         found.retain(|workload| workload.meta.controller().is_none_or(|it| !it.is(Job::KIND) || it.uid == *uid));
         let mut workload = match self.identify(found) {
-            Finding::Ours(workload) => workload,
-            Finding::Nothing if self.is_new => self.create_workload().await?,
-            Finding::Nothing | Finding::Others => return Ok(None),
+            Lookup::Ours(workload) => workload,
+            Lookup::Nothing if self.is_new => self.create_workload().await?,
+            Lookup::Nothing | Lookup::Others => return Ok(None),
         };
-        if let ([template], Dialect::Declared) = (&workload.spec.pod_group_templates[..], self.dialect)
-            && let Some(count) = template.scheduling_policy.resized_to(self.dialect.min_count(self.job))
+        if let ([template], GangApi::Declared) = (&workload.spec.pod_group_templates[..], self.gang_api)
+            && let Some(count) = template.scheduling_policy.resized_to(self.gang_api.min_count(self.job))
         {
             let mut template = template.to_value()?;
             template["schedulingPolicy"]["gang"]["minCount"] = json!(count);
@@ -112,14 +112,14 @@ impl Provision<'_> {
     async fn group(&self, workload: &Workload, template: &Opaque<GroupTemplate>) -> Result<Option<Arc<PodGroup>>> {
         let found = self.gangs.groups.indexed(PodGroup::of_workload(&workload.meta.namespace, &workload.meta.name));
         let group = match self.identify(found) {
-            Finding::Ours(group) => group,
-            Finding::Nothing if self.is_new || self.dialect == Dialect::Inferred => {
+            Lookup::Ours(group) => group,
+            Lookup::Nothing if self.is_new || self.gang_api == GangApi::Inferred => {
                 self.create_group(workload, template).await?
             }
-            Finding::Nothing | Finding::Others => return Ok(None),
+            Lookup::Nothing | Lookup::Others => return Ok(None),
         };
         match group.spec.scheduling_policy.resized_to(template.scheduling_policy.min_count()) {
-            Some(count) if self.dialect == Dialect::Declared => {
+            Some(count) if self.gang_api == GangApi::Declared => {
                 let patch = Patch::Merge(json!({"spec": {"schedulingPolicy": {"gang": {"minCount": count}}}}));
                 self.cx.api::<PodGroup>().patch(&group.meta, patch).await.map(Some)
             }
@@ -128,20 +128,20 @@ impl Provision<'_> {
     }
 
     /// In 1.36 somebody else's object means that they see to the Job's scheduling. Later it means nothing.
-    fn identify<K: Object>(&self, mut found: Vec<Arc<K>>) -> Finding<K> {
+    fn identify<K: Object>(&self, mut found: Vec<Arc<K>>) -> Lookup<K> {
         let is_ours = |object: &Arc<K>| object.meta().is_controlled_by(&self.job.meta.uid);
-        if self.dialect == Dialect::Declared {
+        if self.gang_api == GangApi::Declared {
             found.retain(is_ours);
         }
         match &found[..] {
-            [] => Finding::Nothing,
-            [only] if is_ours(only) => Finding::Ours(only.clone()),
-            _ => Finding::Others,
+            [] => Lookup::Nothing,
+            [only] if is_ours(only) => Lookup::Ours(only.clone()),
+            _ => Lookup::Others,
         }
     }
 
     async fn create_workload(&self) -> Result<Arc<Workload>> {
-        let ((meta, fields), job) = (self.dialect.workload(self.job)?, &self.job.meta.name);
+        let ((meta, fields), job) = (self.gang_api.workload(self.job)?, &self.job.meta.name);
         let created = self.create(&self.gangs.workloads, meta, &fields).await;
         match &created {
             Ok(workload) => {
@@ -149,7 +149,7 @@ impl Provision<'_> {
                 self.event(EventType::Normal, "WorkloadCreated", message);
             }
             Err(error)
-                if self.dialect == Dialect::Declared && error.is_failure() && !error.is_namespace_terminating() =>
+                if self.gang_api == GangApi::Declared && error.is_failure() && !error.is_namespace_terminating() =>
             {
                 let message = format!("Failed to create Workload for Job {job}: {error}");
                 self.event(EventType::Warning, "FailedWorkloadCreate", message);
@@ -160,8 +160,7 @@ impl Provision<'_> {
     }
 
     async fn create_group(&self, workload: &Workload, template: &Opaque<GroupTemplate>) -> Result<Arc<PodGroup>> {
-        let named =
-            |salt| blueprint::owned_by(self.job, blueprint::group_name(&workload.meta.name, &template.name, salt));
+        let named = |salt| desired::owned_by(self.job, desired::group_name(&workload.meta.name, &template.name, salt));
         let mut meta = named("");
         if workload.meta.is_controlled_by(&self.job.meta.uid) {
             let owner = OwnerReference::controlling(self.gangs.workloads.kind(), &workload.meta);
@@ -170,8 +169,8 @@ impl Provision<'_> {
             // Another Job of the same parent has used this template.
             meta = named(self.job.meta.uid.as_str());
         }
-        let group = self.create(&self.gangs.groups, meta, &self.dialect.group(workload, template)?).await?;
-        if self.dialect == Dialect::Declared {
+        let group = self.create(&self.gangs.groups, meta, &self.gang_api.group(workload, template)?).await?;
+        if self.gang_api == GangApi::Declared {
             let message = format!("Created PodGroup {} for Job {}", group.meta.name, self.job.meta.name);
             self.event(EventType::Normal, "PodGroupCreated", message);
         }
@@ -191,7 +190,7 @@ impl Provision<'_> {
 }
 
 /// What the objects that refer to a Job, or to its Workload, come to.
-enum Finding<K> {
+enum Lookup<K> {
     Nothing,
     Ours(Arc<K>),
     /// Somebody else's, or several. The Job's pods then join no group.

@@ -36,9 +36,9 @@ pub(super) async fn claim_if<W: Workload, C: Resource>(
     for child in candidates {
         let matches = owner.selector().matches(&child.meta().labels) && fits(&child);
         match judge(owner.meta(), child.meta(), matches) {
-            Verdict::Keep => owned.push(child),
-            Verdict::Ignore => {}
-            Verdict::Transfer(transfer) => transfers.push((child, transfer)),
+            Decision::Keep => owned.push(child),
+            Decision::Ignore => {}
+            Decision::Transfer(transfer) => transfers.push((child, transfer)),
         }
     }
     if !transfers.is_empty() {
@@ -80,7 +80,7 @@ pub(super) fn wake_for_pod<W: Workload>(change: Change<&Pod>, keys: &Keys<Object
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Verdict {
+enum Decision {
     Keep,
     Ignore,
     Transfer(Transfer),
@@ -92,14 +92,14 @@ enum Transfer {
     Release,
 }
 
-fn judge(owner: &Meta, child: &Meta, matches: bool) -> Verdict {
+fn judge(owner: &Meta, child: &Meta, matches: bool) -> Decision {
     match child.controller().map(|controller| controller.uid == owner.uid) {
-        Some(true) if matches => Verdict::Keep,
+        Some(true) if matches => Decision::Keep,
         // What becomes of a terminating owner's children is for the garbage collector to say.
-        _ if owner.is_terminating() => Verdict::Ignore,
-        Some(true) => Verdict::Transfer(Transfer::Release),
-        None if matches && !child.is_terminating() => Verdict::Transfer(Transfer::Adopt),
-        _ => Verdict::Ignore,
+        _ if owner.is_terminating() => Decision::Ignore,
+        Some(true) => Decision::Transfer(Transfer::Release),
+        None if matches && !child.is_terminating() => Decision::Transfer(Transfer::Adopt),
+        _ => Decision::Ignore,
     }
 }
 
@@ -162,21 +162,21 @@ mod tests {
     }
 
     /// The verdicts on a child that matches, and on one that does not.
-    fn verdicts(owner_terminating: bool, child: &Meta) -> [Verdict; 2] {
+    fn verdicts(owner_terminating: bool, child: &Meta) -> [Decision; 2] {
         [true, false].map(|matches| judge(&meta("us", None, owner_terminating), child, matches))
     }
 
     #[test]
     fn labels_decide_what_is_adopted_and_released() {
-        use Verdict::{Ignore, Keep};
-        assert_eq!(verdicts(false, &meta("", Some("us"), false)), [Keep, Verdict::Transfer(Transfer::Release)]);
-        assert_eq!(verdicts(false, &meta("", None, false)), [Verdict::Transfer(Transfer::Adopt), Ignore]);
+        use Decision::{Ignore, Keep};
+        assert_eq!(verdicts(false, &meta("", Some("us"), false)), [Keep, Decision::Transfer(Transfer::Release)]);
+        assert_eq!(verdicts(false, &meta("", None, false)), [Decision::Transfer(Transfer::Adopt), Ignore]);
         assert_eq!(verdicts(false, &meta("", Some("them"), false)), [Ignore, Ignore]);
     }
 
     #[test]
     fn deletion_stops_transfers() {
-        use Verdict::{Ignore, Keep};
+        use Decision::{Ignore, Keep};
         assert_eq!(verdicts(true, &meta("", Some("us"), false)), [Keep, Ignore]);
         assert_eq!(verdicts(true, &meta("", None, false)), [Ignore, Ignore]);
         assert_eq!(verdicts(false, &meta("", None, true)), [Ignore, Ignore]);

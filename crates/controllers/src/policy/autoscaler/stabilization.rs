@@ -11,7 +11,7 @@ use shoal_runtime::kinds::autoscaler::{
 };
 
 /// The longest period that the API server accepts in a policy.
-const LONGEST_PERIOD: Duration = Duration::from_secs(1800);
+const MAX_PERIOD: Duration = Duration::from_secs(1800);
 
 /// Without a behaviour, stock lets one step double a target, or take it to this size.
 const SMALLEST_STEP_UP: u32 = 4;
@@ -28,13 +28,13 @@ pub(super) struct History {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Step {
     pub replicas: u32,
-    pub hold: Hold,
+    pub hold: Stabilization,
     pub bound: Bound,
 }
 
 /// Which way earlier recommendations keep the target from going.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Hold {
+pub(super) enum Stabilization {
     None,
     Up,
     Down,
@@ -50,7 +50,7 @@ pub(super) enum Bound {
     RateDown,
 }
 
-impl Hold {
+impl Stabilization {
     /// A condition's reason and message.
     pub(super) fn explain(self) -> (&'static str, &'static str) {
         match self {
@@ -97,7 +97,7 @@ impl History {
     }
 
     pub(super) fn note_change(&mut self, from: u32, to: u32, now: Timestamp) {
-        self.changes.retain(|&(at, _)| is_within(at, LONGEST_PERIOD, now));
+        self.changes.retain(|&(at, _)| is_within(at, MAX_PERIOD, now));
         self.changes.extend((from != to).then_some((now, i64::from(to) - i64::from(from))));
     }
 
@@ -127,9 +127,9 @@ impl History {
             }
         };
         let hold = match stable.cmp(&recommended) {
-            Ordering::Less => Hold::Up,
-            Ordering::Equal => Hold::None,
-            Ordering::Greater => Hold::Down,
+            Ordering::Less => Stabilization::Up,
+            Ordering::Equal => Stabilization::None,
+            Ordering::Greater => Stabilization::Down,
         };
         let (least, most) = (spec.min_replicas.unwrap_or(1), spec.max_replicas);
         let (replicas, bound) = if stable > ceiling.min(most) {

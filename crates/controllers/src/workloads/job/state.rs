@@ -42,7 +42,7 @@ pub(super) fn has_failed(job: &Job, pod: &Pod) -> bool {
         || (pod.meta.is_terminating() && pod.phase != Phase::Succeeded && !job.waits_for_terminating_pods())
 }
 
-pub(super) struct Roster<'a> {
+pub(super) struct SyncState<'a> {
     pub job: &'a Job,
     pub pods: &'a [Arc<Pod>],
     pub active: Vec<&'a Pod>,
@@ -62,11 +62,11 @@ pub(super) struct Roster<'a> {
     pub awaiting_replacement: HashMap<u32, &'a Pod>,
 }
 
-impl<'a> Roster<'a> {
+impl<'a> SyncState<'a> {
     pub fn new(job: &'a Job, pods: &'a [Arc<Pod>]) -> Self {
         let those = |pick: fn(&Pod) -> bool| pods.iter().map(Arc::as_ref).filter(|pod| pick(pod)).collect();
         let uncounted = &job.status.uncounted_terminated_pods;
-        let mut roster = Self {
+        let mut state = Self {
             job,
             pods,
             active: those(Pod::is_active),
@@ -79,13 +79,13 @@ impl<'a> Roster<'a> {
             failed_indexes: Indexes::default(),
             awaiting_replacement: HashMap::default(),
         };
-        roster.succeeded += roster.unrecorded().filter(|pod| pod.phase == Phase::Succeeded).count() as u32;
-        roster.failed +=
-            roster.unrecorded().filter(|pod| has_failed(job, pod) && roster.failure_counts(pod)).count() as u32;
+        state.succeeded += state.unrecorded().filter(|pod| pod.phase == Phase::Succeeded).count() as u32;
+        state.failed +=
+            state.unrecorded().filter(|pod| has_failed(job, pod) && state.failure_counts(pod)).count() as u32;
         if let Some(count) = job.index_count() {
-            roster.settle_indexes(count);
+            state.settle_indexes(count);
         }
-        roster
+        state
     }
 
     /// Whether no manager has begun the Job. No single one of these traces lasts for its whole life.

@@ -15,12 +15,12 @@ use crate::workloads::templates::spell_hash;
 /// By this a Job's controller, such as a JobSet, names the template of its own Workload that the Job is to use.
 const TEMPLATE_ANNOTATION: &str = "scheduling.k8s.io/group-template-name";
 
-const LONGEST_NAME: usize = 253;
-const LONGEST_LABEL: usize = 63;
+const MAX_NAME: usize = 253;
+const MAX_LABEL: usize = 63;
 
 /// How Jobs ask for a group. It goes by the server's API, as the two changed together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Dialect {
+pub(super) enum GangApi {
     /// 1.36: an Indexed Job that runs all of its pods at once is a gang.
     Inferred,
     /// From 1.37: any Job has a group, as its `spec.scheduling` describes.
@@ -36,7 +36,7 @@ pub(super) enum Source<'a> {
     Parent { parent: &'a OwnerReference, template: &'a str },
 }
 
-impl Dialect {
+impl GangApi {
     pub fn of(served: &Kind) -> Self {
         if served.version == FIRST_VERSION { Self::Inferred } else { Self::Declared }
     }
@@ -125,11 +125,11 @@ pub(super) fn owned_by(job: &Job, name: Text) -> Meta {
 /// It must be a DNS label. Stock does not see to that, and never starts a Job whose name is long or has a dot.
 fn template_name(job: &str) -> String {
     const SUFFIX: &str = "-pgt-0";
-    job.get(..LONGEST_LABEL - SUFFIX.len()).unwrap_or(job).replace('.', "-") + SUFFIX
+    job.get(..MAX_LABEL - SUFFIX.len()).unwrap_or(job).replace('.', "-") + SUFFIX
 }
 
 fn name_with(stem: &str, suffix: &str) -> Text {
-    let stem = stem.get(..LONGEST_NAME.saturating_sub(suffix.len() + 1)).unwrap_or(stem);
+    let stem = stem.get(..MAX_NAME.saturating_sub(suffix.len() + 1)).unwrap_or(stem);
     // No label of a name may begin with a hyphen.
     format_smolstr!("{}-{suffix}", stem.trim_end_matches('.'))
 }
@@ -167,7 +167,7 @@ mod tests {
     fn a_gang_is_inferred_only_for_an_indexed_job_that_runs_all_its_pods_at_once() {
         let is_gang = |mode, parallelism: u32, completions: u32| {
             let spec = json!({"completionMode": mode, "parallelism": parallelism, "completions": completions});
-            Dialect::Inferred.source(&train(spec)).is_some()
+            GangApi::Inferred.source(&train(spec)).is_some()
         };
         assert!(is_gang("Indexed", 2, 2));
         assert!(!is_gang("Indexed", 1, 1) && !is_gang("Indexed", 2, 3) && !is_gang("NonIndexed", 2, 2));
@@ -177,24 +177,24 @@ mod tests {
     fn a_job_that_names_a_group_gets_no_other() {
         let template = json!({"spec": {"schedulingGroup": {"podGroupName": "mine"}}});
         let job = train(json!({"completionMode": "Indexed", "parallelism": 2, "completions": 2, "template": template}));
-        assert_eq!([Dialect::Inferred, Dialect::Declared].map(|dialect| dialect.source(&job)), [None, None]);
+        assert_eq!([GangApi::Inferred, GangApi::Declared].map(|gang_api| gang_api.source(&job)), [None, None]);
     }
 
     #[test]
     fn a_controlled_job_has_a_declared_group_only_if_its_controller_names_a_template() {
         let owners = json!([{"apiVersion": "jobset.x-k8s.io/v1", "kind": "JobSet", "name": "set", "controller": true}]);
-        assert_eq!(Dialect::Declared.source(&train(json!({}))), Some(Source::Own));
-        assert_eq!(Dialect::Declared.source(&job(json!({"ownerReferences": owners}), json!({}))), None);
+        assert_eq!(GangApi::Declared.source(&train(json!({}))), Some(Source::Own));
+        assert_eq!(GangApi::Declared.source(&job(json!({"ownerReferences": owners}), json!({}))), None);
         let job = job(json!({"ownerReferences": owners, "annotations": {TEMPLATE_ANNOTATION: "workers"}}), json!({}));
         let parent = &job.meta.owner_references[0];
-        assert_eq!(Dialect::Declared.source(&job), Some(Source::Parent { parent, template: "workers" }));
+        assert_eq!(GangApi::Declared.source(&job), Some(Source::Parent { parent, template: "workers" }));
     }
 
     #[test]
     fn a_declared_gang_is_as_large_as_the_parallelism_unless_it_says_otherwise() {
         let size = |parallelism: u32, policy: Value| {
             let spec = json!({"parallelism": parallelism, "scheduling": {"schedulingPolicy": policy}});
-            Dialect::Declared.min_count(&train(spec))
+            GangApi::Declared.min_count(&train(spec))
         };
         assert_eq!(size(4, json!({"gang": {"minCount": 3}})), Some(3));
         assert_eq!([4, 0].map(|parallelism| size(parallelism, json!({"gang": {}}))), [Some(4), Some(1)]);
@@ -203,7 +203,7 @@ mod tests {
 
     #[test]
     fn a_job_that_declares_nothing_gets_the_basic_policy() {
-        let (_, fields) = Dialect::Declared.workload(&train(json!({"parallelism": 2, "template": {}}))).unwrap();
+        let (_, fields) = GangApi::Declared.workload(&train(json!({"parallelism": 2, "template": {}}))).unwrap();
         let expected = json!([{"name": "train-pgt-0", "schedulingPolicy": {"basic": {}}}]);
         assert_eq!(fields["spec"]["podGroupTemplates"], expected);
     }
@@ -218,22 +218,22 @@ mod tests {
         });
         let template = json!({"spec": {"priorityClassName": "high"}});
         let job = train(json!({"parallelism": 8, "scheduling": declared, "template": template}));
-        let (meta, mut stored) = Dialect::Declared.workload(&job).unwrap();
+        let (meta, mut stored) = GangApi::Declared.workload(&job).unwrap();
         stored["metadata"] = json!(meta);
         let workload: Workload = serde_json::from_str(&stored.to_string()).unwrap();
 
         declared["schedulingPolicy"]["gang"]["minCount"] = json!(8);
         declared["priorityClassName"] = json!("high");
         declared["workloadRef"] = json!({"workloadName": meta.name, "templateName": "train-pgt-0"});
-        let group = Dialect::Declared.group(&workload, &workload.spec.pod_group_templates[0]).unwrap();
+        let group = GangApi::Declared.group(&workload, &workload.spec.pod_group_templates[0]).unwrap();
         assert_eq!(group, json!({"spec": declared}));
     }
 
     #[test]
     fn long_and_dotted_names_are_made_to_fit() {
         assert_eq!(template_name("v1.2"), "v1-2-pgt-0");
-        assert_eq!(template_name(&"a".repeat(63)).len(), LONGEST_LABEL);
-        assert_eq!(group_name(&"a".repeat(253), "workers", "").len(), LONGEST_NAME);
+        assert_eq!(template_name(&"a".repeat(63)).len(), MAX_LABEL);
+        assert_eq!(group_name(&"a".repeat(253), "workers", "").len(), MAX_NAME);
         assert!(!name_with(&"a.".repeat(126), "0123456789").contains(".-"));
     }
 }

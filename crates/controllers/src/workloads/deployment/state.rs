@@ -7,7 +7,7 @@ use shoal_runtime::kinds::{Deployment, ReplicaSet};
 use super::{annotations, template};
 use crate::workloads::templates::lost_collisions;
 
-pub(super) struct Family<'a> {
+pub(super) struct DeploymentState<'a> {
     pub deployment: &'a Deployment,
     /// Has the Deployment's template.
     pub new: Option<Arc<ReplicaSet>>,
@@ -30,17 +30,17 @@ impl Resize {
     }
 }
 
-impl<'a> Family<'a> {
+impl<'a> DeploymentState<'a> {
     pub fn new(deployment: &'a Deployment, mut sets: Vec<Arc<ReplicaSet>>) -> Self {
         sets.sort_by(|a, b| age(a).cmp(&age(b)));
         let new = template::find(&deployment.spec.template, &sets).map(|at| sets.remove(at));
         let stored = deployment.status.collision_count;
-        let mut family = Self { deployment, new, old: sets, collision_count: stored };
-        if let Some(new) = family.new.as_ref().filter(|_| family.unrecorded_revision().is_some()) {
+        let mut state = Self { deployment, new, old: sets, collision_count: stored };
+        if let Some(new) = state.new.as_ref().filter(|_| state.unrecorded_revision().is_some()) {
             let template = deployment.spec.template.raw().get();
-            family.collision_count = lost_collisions(template, stored.unwrap_or(0), &new.meta).or(stored);
+            state.collision_count = lost_collisions(template, stored.unwrap_or(0), &new.meta).or(stored);
         }
-        family
+        state
     }
 
     /// The old sets, oldest first, and then the new one.
@@ -126,7 +126,7 @@ pub(super) mod testing {
     }
 
     /// Each set is its size and its available pods. They are named `0`, `1` and so on, and the last is the new one.
-    pub fn family<'a>(deployment: &'a Deployment, sets: &[(u32, u32)]) -> Family<'a> {
+    pub fn state<'a>(deployment: &'a Deployment, sets: &[(u32, u32)]) -> DeploymentState<'a> {
         let set = |(at, &(replicas, available)): (usize, &(u32, u32))| {
             let mut set = ReplicaSet::default();
             set.meta.name = at.to_string().into();
@@ -136,10 +136,10 @@ pub(super) mod testing {
             Arc::new(set)
         };
         let mut old: Vec<_> = sets.iter().enumerate().map(set).collect();
-        Family { deployment, new: old.pop(), old, collision_count: None }
+        DeploymentState { deployment, new: old.pop(), old, collision_count: None }
     }
 
-    impl Family<'_> {
+    impl DeploymentState<'_> {
         pub fn edit(&mut self, edit: impl Fn(&mut ReplicaSet)) {
             self.old.iter_mut().chain(&mut self.new).for_each(|set| edit(Arc::make_mut(set)));
         }
@@ -155,12 +155,12 @@ pub(super) mod testing {
     fn terminating_pods_add_up_unless_a_set_does_not_count_them() {
         let deployment = with_spec(json!({}));
         let total = |sets: [(i64, Option<u32>); 2]| {
-            let mut family = family(&deployment, &[(0, 0), (0, 0)]);
-            family.edit(|set| {
+            let mut state = state(&deployment, &[(0, 0), (0, 0)]);
+            state.edit(|set| {
                 let reported = sets[set.meta.name.parse::<usize>().unwrap()];
                 (set.status.observed_generation, set.status.terminating_replicas) = reported;
             });
-            family.terminating()
+            state.terminating()
         };
         assert_eq!(
             [(1, Some(3)), (0, None), (1, None)].map(|new| total([(1, Some(2)), new])),
@@ -171,12 +171,12 @@ pub(super) mod testing {
     #[test]
     fn history_is_cut_by_revision_and_spares_sets_with_pods() {
         let deployment = with_spec(json!({"revisionHistoryLimit": 1}));
-        let mut family = family(&deployment, &[(0, 0), (0, 0), (1, 1), (0, 0), (1, 1)]);
-        family.edit(|set| {
+        let mut state = state(&deployment, &[(0, 0), (0, 0), (1, 1), (0, 0), (1, 1)]);
+        state.edit(|set| {
             let revision = ["10", "2", "3", "4", "11"][set.meta.name.parse::<usize>().unwrap()];
             set.meta.annotations.insert(annotations::REVISION, revision);
         });
-        assert_eq!(family.surplus().iter().map(|set| set.meta.name.as_str()).collect::<Vec<_>>(), ["1", "3"]);
-        assert_eq!(family.next_revision(), 11);
+        assert_eq!(state.surplus().iter().map(|set| set.meta.name.as_str()).collect::<Vec<_>>(), ["1", "3"]);
+        assert_eq!(state.next_revision(), 11);
     }
 }

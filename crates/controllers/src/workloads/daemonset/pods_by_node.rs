@@ -21,14 +21,14 @@ pub(super) fn template_generation(set: &DaemonSet) -> Option<&str> {
 }
 
 /// A node that should have a pod, or has one.
-pub(super) struct Site<'a> {
+pub(super) struct NodePods<'a> {
     pub node: &'a Text,
     pub fit: Fit,
     /// Bound pods come first, and then older ones.
     pub pods: Vec<&'a Arc<Pod>>,
 }
 
-impl<'a> Site<'a> {
+impl<'a> NodePods<'a> {
     /// The pods that are not being deleted.
     pub fn staying(&self) -> impl Iterator<Item = &'a Arc<Pod>> {
         self.pods.iter().copied().filter(|pod| !pod.meta.is_terminating())
@@ -36,15 +36,15 @@ impl<'a> Site<'a> {
 }
 
 /// A set, its pods and the nodes at one moment.
-pub(super) struct Survey<'a> {
+pub(super) struct PodsByNode<'a> {
     pub set: &'a DaemonSet,
-    pub sites: Vec<Site<'a>>,
+    pub sites: Vec<NodePods<'a>>,
     hash: &'a str,
     template_generation: Option<&'a str>,
     now: Timestamp,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> PodsByNode<'a> {
     /// `hash` is that of the set's latest revision.
     pub fn new(
         set: &'a DaemonSet,
@@ -66,19 +66,19 @@ impl<'a> Survey<'a> {
         for node in nodes {
             let (fit, pods) = (placement.fit(node), by_node.remove(&node.meta.name).unwrap_or_default());
             if fit == Fit::Wanted || !pods.is_empty() {
-                sites.push(Site { node: &node.meta.name, fit, pods });
+                sites.push(NodePods { node: &node.meta.name, fit, pods });
             }
         }
-        sites.extend(by_node.into_iter().map(|(node, pods)| Site { node, fit: Fit::Gone, pods }));
-        for site in &mut sites {
-            site.pods.sort_by_key(|&pod| (pod.node_name.is_empty(), pod.meta.creation_timestamp, &pod.meta.name));
+        sites.extend(by_node.into_iter().map(|(node, pods)| NodePods { node, fit: Fit::Gone, pods }));
+        for node_pods in &mut sites {
+            node_pods.pods.sort_by_key(|&pod| (pod.node_name.is_empty(), pod.meta.creation_timestamp, &pod.meta.name));
         }
         Self { set, sites, hash, template_generation: template_generation(set), now }
     }
 
     /// How many nodes should have a pod.
     pub fn wanted(&self) -> usize {
-        self.sites.iter().filter(|site| site.fit == Fit::Wanted).count()
+        self.sites.iter().filter(|node_pods| node_pods.fit == Fit::Wanted).count()
     }
 
     /// Either label suffices, so a new spelling of the same template restarts nothing.
@@ -93,7 +93,7 @@ impl<'a> Survey<'a> {
 
     /// When the next pod becomes available, which no change to an object will announce.
     pub fn next_availability(&self) -> Option<Timestamp> {
-        let pods = self.sites.iter().flat_map(|site| &site.pods);
+        let pods = self.sites.iter().flat_map(|node_pods| &node_pods.pods);
         pods.filter_map(|pod| self.available_at(pod)).filter(|at| *at > self.now).min()
     }
 
@@ -105,13 +105,13 @@ impl<'a> Survey<'a> {
             conditions: self.set.status.conditions.clone(),
             ..Status::default()
         };
-        for site in &self.sites {
-            match site.fit {
+        for node_pods in &self.sites {
+            match node_pods.fit {
                 Fit::Wanted => status.desired_number_scheduled += 1,
                 Fit::Closed | Fit::Barred => status.number_misscheduled += 1,
                 Fit::Gone => {}
             }
-            if let (Fit::Wanted, Some(pod)) = (site.fit, site.pods.first()) {
+            if let (Fit::Wanted, Some(pod)) = (node_pods.fit, node_pods.pods.first()) {
                 status.current_number_scheduled += 1;
                 status.updated_number_scheduled += i32::from(self.is_updated(pod));
                 status.number_ready += i32::from(pod.is_ready());

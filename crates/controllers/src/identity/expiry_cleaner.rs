@@ -7,7 +7,7 @@ use shoal_runtime::{Cache, Context, Controller, Deletion, ObjectKey, Registratio
 use shoal_sharding::Role;
 
 /// A kind whose objects expire.
-pub(super) trait Perishable: Resource {
+pub(super) trait Expiring: Resource {
     /// The name of the controller that deletes them.
     const CLEANER: &'static str;
     /// Its account.
@@ -17,13 +17,13 @@ pub(super) trait Perishable: Resource {
     fn expiry(&self) -> Option<Timestamp>;
 }
 
-pub(super) fn register<R: Perishable>() -> Registration {
-    Registration::new(|setup| Reaper::<R>(setup.watch_primary()))
+pub(super) fn register<R: Expiring>() -> Registration {
+    Registration::new(|setup| ExpiryCleaner::<R>(setup.watch_primary()))
 }
 
-struct Reaper<R>(Cache<R>);
+struct ExpiryCleaner<R>(Cache<R>);
 
-impl<R: Perishable> Controller for Reaper<R> {
+impl<R: Expiring> Controller for ExpiryCleaner<R> {
     const NAME: &'static str = R::CLEANER;
     const ACCOUNT: Option<&'static str> = Some(R::ACCOUNT);
     const SCOPE: Scope = Scope::Role(Role::Housekeeping);

@@ -9,7 +9,7 @@ use shoal_runtime::{
 
 use super::{
     policy,
-    roster::{Roster, has_failed},
+    state::{SyncState, has_failed},
 };
 
 const POD_FAILURE_POLICY: &str = "PodFailurePolicy";
@@ -25,7 +25,7 @@ pub(super) enum Outcome {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Verdict {
+pub(super) struct FinishedCondition {
     pub outcome: Outcome,
     pub reason: Text,
     pub message: Text,
@@ -47,19 +47,19 @@ impl Outcome {
         }
     }
 
-    fn because(self, reason: &str, message: impl Into<Text>) -> Option<Verdict> {
-        Some(Verdict { outcome: self, reason: reason.into(), message: message.into() })
+    fn because(self, reason: &str, message: impl Into<Text>) -> Option<FinishedCondition> {
+        Some(FinishedCondition { outcome: self, reason: reason.into(), message: message.into() })
     }
 }
 
-impl Verdict {
+impl FinishedCondition {
     /// Several may apply at once. The order is stock's.
-    pub fn of(roster: &Roster, now: Timestamp) -> Option<Self> {
+    pub fn of(state: &SyncState, now: Timestamp) -> Option<Self> {
         let stored = [Outcome::Success, Outcome::Failure].into_iter().find_map(|outcome| {
-            let condition = roster.job.status.holding(outcome.interim_condition())?;
+            let condition = state.job.status.holding(outcome.interim_condition())?;
             outcome.because(&condition.reason, condition.message.clone())
         });
-        stored.or_else(|| failure(roster, now)).or_else(|| success(roster))
+        stored.or_else(|| failure(state, now)).or_else(|| success(state))
     }
 }
 
@@ -77,31 +77,31 @@ pub(super) fn deadline(job: &Job, now: Timestamp) -> Option<Timestamp> {
     start.unwrap_or(now).checked_add(SignedDuration::from_secs(allowed)).ok()
 }
 
-fn failure(roster: &Roster, now: Timestamp) -> Option<Verdict> {
-    let (job, failed_indexes) = (roster.job, roster.failed_indexes.len());
-    let mut failed_pods = roster.tracked.iter().filter(|pod| has_failed(job, pod));
-    let restarts: u64 = roster.active.iter().chain(&roster.terminating).map(|pod| restarts_in_place(pod)).sum();
+fn failure(state: &SyncState, now: Timestamp) -> Option<FinishedCondition> {
+    let (job, failed_indexes) = (state.job, state.failed_indexes.len());
+    let mut failed_pods = state.tracked.iter().filter(|pod| has_failed(job, pod));
+    let restarts: u64 = state.active.iter().chain(&state.terminating).map(|pod| restarts_in_place(pod)).sum();
 
     if let Some(message) = failed_pods.find_map(|pod| policy::fatal_failure(job, pod)) {
         Outcome::Failure.because(POD_FAILURE_POLICY, message)
-    } else if roster.failed > job.spec.backoff_limit || restarts >= job.spec.backoff_limit.max(1).into() {
+    } else if state.failed > job.spec.backoff_limit || restarts >= job.spec.backoff_limit.max(1).into() {
         Outcome::Failure.because(BACKOFF_LIMIT_EXCEEDED, "Job has reached the specified backoff limit")
     } else if deadline(job, now).is_some_and(|deadline| deadline <= now) {
         Outcome::Failure.because(DEADLINE_EXCEEDED, "Job was active longer than specified deadline")
     } else if job.spec.max_failed_indexes.is_some_and(|most| failed_indexes > most) {
         let message = "Job has exceeded the specified maximal number of failed indexes";
         Outcome::Failure.because(MAX_FAILED_INDEXES_EXCEEDED, message)
-    } else if failed_indexes > 0 && Some(failed_indexes + roster.succeeded) >= job.index_count() {
+    } else if failed_indexes > 0 && Some(failed_indexes + state.succeeded) >= job.index_count() {
         Outcome::Failure.because(FAILED_INDEXES, "Job has failed indexes")
     } else {
         None
     }
 }
 
-fn success(roster: &Roster) -> Option<Verdict> {
-    if let Some(position) = policy::success_rule_met(roster.job, &roster.completed_indexes) {
+fn success(state: &SyncState) -> Option<FinishedCondition> {
+    if let Some(position) = policy::success_rule_met(state.job, &state.completed_indexes) {
         Outcome::Success.because("SuccessPolicy", format!("Matched rules at index {position}"))
-    } else if roster.active.is_empty() && roster.succeeded >= roster.job.spec.completions.unwrap_or(1) {
+    } else if state.active.is_empty() && state.succeeded >= state.job.spec.completions.unwrap_or(1) {
         Outcome::Success.because("CompletionsReached", "Reached expected number of succeeded pods")
     } else {
         None

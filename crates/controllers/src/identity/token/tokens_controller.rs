@@ -7,7 +7,7 @@ use shoal_runtime::{
 };
 use shoal_sharding::Role;
 
-use super::{ACCOUNT_UID, Holder, ServiceAccount, TokenSecret, jwt::TokenSigner};
+use super::{ACCOUNT_UID, AccountRef, ServiceAccount, TokenSecret, jwt::TokenSigner};
 use crate::{
     Settings,
     identity::{
@@ -21,7 +21,8 @@ const KEY_FLAG: &str = "service-account-private-key-file";
 
 pub(crate) fn register(settings: &Settings) -> Result<Registration, FlagError> {
     let Some(path) = settings.identity.service_account_private_key_file.clone() else {
-        return Ok(Registration::empty(Filler::NAME).lacking(Role::TokenSigner, format!("no worker has --{KEY_FLAG}")));
+        return Ok(Registration::empty(TokensController::NAME)
+            .lacking(Role::TokenSigner, format!("no worker has --{KEY_FLAG}")));
     };
     let (signer, root_ca) = (TokenSigner::open(&FlagFile { flag: KEY_FLAG.into(), path })?, RootCa::open(settings)?);
     Ok(Registration::new(|setup| {
@@ -35,7 +36,7 @@ pub(crate) fn register(settings: &Settings) -> Result<Registration, FlagError> {
                 keys.add_all(secrets.iter().map(|secret| Token::of(secret)));
             }
         });
-        Filler { signer, root_ca, secrets, accounts }
+        TokensController { signer, root_ca, secrets, accounts }
     }))
 }
 
@@ -43,12 +44,12 @@ pub(crate) fn register(settings: &Settings) -> Result<Registration, FlagError> {
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Token {
     secret: ObjectKey,
-    holder: Holder,
+    account_ref: AccountRef,
 }
 
 impl Token {
     fn of(secret: &TokenSecret) -> Self {
-        Self { secret: secret.metadata.key(), holder: secret.holder() }
+        Self { secret: secret.metadata.key(), account_ref: secret.account_ref() }
     }
 }
 
@@ -64,14 +65,14 @@ impl fmt::Display for Token {
     }
 }
 
-struct Filler {
+struct TokensController {
     signer: TokenSigner,
     root_ca: Option<RootCa>,
     secrets: Cache<TokenSecret>,
     accounts: Cache<ServiceAccount>,
 }
 
-impl Controller for Filler {
+impl Controller for TokensController {
     const NAME: &'static str = "serviceaccount-token";
     // Stock has no account for this either: it is the controller that accounts used to depend on.
     const ACCOUNT: Option<&'static str> = None;
@@ -79,10 +80,12 @@ impl Controller for Filler {
     type Key = Token;
 
     async fn reconcile(&self, token: &Token, cx: &Context) -> Result {
-        let cached = self.accounts.get(&token.holder.key).filter(|account| token.holder.is(account));
+        let cached = self.accounts.get(&token.account_ref.key).filter(|account| token.account_ref.is(account));
         let secret = match self.secrets.get(&token.secret) {
             // A Secret that names another holder by now has a key of its own.
-            Some(secret) if secret.holder() != token.holder || secret.metadata.is_terminating() => return Ok(()),
+            Some(secret) if secret.account_ref() != token.account_ref || secret.metadata.is_terminating() => {
+                return Ok(());
+            }
             Some(secret) if cached.is_some() && !self.needs_filling(&secret) => return Ok(()),
             Some(secret) => secret,
             None => match cached.filter(|account| account.lists(&token.secret.name)) {
@@ -91,13 +94,13 @@ impl Controller for Filler {
             },
         };
         // Stock cannot ask for an account of such a name, and so never finds it missing.
-        if !token.holder.key.fits_in_a_path() {
+        if !token.account_ref.key.fits_in_a_path() {
             return Ok(());
         }
         // The cache may lack a new account, or hold its namesake, whose UID would doom the Secret.
-        let live = cx.api::<ServiceAccount>().get(&token.holder.key).await?;
+        let live = cx.api::<ServiceAccount>().get(&token.account_ref.key).await?;
         let api = cx.api::<TokenSecret>();
-        match live.filter(|account| token.holder.is(account)) {
+        match live.filter(|account| token.account_ref.is(account)) {
             None => api.delete(&secret.metadata, Deletion { only_if_unchanged: true, ..Deletion::default() }).await,
             Some(account) if self.needs_filling(&secret) => {
                 let TokenSecret { metadata, content } = self.filled(&secret, &account, cx).await?;
@@ -108,7 +111,7 @@ impl Controller for Filler {
     }
 }
 
-impl Filler {
+impl TokensController {
     fn needs_filling(&self, secret: &TokenSecret) -> bool {
         let data = &secret.content.data;
         let doubts_the_ca = self.root_ca.as_ref().is_some_and(|root_ca| !root_ca.accepts(&data.get(root_ca::KEY)));

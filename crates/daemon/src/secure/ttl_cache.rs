@@ -8,9 +8,9 @@ use tokio::time::Instant;
 /// A process has a handful of scrapers. The bound is for callers that make up a new token or path each time.
 const CAPACITY: usize = 1024;
 
-pub(super) struct Memo<K, V>(Mutex<HashMap<K, (Instant, V)>>);
+pub(super) struct TtlCache<K, V>(Mutex<HashMap<K, (Instant, V)>>);
 
-impl<K: Eq + Hash, V: Clone> Memo<K, V> {
+impl<K: Eq + Hash, V: Clone> TtlCache<K, V> {
     pub fn new() -> Self {
         Self(Mutex::default())
     }
@@ -32,9 +32,9 @@ impl<K: Eq + Hash, V: Clone> Memo<K, V> {
 
 #[tokio::test(start_paused = true)]
 async fn answers_expire_and_their_number_is_bounded() {
-    let (memo, second) = (Memo::new(), Duration::from_secs(1));
-    (0..=CAPACITY).for_each(|key| memo.keep(key, (), second));
-    assert!(memo.0.lock().len() <= CAPACITY && memo.get(&CAPACITY).is_some());
+    let (ttl_cache, second) = (TtlCache::new(), Duration::from_secs(1));
+    (0..=CAPACITY).for_each(|key| ttl_cache.keep(key, (), second));
+    assert!(ttl_cache.0.lock().len() <= CAPACITY && ttl_cache.get(&CAPACITY).is_some());
     tokio::time::advance(second).await;
-    assert!(memo.get(&CAPACITY).is_none());
+    assert!(ttl_cache.get(&CAPACITY).is_none());
 }

@@ -8,7 +8,7 @@ use shoal_runtime::{
 };
 
 #[derive(Deserialize)]
-pub(super) struct Machine {
+pub(super) struct CloudNode {
     #[serde(rename = "metadata")]
     pub meta: Meta,
     #[serde(default)]
@@ -49,7 +49,7 @@ pub(super) struct Condition {
     pub reason: Text,
 }
 
-impl Machine {
+impl CloudNode {
     pub fn condition(&self, name: &str) -> Option<&Condition> {
         self.status.conditions.iter().find(|condition| condition.r#type == name)
     }
@@ -74,13 +74,13 @@ impl Machine {
     }
 }
 
-impl Object for Machine {
+impl Object for CloudNode {
     fn meta(&self) -> &Meta {
         &self.meta
     }
 }
 
-impl Resource for Machine {
+impl Resource for CloudNode {
     const KIND: &'static Kind = Node::KIND;
     /// It matches every Node, and keeps this cache apart from the slim Nodes' in a handoff report.
     const FIELD_SELECTOR: Option<&'static str> = Some("metadata.name!=");

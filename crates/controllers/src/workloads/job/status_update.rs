@@ -12,16 +12,16 @@ use shoal_runtime::{
 use shoal_seams::HashSet;
 
 use super::{
+    finished_condition::{FinishedCondition, Outcome},
     policy,
-    roster::{Roster, has_failed},
-    verdict::{Outcome, Verdict},
+    state::{SyncState, has_failed},
 };
 use crate::settings::{Features, Gate};
 
 /// Stock's bound, which keeps the recorded UIDs under 20 kB.
-const MOST_UNCOUNTED: usize = 500;
+const MAX_UNCOUNTED: usize = 500;
 
-pub(super) struct Ledger<'a> {
+pub(super) struct StatusUpdate<'a> {
     pub status: JobStatus,
     /// The pods whose finalizer may go once `status` is stored.
     pub settled: Vec<&'a Pod>,
@@ -29,45 +29,50 @@ pub(super) struct Ledger<'a> {
     pub ruled: Vec<(&'a Uid, FailureAction)>,
 }
 
-impl<'a> Ledger<'a> {
-    pub fn new(roster: &Roster<'a>, verdict: Option<&Verdict>, features: Features, now: Timestamp) -> Self {
-        let job = roster.job;
-        let mut ledger = Self { status: job.status.clone(), settled: Vec::new(), ruled: Vec::new() };
-        ledger.describe(roster);
-        let tracked: HashSet<_> = roster.tracked.iter().map(|pod| &pod.meta.uid).collect();
-        ledger.count(|uid| !tracked.contains(uid));
+impl<'a> StatusUpdate<'a> {
+    pub fn new(
+        state: &SyncState<'a>,
+        finished_condition: Option<&FinishedCondition>,
+        features: Features,
+        now: Timestamp,
+    ) -> Self {
+        let job = state.job;
+        let mut status_update = Self { status: job.status.clone(), settled: Vec::new(), ruled: Vec::new() };
+        status_update.describe(state);
+        let tracked: HashSet<_> = state.tracked.iter().map(|pod| &pod.meta.uid).collect();
+        status_update.count(|uid| !tracked.contains(uid));
         if !job.spec.suspend {
-            ledger.status.start_time.get_or_insert(now);
+            status_update.status.start_time.get_or_insert(now);
         }
 
-        let outcome = verdict.map(|verdict| verdict.outcome);
-        match verdict {
-            Some(verdict) if roster.active.is_empty() && roster.terminating.is_empty() => {
-                ledger.record(roster, outcome, usize::MAX);
-                ledger.finish(verdict, now);
+        let outcome = finished_condition.map(|finished_condition| finished_condition.outcome);
+        match finished_condition {
+            Some(finished_condition) if state.active.is_empty() && state.terminating.is_empty() => {
+                status_update.record(state, outcome, usize::MAX);
+                status_update.finish(finished_condition, now);
             }
-            Some(verdict) => {
-                ledger.record(roster, outcome, MOST_UNCOUNTED);
-                ledger.announce(verdict.outcome.interim_condition(), verdict, now);
+            Some(finished_condition) => {
+                status_update.record(state, outcome, MAX_UNCOUNTED);
+                status_update.announce(finished_condition.outcome.interim_condition(), finished_condition, now);
             }
             None => {
-                ledger.record(roster, outcome, MOST_UNCOUNTED);
-                ledger.follow_suspension(job, features, now);
+                status_update.record(state, outcome, MAX_UNCOUNTED);
+                status_update.follow_suspension(job, features, now);
             }
         }
         if job.index_count().is_some() {
-            ledger.status.succeeded = roster.succeeded;
+            status_update.status.succeeded = state.succeeded;
         }
-        ledger
+        status_update
     }
 
-    fn describe(&mut self, roster: &Roster) {
+    fn describe(&mut self, state: &SyncState) {
         let status = &mut self.status;
-        status.active = roster.active.len() as u32;
-        status.ready = Some(roster.active.iter().filter(|pod| pod.is_ready()).count() as u32);
-        status.terminating = Some(roster.terminating.len() as u32);
-        status.completed_indexes = roster.completed_indexes.to_string();
-        status.failed_indexes = roster.job.spec.backoff_limit_per_index.map(|_| roster.failed_indexes.to_string());
+        status.active = state.active.len() as u32;
+        status.ready = Some(state.active.iter().filter(|pod| pod.is_ready()).count() as u32);
+        status.terminating = Some(state.terminating.len() as u32);
+        status.completed_indexes = state.completed_indexes.to_string();
+        status.failed_indexes = state.job.spec.backoff_limit_per_index.map(|_| state.failed_indexes.to_string());
     }
 
     /// Exchanges the chosen UIDs for counts.
@@ -79,18 +84,18 @@ impl<'a> Ledger<'a> {
     }
 
     /// Records the pods whose outcome is known, for as long as fewer than `room` are uncounted.
-    fn record(&mut self, roster: &Roster<'a>, outcome: Option<Outcome>, room: usize) {
-        let (job, uncounted) = (roster.job, &mut self.status.uncounted_terminated_pods);
+    fn record(&mut self, state: &SyncState<'a>, outcome: Option<Outcome>, room: usize) {
+        let (job, uncounted) = (state.job, &mut self.status.uncounted_terminated_pods);
         let is_over = outcome.is_some() || job.meta.is_terminating();
-        for &pod in &roster.tracked {
+        for &pod in &state.tracked {
             let is_full = uncounted.succeeded.len() + uncounted.failed.len() >= room;
             // A failed Job's remaining pods fail with it.
             let failed = outcome == Some(Outcome::Failure) || has_failed(job, pod);
             let list = match pod.phase {
-                _ if roster.is_recorded(pod) => None,
+                _ if state.is_recorded(pod) => None,
                 Phase::Succeeded => job.index_count().is_none().then_some(&mut uncounted.succeeded),
-                _ if !is_over && (!failed || roster.awaits_replacement(pod)) => continue,
-                _ => (failed && roster.failure_counts(pod)).then_some(&mut uncounted.failed),
+                _ if !is_over && (!failed || state.awaits_replacement(pod)) => continue,
+                _ => (failed && state.failure_counts(pod)).then_some(&mut uncounted.failed),
             };
             match list {
                 Some(_) if is_full => continue,
@@ -98,25 +103,25 @@ impl<'a> Ledger<'a> {
                 None => {}
             }
             self.settled.push(pod);
-            if failed && pod.phase != Phase::Succeeded && !roster.is_recorded(pod) {
+            if failed && pod.phase != Phase::Succeeded && !state.is_recorded(pod) {
                 self.ruled.extend(policy::matched_action(job, pod).map(|action| (&pod.meta.uid, action)));
             }
         }
     }
 
-    fn finish(&mut self, verdict: &Verdict, now: Timestamp) {
+    fn finish(&mut self, finished_condition: &FinishedCondition, now: Timestamp) {
         self.count(|_| true);
         self.settled.clear();
-        self.announce(verdict.outcome.interim_condition(), verdict, now);
-        self.announce(verdict.outcome.final_condition(), verdict, now);
+        self.announce(finished_condition.outcome.interim_condition(), finished_condition, now);
+        self.announce(finished_condition.outcome.final_condition(), finished_condition, now);
         // The server wants a start, and no end before it, though another machine's clock may have set it.
         let start = *self.status.start_time.get_or_insert(now);
-        self.status.completion_time = (verdict.outcome == Outcome::Success).then_some(now.max(start));
+        self.status.completion_time = (finished_condition.outcome == Outcome::Success).then_some(now.max(start));
     }
 
-    fn announce(&mut self, name: &str, verdict: &Verdict, now: Timestamp) {
+    fn announce(&mut self, name: &str, finished_condition: &FinishedCondition, now: Timestamp) {
         if self.status.holding(name).is_none() {
-            self.set_condition(name, Truth::True, &verdict.reason, &verdict.message, now);
+            self.set_condition(name, Truth::True, &finished_condition.reason, &finished_condition.message, now);
         }
     }
 

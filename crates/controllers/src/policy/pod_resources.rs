@@ -7,14 +7,14 @@ use shoal_runtime::{
 
 /// One of the two figures that a pod gives for a resource.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Figure {
+pub(super) enum ResourceField {
     Request,
     Limit,
 }
 
 /// Which amounts count for a pod that is being resized.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Basis {
+pub(super) enum ResizeBasis {
     /// What its spec says.
     Wanted,
     /// What its node says.
@@ -25,13 +25,13 @@ pub(super) enum Basis {
 
 /// The steps of a resize. All of a pod's containers take each one together.
 #[derive(Clone, Copy)]
-enum Step {
+enum ResizeStep {
     Wanted,
     Allocated,
     Enacted,
 }
 
-impl Figure {
+impl ResourceField {
     fn of(self, requirements: &Requirements, resource: &str) -> Option<Quantity> {
         match self {
             Self::Request => amount(&requirements.requests, resource),
@@ -40,18 +40,18 @@ impl Figure {
     }
 }
 
-impl Basis {
+impl ResizeBasis {
     /// The most that a pod can come to hold. A resize that its node has refused never takes effect.
     pub(super) fn at_most(pod: &Pod) -> Self {
         let refused = pod.condition("PodResizePending").is_some_and(|pending| pending.reason == "Infeasible");
         if refused { Self::Held } else { Self::Greater }
     }
 
-    fn steps(self) -> &'static [Step] {
+    fn steps(self) -> &'static [ResizeStep] {
         match self {
-            Self::Wanted => &[Step::Wanted],
-            Self::Held => &[Step::Allocated, Step::Enacted],
-            Self::Greater => &[Step::Wanted, Step::Allocated, Step::Enacted],
+            Self::Wanted => &[ResizeStep::Wanted],
+            Self::Held => &[ResizeStep::Allocated, ResizeStep::Enacted],
+            Self::Greater => &[ResizeStep::Wanted, ResizeStep::Allocated, ResizeStep::Enacted],
         }
     }
 }
@@ -61,25 +61,30 @@ pub(super) fn amount(amounts: &TextMap, resource: &str) -> Option<Quantity> {
 }
 
 /// The pod's request or limit for `resource`, overhead included. `None` if nothing in the pod mentions it.
-pub(super) fn total(demands: &Demands, figure: Figure, resource: &str, basis: Basis) -> Option<Quantity> {
-    let own = without_overhead(demands, figure, resource, basis);
+pub(super) fn total(demands: &Demands, field: ResourceField, resource: &str, basis: ResizeBasis) -> Option<Quantity> {
+    let own = without_overhead(demands, field, resource, basis);
     // A pod without a limit does not get one from its overhead.
-    let is_unlimited = figure == Figure::Limit && own.is_none_or(Quantity::is_zero);
+    let is_unlimited = field == ResourceField::Limit && own.is_none_or(Quantity::is_zero);
     sum(own, amount(&demands.overhead, resource).filter(|_| !is_unlimited))
 }
 
-pub(super) fn without_overhead(demands: &Demands, figure: Figure, resource: &str, basis: Basis) -> Option<Quantity> {
+pub(super) fn without_overhead(
+    demands: &Demands,
+    field: ResourceField,
+    resource: &str,
+    basis: ResizeBasis,
+) -> Option<Quantity> {
     // The greatest of the sums, not the sum of each container's greatest: a pod that moves CPU from one container to
     // another never holds both amounts.
-    let peaks = basis.steps().iter().filter_map(|&step| peak(&demands.containers, figure, resource, step));
-    figure.of(&demands.pod, resource).or_else(|| peaks.max())
+    let peaks = basis.steps().iter().filter_map(|&step| peak(&demands.containers, field, resource, step));
+    field.of(&demands.pod, resource).or_else(|| peaks.max())
 }
 
 /// The most that the containers take at any one time.
-fn peak(containers: &[ContainerDemands], figure: Figure, resource: &str, step: Step) -> Option<Quantity> {
+fn peak(containers: &[ContainerDemands], field: ResourceField, resource: &str, step: ResizeStep) -> Option<Quantity> {
     let (mut running, mut peak) = (None, None);
     for container in containers {
-        let with_it = sum(running, of_container(container, figure, resource, step));
+        let with_it = sum(running, of_container(container, field, resource, step));
         peak = peak.max(with_it);
         if container.stage != Stage::Init {
             running = with_it;
@@ -88,12 +93,19 @@ fn peak(containers: &[ContainerDemands], figure: Figure, resource: &str, step: S
     peak
 }
 
-fn of_container(container: &ContainerDemands, figure: Figure, resource: &str, step: Step) -> Option<Quantity> {
+fn of_container(
+    container: &ContainerDemands,
+    field: ResourceField,
+    resource: &str,
+    step: ResizeStep,
+) -> Option<Quantity> {
     match (&container.resizing, step) {
-        (None, _) | (_, Step::Wanted) => figure.of(&container.wanted, resource),
+        (None, _) | (_, ResizeStep::Wanted) => field.of(&container.wanted, resource),
         // A node sets aside only requests.
-        (Some(resizing), Step::Allocated) if figure == Figure::Request => amount(&resizing.allocated, resource),
-        (Some(resizing), _) => figure.of(&resizing.enacted, resource),
+        (Some(resizing), ResizeStep::Allocated) if field == ResourceField::Request => {
+            amount(&resizing.allocated, resource)
+        }
+        (Some(resizing), _) => field.of(&resizing.enacted, resource),
     }
 }
 
@@ -116,14 +128,14 @@ mod tests {
         Demands { containers: containers.iter().map(container).collect(), ..Demands::default() }
     }
 
-    fn cpu(demands: &Demands, figure: Figure, basis: Basis) -> Option<i64> {
-        total(demands, figure, "cpu", basis).map(Quantity::whole)
+    fn cpu(demands: &Demands, field: ResourceField, basis: ResizeBasis) -> Option<i64> {
+        total(demands, field, "cpu", basis).map(Quantity::whole)
     }
 
     #[test]
     fn an_init_container_runs_beside_the_sidecars_before_it() {
         use Stage::*;
-        let request = |containers| cpu(&pod(containers), Figure::Request, Basis::Greater);
+        let request = |containers| cpu(&pod(containers), ResourceField::Request, ResizeBasis::Greater);
         assert_eq!(request(&[(Init, "5"), (Sidecar, "1"), (Regular, "2")]), Some(5));
         assert_eq!(request(&[(Sidecar, "1"), (Init, "5"), (Regular, "2")]), Some(6));
         assert_eq!(request(&[(Sidecar, "1"), (Init, "2"), (Regular, "2"), (Regular, "2")]), Some(5));
@@ -132,7 +144,10 @@ mod tests {
     #[test]
     fn the_pods_own_figure_wins_and_overhead_makes_no_limit() {
         let demands = Demands { pod: requests("4"), overhead: [("cpu", "1")].into(), ..pod(&[(Stage::Regular, "2")]) };
-        assert_eq!([Figure::Request, Figure::Limit].map(|it| cpu(&demands, it, Basis::Greater)), [Some(5), None]);
+        assert_eq!(
+            [ResourceField::Request, ResourceField::Limit].map(|it| cpu(&demands, it, ResizeBasis::Greater)),
+            [Some(5), None]
+        );
     }
 
     #[test]
@@ -141,7 +156,7 @@ mod tests {
         for (container, held) in demands.containers.iter_mut().zip(["2", "1"]) {
             container.resizing = Some(Resizing { enacted: requests(held), allocated: [("cpu", held)].into() });
         }
-        assert_eq!(cpu(&demands, Figure::Request, Basis::Greater), Some(7));
+        assert_eq!(cpu(&demands, ResourceField::Request, ResizeBasis::Greater), Some(7));
     }
 
     #[test]
@@ -150,8 +165,8 @@ mod tests {
             let mut demands = pod(&[(Stage::Regular, wanted)]);
             demands.containers[0].resizing =
                 Some(Resizing { enacted: requests("2"), allocated: [("cpu", "3")].into() });
-            let bases = [Basis::Wanted, Basis::Held, Basis::Greater];
-            assert_eq!(bases.map(|basis| cpu(&demands, Figure::Request, basis)), expected.map(Some));
+            let bases = [ResizeBasis::Wanted, ResizeBasis::Held, ResizeBasis::Greater];
+            assert_eq!(bases.map(|basis| cpu(&demands, ResourceField::Request, basis)), expected.map(Some));
         }
     }
 }

@@ -6,13 +6,13 @@ use serde::Serialize;
 use shoal_runtime::{Cache, Change, Context, Meta, ObjectKey, Resource, Result, Setup, kinds::Namespace};
 
 /// The object of kind `R` that every namespace must have. `R`'s field selector must match just its name.
-pub(super) struct Furnishing<R> {
+pub(super) struct PerNamespace<R> {
     name: &'static str,
     namespaces: Cache<Namespace>,
     objects: Cache<R>,
 }
 
-impl<R: Resource> Furnishing<R> {
+impl<R: Resource> PerNamespace<R> {
     pub(super) fn watch(setup: &mut Setup<ObjectKey>, name: &'static str) -> Self {
         let namespaces = setup.watch_primary();
         let objects = setup.watch(|change: Change<&R>, keys| {
