@@ -18,6 +18,8 @@ pub fn tests() -> Vec<Test> {
         bad_flags_are_refused_by_name,
         #[alone]
         a_reconcile_shows_in_traces_logs_metrics_and_the_probe,
+        #[alone]
+        the_standard_variables_set_up_traces_and_the_last_are_sent_at_exit,
     ]
 }
 
@@ -74,7 +76,7 @@ async fn bad_flags_are_refused_by_name(t: Context) -> Result<()> {
     Ok(())
 }
 
-/// Takes OTLP over HTTP, and keeps the spans.
+/// Takes OTLP over HTTP, and keeps the spans, each with its batch's resource and `X-Tenant` header.
 struct Collector {
     url: String,
     spans: Arc<Mutex<Vec<Value>>>,
@@ -107,10 +109,14 @@ impl Collector {
 
     async fn read(request: http::Request<Incoming>) -> Result<Vec<Value>> {
         ensure!(request.uri() == "/v1/traces" && request.headers()["content-type"] == "application/json");
+        let tenant = request.headers().get("x-tenant").map(|value| value.to_str()).transpose()?.map(str::to_owned);
         let body: Value = serde_json::from_slice(&request.into_body().collect().await?.to_bytes())?;
         let batch = &body["resourceSpans"][0];
-        ensure!(attribute(&batch["resource"], "service.name") == "shoal");
-        batch["scopeSpans"][0]["spans"].as_array().cloned().context("there are no spans")
+        let spans = batch["scopeSpans"][0]["spans"].as_array().context("there are no spans")?;
+        Ok(spans
+            .iter()
+            .map(|span| span.clone().with(json!({"resource": batch["resource"], "tenant": tenant})))
+            .collect())
     }
 
     async fn wait_for(&self, what: &str, test: impl Fn(&Value) -> bool) -> Result<Value> {
@@ -141,6 +147,7 @@ async fn a_reconcile_shows_in_traces_logs_metrics_and_the_probe(t: Context) -> R
     let in_trace = |span: &Value| span["traceId"] == entry["trace_id"];
     let root =
         collector.wait_for("the reconcile is exported", |span| in_trace(span) && span["parentSpanId"] == "").await?;
+    ensure!(attribute(&root["resource"], "service.name") == "shoal", "{root}");
     ensure!(root["name"] == "reconcile replicaset" && attribute(&root, "shoal.key") == key, "{root}");
     ensure!(
         root["status"] == json!({"code": 2, "message": entry["err"]}) && attribute(&root, "shoal.outcome") == "failed"
@@ -170,4 +177,27 @@ async fn a_reconcile_shows_in_traces_logs_metrics_and_the_probe(t: Context) -> R
     let running = ["job", "replicaset"].map(|name| running.sum("running_managed_controllers", &[("name", name)]));
     ensure!(running == [Some(0.0), Some(1.0)], "{running:?}");
     rig.finish()
+}
+
+async fn the_standard_variables_set_up_traces_and_the_last_are_sent_at_exit(t: Context) -> Result<()> {
+    let (collector, mut command) = (Collector::start().await?, std::process::Command::new(rig::SHOAL));
+    command.args(["standalone", "--name=traced", "--secure-port=0", "--controllers=replicaset", "-n", t.namespace()]);
+    command.args(rig::options(&t, 0, 0).worker_args).arg("--kubeconfig").arg(t.cluster().kubeconfig());
+    command.envs([
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url.as_str()),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "x-tenant=blue"),
+        ("OTEL_SERVICE_NAME", "manager"),
+        ("OTEL_RESOURCE_ATTRIBUTES", "service.name=overruled,service.namespace=prod"),
+        ("OTEL_BSP_SCHEDULE_DELAY", "3600000"),
+    ]);
+    let process = t.cluster().spawn(&t.unique("traced"), &mut command)?;
+    t.create(fixtures::replica_set("web", 1)).await?;
+    t.wait_count("pods", "app=web", 1).await?;
+    ensure!(process.terminate().await?.success());
+
+    let span = collector.wait_for("the reconcile is exported", |span| span["name"] == "reconcile replicaset").await?;
+    let resource =
+        ["service.name", "service.namespace", "service.instance.id"].map(|it| attribute(&span["resource"], it));
+    ensure!(resource == ["manager", "prod", "traced"] && span["tenant"] == "blue", "{span}");
+    Ok(())
 }
