@@ -142,7 +142,8 @@ async fn purge(client: &kube::Client, directory: &Directory, is_shadow: bool) ->
     let fence = ["validatingadmissionpolicybindings", "validatingadmissionpolicies"]
         .map(|resource| format!("/apis/admissionregistration.k8s.io/v1/{resource}/{}", directory.fence().name()));
     let secrets = directory.secret_names().map(|name| format!("/api/v1/namespaces/{namespace}/secrets/{name}"));
-    // The coordinators' Lease goes last. While it exists, a new fleet takes a missing plan for a lost one, and waits out the timer.
+    // The coordinators' Lease goes last. While it exists, a new fleet takes a missing plan for a lost one, and waits
+    // out the timer.
     let lease =
         |name| format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{}", fleet.object_name(name));
     let rest = [

@@ -118,7 +118,8 @@ enum Command {
     },
     /// Take the cluster from kube-controller-manager, which stays as the lifeboat
     Takeover {
-        /// Go ahead even if a controller would go unserved, stock has other flags, or the API server's version is untested
+        /// Go ahead even if a controller would go unserved, stock has other flags, or the API server's version is
+        /// untested
         #[arg(long)]
         force: bool,
         #[command(flatten)]

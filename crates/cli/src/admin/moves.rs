@@ -83,7 +83,7 @@ async fn reshaped(remote: &mut Remote, name: &str, split: bool, waiting: Waiting
             );
             return Ok(None);
         };
-        // Labels are only an index, and a fleet that does not act corrects none.
+        // A fleet that stands by corrects no slot labels, so the command does not wait for that.
         let acts = status.manager_leases.iter().any(|lease| lease.held) && !status.paused.iter().any(|it| it == "*");
         Ok(match change.step.as_str() {
             "Relabelling" => {

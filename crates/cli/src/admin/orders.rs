@@ -93,7 +93,8 @@ pub(super) async fn give(remote: &Remote, change: impl Fn(&mut Orders) -> Result
         })?;
         let plan = plan.ok();
         let mut orders = orders.context("the stored orders are damaged: `shoal resume` replaces them")?;
-        // Unlike a count, this passes the serial of any orders that were lost, which workers may still report.
+        // The resourceVersion, unlike a counter, exceeds the serial of any orders that were lost, which workers may
+        // still report.
         orders.serial = version.parse().unwrap_or(0).max(orders.serial.saturating_add(1));
         change(&mut orders)?;
         match directory.write_parts(None, Some(&orders), Some(&version)).await {

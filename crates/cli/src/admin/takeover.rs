@@ -31,7 +31,8 @@ pub async fn takeover(fleet: &FleetFlags, force: bool, waiting: Waiting) -> Resu
     takeover_unless(fleet, force, waiting, |_| false).await
 }
 
-/// Fails if the orders that it would replace are `binding`. They are judged as the order is written, so none is missed.
+/// A takeover that fails if `binding` holds for the current orders. That is checked within the conditional write, so a
+/// concurrent order is not overwritten.
 pub async fn takeover_unless(
     fleet: &FleetFlags,
     force: bool,
@@ -170,7 +171,7 @@ async fn release(remote: &Remote, key: &str, has_stopped: bool) -> Result<Option
                 Err(error) => return Err(error.into()),
             }
         } else if Custodian::is_fleet(&identity, holder) {
-            // Somebody may still be winding down, so it has to run out.
+            // A worker may still be writing, so the Lease has to expire by itself.
             patience *= 2;
         } else if !holder.is_empty() {
             return Ok(Some(holder.clone()));

@@ -34,7 +34,7 @@ impl Versions {
         let mut remote = Remote::new(fleet).await?;
         self.server = text(&remote.cluster().get("/version").await?.unwrap_or_default()["gitVersion"]).into();
         let status = match remote.status().await {
-            // People ask before they install.
+            // No fleet is no error here: the command is also run before an install.
             Err(error) if matches!(error.downcast_ref(), Some(DialError::NoLeader { .. })) => return Ok(()),
             status => status?,
         };

@@ -1,4 +1,4 @@
-//! What the controllers share that keep one object in every namespace. Their keys name Namespaces.
+//! Shared by the controllers that keep one object in every namespace. Their keys name Namespaces.
 
 use std::sync::Arc;
 

@@ -66,7 +66,8 @@ struct AggregationRule {
     cluster_role_selectors: Vec<RoleSelector>,
 }
 
-/// `None` if it asks for a slot label, which no role bears. A [`Selector`] drops that demand, and could select them all.
+/// `None` if it asks for a slot label, which no role bears. A [`Selector`] drops that demand, and could select them
+/// all.
 #[derive(Deserialize)]
 #[serde(try_from = "Value")]
 struct RoleSelector(Option<Selector>);

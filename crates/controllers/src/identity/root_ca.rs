@@ -1,4 +1,4 @@
-//! The CA bundle that pods verify the API server with, and how far a worker can vouch for it.
+//! The CA bundle that pods verify the API server with, and when a worker may overwrite another bundle with its own.
 
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde::Deserialize;

@@ -34,7 +34,7 @@ pub(super) fn watch_pods(setup: &mut Setup<ObjectKey>, batch_period: Duration) -
             services_of(&services, pod).for_each(|key| keys.add_after(key, delay));
         };
         match change {
-            // The Services are replayed too.
+            // After a handoff the Services are replayed too, and queue themselves.
             Change::Existing(_) => {}
             Change::Added(pod) if !is_addressable(pod) => {}
             Change::Updated { old, new } if !shows_differently(old, new) => {}

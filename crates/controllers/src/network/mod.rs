@@ -18,8 +18,8 @@ use shoal_runtime::{Context, Priority};
 /// When the change happened that a write publishes. kube-proxy measures its lag from this.
 const TRIGGER_TIME_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 
-/// Additions share the withdrawals' priority. A Service has one reconcile at a time, so an addition that stood in a
-/// slower line would hold up the withdrawal that follows it.
+/// Additions share the withdrawals' priority. A Service has one reconcile at a time, so an addition at a lower priority
+/// would hold up the withdrawal that follows it.
 const PRIORITY: Priority = Priority::Urgent;
 
 /// How soon a change to a Service's addresses must be written.

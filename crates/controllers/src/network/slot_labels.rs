@@ -72,7 +72,8 @@ fn nulls(labels: &TextMap) -> Option<Value> {
 
 struct Remover<K> {
     objects: Cache<K>,
-    /// The objects that have had their labels removed. Whoever puts one back has the last word, or this would not end.
+    /// The objects that have had their labels removed. A label that somebody puts back is left alone, or the two would
+    /// fight for ever.
     removed: Arc<Memory<()>>,
 }
 

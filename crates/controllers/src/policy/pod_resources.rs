@@ -5,7 +5,7 @@ use shoal_runtime::{
     kinds::{ContainerDemands, Demands, Pod, Quantity, Requirements, Stage},
 };
 
-/// One of the two figures that a pod gives for a resource.
+/// A resource's request or its limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum ResourceField {
     Request,

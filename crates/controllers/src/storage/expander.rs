@@ -20,7 +20,7 @@ pub(crate) fn register(_: &Settings) -> Registration {
     Registration::new(|setup| Expander {
         volumes: setup.cache(),
         claims: setup.watch(|change: Change<&PersistentVolumeClaim>, keys| {
-            // The resizer reports its progress in the claim, and none of that is news.
+            // The resizer's progress updates to the claim need no new reconcile.
             let asked_before =
                 change.before().filter(|old| wants_more(old)).map(|old| old.spec.resources.requests.storage);
             let is_news = |new: &&PersistentVolumeClaim| asked_before < Some(new.spec.resources.requests.storage);

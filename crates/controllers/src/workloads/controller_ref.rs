@@ -1,4 +1,5 @@
-//! Which children are a workload's: it adopts the orphans that match it, and releases its own that no longer do.
+//! Stock's `ControllerRefManager`: a workload adopts the orphans that match its selector, and releases the children
+//! that no longer do.
 
 use std::sync::Arc;
 
@@ -51,7 +52,7 @@ pub(super) async fn claim_if<W: Workload, C: Resource>(
 /// A trigger's work for a change to a child: queues its controller, or each workload that might adopt it.
 pub(super) fn wake_owners<W: Workload, C: Object>(change: Change<&C>, keys: &Keys<ObjectKey>, owners: &Cache<W>) {
     let (before, after) = match change {
-        // The owners are replayed too.
+        // After a handoff the owners are replayed too, and queue themselves.
         Change::Existing(_) => return,
         _ => (change.before().map(C::meta), change.after().map(C::meta)),
     };
@@ -68,7 +69,7 @@ pub(super) fn wake_owners<W: Workload, C: Object>(change: Change<&C>, keys: &Key
     }
 }
 
-/// Like [`wake_owners`], but not for a change that leaves a pod's standing as it was, such as a new address.
+/// Like [`wake_owners`], but not for a change that no workload reads, such as a new address.
 pub(super) fn wake_for_pod<W: Workload>(change: Change<&Pod>, keys: &Keys<ObjectKey>, owners: &Cache<W>) {
     fn standing(pod: &Pod) -> impl PartialEq {
         let Meta { labels, owner_references, .. } = &pod.meta;
@@ -95,7 +96,7 @@ enum Transfer {
 fn judge(owner: &Meta, child: &Meta, matches: bool) -> Decision {
     match child.controller().map(|controller| controller.uid == owner.uid) {
         Some(true) if matches => Decision::Keep,
-        // What becomes of a terminating owner's children is for the garbage collector to say.
+        // A terminating owner neither adopts nor releases. The garbage collector deletes or orphans its children.
         _ if owner.is_terminating() => Decision::Ignore,
         Some(true) => Decision::Transfer(Transfer::Release),
         None if matches && !child.is_terminating() => Decision::Transfer(Transfer::Adopt),
@@ -161,7 +162,7 @@ mod tests {
         }
     }
 
-    /// The verdicts on a child that matches, and on one that does not.
+    /// The decisions for a child that matches, and for one that does not.
     fn verdicts(owner_terminating: bool, child: &Meta) -> [Decision; 2] {
         [true, false].map(|matches| judge(&meta("us", None, owner_terminating), child, matches))
     }

@@ -1,6 +1,6 @@
 //! The ControllerRevisions in which a StatefulSet or a DaemonSet keeps each template that it has had.
 //!
-//! A revision is found by what it holds, never by its hash, so those that stock made serve as they are.
+//! Revisions are compared by content and never by hash, so those that stock made are reused.
 
 use std::sync::Arc;
 
@@ -124,7 +124,7 @@ async fn create<W: HasHistory>(
             Some(holder) => holder,
             None => create_or_get(meta, data, next_number(known), cx).await?,
         };
-        // It may be a namesake's that is about to be collected. Ours follows then, and has the same name.
+        // It may belong to a deleted set of the same name. Once it is collected, ours is created under this name.
         if holds(&holder, data) {
             return Ok((holder, collision_count));
         }

@@ -1,15 +1,15 @@
-//! Keeps a workload from creating for a while, after admission has spoilt what it made.
+//! Keeps a workload from creating for a while, after admission has mutated its last object so that it cannot be used.
 //!
-//! The queue's back-off cannot do this, since the spoilt object's own events run the key at once. Only the pace
-//! depends on this memory.
+//! The queue's back-off cannot do this, since that object's own events queue the key at once. Losing this state only
+//! makes a retry come sooner.
 
 use std::time::Duration;
 
 use shoal_runtime::{Context, Memory, Meta, ObjectKey};
 use shoal_seams::Instant;
 
-/// Someone must fix a rule first, so a hold starts long. Nothing tells of that fix, so it doubles only up to the
-/// shortest of the workload controllers' longest retries, which is a Job's.
+/// Someone must fix the admission rule, so the first hold is long. That fix triggers no reconcile, so a hold doubles
+/// only up to a Job's longest retry, which is the shortest of any workload's.
 const FIRST_HOLD: Duration = Duration::from_secs(10);
 const MAX_HOLD: Duration = Duration::from_secs(60);
 

@@ -25,7 +25,8 @@ pub(super) struct NewPod {
     body: Body,
 }
 
-/// What a controller tells a pod's place by, beside its selector. A pod that lost any of it would be made again.
+/// What ties a pod to its revision, index or node. If admission removed any of it, the controller would create the pod
+/// again.
 pub(super) struct Identity {
     name: Option<Text>,
     revision: Option<Text>,

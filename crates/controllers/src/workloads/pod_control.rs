@@ -30,9 +30,10 @@ pub(super) struct PodControl {
 }
 
 struct Replacements {
-    /// An edit of the workload may be the cure, and gets a fresh start.
+    /// An edit of the workload may have fixed the cause, so it resets the back-off.
     generation: i64,
-    /// `None` during the first reconcile that creates pods. Those mostly stay, and to follow them would only cost memory.
+    /// `None` during the first reconcile that creates pods. Those pods seldom fail, so tracking them would only cost
+    /// memory.
     backoff: Mutex<Option<ReplacementBackoff>>,
 }
 
@@ -131,7 +132,8 @@ fn rewritten() -> Error {
 }
 
 /// Writes `items` in rounds of 1, 2, 4 and so on, and starts no more once one has failed, as stock's `slowStartBatch`
-/// does. So a quota that refuses them all costs one request. Each has about `size` bytes, and huge ones go a few at a time.
+/// does. So a quota that refuses them all costs one request. Each has about `size` bytes, and huge ones go a few at a
+/// time.
 pub(super) async fn slow_start<T, F: Future>(
     items: Vec<T>,
     size: usize,

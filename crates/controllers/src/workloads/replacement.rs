@@ -2,7 +2,7 @@
 //!
 //! Stock has only its limit of 20 requests a second for that. Here each replica has a back-off of its own, which a pod
 //! inherits from the one that it replaces. So a pod that has run for a while is replaced at once, however the others
-//! fare. Only the pace depends on this memory.
+//! fare. Losing this state only makes a retry come sooner.
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,11 +15,12 @@ const FIRST_WAIT: Duration = Duration::from_millis(100);
 /// Nothing tells when the cause has gone, so this is also the longest that a recovery is held up.
 const MAX_WAIT: Duration = Duration::from_secs(30);
 
-/// A pod that finishes sooner was short-lived. It is above the longest wait, so that a slow failure stays in its row.
+/// A pod that finishes sooner was short-lived. It exceeds the longest wait, so that slow failures still count as
+/// consecutive.
 const SHORT_LIFE: Duration = Duration::from_secs(60);
 
-/// A pod that is deleted or released sooner was taken by a program, as one on a tainted node is. That may also be a test
-/// of how soon pods are replaced, so it is the longest wait too.
+/// A pod that is deleted or released sooner than this counts as short-lived too, as when it is evicted from a tainted
+/// node. It may also have been deleted by a test that times replacements, so this also caps the wait after it.
 const MIN_STAY: Duration = Duration::from_secs(1);
 
 /// Stock's rate limit, which a large workload would exceed even at the longest wait.
@@ -40,7 +41,7 @@ struct Replica {
     failures: u32,
 }
 
-/// What a short-lived pod leaves behind.
+/// The replacement of a short-lived pod, which is waiting for its back-off.
 struct PendingReplacement {
     failures: u32,
     opens: Instant,

@@ -33,7 +33,7 @@ impl FleetSnapshot {
         Self { stored, status }
     }
 
-    /// A fleet that cannot be looked for is not taken to be absent.
+    /// True also if the plan could not be read, since the fleet may then exist.
     pub fn is_installed(&self) -> bool {
         let error = self.status.as_ref().err().and_then(|error| error.downcast_ref());
         !matches!((&self.stored, error), (Ok(None), Some(DialError::NoLeader { .. })))
@@ -51,7 +51,7 @@ impl FleetSnapshot {
         self.stored()?.plan.as_ref().ok()
     }
 
-    /// Whether it was told to leave even a free Lease alone.
+    /// Whether it was told not to take the manager Lease, even if that is free.
     pub fn stands_by(&self) -> bool {
         self.status.as_ref().is_ok_and(|status| matches!(status.lease_order.as_str(), "standby" | "handback"))
     }

@@ -1,4 +1,5 @@
-//! `shoal doctor`: what stands in the way of a fleet, installed or not, and the cure for each fault. It changes nothing.
+//! `shoal doctor`: what stands in the way of a fleet, installed or not, and the cure for each fault. It changes
+//! nothing.
 //!
 //! A check that cannot be made is a finding like any other, so one missing right hides nothing else.
 

@@ -46,7 +46,8 @@ pub(super) async fn of_the_user(remote: &Remote, installed: bool) -> Vec<Finding
             own("create", "", "pods"),
             own("create", "apps", "deployments"),
             own("create", "policy", "poddisruptionbudgets"),
-            // Nobody may grant what they lack. These are the rarest of the fleet's rights.
+            // RBAC lets nobody grant a right that they lack. These are the fleet's rights that an installer most likely
+            // lacks.
             Permission::new("get", "*", "*"),
             Permission::new("list", "*", "*"),
             Permission::new("watch", "*", "*"),

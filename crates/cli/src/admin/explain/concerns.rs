@@ -6,7 +6,8 @@ use shoal_controllers::CONTROLLERS;
 /// Its keys are of every kind, and begin with the resource.
 const GARBAGE_COLLECTOR: &str = "garbage-collector";
 
-/// The first of each is the one to miss if it does not run. Those with one key for all Nodes are left out.
+/// The first controller of each row is the main one, whose absence is reported. Those with one key for all Nodes are
+/// left out.
 #[rustfmt::skip]
 const CONCERNS: &[(&str, &[&str])] = &[
     ("deployments.apps", &["deployment"]),

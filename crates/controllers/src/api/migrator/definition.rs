@@ -1,4 +1,5 @@
-//! Marks a CustomResourceDefinition while its objects are migrated, and then drops the versions in which none is stored.
+//! Marks a CustomResourceDefinition while its objects are migrated, and then drops the versions in which none is
+//! stored.
 //!
 //! The mark holds the definition's generation. If that has moved on, so may have the storage version, and objects may
 //! be stored in any.
@@ -88,8 +89,8 @@ impl Definition {
 
     /// The mark and the stored versions once a migration has ended. `None` if it bears no mark of one.
     ///
-    /// Stock's `finishCRDMigration` drops the old versions after a failure too. That would let somebody remove a version
-    /// in which objects are still stored, and make them unreadable.
+    /// Stock's `finishCRDMigration` drops the old versions after a failure too. That would let somebody remove a
+    /// version in which objects are still stored, and make them unreadable.
     fn conclusion(&self, has_succeeded: bool) -> Option<(Condition, Vec<Text>)> {
         let running = Condition::holding(self.status.conditions.as_deref()?, MIGRATING)?;
         let is_unchanged = running.observed_generation == Some(self.metadata.generation);

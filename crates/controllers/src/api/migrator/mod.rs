@@ -40,7 +40,7 @@ pub(crate) fn register(settings: &Settings) -> Registration {
     let features = settings.features;
     Registration::new(move |setup| {
         let migrations = setup.watch(|change: Change<&Migration>, keys| {
-            // A report of a passing error must not cut its back-off short.
+            // Our own status update after a transient error must not cut the back-off short.
             if !matches!(change, Change::Updated { old, new } if old.status.phase() == new.status.phase()) {
                 keys.add(change.latest().spec.resource.key());
             }
@@ -133,7 +133,7 @@ impl Migrator {
         }
     }
 
-    /// Stores each object afresh. An error that may pass is returned as such, and the migration stays `Running`.
+    /// Stores each object afresh. A transient error is returned as such, and the migration stays `Running`.
     async fn run(&self, migration: &mut Arc<Migration>, kind: &Kind, cx: &Context) -> Result<Outcome> {
         // The definition's generation is noted before the checkpoint, so no change of its storage version goes unseen.
         if self.tends_definitions() && migration.status.resource_version.is_none() {

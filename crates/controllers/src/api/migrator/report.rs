@@ -43,7 +43,7 @@ impl Reporter {
         next
     }
 
-    /// After an error that may pass. Before 1.37, nothing tells of it.
+    /// After a transient error. Before 1.37 the status does not show it.
     pub(super) fn held_up(&self, status: &Status, Progress { left, total }: Progress, error: &str) -> Status {
         let mut next = status.clone();
         if self.features.since(37) {

@@ -101,7 +101,7 @@ impl Controller for LoadBalancers {
         for orphan in orphans {
             match self.delete_orphan(&orphan, cx).await {
                 Ok(()) => self.orphans.lock().retain(|other| other.uid != orphan.uid),
-                // A namesake must not wait for this.
+                // A new Service of the same name must not wait for this clean-up.
                 Err(error) => {
                     tracing::warn!(%error, "cannot delete the load balancer of a Service that is gone");
                     cx.wake_after(ORPHAN_RETRY);
@@ -123,7 +123,7 @@ impl Controller for LoadBalancers {
 
 impl LoadBalancers {
     async fn ensure(&self, mut service: Arc<Service>, cx: &Context) -> Result {
-        // First, so that no load balancer exists whose Service could go unnoticed.
+        // The finalizer comes first, or the Service could be deleted unnoticed and leak its load balancer.
         if !service.meta.has_finalizer(FINALIZER) {
             service = add_finalizer(&service, cx).await?;
         }

@@ -89,7 +89,7 @@ fn judge<'a>(uid: &str, service: Option<&'a Service>) -> Decision<'a> {
     match service.filter(|service| service.meta.uid.as_str() == uid) {
         None => Decision::Delete,
         Some(service) if needs_clean_up(service) => Decision::Keep,
-        // The first can get no new finalizer, and on the second that would be another controller's.
+        // A terminating Service can get no new finalizer, and one with a class is another controller's.
         Some(service) if service.meta.is_terminating() || service.spec.load_balancer_class.is_some() => {
             Decision::Delete
         }

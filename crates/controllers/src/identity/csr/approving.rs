@@ -66,7 +66,7 @@ fn sufficient_rights(Csr { spec, status, .. }: &Csr) -> &'static [Right] {
 }
 
 async fn sender_may(spec: &Spec, subresource: &str, cx: &Context) -> Result<bool> {
-    // A shadow has no right to ask, and the question is no write to report.
+    // A shadow may not create a SubjectAccessReview, and should not report one as a withheld write.
     if cx.is_shadow() {
         return Ok(false);
     }

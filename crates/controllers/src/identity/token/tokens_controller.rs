@@ -82,7 +82,7 @@ impl Controller for TokensController {
     async fn reconcile(&self, token: &Token, cx: &Context) -> Result {
         let cached = self.accounts.get(&token.account_ref.key).filter(|account| token.account_ref.is(account));
         let secret = match self.secrets.get(&token.secret) {
-            // A Secret that names another holder by now has a key of its own.
+            // A Secret that now names another ServiceAccount is queued under another key.
             Some(secret) if secret.account_ref() != token.account_ref || secret.metadata.is_terminating() => {
                 return Ok(());
             }
@@ -97,7 +97,8 @@ impl Controller for TokensController {
         if !token.account_ref.key.fits_in_a_path() {
             return Ok(());
         }
-        // The cache may lack a new account, or hold its namesake, whose UID would doom the Secret.
+        // The cache may lack a new account, or still hold a deleted one of the same name. Either would get the Secret
+        // deleted.
         let live = cx.api::<ServiceAccount>().get(&token.account_ref.key).await?;
         let api = cx.api::<TokenSecret>();
         match live.filter(|account| token.account_ref.is(account)) {

@@ -1,4 +1,4 @@
-//! Judges an object by its owners: it stays, loses some references, or is deleted.
+//! Stock's `attemptToDeleteItem`: depending on its owners, an object stays, loses some references, or is deleted.
 
 use std::time::Duration;
 

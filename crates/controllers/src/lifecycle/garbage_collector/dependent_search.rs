@@ -1,7 +1,8 @@
-//! Finds a terminating owner's dependents with live lists, in the kinds for which this worker's caches cannot vouch.
+//! Finds a terminating owner's dependents with live lists, in the kinds whose caches on this worker may be incomplete.
 //!
-//! Owners share those lists. Each signs up, and one round serves all who had signed up before it began. The reconcile
-//! that finds a round due makes it, and the others come back later, so they hold up nobody.
+//! Owners share those lists. Each owner's reconcile registers a request, and one round of lists answers all requests
+//! that were registered before it began. The reconcile that finds a round due sends the lists. The others return, and
+//! are queued again later.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -13,11 +14,11 @@ use tokio::time::timeout;
 use super::{View, can_own, memory::UntilRestore, orphans_dependents};
 use crate::lifecycle::gather;
 
-/// How often an owner looks for its answer, which costs no request, and the least pause between rounds. A slower round
-/// earns a pause as long as itself.
+/// How often an owner looks for its answer, which costs no request, and the least pause between rounds. After a slower
+/// round, the pause is as long as that round was.
 const POLL: Duration = Duration::from_millis(250);
 
-/// A round that one hanging kind has dragged out is no sign of load, and must not hold the others up twice.
+/// Caps that pause. A round may be slow because one kind hangs, and the other kinds should not wait for that twice.
 const MAX_PAUSE: Duration = Duration::from_secs(5);
 
 /// How long a list that has failed waits for its next try.
@@ -232,7 +233,7 @@ impl DependentSearch {
             }
         }
         if !errors.is_empty() {
-            // A kind is blamed only while the server answers, and still has it.
+            // A failed list counts as an outage of its kind only if discovery works and still has that kind.
             let kinds = self.kinds(&*discovery.refresh().await?);
             errors.retain(|(list, _)| kinds.iter().any(|kind| kind.is(&list.kind.group, &list.kind.resource)));
         }
@@ -280,7 +281,7 @@ impl DependentSearch {
 }
 
 impl State {
-    /// Takes the answer to `request` if it is ready, and otherwise signs the owner up.
+    /// Takes the answer to `request` if it is ready, and otherwise registers the request.
     fn ask(&mut self, owner: &Uid, request: SearchRequest) -> Option<Vec<Dependent>> {
         let is_current = |search: &Search| search.request == request && !search.has_lapsed();
         let search = self.searches.remove(owner).filter(is_current).unwrap_or_else(|| Search::new(request));

@@ -1,4 +1,4 @@
-//! Sees to the dependents of an owner that is being deleted, and then lets it go.
+//! Orphans or awaits the dependents of a terminating owner, and then removes its finalizer.
 
 use std::time::Duration;
 

@@ -11,7 +11,7 @@ const REMEMBERED: usize = 8192;
 
 /// State that is dropped whenever the caches are, since a restore of etcd brings deleted objects back with their UIDs.
 ///
-/// It is for what triggers learn and keys of several shards share, which no one grant could hold.
+/// Triggers write it, and keys of several shards read it, so it cannot be tied to one shard's grant.
 #[derive(Default)]
 pub(super) struct UntilRestore<T>(Mutex<(u64, T)>);
 

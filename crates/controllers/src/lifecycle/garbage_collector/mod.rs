@@ -1,8 +1,8 @@
 //! Deletes objects whose owners are gone, and carries out orphaning and foreground deletions.
 //!
-//! There is no graph: the caches' owner index stands in for it. A cache may keep an object alive, but never condemns
-//! one. That takes the watch's word that the owner has just been deleted, or a live read, and the deletion then names
-//! the very version of the dependent that was judged.
+//! There is no graph: the caches' owner index stands in for it. An owner in the cache is enough to keep a dependent,
+//! but one that is missing from it is not enough to delete one. That takes a recent watch event of the owner's
+//! deletion, or a live read. The deletion has the dependent's resourceVersion as a precondition.
 
 mod dependent;
 mod dependent_search;

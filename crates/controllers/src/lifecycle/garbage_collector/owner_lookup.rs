@@ -40,7 +40,7 @@ pub(super) enum OwnerState {
     Deleted,
     /// A read did not find it. It may never have existed, or be in another namespace.
     NotFound,
-    /// It is gone, and its deletion was to leave this dependent be.
+    /// It was deleted with the `orphan` policy, so this dependent stays.
     Orphaned,
 }
 
@@ -83,7 +83,7 @@ impl OwnerLookup {
         self.findings().observe(object);
     }
 
-    /// Notes that an owner has left storage for certain. That speaks for references in any version that is served.
+    /// Notes that an owner has left storage for certain. That holds for references to it in any served API version.
     pub(super) fn witness_deletion(&self, owner: &AnyObject, dependents: &[AnyObject]) {
         let (meta, catalog) = (owner.meta(), self.view.discovery.current());
         let is_owner_s = |kind: &Kind| kind.is(&owner.kind.group, &owner.kind.resource);

@@ -74,7 +74,7 @@ fn judge_dependents(owner: &AnyObject, dependents: &[AnyObject], keys: &Keys<Tas
         // An owner that spreads over a split namespace is seen by its own slot alone. Any other is seen by all.
         let actor = if owner.kind.class() == Class::Other { dependent } else { owner };
         keys.add(Task::new(Action::Judge, dependent, shard_of(&actor.kind, actor.meta(), keys.layout())));
-        // If the owner's slot is changing hands, its heir will not know that there was anything to do.
+        // If the owner's slot is changing hands, the new worker will not see this deletion.
         if may_go_unseen(owner, &dependent.kind, dependent.meta(), keys.layout()) {
             keys.add(Task::new(Action::Judge, dependent, shard_of(&dependent.kind, dependent.meta(), keys.layout())));
         }

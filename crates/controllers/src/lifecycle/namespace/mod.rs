@@ -1,4 +1,4 @@
-//! Empties a namespace that is being deleted, and then lets it go.
+//! Deletes the content of a terminating namespace, and then removes its finalizer.
 //!
 //! Pods go first, so that none outlives the NetworkPolicies and Secrets that it runs under. Every finding comes from a
 //! live list. Nothing can be created in such a namespace, so a kind that was seen empty is not listed again until
@@ -56,7 +56,7 @@ struct Namespaces {
 
 struct Progress {
     noticed: Instant,
-    /// The kinds that were seen empty once the namespace was sealed.
+    /// The kinds that were seen empty after the grace period, when nothing more can be created.
     cleared: HashSet<Kind>,
 }
 

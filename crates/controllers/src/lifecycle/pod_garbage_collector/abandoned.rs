@@ -1,4 +1,4 @@
-//! Fails and deletes the pods that no kubelet answers for. Each slot sees to its own.
+//! Fails and deletes the pods that no kubelet will terminate. Each slot handles its own pods.
 
 use std::{sync::Arc, time::Duration};
 
@@ -40,7 +40,8 @@ pub(super) fn register() -> Registration {
 struct AbandonedPods {
     pods: Cache<Pod>,
     nodes: Cache<Node>,
-    /// Since when each pod has had no node. After a handoff its quarantine starts again, which errs on its side.
+    /// Since when each pod has had no node. After a handoff the quarantine starts again, which can only delay the
+    /// deletion.
     missing_since: Arc<Memory<Instant>>,
 }
 

@@ -1,4 +1,4 @@
-//! Removes the pods that nobody else will: those that no kubelet answers for, and finished ones beyond a threshold.
+//! Removes the pods that nobody else will: those that no kubelet will terminate, and finished ones beyond a threshold.
 
 mod abandoned;
 mod threshold;

@@ -78,7 +78,7 @@ fn prefer(distribution: &str, drafts: &mut [&mut Draft]) {
     }
 }
 
-/// Gives each zone its quota of endpoints. Slices that need no other write keep their hints if that is possible.
+/// Gives each zone its allocation of endpoints. Slices that need no other write keep their hints if that is possible.
 fn balance(capacity: &Capacity, drafts: &mut [&mut Draft]) -> Result<(), NoHintsReason> {
     let allocations = capacity.allocations(endpoints(drafts).filter(|endpoint| endpoint.is_ready()).count())?;
     if endpoints(drafts).any(|endpoint| endpoint.is_ready() && endpoint.zone.is_none()) {
@@ -107,7 +107,7 @@ fn tally_with(tally: &Tally, draft: &Draft, allocations: &BTreeMap<Text, ZoneAll
         let [Hint { name: zone }] = endpoint.hints.as_ref()?.for_zones.as_slice() else { return None };
         let count = tally.entry(zone.clone()).or_default();
         *count += 1;
-        // A zone with no quota can neither lend nor borrow.
+        // A zone with no allocation neither gives nor receives endpoints.
         if !allocations.get(zone).map_or(endpoint.zone.as_ref() == Some(zone), |allocation| *count <= allocation.most) {
             return None;
         }

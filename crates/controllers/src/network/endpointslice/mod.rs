@@ -236,7 +236,7 @@ fn wanted_endpoints(backends: &Backends, node: impl Fn(&Text) -> Option<Arc<Node
 
 /// Gives the slices that are about to be written their trigger time.
 fn date(writes: &mut Writes, backends: &Backends, existing: &[Arc<EndpointSlice>]) {
-    // Only the slices that change can hold news, which spares a large Service a look at all the others.
+    // Only the slices being written can hold the change, so a large Service's other slices are not read.
     let drafts = || writes.puts.iter().map(|(_, draft)| draft);
     let written: HashSet<_> = drafts().flat_map(|draft| &draft.endpoints).map(|it| it.identity().uid).collect();
     let published = (!existing.is_empty()).then(|| {

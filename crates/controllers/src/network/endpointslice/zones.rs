@@ -33,7 +33,7 @@ pub(super) struct Capacity(BTreeMap<Text, f64>);
 pub(super) struct ZoneAllocation {
     pub least: usize,
     pub ideal: f64,
-    /// With more, some other zone would get less than its least.
+    /// With more, some other zone would get less than its minimum.
     pub most: usize,
 }
 

@@ -17,7 +17,7 @@ pub(in crate::network) struct ServiceStats {
     pub distribution: Text,
 }
 
-/// A note lapses when its shard leaves, so each Service counts on one worker.
+/// An entry is dropped when its shard moves away, so each Service counts on one worker.
 pub(super) type StatsByService = Memory<ServiceStats>;
 
 pub(in crate::network) struct Metrics {
@@ -68,7 +68,7 @@ impl Metrics {
         Self { created, updated, deleted, added, removed, gauges }
     }
 
-    /// Notes that the gauges are read from, for as long as they are kept.
+    /// A new store of statistics. The gauges add it up for as long as it lives.
     pub fn stats(&self) -> Arc<StatsByService> {
         self.gauges.add(StatsByService::default())
     }

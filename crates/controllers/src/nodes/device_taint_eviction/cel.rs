@@ -1,7 +1,7 @@
 //! The part of CEL that device selectors are usually written in.
 //!
-//! It has literals, lists, `device`, `!`, `&&`, `||`, comparisons, `in`, `has`, `quantity`, `semver`, and a few methods.
-//! Anything else is [unsupported](Unsupported), and never guessed at. The API server has checked the types.
+//! It has literals, lists, `device`, `!`, `&&`, `||`, comparisons, `in`, `has`, `quantity`, `semver`, and a few
+//! methods. Anything else is [unsupported](Unsupported), and never guessed at. The API server has checked the types.
 
 use std::{cmp::Ordering, collections::BTreeMap};
 

@@ -1,5 +1,5 @@
-//! Evicts the pods whose claims hold a device with a `NoExecute` taint, from its driver or from a rule. Each slot sees
-//! to its own, and a role reports on the rules.
+//! Evicts the pods whose claims hold a device with a `NoExecute` taint, from its driver or from a rule. Each slot
+//! handles its own pods, and a role reports on the rules.
 
 mod cel;
 mod progress;
@@ -115,7 +115,7 @@ impl DeviceTaintEviction {
         }
         if this.classes.is_some() {
             setup.watch(move |change: Change<&DeviceClass>, keys| {
-                // The claims are shown too.
+                // After a handoff the claims are replayed too, and queue the same keys.
                 if !matches!(change, Change::Existing(_)) {
                     for_classes.queue_users(for_classes.claims.all(), keys);
                 }
@@ -136,7 +136,7 @@ impl DeviceTaintEviction {
 
     fn on_rule(&self, change: Change<&DeviceTaintRule>, keys: &Keys<SlotKey>) {
         match change {
-            // The claims are shown too.
+            // After a handoff the claims are replayed too, and queue the same keys.
             Change::Existing(_) => {}
             Change::Updated { old, new } if old.spec == new.spec => {}
             _ => {

@@ -7,7 +7,7 @@ use shoal_seams::{HashMap, HashSet};
 /// Ends the message, after the number of pods.
 const EVICTED: &str = "evicted since starting the controller.";
 
-/// Where a pod stands that a rule drives away.
+/// How far the eviction of one pod by a rule has come.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum PodEviction {
     Pending {
@@ -56,7 +56,7 @@ impl Progress {
         pending(&self.pod_evictions).map(|(_, deadline)| deadline).min()
     }
 
-    /// The verdict on a rule with the effect `NoExecute`.
+    /// The condition of a rule with the effect `NoExecute`.
     pub(super) fn of_eviction(&self) -> EvictionCondition {
         match pending(&self.pod_evictions).count() {
             0 => self.verdict(Truth::False, if self.evicted > 0 { "Completed" } else { "NotStarted" }, ""),
@@ -67,7 +67,7 @@ impl Progress {
         }
     }
 
-    /// The verdict on a rule with the effect `None`.
+    /// The condition of a rule with the effect `None`.
     pub(super) fn of_dry_run(&self, DryRun { published, allocated, pod_evictions }: &DryRun) -> EvictionCondition {
         let message = format!(
             "{} selected. {} selected. {} would be evicted in {} if the effect was NoExecute. \

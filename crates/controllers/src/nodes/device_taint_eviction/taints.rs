@@ -1,4 +1,4 @@
-//! Which claims expose a pod to their devices' taints, and how long a claim puts up with one.
+//! Which claims expose a pod to their devices' taints, and how long a claim tolerates one.
 
 use jiff::Timestamp;
 use shoal_runtime::{
@@ -19,8 +19,8 @@ pub(super) fn may_use(pod: &Pod, claim: &ResourceClaim, sharing: GroupSharing) -
     claim.is_reserved_for(pod, sharing) && (!is_from_template || claim.was_made_for(pod, sharing))
 }
 
-/// When the taint drives a claim's pods away, if ever. Unlike with a Node's, a toleration must name the effect, one
-/// that lasts for ever wins, and otherwise the shortest does.
+/// When the taint evicts a claim's pods, if ever. Unlike with a Node's, a toleration must name the effect, one that
+/// lasts for ever wins, and otherwise the shortest does.
 pub(super) fn deadline(taint: &Taint, tolerations: &[Toleration]) -> Option<Timestamp> {
     let added = taint.time_added.filter(|_| taint.evicts())?;
     let matching = tolerations.iter().filter(|it| it.effect == Taint::NO_EXECUTE && it.tolerates(taint));

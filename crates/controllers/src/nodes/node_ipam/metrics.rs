@@ -35,7 +35,7 @@ static GAUGES: LazyLock<Sampler<Occupancy>> = LazyLock::new(|| {
 /// How full the pools are. It is known only on the worker that has the role.
 pub(super) struct Occupancy {
     pools: Vec<Pool>,
-    /// One note, about no object: the Nodes' ranges at the last reconcile.
+    /// Has a single entry: the Nodes' ranges at the last reconcile.
     taken: Memory<Vec<IpNet>>,
 }
 

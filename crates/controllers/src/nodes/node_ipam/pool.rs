@@ -105,7 +105,8 @@ impl Pool {
         self.size() - self.gaps(taken).iter().map(|gap| gap.end.saturating_sub(gap.start)).sum::<u128>()
     }
 
-    /// The blocks that neither `taken` nor the Services' range touches: those from `start` on, and then those before it.
+    /// The blocks that neither `taken` nor the Services' range touches: those from `start` on, and then those before
+    /// it.
     pub fn free(&self, taken: &[IpNet], start: u128) -> impl Iterator<Item = u128> + use<> {
         let gaps = self.gaps(taken);
         let later = gaps.clone().into_iter().flat_map(move |gap| gap.start.max(start)..gap.end);

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use shoal_runtime::Meta;
 use shoal_seams::Instant;
 
-/// Every worker hears of new Nodes and only the role's takes them, so they expire.
+/// Every worker records new Nodes, but only the one with the role removes them. So entries also expire.
 pub(super) struct Arrivals {
     lifetime: Duration,
     queue: Mutex<VecDeque<(Instant, Meta)>>,

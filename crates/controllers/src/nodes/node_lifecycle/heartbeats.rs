@@ -41,7 +41,7 @@ impl Decode for Heartbeat {
     }
 }
 
-/// What has been heard of one Node.
+/// The last heartbeats of one Node, like stock's `nodeHealthData`.
 pub(super) struct NodeHealth {
     /// The heartbeat in its `Ready` condition, if it has that.
     report: Option<Option<Timestamp>>,

@@ -1,7 +1,7 @@
 //! Goes over all Nodes in each period: marks the silent ones `Unknown`, then starts the evictions that their zones
 //! allow.
 //!
-//! All that it remembers are clocks. A new holder of the role starts them again, which can only make it act later.
+//! It remembers only timers. A new holder of the role starts them again, which can only make it act later.
 
 use std::{sync::Arc, time::Duration};
 
@@ -182,7 +182,7 @@ impl Monitor {
                     if let Some(previous) = previous {
                         due.push(async move {
                             empty_next(name, zone, cx).await.inspect_err(|error| {
-                                // A Node that has just changed or gone does not cost its zone the turn.
+                                // A Node that has just changed or gone does not count against its zone's eviction rate.
                                 if matches!(error.code(), Some(404 | 409)) && !error.is_in_doubt() {
                                     *turn = previous;
                                 }

@@ -1,4 +1,4 @@
-//! Marks the pods of a silent Node as not ready, as their kubelet cannot. Each slot sees to its own.
+//! Marks the pods of a silent Node as not ready, as their kubelet cannot. Each slot handles its own pods.
 //!
 //! It goes by the Node's condition and not by its change, so a worker finishes what another began.
 

@@ -57,8 +57,8 @@ pub(super) fn corrected(node: &Node, now: Timestamp) -> Option<Vec<Taint>> {
     (taints != node.taints).then_some(taints)
 }
 
-/// Whether `node` has failed, and its pods have not been given notice. Its `NoSchedule` taint comes first, as the two
-/// writes would conflict.
+/// Whether `node` has failed, and has no `NoExecute` taint yet. Its `NoSchedule` taint comes first, as the two writes
+/// would conflict.
 pub(super) fn awaits_eviction(node: &Node) -> bool {
     eviction_key(node).is_some_and(|key| node.taints.iter().any(|taint| taint.key == key))
         && !node.taints.iter().any(is_for_failure)

@@ -75,12 +75,12 @@ impl Zone {
     }
 }
 
-/// What a zone may do.
+/// How fast a zone's failed Nodes may be tainted for eviction.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum EvictionRate {
     /// Too many Nodes have failed.
     Halted,
-    /// Too many have not been heard lately to tell.
+    /// So many Nodes have missed recent heartbeats that the zone may be about to halt.
     Doubtful,
     /// One Node may be emptied in each such interval.
     Every(Duration),

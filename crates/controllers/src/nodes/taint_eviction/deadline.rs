@@ -1,5 +1,5 @@
-//! When a pod must leave its Node. It follows from times stored in the two, so every worker finds the same,
-//! but for the respite that a failed Node gets.
+//! When a pod must leave its Node. It follows from times stored in the two, so every worker finds the same, except for
+//! the grace period on a failed Node.
 
 use std::time::Duration;
 
@@ -26,7 +26,7 @@ pub(super) struct Rules {
     pub grace: Duration,
 }
 
-/// A pod's time on a Node that it cannot stay on for ever.
+/// The time left to a pod whose toleration has `tolerationSeconds`.
 #[derive(Debug, PartialEq)]
 pub(super) struct Countdown {
     pub deadline: Timestamp,
@@ -73,7 +73,8 @@ impl Countdown {
     }
 }
 
-/// For how many seconds the pod bears the taint; `None` is for ever. As in stock, the first toleration to match counts.
+/// For how many seconds the pod tolerates the taint; `None` is for ever. As in stock, the first toleration to match
+/// counts.
 fn toleration_seconds(pod: &Pod, taint: &Taint, operators: Operators) -> Option<i64> {
     let toleration = pod.eviction_tolerations.iter().find(|toleration| toleration.tolerates_by(operators, taint));
     toleration.map_or(Some(0), |toleration| toleration.toleration_seconds)
@@ -84,8 +85,8 @@ fn arrival(pod: &Pod) -> Option<Timestamp> {
     scheduled.and_then(|scheduled| scheduled.since).max(pod.meta.creation_timestamp)
 }
 
-/// The not-ready and unreachable taints hand their date on to each other, so that a flapping node is emptied too.
-/// Time spent under the other one must not count for a pod that bears that one longer.
+/// The not-ready and unreachable taints hand their date on to each other, so that a flapping node is emptied too. Time
+/// spent under the other one must not count for a pod that tolerates that one longer.
 fn swap_time(pod: &Pod, node: &Node, taint: &Taint, seconds: i64, operators: Operators) -> Option<Timestamp> {
     let other = match taint.key.as_str() {
         Taint::NOT_READY => Taint::UNREACHABLE,

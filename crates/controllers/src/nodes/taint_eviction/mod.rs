@@ -1,4 +1,4 @@
-//! Evicts the pods that do not, or no longer, tolerate their Node's `NoExecute` taints. Each slot sees to its own.
+//! Evicts the pods that do not, or no longer, tolerate their Node's `NoExecute` taints. Each slot handles its own pods.
 
 mod deadline;
 
@@ -46,7 +46,7 @@ pub(crate) fn register(settings: &Settings) -> Registration {
 struct TaintEviction {
     pods: Cache<Pod>,
     nodes: Cache<Node>,
-    /// They tell when an eviction is called off, and hold the dates that a Node would not take.
+    /// Kept for the Event when an eviction is cancelled, and for a `timeAdded` that could not be written to the Node.
     countdowns: Arc<Memory<Countdown>>,
     rules: Rules,
 }

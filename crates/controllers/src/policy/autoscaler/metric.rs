@@ -1,4 +1,4 @@
-//! Takes one metric of a spec to the number of replicas that it asks for, and to its entry in the status.
+//! Turns one metric of a spec into the number of replicas that it asks for, and into its entry in the status.
 
 use std::{fmt, sync::Arc};
 

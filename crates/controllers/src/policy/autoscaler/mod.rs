@@ -1,7 +1,8 @@
 //! Scales the target of each HorizontalPodAutoscaler by its metrics, once in every period.
 //!
-//! `sources` reads the metrics APIs, `metric` and `replicas` turn each metric into a number of replicas, and `stabilization`
-//! decides how far towards the greatest of those to go now. `zero` says whether a target with no replicas is left alone.
+//! `sources` reads the metrics APIs, `metric` and `replicas` turn each metric into a number of replicas, and
+//! `stabilization` decides how far towards the greatest of those to go now. `zero` says whether a target with no
+//! replicas is left alone.
 
 mod metric;
 mod monitor;
@@ -136,7 +137,8 @@ impl Autoscalers {
         report.status.current_replicas = current;
         report.status.observed_generation =
             self.features.has(Gate::HPAGeneration).then_some(autoscaler.meta.generation);
-        // A mark from a rescale that never came about would revive a target that a person stops later.
+        // The scale to zero may have failed after `ScaledToZero` was set. Left in place, that would scale up a target
+        // that a user later sets to zero.
         if current > 0 && zero::is_marked(autoscaler) {
             self.idleness.mark(&autoscaler.spec, current, report);
         }
@@ -295,7 +297,7 @@ impl Autoscalers {
         }
         Ok(match (best, failures.first()) {
             (Some(best), None) => Ok(best),
-            // The metric that is missing might have asked for more, but for no fewer.
+            // The failed metric could only have raised the result, so scaling up is safe.
             (Some(best), Some(_)) if best.replicas >= target.scale.wanted => Ok(best),
             (_, Some(first)) => {
                 let message = format!("the HPA was unable to compute the replica count: {}", first.cause);

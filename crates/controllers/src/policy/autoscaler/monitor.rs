@@ -77,7 +77,7 @@ impl Sizes {
 }
 
 pub(super) struct Monitor {
-    /// A note for each autoscaler that is served here, with the size that it last chose.
+    /// An entry for each autoscaler that is served here, with the size that it last chose.
     desired: Memory<Option<u32>>,
 }
 

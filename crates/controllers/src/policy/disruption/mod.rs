@@ -48,7 +48,7 @@ pub(crate) fn register(_: &Settings) -> Registration {
 
 fn concerns_budgets(change: Change<&Pod>) -> bool {
     match change {
-        // The budgets are replayed too.
+        // After a handoff the budgets are replayed too, and queue themselves.
         Change::Existing(_) => false,
         Change::Updated { old, new } => {
             (old.is_ready(), old.meta.is_terminating()) != (new.is_ready(), new.meta.is_terminating())

@@ -76,7 +76,7 @@ pub(crate) fn register(settings: &Settings) -> Registration {
     })
 }
 
-/// Queues the quotas that a change to something else may affect.
+/// Queues the quotas that a change to another object may affect. Stock calls that replenishment.
 #[derive(Clone)]
 struct Replenisher {
     quotas: Cache<ResourceQuota>,
@@ -101,7 +101,7 @@ impl Replenisher {
         let this = self.clone();
         setup.watch(move |change: Change<&DeviceClass>, keys| {
             let is_provided = |resource: &str| change.versions().any(|class| class.provides(resource));
-            // The quotas are shown too.
+            // After a handoff the quotas are replayed too, and queue themselves.
             if !matches!(change, Change::Existing(_)) {
                 this.wake_among(this.quotas.all(), keys, |item| item.extended_resource().is_some_and(is_provided));
             }

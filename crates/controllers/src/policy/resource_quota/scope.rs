@@ -1,4 +1,4 @@
-//! Which objects a quota's scopes leave it with.
+//! Which objects match a quota's scopes.
 
 use shoal_runtime::{
     Text,

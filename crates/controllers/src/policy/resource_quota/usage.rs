@@ -65,7 +65,8 @@ pub(super) fn is_live(pod: &Pod, now: Timestamp) -> bool {
     !pod.is_finished() && charged_until(pod).is_none_or(|time| now < time)
 }
 
-/// A pod that outstays its deletion by a second grace period is taken to be on a lost node, and is not charged.
+/// A pod that still exists one grace period after its deletion timestamp is taken to be on a lost node, and is not
+/// charged.
 fn charged_until(pod: &Pod) -> Option<Timestamp> {
     let grace = SignedDuration::from_secs(pod.meta.deletion_grace_period_seconds?);
     pod.meta.deletion_timestamp?.checked_add(grace).ok()

@@ -10,10 +10,10 @@ use shoal_runtime::{
 
 use super::plan::Mount;
 
-/// A kubelet's word that it leaves attaching to the manager.
+/// A kubelet sets this when it leaves attaching to the controller.
 const MANAGED: &str = "volumes.kubernetes.io/controller-managed-attach-detach";
 
-/// An administrator's word that a node is shut down.
+/// An administrator sets this taint on a node that is shut down.
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
 #[derive(Clone)]
@@ -68,7 +68,7 @@ fn is_of(attachment: &VolumeAttachment, disk: &str) -> bool {
 }
 
 impl ActualState {
-    /// `wake` queues the keys that answer for a disk.
+    /// `wake` queues the keys that reconcile a disk.
     pub(super) fn watch<K: Key>(
         setup: &mut Setup<K>,
         wake: impl Fn(&Self, &Text, &Keys<K>) + Clone + Send + Sync + 'static,
@@ -116,8 +116,8 @@ impl ActualState {
             self.orphans.lock().extend(orphans);
             return disks;
         }
-        // A Node that returns speaks for its own mounts again. And a disk that is newly listed was written off by
-        // whichever worker answers for it.
+        // A Node that is created again reports its own mounts. If another Node newly lists the disk, the worker that
+        // owns the disk has already stopped waiting for the unmount.
         let is_newly_listed = |disk: &str| lists(node, disk) && change.before().is_some_and(|old| !lists(old, disk));
         self.orphans.lock().retain_mut(|it| {
             let has_returned = it.node == node.meta.name;
@@ -187,7 +187,7 @@ impl ActualState {
         disks.filter(|disk| Disk::csi_parts(disk).is_some_and(|(its, _)| its == driver)).cloned().collect()
     }
 
-    /// The namespaces whose home slots answer for a disk. The claims there may be gone, and the namespaces too.
+    /// The namespaces whose home slots reconcile a disk. The claims there may be gone, and the namespaces too.
     pub(super) fn namespaces_claiming(&self, disk: &str) -> impl Iterator<Item = Text> + use<> {
         let volumes = self.volumes.indexed(PersistentVolume::on_disk(disk)).into_iter();
         volumes.filter_map(|volume| Some(volume.spec.claim_ref.as_ref()?.namespace.clone())).filter(|it| !it.is_empty())

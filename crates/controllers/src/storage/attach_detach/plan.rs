@@ -20,7 +20,7 @@ pub(super) struct DiskOnNode {
     pub leaving: bool,
 }
 
-/// What the driver has made of an attachment.
+/// The state of a VolumeAttachment, as its driver reports it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum Progress {
     #[default]
@@ -39,7 +39,7 @@ impl Progress {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Step {
     Attach,
-    /// The driver has the next move.
+    /// Wait for the driver.
     Await,
     List,
     /// The site at this position has the disk.
@@ -79,13 +79,13 @@ pub(super) fn steps(mut sites: Vec<DiskOnNode>, exclusive: bool) -> Vec<Option<S
     positions.map(step).collect()
 }
 
-/// What a kubelet has made of a disk.
+/// Whether a kubelet has a disk mounted.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Mount {
     None,
     /// It has it mounted, and will say when that ends.
     Live,
-    /// It had it mounted when it was last well.
+    /// The disk was mounted when the node was last healthy.
     InDoubt,
 }
 

@@ -1,7 +1,8 @@
 //! Carries out the steps for one disk.
 //!
-//! A Node lists a disk only while it is attached: the entry is added after the driver's word, and removed before the
-//! attachment is. That removal is a compare-and-swap, so it fails if the kubelet has just begun to use the disk.
+//! A Node lists a disk only while it is attached: the entry is added after the driver reports the attach, and removed
+//! before the attachment is. That removal is a compare-and-swap, so it fails if the kubelet has just begun to use the
+//! disk.
 
 use std::{hash::BuildHasher, sync::Arc, time::Duration};
 

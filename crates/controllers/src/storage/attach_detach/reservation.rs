@@ -118,7 +118,8 @@ impl Reservation {
         LIFETIME.checked_sub(age).filter(|_| self.action == RESERVE)
     }
 
-    /// Whether `holder` has to wait. It knows of its own writes, and the fence bars those of its shard's last owner.
+    /// Whether `holder` has to wait. Its own reservation does not block it: it knows the outcome of its own writes, and
+    /// the fence rejects those of its shard's previous owner.
     pub(super) fn excludes(&self, holder: &str, now: Timestamp) -> bool {
         self.holder != holder && self.time_left(now).is_some()
     }

@@ -31,7 +31,7 @@ pub(super) enum Decision {
     /// Make it a hostPath volume of this class.
     MakeHostPath(Arc<StorageClass>),
     CannotProvision(String),
-    /// The scheduler has the next move.
+    /// Wait for the scheduler to select a node.
     AwaitConsumer,
     /// The volume that it names does not exist yet.
     AwaitVolume,

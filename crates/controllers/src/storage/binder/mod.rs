@@ -46,7 +46,7 @@ const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 const PROVISIONER: [&str; 2] =
     ["volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner"];
 
-/// On a claim: the scheduler's word that its pod has a node, so that its volume can be made.
+/// On a claim: the node that the scheduler has chosen for its pod, so that its volume can be provisioned.
 const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 
 pub(crate) fn register(settings: &Settings) -> Registration {
@@ -94,7 +94,8 @@ impl Inventory {
         }
         let mut volumes = self.volumes.indexed(PersistentVolume::naming_claim(&claim.meta.key()));
         volumes.extend(self.volumes.indexed(PersistentVolume::free_in(claim.storage_class())));
-        // A volume that has lost its `claimRef`, as by `kubectl replace`, still holds the data of the claim that names it.
+        // A volume that has lost its `claimRef`, as by `kubectl replace`, still holds the data of the claim that names
+        // it.
         volumes.retain(|volume| {
             let naming = || self.claims.indexed(PersistentVolumeClaim::naming_volume(&volume.meta.name));
             !volume.is_free() || !naming().iter().any(|owner| owner.was_bound())

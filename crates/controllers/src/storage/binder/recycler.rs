@@ -1,6 +1,7 @@
 //! Empties a released NFS or hostPath volume whose policy is `Recycle`, with a pod like stock's, and frees it again.
 //!
-//! The pod is the record of how far that has come, so a handoff loses nothing. The role caches no pod, and asks.
+//! The pod is the record of how far that has come, so a handoff loses nothing. The role caches no pods, so it reads
+//! them live.
 
 use std::{sync::Arc, time::Duration};
 
@@ -34,7 +35,7 @@ const FAILED: &str = "VolumeFailedRecycle";
 
 pub(super) struct Recycler {
     settings: StorageSettings,
-    /// The pod of each volume, so as to stop it if the volume is taken out of our hands.
+    /// The pod of each volume, so that it can be deleted if the volume no longer needs recycling.
     pods: Memory<Meta>,
 }
 
@@ -64,7 +65,7 @@ impl Resource for RecyclerPod {
     const KIND: &'static Kind = Pod::KIND;
 }
 
-/// What a note is about. It has no UID, so that it is still found when the volume is gone.
+/// The key under which a volume's pod is remembered. It has no UID, so that it is still found when the volume is gone.
 fn subject(volume: &Text) -> Meta {
     Meta { name: volume.clone(), ..Meta::default() }
 }

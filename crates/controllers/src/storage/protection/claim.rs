@@ -53,8 +53,8 @@ impl Protected for PersistentVolumeClaim {
     }
 }
 
-/// An unscheduled pod holds nothing, as no kubelet starts a pod whose claim is terminating. A pod lets go of its own
-/// claim once its kubelet has: if it is deleted in the foreground, it waits for that claim.
+/// An unscheduled pod does not protect the claim, as no kubelet starts a pod whose claim is terminating. A pod lets go
+/// of its own claim once its kubelet has: if it is deleted in the foreground, it waits for that claim.
 fn holds(pod: &Pod, claim: &Meta) -> bool {
     let is_shut_down = pod.meta.is_terminating() && pod.meta.deletion_grace_period_seconds == Some(0);
     !pod.node_name.is_empty() && (names_claim(pod, claim) || (owns_claim(pod, claim) && !is_shut_down))

@@ -1,4 +1,4 @@
-//! Takes a claim from the pods and groups that are done with it, and frees its devices after the last.
+//! Removes finished pods and groups from a claim's `reservedFor`, and deallocates its devices after the last.
 
 use serde_json::{Value, json};
 use shoal_runtime::{

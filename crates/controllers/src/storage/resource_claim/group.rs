@@ -16,7 +16,7 @@ use super::{
 };
 use crate::settings::{Features, Gate};
 
-/// Whether a pod's group has a say in its claims. From 1.37 it has even while claims cannot be shared, so that no pod
+/// Whether a pod's claims depend on its PodGroup. From 1.37 they do even while claims cannot be shared, so that no pod
 /// gets a claim of its own in place of its group's.
 pub(super) fn is_heeded(features: Features) -> bool {
     features.has(Gate::DRAWorkloadResourceClaims) || features.since(37)

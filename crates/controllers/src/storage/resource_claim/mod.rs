@@ -47,7 +47,7 @@ struct ResourceClaims {
     pods: Cache<Pod>,
     claims: Cache<ResourceClaim>,
     templates: Cache<ResourceClaimTemplate>,
-    /// Only where they have a say in their pods' claims.
+    /// Watched only if PodGroups can affect their pods' claims.
     groups: Option<Cache<PodGroup>>,
     features: Features,
 }

@@ -1,4 +1,4 @@
-//! Gives a pod its claims, and reserves them if it came by its node without the scheduler.
+//! Gives a pod its claims, and reserves them if it was bound to its node without the scheduler.
 
 use serde_json::json;
 use shoal_runtime::{
@@ -27,7 +27,7 @@ impl ResourceClaims {
         let group = if pod.pod_group.is_empty() || !group::is_heeded(self.features) {
             None
         } else {
-            // Only the group can say which claims are shared. Its arrival brings us back here.
+            // Only the group can say which claims are shared. Its arrival queues the pod again.
             let Some(group) = self.group(&beside(&pod.meta, &pod.pod_group)) else { return Ok(()) };
             Some(group)
         };
@@ -44,7 +44,7 @@ impl ResourceClaims {
             statuses.push(entry, new.inspect_err(|error| owner.warn(entry, error, cx))?);
         }
         if let Some(patch) = statuses.into_patch() {
-            // The scheduler is waiting for this. The change brings us back here.
+            // The scheduler is waiting for this. The change queues the pod again.
             return cx.api::<Pod>().with_priority(Priority::Normal).patch_status(&pod.meta, patch).await.map(drop);
         }
         for (entry, shared_by) in entries {

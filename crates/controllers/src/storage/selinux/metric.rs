@@ -25,7 +25,7 @@ pub(super) fn publish(mounts: Mounts) -> Arc<Mounts> {
 
 fn sample(mounts: &Mounts, gauges: &GaugeVec) {
     let pods = mounts.pods.all();
-    // Pods that agree are compared as one, so a volume that thousands share in peace costs little.
+    // Pods that agree are compared as one, so a volume that thousands share without conflict costs little.
     let mut disks: HashMap<Text, HashMap<Labelling, Vec<&Meta>>> = HashMap::default();
     for pod in &pods {
         for (disk, labelling) in mounts.labellings(pod) {

@@ -88,7 +88,7 @@ impl Controller for CronJobs {
         let (status, pending_events) = runs::review(&cron_job, &jobs, now);
         let mut sync = CronJobSync { cx, cache: &self.jobs, cron_job: &cron_job, status, pending_events };
 
-        // No retry can help a bad schedule, and an edit is a trigger.
+        // A bad schedule is not retried. The edit that corrects it queues the key.
         let timetable = sync.timetable(now).unwrap_or_else(|notice| {
             sync.pending_events.push(notice);
             None
@@ -107,7 +107,8 @@ impl Controller for CronJobs {
             cx.api::<CronJob>().update_status(&cron_job.meta, &sync.status).await?;
         }
         std::mem::take(&mut sync.pending_events).into_iter().for_each(|notice| sync.tell(notice));
-        // Only now may a Job go: until the status has its run, the Job alone keeps that run from starting again.
+        // Old Jobs are deleted only after the status is stored. Until it records a run, only that run's Job keeps it
+        // from starting again.
         let mut result = started;
         for job in runs::expired(&cron_job, &jobs) {
             result = result.and(sync.delete(&job.meta).await);
@@ -140,7 +141,7 @@ struct CronJobSync<'a> {
     cache: &'a Cache<Job>,
     cron_job: &'a CronJob,
     status: CronJobStatus,
-    /// Told once the status is stored, so that a retry does not repeat them.
+    /// Recorded once the status is stored, so that a retry does not repeat them.
     pending_events: Vec<PendingEvent>,
 }
 
@@ -187,7 +188,7 @@ impl CronJobSync<'_> {
         }
         let job = match self.cache.get(&meta.key()) {
             None => self.create(meta, due.time).await?,
-            // An earlier run in the same minute has the name.
+            // An earlier run in the same minute has already created a Job of this name.
             Some(job) if job.meta.is_controlled_by(&self.cron_job.meta.uid) => job,
             Some(_) => return Ok(()),
         };

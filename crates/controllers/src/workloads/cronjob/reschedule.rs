@@ -2,8 +2,8 @@
 //!
 //! Such a run looks missed. Stock's `updateCronJob` only puts it off, until anything else wakes the CronJob. No field
 //! says since when a schedule holds, so a worker remembers the edits that it sees, and a new owner goes by the
-//! `managedFields`. Where those would leave it in doubt, the worker that saw the edit keeps an Event alive that says so.
-//! Without that Event, a missed run starts.
+//! `managedFields`. Where those would leave it in doubt, the worker that saw the edit keeps an Event alive that says
+//! so. Without that Event, a missed run starts.
 
 use std::time::Duration;
 
@@ -61,8 +61,8 @@ impl ScheduleMemo {
         Self { schedule, set_at, edit, due }
     }
 
-    /// Settles a due run of which the `managedFields` leave in doubt whether it is older than its schedule: by telling
-    /// later owners if this worker knows, and otherwise by asking what an earlier one has told.
+    /// The `managedFields` may not show whether a due run is older than its schedule. A worker that saw the edit
+    /// records that in an Event, and any other looks for that Event.
     pub async fn settle_doubt(&mut self, cron_job: &CronJob, cx: &Context) -> Result {
         let (Some(run), Some(ScheduleEdit::Possibly(edited))) = (self.due, self.edit) else { return Ok(()) };
         if edited < run {

@@ -55,7 +55,7 @@ pub(super) fn record(status: &mut CronJobStatus, job: &Job, time: Timestamp) {
 /// The status that the CronJob's own `jobs` call for, and what to tell the user.
 pub(super) fn review(cron_job: &CronJob, jobs: &[Arc<Job>], now: Timestamp) -> (CronJobStatus, Vec<PendingEvent>) {
     let (mut status, mut pending_events) = (cron_job.status.clone(), Vec::new());
-    // These were started by a reconcile that did not live to say so.
+    // A reconcile created these Jobs, and was interrupted before it wrote the status.
     let is_unrecorded = |&time: &Timestamp| cron_job.status.last_schedule_time < Some(time) && time <= now;
     let mut unrecorded: Vec<_> =
         jobs.iter().filter_map(|job| Some((scheduled_time(cron_job, job).filter(is_unrecorded)?, job))).collect();

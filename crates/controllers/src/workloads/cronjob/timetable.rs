@@ -68,7 +68,7 @@ impl Timetable {
         self.schedule.next_after(latest).filter(|&next| next > now).or_else(|| self.schedule.next_after(now))
     }
 
-    /// Decades of runs are not gone through. Like stock's `mostRecentScheduleTime`, this takes the gap between the
+    /// It does not iterate over every missed run. Like stock's `mostRecentScheduleTime`, this takes the gap between the
     /// first two for the period, and looks at the last two periods only. So both pass over the same stale runs of an
     /// uneven schedule, and a change of manager starts none.
     fn latest_between(&self, start: Timestamp, now: Timestamp) -> Option<Due> {

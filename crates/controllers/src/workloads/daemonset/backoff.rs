@@ -1,6 +1,6 @@
 //! Slows the replacement of pods that keep failing on one node, as when its kubelet rejects them.
 //!
-//! Only the pace depends on this memory. After a handoff the delays start again from the shortest.
+//! Losing this state only makes a retry come sooner. After a handoff the delays start again from the shortest.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ pub(super) struct FailureBackoff(Memory<Mutex<Retries>>);
 /// One set's last retry on each node.
 #[derive(Default)]
 struct Retries {
-    /// An edit of the set may be the cure, and gets a fresh start.
+    /// An edit of the set may have fixed the cause, so it resets the back-off.
     generation: i64,
     by_node: HashMap<Text, Retry>,
 }

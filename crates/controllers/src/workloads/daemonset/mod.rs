@@ -50,14 +50,14 @@ pub(crate) fn register(settings: &Settings) -> Registration {
     })
 }
 
-/// A reconcile looks at every node, so it is asked for only when a node's meaning to a set changes.
+/// A reconcile looks at every node, so a set is queued only if the change alters whether its pod belongs on that node.
 fn wake_for_node(change: Change<&Node>, keys: &Keys<ObjectKey>, sets: &Cache<DaemonSet>, operators: Operators) {
     if may_matter(change) {
         keys.add_all(sets.all().iter().filter(|set| is_affected(set, change, operators)).map(|set| set.meta.key()));
     }
 }
 
-/// A heartbeat does not.
+/// False for a mere heartbeat.
 fn may_matter(change: Change<&Node>) -> bool {
     match change {
         Change::Existing(_) => false,
@@ -91,7 +91,7 @@ impl Controller for DaemonSets {
     type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
-        // A terminating set is losing its revisions, without which not even its status can be told.
+        // The revisions of a terminating set are being deleted, and its status cannot be calculated without them.
         let Some(set) = self.sets.get(key).filter(|set| !set.meta.is_terminating()) else {
             self.control.forget(key);
             self.backoff.forget(key);
@@ -168,7 +168,7 @@ fn announce_finished(set: &DaemonSet, pod: &Pod, cx: &Context) {
 
 async fn report(set: &DaemonSet, status: Status, cx: &Context) -> Result {
     let is_complete = status.number_unavailable == 0 && status.updated_number_scheduled == status.number_available;
-    // Only the reconcile that met a collision knows of it.
+    // A new collision count is written at once, since a later reconcile could not derive it.
     let can_wait = !is_complete && status.collision_count == set.status.collision_count;
     if status == set.status || (can_wait && cx.defer()) {
         return Ok(());

@@ -17,7 +17,7 @@ const ALWAYS_TOLERATED: [(&str, &str); 6] = [
 ];
 const TOLERATED_ON_THE_HOST_NETWORK: (&str, &str) = ("node.kubernetes.io/network-unavailable", "NoSchedule");
 
-/// What a node is to a set.
+/// Whether a set's pod belongs on a node, as stock's `NodeShouldRunDaemonPod` decides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fit {
     /// It should have a pod.

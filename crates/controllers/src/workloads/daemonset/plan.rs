@@ -1,7 +1,7 @@
 //! Decides which of a DaemonSet's pods to create and delete next.
 //!
-//! Upkeep comes first: one pod on each node that should have one, and none elsewhere. A rolling update takes a step
-//! only when upkeep has nothing to do.
+//! Upkeep (stock's `manage`) comes first: one pod on each node that should have one, and none elsewhere. A rolling
+//! update takes a step only when upkeep has nothing to do.
 
 use std::sync::Arc;
 
@@ -64,7 +64,7 @@ enum UpdateProgress<'a> {
         new: &'a Arc<Pod>,
     },
     New(&'a Arc<Pod>),
-    /// It has two of a sort, which upkeep will see to.
+    /// It has two old pods or two new ones. Upkeep deletes the extra one.
     Crowded,
 }
 
@@ -76,7 +76,7 @@ impl<'a> Planner<'_, 'a> {
             Fit::Gone => return self.plan.delete.extend(node_pods.staying().filter(|pod| pod.node_name.is_empty())),
             Fit::Wanted | Fit::Closed => {}
         }
-        // Only a set that surges can bear to have a new pod beside one that is still shutting down.
+        // Without `maxSurge`, a new pod must wait until the terminating one has gone.
         if node_pods.fit == Fit::Wanted
             && (node_pods.pods.is_empty() || (surges && node_pods.staying().next().is_none()))
         {
@@ -150,7 +150,7 @@ impl<'a> Planner<'_, 'a> {
             }
         }
         self.plan.create.extend(candidates.into_iter().take(max_surge.saturating_sub(surging)));
-        // A pod that cannot be replaced in place goes only when the set can spare it.
+        // An old pod on a node that can take no new one is deleted only while enough others are available.
         self.plan.delete.extend(stranded.into_iter().take(available.saturating_sub(wanted)));
     }
 

@@ -1,6 +1,7 @@
 //! Rolls each Deployment from its old ReplicaSets to the one that has its template.
 //!
-//! A reconcile takes one step, and hands any room that this frees to the new set. Its writes wake the key for the next.
+//! A reconcile takes one step. If that shrinks an old set, it also grows the new one. Its writes queue the key for the
+//! next step.
 
 mod annotations;
 mod new_set;
@@ -105,8 +106,9 @@ impl Controller for Deployments {
         } else {
             (SyncKind::Rolling, self.roll(&mut state, cx).await?)
         };
-        // `kubectl rollout status --revision` fails unless it finds the new revision at its first look. So that is written
-        // before any other step, as in stock's `getNewReplicaSet`. The write wakes the key to report those.
+        // `kubectl rollout status --revision` fails unless it finds the new revision at its first look. So that is
+        // written before any other step, as in stock's `getNewReplicaSet`. The write queues the key again, and that
+        // reconcile writes the status.
         let announced = match state.unrecorded_revision() {
             Some(_) => Some(self.report(&state, sync_kind, cx).await),
             None => None,
@@ -146,8 +148,8 @@ impl Deployments {
         Ok(rollout::advance(state))
     }
 
-    /// Takes the step that must follow a shrinking. Behind a backlog, the key's next turn would come only after the pods
-    /// and statuses of this one had all been written.
+    /// Grows the new set right after old ones have shrunk. With a backlog, the next reconcile of this key would come
+    /// only after all the pod and status writes that this one causes.
     async fn use_room(&self, state: &mut DeploymentState<'_>, cx: &Context) -> Result {
         let Some(new) = &state.new else { return Ok(()) };
         // Only statuses may have changed while the old sets were written.

@@ -137,7 +137,7 @@ impl Conditions {
             && status.replicas == status.updated_replicas
             && !(has_begun && has_progressed);
         if is_over {
-            // Later changes of size or health are no rollout.
+            // Scaling or failing pods after a complete rollout do not start a new one.
         } else if state.is_complete() {
             let complete = self.condition(PROGRESSING, Truth::True, COMPLETE, message("has successfully progressed"));
             self.renew(complete);

@@ -35,7 +35,8 @@ pub(super) fn new_size(state: &DeploymentState) -> u32 {
 /// Takes unavailable pods first, since they cost nothing, and the oldest sets first.
 fn shrink_old(state: &DeploymentState, new: &ReplicaSet) -> Vec<Resize> {
     let min_available = state.deployment.spec.min_available();
-    // New pods that are not available must not buy the removal of old ones, which may yet recover.
+    // As in stock's `reconcileOldReplicaSets`, unavailable new pods do not count towards deleting old ones, which may
+    // yet recover.
     let credit = state.total(|set| set.spec.replicas).saturating_sub(new.spec.replicas - available(new));
     let mut spare_unavailable = credit.saturating_sub(min_available);
     let mut spare_available = state.total(available).saturating_sub(min_available);

@@ -1,4 +1,5 @@
-//! Which ReplicaSet has a Deployment's template. It is found by meaning, never by hash, so stock's serve as they are.
+//! Which ReplicaSet has a Deployment's template. Templates are compared by content and never by hash, so the
+//! ReplicaSets that stock made are reused.
 
 use std::sync::Arc;
 

@@ -38,7 +38,7 @@ impl BackoffRecord {
     pub fn updated(mut self, SyncState { job, pods, .. }: &SyncState) -> Self {
         let successes = pods.iter().filter(|pod| pod.phase == Phase::Succeeded);
         self.last_success = self.last_success.max(successes.map(|pod| end_time(pod)).max());
-        // A pod that the Job itself dismissed has lost its finalizer first, and is no failure.
+        // When the Job itself deletes a pod, it removes the finalizer first. Such a pod does not count as a failure.
         let new_failures: Vec<_> = (pods.iter())
             .filter(|pod| has_failed(job, pod) && (is_tracked(pod) || !pod.meta.is_terminating()))
             .filter(|pod| self.failures.iter().all(|(_, uid)| *uid != pod.meta.uid))
@@ -52,12 +52,12 @@ impl BackoffRecord {
     }
 }
 
-/// The streaks of the Jobs that have one.
+/// The record of each Job that has failures.
 #[derive(Default)]
 pub(super) struct BackoffStore(Memory<BackoffRecord>);
 
 impl BackoffStore {
-    /// Brings a Job's streak up to date, and returns when it lets a pod be created.
+    /// Brings a Job's record up to date, and returns when it lets a pod be created.
     pub fn retry_time(&self, state: &SyncState, cx: &Context) -> Option<Timestamp> {
         let job = &state.job.meta;
         let backoff_record = self.0.recall(job).map(Arc::unwrap_or_clone).unwrap_or_default().updated(state);

@@ -1,5 +1,5 @@
-//! Whether a Job has succeeded or failed. A verdict is stored as a condition before any pod is stopped for it, and
-//! from then on it stands.
+//! Whether a Job has succeeded or failed. The outcome is stored as a condition before any pod is stopped for it, and
+//! never changes afterwards.
 
 use jiff::{SignedDuration, Timestamp};
 use shoal_runtime::{
@@ -63,7 +63,7 @@ impl FinishedCondition {
     }
 }
 
-/// The reason for a failed Job's Event. Someone else may have stored the verdict, with a reason of their own.
+/// The reason for a failed Job's Event. Someone else may have stored the condition, with a reason of their own.
 pub(super) fn known_reason(reason: &str) -> &'static str {
     let known =
         [POD_FAILURE_POLICY, BACKOFF_LIMIT_EXCEEDED, DEADLINE_EXCEEDED, MAX_FAILED_INDEXES_EXCEEDED, FAILED_INDEXES];

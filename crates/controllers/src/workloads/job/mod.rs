@@ -1,8 +1,8 @@
 //! Runs a Job's pods until enough have succeeded, or too many have failed.
 //!
 //! Each reconcile takes one step from what is stored, and its own writes trigger the next. A [`SyncState`] says where
-//! the Job stands, a [`FinishedCondition`] whether it is over, [`PodChanges`] which pods to add or remove, and a [`StatusUpdate`] what
-//! the status becomes.
+//! the Job stands, a [`FinishedCondition`] whether it is over, [`PodChanges`] which pods to add or remove, and a
+//! [`StatusUpdate`] what the status becomes.
 
 mod backoff;
 mod finished_condition;
@@ -154,7 +154,7 @@ impl Jobs {
         let mut pod_changes = PodChanges::new(&state, self.backoff_store.retry_time(&state, cx), now);
         let (group, grouped) = match self.group(&state, cx).await {
             Ok(group) => (group, Ok(())),
-            // With a status it would no longer be new, and would run with no group.
+            // Only a Job with no status gets a group, so none is written until the group exists.
             Err(error) if state.is_new() => return Err(error),
             Err(error) => {
                 pod_changes.to_create.clear();
@@ -226,7 +226,8 @@ impl Jobs {
         settled.truncate(BATCH);
         let (released, untracked) = untrack(cx, &settled).await;
         for (uid, action) in ruled {
-            // The status has no trace of an ignored failure, so a running Job meets it again while the finalizer stays.
+            // The status does not record an ignored failure, so each reconcile sees it again until the pod's finalizer
+            // is removed.
             let recurs = action == FailureAction::Ignore
                 && status.ending().is_none()
                 && !released.iter().any(|pod| pod.meta.uid == *uid);
@@ -263,7 +264,8 @@ fn announce(job: &Job, status: &JobStatus, cx: &Context) {
 
 /// Removes the finalizer from `pods`. Returns those that are then without it, and the gravest error.
 ///
-/// Each removal is conditional on the pod being as it was seen, so none takes an outcome with it.
+/// Each removal is conditional on the pod being as it was seen, so a pod that has just ended is not lost before it is
+/// counted.
 async fn untrack(cx: &Context, pods: &[&Pod]) -> (Vec<Arc<Pod>>, Result) {
     let (api, mut removals) = (&cx.api::<Pod>(), Vec::with_capacity(pods.len()));
     for &pod in pods {

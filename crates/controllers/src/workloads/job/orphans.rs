@@ -14,7 +14,7 @@ use super::{JobFilter, Jobs, metrics, state::is_tracked, untrack};
 pub(super) fn register(filter: JobFilter) -> Registration {
     Registration::new(move |setup| {
         let jobs = setup.watch(move |change: Change<&Job>, keys| match change {
-            // The pods are shown too.
+            // After a handoff the pods are replayed too, and queue their own keys.
             Change::Existing(_) => {}
             Change::Added(job) | Change::Updated { new: job, .. } if !filter.has_finished(job) => {}
             _ => keys.add(OrphanKey::of_job(change.latest().meta.key(), &change.latest().meta.uid, keys)),

@@ -88,7 +88,7 @@ impl<'a> SyncState<'a> {
         state
     }
 
-    /// Whether no manager has begun the Job. No single one of these traces lasts for its whole life.
+    /// Whether no manager has begun the Job. Each of these signs can disappear again, so all are checked.
     pub fn is_new(&self) -> bool {
         let status = &self.job.status;
         self.pods.is_empty()

@@ -19,7 +19,7 @@ pub(super) fn choose(pods: &[Arc<Pod>], relatives: &[Arc<Pod>], count: usize, no
     pods.into_iter().take(count).cloned().collect()
 }
 
-/// The least goes first.
+/// The pod with the lowest value is deleted first.
 fn worth(pod: &Pod, crowd: usize, now: Timestamp) -> impl Ord + use<> {
     let progress = match pod.phase {
         Phase::Running => 2,

@@ -136,7 +136,7 @@ impl StatefulSets {
             cx.wake_at(time);
         }
         let (set, mut status) = (members.set, members.status(collision_count));
-        // The status is the only record of these, and the next template may come at any moment.
+        // A change of revisions is written at once: only the status records them, and the template may change again.
         let is_recorded = status.current_revision == set.status.current_revision
             && collision_count == set.status.collision_count
             && status.conditions == set.status.conditions;

@@ -22,7 +22,7 @@ pub(super) enum TargetRevision {
     Update,
 }
 
-/// What is to be checked of a pod.
+/// How much of an existing pod to check and correct.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum PodCheck {
     /// Its labels and its claims.
@@ -159,7 +159,7 @@ fn next_to_update<'a>(members: &'a Members) -> Option<&'a Arc<Pod>> {
 }
 
 /// The outdated pods that may go with no more than `budget` unavailable. One that is unavailable already costs nothing,
-/// and to wait for it would let a broken revision block its own cure.
+/// and waiting for it would let a broken revision block the update that fixes it.
 fn affordable_to_update<'a>(members: &'a Members, budget: usize) -> Vec<&'a Arc<Pod>> {
     let steady = members.pods.range(members.set.ordinals()).filter(|(_, pod)| members.is_steady(pod)).count();
     let room = budget.saturating_sub(members.set.ordinals().len() - steady);

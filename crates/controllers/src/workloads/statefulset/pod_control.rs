@@ -101,7 +101,7 @@ impl StatefulPodControl<'_> {
             (pod_name(self.set, ordinal), ClaimRetention { set: self.set, ordinal, pod: None });
         let is_doomed =
             |volume: ClaimVolume| self.claim(&volume).is_some_and(|claim| claim_retention.is_doomed(&claim.meta));
-        // The removal of either wakes the set.
+        // The set is queued again when the pod or the claim is removed.
         if self.controller.pods.get(&self.key(&name)).is_some() || self.volumes(ordinal).any(is_doomed) {
             return (name, Ok(false));
         }

@@ -21,7 +21,7 @@ pub(super) struct ClaimRetention<'a> {
 impl ClaimRetention<'_> {
     /// The owners that `claim` should have, if they are not the ones that it has.
     pub fn corrected_owners(&self, claim: &Meta) -> Option<Vec<OwnerReference>> {
-        // What an earlier set or pod of the same name left behind is the garbage collector's to settle.
+        // A claim that an earlier set or pod of the same name owns is left to the garbage collector.
         if claim.owner_references.iter().any(|owner| self.is_namesake(owner) && !self.is_ours(owner)) {
             return None;
         }

@@ -71,7 +71,8 @@ impl GangSync<'_> {
     async fn by_own_workload(&self) -> Result<Option<Arc<PodGroup>>> {
         let Meta { namespace, name, uid, .. } = &self.job.meta;
         let mut found = self.gangs.workloads.indexed(Workload::describing(namespace, &Job::KIND.group, "Job", name));
-        // That of an earlier Job of this name is garbage. Stock 1.36 takes it for a user's, and so makes no gang.
+        // A Workload left by an earlier Job of this name is ignored. Stock 1.36 takes it for a user's, and so makes no
+        // gang.
         found.retain(|workload| workload.meta.controller().is_none_or(|it| !it.is(Job::KIND) || it.uid == *uid));
         let mut workload = match self.identify(found) {
             Lookup::Ours(workload) => workload,
@@ -127,7 +128,8 @@ impl GangSync<'_> {
         }
     }
 
-    /// In 1.36 somebody else's object means that they see to the Job's scheduling. Later it means nothing.
+    /// In 1.36, an object that somebody else created means that they manage the Job's scheduling. Later versions ignore
+    /// it.
     fn identify<K: Object>(&self, mut found: Vec<Arc<K>>) -> Lookup<K> {
         let is_ours = |object: &Arc<K>| object.meta().is_controlled_by(&self.job.meta.uid);
         if self.gang_api == GangApi::Declared {
@@ -189,7 +191,7 @@ impl GangSync<'_> {
     }
 }
 
-/// What the objects that refer to a Job, or to its Workload, come to.
+/// The result of a search for the objects that refer to a Job, or to its Workload.
 enum Lookup<K> {
     Nothing,
     Ours(Arc<K>),
