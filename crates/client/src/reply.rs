@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use futures::Stream;
-use http::{HeaderMap, StatusCode, header::RETRY_AFTER};
+use http::{HeaderMap, Response, StatusCode, header::RETRY_AFTER};
 use http_body_util::BodyExt;
 use prometheus::IntCounter;
 use shoal_kinds::{
     Version,
-    wire::{Encoding, ListDecoder, Payload, WatchDecoder, WatchEvent},
+    wire::{DecodeError, Encoding, ListDecoder, Payload, WatchDecoder, WatchEvent},
 };
 use shoal_telemetry::root_cause;
 
@@ -27,30 +27,54 @@ pub(crate) fn timed_out(after: Duration) -> ApiError {
     ApiError::NoReply(format!("timed out after {after:?}"))
 }
 
+fn is_refusal(code: StatusCode) -> bool {
+    !code.is_success() && code != StatusCode::NOT_MODIFIED
+}
+
 impl Reply {
-    pub(crate) fn new(response: http::Response<ReplyBody>, timeout: Duration) -> Self {
+    pub(crate) fn new(response: Response<ReplyBody>, timeout: Duration) -> Self {
         let (head, body) = response.into_parts();
         Self { code: head.status, headers: head.headers, body, timeout }
     }
 
     pub(crate) async fn successful(self) -> Result<Self, ApiError> {
-        if self.code.is_success() || self.code == StatusCode::NOT_MODIFIED {
+        if !is_refusal(self.code) {
             return Ok(self);
         }
-        let code = self.code.as_u16();
-        let retry_after = self.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-        // Proxies, and the server's own rate limiter, answer in plain text.
-        let status = self.object().await.ok().and_then(|payload| Status::decode(&payload).ok()).unwrap_or_default();
-        Err(ApiError::Refused(Status { code, retry_after: retry_after.map(Duration::from_secs), ..status }))
+        let code = self.code;
+        let status = self.whole().await.ok().as_ref().and_then(Self::refusal);
+        Err(ApiError::Refused(status.unwrap_or(Status { code: code.as_u16(), ..Status::default() })))
     }
 
-    /// The one object in it.
-    pub async fn object(mut self) -> Result<Payload, ApiError> {
+    /// Why the server has turned a request down, if it has.
+    pub fn refusal(reply: &Response<Bytes>) -> Option<Status> {
+        is_refusal(reply.status()).then(|| {
+            let retry_after = reply.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+            // Proxies, and the server's own rate limiter, answer in plain text.
+            let status = Self::payload(reply).and_then(|payload| Status::decode(&payload)).unwrap_or_default();
+            Status { code: reply.status().as_u16(), retry_after: retry_after.map(Duration::from_secs), ..status }
+        })
+    }
+
+    /// The one object in a whole reply.
+    pub fn payload(reply: &Response<Bytes>) -> Result<Payload, DecodeError> {
+        Payload::unwrap_envelope(Encoding::of(reply.headers()), reply.body().clone())
+    }
+
+    /// Reads it to its end.
+    pub async fn whole(mut self) -> Result<Response<Bytes>, ApiError> {
         let mut body = BytesMut::new();
         while let Some(chunk) = self.chunk_in_time().await? {
             body.extend_from_slice(&chunk);
         }
-        Ok(Payload::unwrap_envelope(Encoding::of(&self.headers), body.freeze())?)
+        let mut reply = Response::new(body.freeze());
+        (*reply.status_mut(), *reply.headers_mut()) = (self.code, self.headers);
+        Ok(reply)
+    }
+
+    /// The one object in it.
+    pub async fn object(self) -> Result<Payload, ApiError> {
+        Ok(Self::payload(&self.whole().await?)?)
     }
 
     /// Hands each item of a list to `each` as it arrives, and returns the list's version.

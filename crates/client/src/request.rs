@@ -37,6 +37,16 @@ pub struct Request {
     pub(crate) timeout: Duration,
 }
 
+/// One that another client has built.
+impl From<http::Request<Bytes>> for Request {
+    fn from(request: http::Request<Bytes>) -> Self {
+        let (head, body) = request.into_parts();
+        let headers = head.headers.iter().map(|(name, value)| (name.clone(), value.clone())).collect();
+        let target = head.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
+        Self { method: head.method, target, headers, body, timeout: DEFAULT_TIMEOUT }
+    }
+}
+
 impl Request {
     /// One with no query and no body.
     pub fn new(method: Method, path: String, accept: &'static str) -> Self {
@@ -96,6 +106,11 @@ impl Request {
         self
     }
 
+    /// Whether it has this header.
+    pub fn has_header(&self, name: &HeaderName) -> bool {
+        self.headers.iter().any(|(own, _)| own == name)
+    }
+
     /// Sets the body, as JSON.
     pub fn body(mut self, content_type: &'static str, body: &impl Serialize) -> Result<Self, ApiError> {
         self.body = encode_body(body).map_err(|error| ApiError::Unsendable(error.to_string()))?.into();
@@ -119,7 +134,9 @@ impl Request {
             .uri(&self.target)
             .body(body)
             .map_err(|error| ApiError::Unsendable(error.to_string()))?;
-        request.headers_mut().extend(self.headers.iter().cloned());
+        for (name, value) in &self.headers {
+            request.headers_mut().append(name, value.clone());
+        }
         Ok(request)
     }
 }

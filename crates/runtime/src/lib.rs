@@ -4,6 +4,7 @@
 //! the rest for the shards that it is given: filtered watches, write-through [`Cache`]s, fair queues, retries,
 //! Events, and making sure that no write starts once a shard is gone.
 
+mod authority;
 mod cache;
 mod controller;
 mod engine;
@@ -11,21 +12,21 @@ mod error;
 mod executor;
 mod fair;
 mod informer;
+mod labeler;
 pub mod metrics;
 mod write;
 
-pub use cache::{Cache, Change};
+pub use cache::{AllKinds, AnyObject, Cache};
 pub use controller::{
     Context, Controller, Key, KeyReport, KeyState, Keys, Memory, PastReconcile, QueueReport, Reach, Registration,
     Scope, Setup, Tenure, WithheldWrite,
 };
 pub use engine::{
     Census, ControllerStatus, Engine, EngineError, EngineOptions, EngineStatus, Handoff, NamespaceCensus, ShardCensus,
-    Versions,
 };
 pub use error::{Error, Result};
 pub use executor::executor;
-pub use informer::{AllKinds, AnyObject};
+pub use shoal_cache::{Change, Versions};
 use shoal_client::{self as client, backoff};
 pub use shoal_client::{
     ApiError, ApiResource, Catalog, Client, ClientOptions, ConnectError, Discovery, Permission, PreflightError, Status,

@@ -111,8 +111,8 @@ impl Seat {
 
     fn observe(&self, state: &mut State) {
         let engine = self.engine();
-        let EngineStatus { synced, serving } = *engine.status().borrow();
-        state.follower.observe(Progress { synced, serving, halted: engine.halted(), quiet: engine.is_quiet() });
+        let EngineStatus { synced, serving, halted } = *engine.status().borrow();
+        state.follower.observe(Progress { synced, serving, halted, quiet: engine.is_quiet() });
     }
 
     fn act(self: &Arc<Self>, state: &mut State, action: Action) {

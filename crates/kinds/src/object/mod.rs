@@ -1,6 +1,7 @@
 //! What is known of any object: its kind and its metadata.
 
 mod condition;
+mod facts;
 mod kind;
 mod meta;
 mod opaque;

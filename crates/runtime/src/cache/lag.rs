@@ -1,28 +1,23 @@
 //! Times a watch by our own writes, which needs no clock but ours. One write is timed at a time.
 
-use super::{FeedId, Progress};
-use crate::{
-    Version,
-    metrics::{Stopwatch, caches::CacheMetrics},
-};
+use shoal_cache::{Reflector, Stored};
+
+use crate::metrics::{Stopwatch, caches::CacheMetrics};
 
 #[derive(Default)]
-pub(super) struct Lag(Option<(FeedId, Version, Stopwatch)>);
+pub(super) struct Lag(Option<(Stored, Stopwatch)>);
 
 impl Lag {
-    /// Notes a write of ours, of which `progress` knows already.
-    pub(super) fn wrote(&mut self, feed: FeedId, version: Version, progress: &Progress, metrics: &CacheMetrics) {
-        match self.0 {
-            Some(_) => {}
-            None if progress.owes(&feed, version) => self.0 = Some((feed, version, metrics.await_event())),
-            None => metrics.saw_event(None),
-        }
-    }
-
-    /// Stops timing once the feed has shown the write, or has listed or ended.
-    pub(super) fn review(&mut self, progress: &Progress, metrics: &CacheMetrics) {
-        if let Some((_, _, stopwatch)) = self.0.take_if(|(feed, version, _)| !progress.owes(feed, *version)) {
+    /// Follows a step, which may have taken in a write of ours.
+    pub(super) fn review(&mut self, written: Option<Stored>, reflector: &Reflector, metrics: &CacheMetrics) {
+        let is_owed = |object: &Stored| reflector.owes(&object.meta().namespace, object.meta().resource_version);
+        if let Some((_, stopwatch)) = self.0.take_if(|(object, _)| !is_owed(object)) {
             metrics.saw_event(Some(stopwatch));
+        }
+        match written.filter(|object| self.0.is_none() && !reflector.share().is_foreign(&object.meta().namespace)) {
+            Some(object) if is_owed(&object) => self.0 = Some((object, metrics.await_event())),
+            Some(_) => metrics.saw_event(None),
+            None => {}
         }
     }
 }

@@ -1,25 +1,20 @@
-//! Indexed, write-through caches.
+//! The caches, as controllers read them.
 
-mod anchor;
-mod change;
+mod all_kinds;
 mod lag;
-mod progress;
-mod searches;
-mod share;
-mod store;
+mod needs;
 mod table;
+mod tables;
 
 use std::{marker::PhantomData, sync::Arc};
 
-pub(crate) use anchor::Anchor;
-pub use change::Change;
-use progress::Progress;
-pub(crate) use share::{Coverage, FeedId, Share, Source, Width, slot_list};
-use store::Store;
-pub(crate) use store::Stored;
-pub(crate) use table::{Observation, Table, Trigger};
+pub use all_kinds::{AllKinds, AnyObject};
+pub(crate) use needs::{Anchor, Needs};
+use shoal_cache::{Completeness, Input, Stored};
+pub(crate) use table::{Table, Trigger};
+pub(crate) use tables::Tables;
 
-use crate::{Kind, Meta, Object, ObjectKey, Selector, Term, Text, kinds::downcast};
+use crate::{Error, Kind, Meta, Object, ObjectKey, Result, Selector, Term, Text, error::Remedy, kinds::downcast};
 
 /// This worker's objects of one kind. It shows each write of ours as soon as that has returned.
 ///
@@ -42,12 +37,12 @@ impl<K: Object> Cache<K> {
 
     /// The object with this key.
     pub fn get(&self, key: &ObjectKey) -> Option<Arc<K>> {
-        downcast(self.table.read().store.get(key)?.clone())
+        downcast(self.table.read().store().get(key)?.clone())
     }
 
     /// Whether the server has the kind. Only an [optional](crate::Resource::OPTIONAL) one can be missing.
     pub fn is_offered(&self) -> bool {
-        !self.table.read().absent
+        !self.table.read().is_absent()
     }
 
     /// The kind, in the version that the server has.
@@ -57,12 +52,12 @@ impl<K: Object> Cache<K> {
 
     /// Every object.
     pub fn all(&self) -> Vec<Arc<K>> {
-        collect(self.table.read().store.all())
+        collect(self.table.read().store().all())
     }
 
     /// The objects in a namespace.
     pub fn in_namespace(&self, namespace: &Text) -> Vec<Arc<K>> {
-        collect(self.table.read().store.in_namespace(namespace))
+        collect(self.table.read().store().in_namespace(namespace))
     }
 
     /// The objects whose controller is `owner`, in its own namespace.
@@ -71,7 +66,7 @@ impl<K: Object> Cache<K> {
             let meta = object.meta();
             meta.is_controlled_by(&owner.uid) && (owner.namespace.is_empty() || meta.namespace == owner.namespace)
         };
-        collect(self.table.read().store.indexed(Term::owner(&owner.uid)).filter(controlled))
+        collect(self.table.read().store().indexed(Term::owner(&owner.uid)).filter(controlled))
     }
 
     /// The objects in a namespace that have no controller.
@@ -81,13 +76,7 @@ impl<K: Object> Cache<K> {
 
     /// The objects in a namespace that `selector` matches.
     pub fn matching(&self, namespace: &Text, selector: &Selector) -> Vec<Arc<K>> {
-        let store = &self.table.read().store;
-        let matches = |object: &&Stored| selector.matches(&object.meta().labels);
-        let terms = selector.required_labels().iter().map(|(key, value)| Term::label(namespace, key, value));
-        match rarest(store, terms.collect()) {
-            Some(term) => collect(store.indexed(term).filter(matches)),
-            None => collect(store.in_namespace(namespace).filter(matches)),
-        }
+        collect(self.table.read().store().matching(namespace, selector).into_iter())
     }
 
     /// The objects in a namespace whose deletion this worker is asking for right now.
@@ -97,23 +86,30 @@ impl<K: Object> Cache<K> {
 
     /// The objects that gave `term` in [`Object::index`].
     pub fn indexed(&self, term: Term) -> Vec<Arc<K>> {
-        collect(self.table.read().store.indexed(term))
+        collect(self.table.read().store().indexed(term))
     }
 
     /// Whether any object gave `term`. It costs the same however many did.
     pub fn has_indexed(&self, term: Term) -> bool {
-        self.table.read().store.indexed(term).next().is_some()
+        self.table.read().store().indexed(term).next().is_some()
     }
-}
 
-/// The term with the fewest objects. The lists are walked in step, so a label that every pod bears costs nothing.
-fn rarest(store: &Store, terms: Vec<Term>) -> Option<Term> {
-    if terms.len() <= 1 {
-        return terms.first().copied();
+    /// How many objects there are.
+    pub fn count(&self) -> usize {
+        self.table.read().store().count()
     }
-    let mut lists: Vec<_> = terms.into_iter().map(|term| (term, store.indexed(term))).collect();
-    std::iter::repeat(())
-        .find_map(|()| lists.iter_mut().find_map(|(term, list)| list.next().is_none().then_some(*term)))
+
+    /// Has an [on-demand](crate::Setup::watch_on_demand) cache filled and followed. Until it is, the result is an error
+    /// that has the key run again then.
+    pub fn require(&self) -> Result {
+        let listed = self.table.require(&Text::default(), Completeness::Whole);
+        listed.map_or(Ok(()), |it| Err(Error::stale("a cache is being filled").with_remedy(Remedy::CatchUp(Some(it)))))
+    }
+
+    /// Empties such a cache, and ends its watch.
+    pub fn release(&self) {
+        self.table.step(Input::Released);
+    }
 }
 
 fn collect<'a, K: Object>(objects: impl Iterator<Item = &'a Stored>) -> Vec<Arc<K>> {

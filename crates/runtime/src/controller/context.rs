@@ -10,9 +10,10 @@ use tokio::time::Instant;
 use super::queue::Agenda;
 use crate::{
     Api, EventType, Kind, Meta, Relay, Resource, Result,
-    engine::Env,
+    authority::Grant,
+    cache::Tables,
     kinds::Metadata,
-    write::{Actor, Grant, Session},
+    write::{Session, Sink},
 };
 
 /// How long a write may be put off. A pod's change can be put off twice, by its ReplicaSet and its Deployment, and
@@ -30,18 +31,14 @@ pub(super) const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 60 * 60);
 pub struct Context {
     pub(super) session: Session,
     pub(super) grant: Grant,
+    tables: Arc<Tables>,
     deferring_since: Option<Instant>,
     agenda: Mutex<Agenda>,
 }
 
 impl Context {
-    pub(super) fn new(env: Arc<Env>, actor: Arc<Actor>, grant: Grant, deferring_since: Option<Instant>) -> Self {
-        Self {
-            grant: grant.clone(),
-            session: Session::new(env, actor, Some(grant)),
-            deferring_since,
-            agenda: Mutex::default(),
-        }
+    pub(super) fn new(session: Session, grant: Grant, tables: Arc<Tables>, deferring_since: Option<Instant>) -> Self {
+        Self { session, grant, tables, deferring_since, agenda: Mutex::default() }
     }
 
     /// The time on the wall clock.
@@ -56,20 +53,19 @@ impl Context {
 
     /// Live reads and writes of kind `K`. Writes go through to the cache of `K`, if there is one.
     pub fn api<K: Resource>(&self) -> Api<'_, K> {
-        let table = self.session.env.typed_table(TypeId::of::<K>());
+        let table = self.tables.of_type(TypeId::of::<K>());
         Api::new(&self.session, table.map_or(K::KIND, |table| table.source.served()), table.cloned())
     }
 
     /// The same for a kind that is known only at run time. Writes go through to [`AllKinds`](crate::AllKinds).
     pub fn api_for<'a>(&'a self, kind: &'a Kind) -> Api<'a, Metadata> {
-        let table =
-            self.session.env.all_kinds.table(kind).filter(|table| table.source.served().version == kind.version);
+        let table = self.tables.of_kind(kind).filter(|table| table.source.served().version == kind.version);
         Api::new(&self.session, kind, table)
     }
 
     /// A way to send requests that another client has built.
     pub fn relay(&self) -> Relay {
-        Relay::new(Session::new(self.session.env.clone(), self.session.actor.clone(), Some(self.grant.clone())))
+        Relay::new(self.session.sibling(), self.tables.clone())
     }
 
     /// Runs `action`, which changes something outside the cluster, unless a write could not start now. It is dropped
@@ -97,10 +93,7 @@ impl Context {
         reason: &'static str,
         message: impl Into<String>,
     ) {
-        let Session { env, actor, .. } = &self.session;
-        if !env.is_shadow {
-            env.recorder.record(actor, kind, about, event_type, reason, message.into());
-        }
+        self.session.event(kind, about, event_type, reason, message.into());
     }
 
     /// Runs this key again after `delay` at the latest, however this reconcile ends. The request lapses if the key
@@ -121,7 +114,11 @@ impl Context {
     /// there is something to write, and never for a write that completes a rollout or withdraws an endpoint.
     #[must_use]
     pub fn defer(&self) -> bool {
-        self.defer_within(if self.session.env.throttle.is_backlogged() { BACKLOGGED_WINDOW } else { COALESCING_WINDOW })
+        self.defer_within(if self.session.writer.throttle.is_backlogged() {
+            BACKLOGGED_WINDOW
+        } else {
+            COALESCING_WINDOW
+        })
     }
 
     /// Like [`Context::defer`], but never for longer than half a second. It is for a write that somebody waits for.
@@ -143,7 +140,7 @@ impl Context {
 
     /// Whether this is a [shadow](crate::Engine::shadow), whose writes are reported instead of sent.
     pub fn is_shadow(&self) -> bool {
-        self.session.env.is_shadow
+        self.session.writer.sink == Sink::Report
     }
 
     /// The shard that this reconcile acts for.
@@ -153,7 +150,7 @@ impl Context {
 
     /// Which namespaces are split.
     pub fn layout(&self) -> Arc<Layout> {
-        self.session.env.authority.layout()
+        self.session.writer.authority.layout()
     }
 
     pub(super) fn started(&self) -> Instant {

@@ -7,7 +7,7 @@ use shoal_sharding::{Layout, ShardSet};
 use tokio::time::Instant;
 
 use super::{Key, PastReconcile, WithheldWrite, runner::Inbox};
-use crate::ObjectKey;
+use crate::{ObjectKey, authority::Authority};
 
 /// The queue of a controller, or of one of its parts.
 #[derive(Clone, Debug, Default)]
@@ -62,23 +62,23 @@ pub enum KeyState {
     Running,
 }
 
-type Look = dyn Fn(&[ObjectKey], ShardSet, &Layout) -> QueueReport + Send + Sync;
+type Look = dyn Fn(&[ObjectKey], &Authority) -> QueueReport + Send + Sync;
 
 /// Reports on one inbox, whatever the type of its keys.
 pub(crate) struct Inspector(Box<Look>);
 
 impl Inspector {
     pub(super) fn new<K: Key>(controller: &'static str, name: &'static str, inbox: Arc<Inbox<K>>) -> Self {
-        Self(Box::new(move |objects, serving, layout| QueueReport {
+        Self(Box::new(move |objects, authority| QueueReport {
             controller,
             name,
-            ..look(&inbox, objects, serving, layout)
+            ..look(&inbox, objects, authority.served(inbox.controller).shards, &authority.layout())
         }))
     }
 
-    /// Keys of shards that are not among `serving` are left out: they are only waiting to be dropped.
-    pub(crate) fn report(&self, objects: &[ObjectKey], serving: ShardSet, layout: &Layout) -> QueueReport {
-        (self.0)(objects, serving, layout)
+    /// Keys of shards that are not served are left out: they are only waiting to be dropped.
+    pub(crate) fn report(&self, objects: &[ObjectKey], authority: &Authority) -> QueueReport {
+        (self.0)(objects, authority)
     }
 }
 

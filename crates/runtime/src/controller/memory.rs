@@ -6,7 +6,8 @@ use parking_lot::Mutex;
 
 use shoal_seams::HashMap;
 
-use crate::{Context, Meta, ObjectKey, Uid, write::Grant};
+use super::Context;
+use crate::{Meta, ObjectKey, Uid, authority::Grant};
 
 /// A note about each object. A note is lost when the object is replaced, or its shard leaves this worker for however
 /// short a time, so a controller must be safe without it.

@@ -1,5 +1,6 @@
 //! What a controller declares, and the loop that runs it.
 
+mod assembly;
 mod context;
 mod inspection;
 mod journal;
@@ -9,23 +10,23 @@ mod runner;
 mod setup;
 mod shadow;
 mod tenure;
-mod vantage;
 
 use std::{fmt::Display, hash::Hash, time::Duration};
 
+pub use assembly::Registration;
+pub(crate) use assembly::{Assembly, Installed};
 pub use context::Context;
 pub(crate) use inspection::Inspector;
 pub use inspection::{KeyReport, KeyState, QueueReport};
 pub use journal::PastReconcile;
 pub use memory::Memory;
-pub(crate) use setup::{Assembly, Declared};
-pub use setup::{Keys, Reach, Registration, Setup};
+pub use setup::{Keys, Reach, Setup};
 pub use shadow::WithheldWrite;
+use shoal_cache::Coverage;
 use shoal_sharding::{Class, Layout, Role, Shard, ShardSet};
 pub use tenure::Tenure;
-pub(crate) use vantage::Vantage;
 
-use crate::{ObjectKey, Result, cache::Coverage};
+use crate::{ObjectKey, Result};
 
 /// Brings one kind of thing to its desired state, a key at a time.
 ///
@@ -117,11 +118,11 @@ impl Scope {
         slots | self.role().into_iter().collect()
     }
 
-    /// `coverage`, grown to what a controller of this scope needs.
-    fn widen(self, coverage: Coverage) -> Coverage {
+    /// What a controller of this scope needs of its caches.
+    fn coverage(self) -> Coverage {
         match self {
-            Self::Slot(_) | Self::Home | Self::Keyed(_) => Coverage { slots: true, ..coverage },
-            Self::Role(role) => Coverage { roles: coverage.roles | ShardSet::from_iter([role]), ..coverage },
+            Self::Slot(_) | Self::Home | Self::Keyed(_) => Coverage { slots: true, ..Coverage::default() },
+            Self::Role(role) => Coverage { roles: ShardSet::from_iter([role]), ..Coverage::default() },
         }
     }
 }

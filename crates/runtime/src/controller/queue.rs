@@ -21,6 +21,8 @@ pub(super) enum Outcome {
     Done,
     Stale,
     Failed,
+    /// It did not begin, as a partition that it needs had yet to be listed.
+    Postponed,
     /// The key's shard is not served here.
     Dropped,
 }
@@ -157,6 +159,7 @@ impl<K: Key> Queue<K> {
                 *entry = Entry { timer: entry.timer, ..Entry::default() };
                 None
             }
+            Outcome::Postponed => Some(now),
             Outcome::Stale => next_wait(&mut entry.rechecks, FIRST_RECHECK, LONGEST_RECHECK),
             Outcome::Failed => {
                 self.metrics.retries.inc();

@@ -20,11 +20,12 @@ use super::{
 };
 use crate::{
     Error, Result, Text,
-    engine::Env,
+    authority::ControllerId,
+    cache::Tables,
     error::Remedy,
     metrics::{self, queues::ReconcileMetrics},
     traces::Span,
-    write::Actor,
+    write::{Actor, Session, Writer},
 };
 
 /// How long a key whose write met a conflict is held back for its cache to move. Running it sooner would only send
@@ -38,6 +39,7 @@ const LONGEST_REVISIT: Duration = Duration::from_secs(600);
 
 /// A controller's queue, as its triggers and its runner share it.
 pub(super) struct Inbox<K> {
+    pub(super) controller: ControllerId,
     pub(super) scope: Scope,
     pub(super) queue: Mutex<Queue<K>>,
     pub(super) journal: Mutex<Journal<K>>,
@@ -47,8 +49,9 @@ pub(super) struct Inbox<K> {
 }
 
 impl<K: Key> Inbox<K> {
-    pub(super) fn new(name: &str, scope: Scope, longest_retry: Duration) -> Self {
+    pub(super) fn new(controller: ControllerId, name: &str, scope: Scope, longest_retry: Duration) -> Self {
         Self {
+            controller,
             scope,
             queue: Mutex::new(Queue::new(name, longest_retry)),
             journal: Mutex::default(),
@@ -76,7 +79,8 @@ impl<K: Key> Inbox<K> {
 pub(super) struct Runner<C: Controller> {
     pub(super) name: &'static str,
     pub(super) controller: C,
-    pub(super) env: Arc<Env>,
+    pub(super) writer: Arc<Writer>,
+    pub(super) tables: Arc<Tables>,
     pub(super) actor: Arc<Actor>,
     pub(super) inbox: Arc<Inbox<C::Key>>,
 }
@@ -96,9 +100,9 @@ impl<C: Controller> Runner<C> {
         // The rest is kept for the other namespaces, however slow this one's reconciles are.
         let namespace_limit = (concurrency - concurrency.div_ceil(4)).max(1);
         let mut busy = HashMap::<Text, usize>::default();
-        let mut pauses = self.env.pauses.subscribe();
+        let mut pauses = self.writer.authority.pauses.subscribe();
         loop {
-            let concurrency = if self.env.authority.is_paused(self.actor.controller) { 0 } else { concurrency };
+            let concurrency = if self.writer.authority.is_paused(self.actor.controller) { 0 } else { concurrency };
             let timer = {
                 let mut queue = self.inbox.queue.lock();
                 while running.len() < concurrency
@@ -139,26 +143,29 @@ impl<C: Controller> Runner<C> {
     }
 
     async fn reconcile(&self, key: C::Key, deferring_since: Option<Instant>) -> Report<C::Key> {
-        let Some(grant) = self.env.authority.grant(key.object(), |layout| C::SCOPE.shard(&key, layout)) else {
+        let Some(grant) =
+            self.writer.authority.grant(self.inbox.controller, key.object(), |layout| C::SCOPE.shard(&key, layout))
+        else {
             self.inbox.journal.lock().forget(&key);
             self.inbox.withheld.lock().forget(&key);
             return Report { key, outcome: Outcome::Dropped, agenda: Agenda::default(), caught_up: None };
         };
+        let session =
+            Session::new(self.writer.clone(), self.actor.clone(), Some((key.object().clone(), grant.clone())));
+        if let caught_up @ Some(_) = session.require_partitions() {
+            return Report { key, outcome: Outcome::Postponed, agenda: Agenda::default(), caught_up };
+        }
         let (stopwatch, mut traced) = (self.inbox.metrics.start(), Span::reconcile(self.name, &key, grant.shard));
         let trace_id = traced.as_ref().and_then(Span::trace).map(tracing::field::display);
         let span = tracing::info_span!("reconcile", controller = self.name, %key, shard = %grant.shard, trace_id);
-        let cx = Context::new(self.env.clone(), self.actor.clone(), grant, deferring_since);
-        let reconcile = AssertUnwindSafe(async {
-            cx.session.check_vantage()?;
-            self.controller.reconcile(&key, &cx).await
-        });
+        let cx = Context::new(session, grant, self.tables.clone(), deferring_since);
+        let reconcile = AssertUnwindSafe(async { self.controller.reconcile(&key, &cx).await });
         let reconcile = Span::around(traced.as_ref(), reconcile.catch_unwind());
         let result =
             reconcile.instrument(span.clone()).await.unwrap_or_else(|_| Err(Error::failed("the reconcile panicked")));
 
         self.inbox.journal.lock().record(&key, cx.started(), result.as_ref().err());
-        let result = if self.env.is_shadow { self.note_withheld(&key, &cx, result) } else { result };
-        let (outcome, label, caught_up) = match result {
+        let (outcome, label, caught_up) = match self.note_withheld(&key, &cx, result) {
             Ok(()) => (Outcome::Done, "done", None),
             Err(error) => {
                 if error.is_failure() {

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 
-use crate::{Context, write::Grant};
+use super::Context;
+use crate::authority::Grant;
 
 /// The state of a controller with one key. It is dropped when the key's shard leaves this worker or the worker
 /// pauses, and starts again from its default, so the controller must be safe without it.
@@ -44,7 +45,7 @@ mod tests {
 
     #[tokio::test]
     async fn the_state_goes_with_the_grant() {
-        let grant = || Grant { shard: Slot(0).into(), home: None, split_home: None, ended: Default::default() };
+        let grant = || Grant { shard: Slot(0).into(), home: None, is_split_home: false, ended: Default::default() };
         let (tenure, first, second) = (Tenure::<u8>::default(), grant(), grant());
         *tenure.under(&first).await = 7;
         assert_eq!(*tenure.under(&first).await, 7);

@@ -1,8 +1,6 @@
 //! Runs a set of controllers for whichever shards it is told to. It knows nothing of plans or coordinators.
 
-mod census;
-mod env;
-mod holdings;
+mod load;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,24 +8,26 @@ use std::{
     time::Duration,
 };
 
-pub use census::{Census, NamespaceCensus, ShardCensus};
-pub(crate) use env::Env;
 use futures::{FutureExt, future::BoxFuture};
-use holdings::Holdings;
+pub use load::{Census, NamespaceCensus, ShardCensus};
 use parking_lot::Mutex;
+use shoal_cache::{Order, Ownership, Territory, Versions};
 use shoal_sharding::{Arrangement, FleetName, Role, ShardSet};
 use tokio::{
-    sync::watch,
+    sync::{Notify, watch},
     task::JoinSet,
     time::{Instant, sleep, sleep_until},
 };
 
 use crate::{
-    Client, Health, ObjectKey, Permission, QueueReport, RateLimit, Registration,
-    cache::Table,
-    controller::{Assembly, Declared, Inspector},
-    informer, metrics,
-    write::{Labeler, Recorder},
+    Client, Health, ObjectKey, Permission,
+    authority::{Authority, ControllerId},
+    cache::{Table, Tables},
+    controller::{Assembly, Inspector, Installed, QueueReport, Registration},
+    informer::Informers,
+    labeler::Labeler,
+    metrics,
+    write::{RateLimit, Sink, Writer},
 };
 
 /// How long a release waits for writes under way, and for watches to show them. A healthy server needs milliseconds.
@@ -38,10 +38,6 @@ const POLL: Duration = Duration::from_millis(5);
 
 /// The `/readyz` check for the cluster-wide caches.
 const SYNCED: &str = "caches";
-
-/// For each resource, a resourceVersion that covers all of a previous owner's writes. A resource that is missing is
-/// listed consistently. So to merge several reports, keep the resources that all of them have, at their greatest.
-pub type Versions = BTreeMap<String, u64>;
 
 /// How an engine behaves.
 #[derive(Clone, Debug)]
@@ -72,8 +68,10 @@ impl Default for EngineOptions {
 pub struct EngineStatus {
     /// Whether the cluster-wide caches have synced, so that the engine is fit to be given shards.
     pub synced: bool,
-    /// The shards whose keys are being reconciled.
+    /// The shards that every controller serves.
     pub serving: ShardSet,
+    /// The homes that the arrangement halts, and in whose namespaces no write is under way or in doubt.
+    pub halted: ShardSet,
 }
 
 /// What one of an engine's controllers is doing.
@@ -107,112 +105,91 @@ pub struct EngineError(String);
 pub struct Engine(Arc<Inner>);
 
 struct Inner {
-    env: Arc<Env>,
-    holdings: Mutex<Holdings>,
-    status: watch::Sender<EngineStatus>,
-    /// What [`Engine::halted`] was when `status` was last poked.
-    at_rest: Mutex<ShardSet>,
-    /// The caches that hold the objects of slots.
-    counted: Vec<Arc<Table>>,
-    health: Health,
-    tasks: Mutex<Vec<BoxFuture<'static, ()>>>,
+    authority: Arc<Authority>,
+    tables: Arc<Tables>,
+    controllers: BTreeMap<&'static str, Installed>,
     inspectors: Vec<Inspector>,
-    permissions: BTreeMap<&'static str, BTreeSet<Permission>>,
-    optional: Vec<(&'static str, Arc<Table>)>,
-    controllers: BTreeMap<&'static str, ShardSet>,
-    offers: ShardSet,
     lacks: BTreeMap<Role, String>,
+    tasks: Mutex<Vec<BoxFuture<'static, ()>>>,
+    /// Has the engine look at whether it can serve more, or must stop.
+    attention: Arc<Notify>,
+    status: watch::Sender<EngineStatus>,
+    health: Health,
 }
 
 impl Engine {
     /// Sets up `controllers`. Nothing is sent until [`Engine::run`].
     pub fn start(client: Client, options: EngineOptions, controllers: Vec<Registration>, health: Health) -> Self {
-        Self::assemble(Env::new(client, &options, false), controllers, health)
+        Self::assemble(client, options, controllers, health, Sink::Server)
     }
 
     /// Like [`Engine::start`], for an engine that only reads. Each write ends its reconcile instead, and shows in
     /// [`Engine::inspect`] until a later reconcile no longer wants it. There are no Events and no slot labels.
     pub fn shadow(client: Client, options: EngineOptions, controllers: Vec<Registration>, health: Health) -> Self {
         let options = EngineOptions { label_objects: false, ..options };
-        Self::assemble(Env::new(client, &options, true), controllers, health)
+        Self::assemble(client, options, controllers, health, Sink::Report)
     }
 
-    fn assemble(env: Env, controllers: Vec<Registration>, health: Health) -> Self {
-        let env = Arc::new(env);
-        let Assembly {
-            tables,
-            mut tasks,
-            inspectors,
-            mut permissions,
-            optional,
-            roles,
-            shards,
-            lacks,
-            uses_all_kinds,
-            ..
-        } = Assembly::of(&env, controllers);
-        permissions.values_mut().for_each(|needed| needed.retain(|it| !env.is_shadow || it.only_lists()));
-        env.typed_tables.get_or_init(|| tables.iter().map(|declared| declared.table.clone()).collect());
-        let of_slots = tables.iter().filter(|it| it.coverage.slots && it.coverage.ignored_below == 0);
-        let unfiltered = of_slots.filter(|it| it.table.source.field_selector.is_none());
-        let whole: Vec<_> = unfiltered.map(|declared| declared.table.clone()).collect();
-        let counted = tables.iter().filter(|it| it.coverage.slots && it.table.source.kind.namespaced);
-        let counted = counted.map(|declared| declared.table.clone()).collect();
+    fn assemble(
+        client: Client,
+        options: EngineOptions,
+        controllers: Vec<Registration>,
+        health: Health,
+        sink: Sink,
+    ) -> Self {
+        let EngineOptions { fleet, label_objects, rate_limit, watch_silence } = options;
+        let writer = Arc::new(Writer::new(client.clone(), &fleet, rate_limit, sink));
+        let authority = writer.authority.clone();
+        let tables = Arc::new(Tables::new(authority.assignment.subscribe()));
+        let slot_label = label_objects.then(|| fleet.slot_label().into());
+        let Assembly { mut controllers, caches, mut tasks, inspectors, lacks, discovery, .. } =
+            Assembly::of(controllers, writer.clone(), tables.clone(), slot_label);
+        if sink == Sink::Report {
+            controllers.values_mut().for_each(|controller| controller.permissions.retain(Permission::only_lists));
+        }
+        tables.typed.get_or_init(|| caches.iter().map(|(table, _)| table.clone()).collect());
 
-        for Declared { table, coverage, anchors } in tables {
+        let (labeler, attention) = (Arc::<Labeler>::default(), Arc::<Notify>::default());
+        let (synced, shared) = (attention.clone(), tables.clone());
+        let informers = Arc::new(Informers { client, tables: shared, labeler: labeler.clone(), synced, watch_silence });
+        for (table, anchors) in caches {
             if table.source.slot_label.is_some() {
-                Labeler::attach(&env, &table);
+                labeler.attach(&authority, &table);
             }
-            tasks.push(informer::run(env.clone(), table, coverage, anchors).boxed());
+            tasks.push(informers.clone().run(table, anchors).boxed());
         }
-        if uses_all_kinds {
-            tasks.push(env.all_kinds.clone().run(env.clone(), whole).boxed());
+        if controllers.values().any(|controller| controller.uses_all_kinds) {
+            tasks.push(informers.discover(discovery).boxed());
         }
-        tasks.extend([Recorder::run(env.clone()).boxed(), Labeler::run(env.clone()).boxed()]);
+        tasks.extend([labeler.run(writer.clone()).boxed(), writer.run().boxed()]);
 
         metrics::start_at_zero();
         // An earlier engine that has synced serves until this one has.
         health.await_check(SYNCED, "not synced yet");
-        Self(Arc::new(Inner {
-            env,
-            holdings: Mutex::default(),
-            status: watch::Sender::default(),
-            at_rest: Mutex::default(),
-            counted,
-            health,
-            tasks: Mutex::new(tasks),
-            inspectors,
-            permissions,
-            optional,
-            controllers: shards,
-            offers: ShardSet::all_slots() | roles.into_iter().collect(),
-            lacks,
-        }))
+        let (tasks, status) = (Mutex::new(tasks), watch::Sender::default());
+        Self(Arc::new(Inner { authority, tables, controllers, inspectors, lacks, tasks, attention, status, health }))
     }
 
     /// What the worker's own identity must be allowed to do.
     pub fn permissions(&self) -> Vec<Permission> {
-        BTreeSet::from_iter(self.0.permissions.values().flatten()).into_iter().cloned().collect()
+        BTreeSet::from_iter(self.0.controllers.values().flat_map(|it| &it.permissions)).into_iter().cloned().collect()
     }
 
     /// Those of them that one controller needs.
     pub fn permissions_of(&self, controller: &str) -> impl Iterator<Item = &Permission> {
-        self.0.permissions.get(controller).into_iter().flatten()
+        self.0.controllers.get(controller).into_iter().flat_map(|controller| &controller.permissions)
     }
 
     /// Each controller that caches a kind which the server was found to lack, with that kind's resource.
     pub fn absent_kinds(&self) -> BTreeSet<(&'static str, String)> {
-        let absent = self.0.optional.iter().filter(|(_, table)| {
-            let state = table.read();
-            // A cache with no feed has stopped looking.
-            state.absent && state.share.feeds().next().is_some()
-        });
-        absent.map(|(controller, table)| (*controller, table.source.kind.to_string())).collect()
+        let caches = self.0.controllers.iter().flat_map(|(&name, it)| it.caches.iter().map(move |table| (name, table)));
+        let absent = caches.filter(|(_, table)| table.source.optional && table.read().is_absent());
+        absent.map(|(controller, table)| (controller, table.source.kind.to_string())).collect()
     }
 
     /// The shards that it can serve: every slot, and the roles of its controllers.
     pub fn offers(&self) -> ShardSet {
-        self.0.offers
+        self.0.controllers.values().fold(ShardSet::all_slots(), |offers, controller| offers | controller.shards)
     }
 
     /// The roles that its controllers were meant to have, each with what is missing for it.
@@ -222,17 +199,19 @@ impl Engine {
 
     /// Drives the engine. Call it once. Dropping the future stops everything.
     pub async fn run(&self) -> EngineError {
-        let env = &self.0.env;
+        let Inner { authority, attention, .. } = &*self.0;
         let mut tasks: JoinSet<()> = std::mem::take(&mut *self.0.tasks.lock()).into_iter().collect();
+        let mut assignment = authority.assignment.subscribe();
         loop {
-            let synced_to = env.typed_tables().iter().map(|table| table.read().synced_to).min().unwrap_or(u64::MAX);
-            if synced_to > 0 && self.0.status.send_if_modified(|status| !std::mem::replace(&mut status.synced, true)) {
-                self.0.health.set(SYNCED, Ok(()));
-            }
-            let waits_for_writes = self.update(|holdings| holdings.advance(env, synced_to));
-            let next_look = waits_for_writes.then(|| Instant::now() + POLL).or(env.authority.deadline());
+            self.advance();
+            let halted = self.publish();
+            let next_look = authority.ask(|ownership| {
+                let awaits_writes = ownership.awaits_writes() || ownership.halted() != halted;
+                awaits_writes.then(|| Instant::now() + POLL).or(ownership.deadline())
+            });
             tokio::select! {
-                () = env.attention.notified() => {}
+                () = attention.notified() => {}
+                _ = assignment.changed() => {}
                 () = sleep_until(next_look.unwrap_or_else(Instant::now)), if next_look.is_some() => {}
                 ended = tasks.join_next() => {
                     return EngineError(ended.and_then(Result::err).map_or("a task ended".to_owned(), |error| error.to_string()));
@@ -248,10 +227,10 @@ impl Engine {
 
     /// What each controller is doing, in the order of their names.
     pub fn controllers(&self) -> Vec<ControllerStatus> {
-        let authority = &self.0.env.authority;
-        let status = |(&name, &shards)| ControllerStatus {
+        let authority = &self.0.authority;
+        let status = |(&name, controller): (_, &Installed)| ControllerStatus {
             name,
-            serving: authority.serving() & shards,
+            serving: authority.served(controller.id).shards & controller.shards,
             paused: authority.is_paused(name),
         };
         self.0.controllers.iter().map(status).collect()
@@ -260,132 +239,141 @@ impl Engine {
     /// Follows a step of a split or a merge. A namespace that the layout moves stays halted here until it has been
     /// listed anew, and the others go on being served.
     pub fn arrange(&self, arrangement: Arrangement) {
-        self.command(|holdings, env| holdings.arrange(env, arrangement));
-    }
-
-    /// The homes that the arrangement halts, and in whose namespaces no write is under way or in doubt.
-    /// [`Engine::status`] signals a change.
-    pub fn halted(&self) -> ShardSet {
-        self.0.holdings.lock().at_rest(&self.0.env)
+        self.order(Order::Arrange(arrangement));
     }
 
     /// Whether the caches hold every namespace as the present layout has it.
     pub fn is_arranged(&self) -> bool {
-        self.0.holdings.lock().rearranging().is_empty()
+        self.0.authority.ask(Ownership::rearranging).is_empty()
     }
 
     /// Sets the epoch that writes carry from now on. One that the fence refuses for an earlier epoch is sent again.
     pub fn set_epoch(&self, epoch: u64) {
-        self.0.env.authority.set_epoch(epoch);
+        self.0.authority.set_epoch(epoch);
     }
 
     /// Sets what goes before the epoch's number in a write.
     pub fn set_epoch_prefix(&self, prefix: String) {
-        self.0.env.authority.set_epoch_prefix(prefix);
+        self.0.authority.set_epoch_prefix(prefix);
     }
 
     /// Pauses just these controllers, by name. `*` is all of them, and the writing of slot labels too.
     ///
     /// A paused controller starts no key and no write. Its keys stay queued, and its shards count as served.
     pub fn set_paused(&self, controllers: BTreeSet<String>) {
-        self.0.env.authority.set_paused(controllers);
-        self.0.env.pauses.send_replace(());
+        self.0.authority.set_paused(controllers);
     }
 
     /// Whether no write is under way or in doubt.
     pub fn is_quiet(&self) -> bool {
-        self.0.env.authority.is_quiet()
+        self.0.authority.is_quiet()
     }
 
     /// Empties every cache, and serves nothing until they are filled by consistent lists. It is for when
     /// resourceVersions have gone back, as after etcd is restored from a snapshot.
     pub fn forget_caches(&self) {
-        self.command(Holdings::forget_caches);
+        self.order(Order::Reset);
     }
 
     /// Takes on more shards. They are served once they are listed: no older than `versions`, or else consistently.
     pub fn acquire(&self, shards: ShardSet, versions: Option<Versions>) {
-        self.command(|holdings, env| holdings.acquire(env, shards, versions));
+        self.order(Order::Acquire(shards, versions));
     }
 
     /// Stops serving `shards` at once, then waits briefly for their last writes, and reports on those.
     pub async fn release(&self, shards: ShardSet) -> Handoff {
-        let env = &self.0.env;
+        let authority = &self.0.authority;
         // A shard that was never served here has not had its previous owner's writes confirmed here either.
-        let all_served = (shards - env.authority.serving()).is_empty();
-        self.command(|holdings, env| holdings.begin_leaving(env, shards));
+        let all_served = (shards - authority.served(ControllerId::ALL).shards).is_empty();
+        self.order(Order::Leave(shards));
         let _forget = ForgetOnDrop(self, shards);
 
-        let (tables, give_up) = (env.tables(), Instant::now() + RELEASE_PATIENCE);
-        let pending =
-            || !(env.authority.busy() & shards).is_empty() || tables.iter().any(|table| table.awaits_removal(shards));
+        let (tables, give_up) = (self.0.tables.all(), Instant::now() + RELEASE_PATIENCE);
+        let pending = || !(authority.busy() & shards).is_empty() || tables.iter().any(|it| it.awaits_removal(shards));
         while pending() && Instant::now() < give_up {
             sleep(POLL).await;
         }
 
-        let unsettled = env.authority.unsettled() & shards;
-        let serial = env.view.borrow().serial;
+        let (unsettled, serial) = (authority.unsettled().shards & shards, authority.assignment.borrow().serial);
         let versions = tables.iter().filter(|table| all_served && !table.awaits_removal(shards)).filter_map(|table| {
-            let state = table.read();
-            let floor = state.progress.floor().filter(|_| state.synced_to >= serial)?;
-            Some((table.source.id(), floor.0))
+            let reflector = table.read();
+            Some((table.source.id(), reflector.handoff_version().filter(|_| reflector.synced_to() >= serial)?.0))
         });
         Handoff { versions: versions.collect(), unsettled }
     }
 
     /// Stops serving `shards` at once, with no report.
     pub fn abandon(&self, shards: ShardSet) {
-        self.command(|holdings, env| {
-            holdings.begin_leaving(env, shards);
-            holdings.forget(env, shards);
-        });
+        self.order(Order::Leave(shards));
+        self.order(Order::Forget(shards));
     }
 
     /// Lets writes start until `deadline`. If that passes without a later one, the engine pauses: it serves nothing,
     /// and drops its queued writes. On the next permit it lists its shards anew, and resumes.
     pub fn permit_until(&self, deadline: Instant) {
-        self.command(|holdings, env| holdings.permit_until(env, deadline));
+        self.order(Order::Permit(deadline));
     }
 
     /// Pauses the engine now.
     pub fn revoke_permit(&self) {
-        self.command(Holdings::pause);
+        self.order(Order::Revoke);
     }
 
     /// Counts the objects and the work of the shards that are served. It looks at every cached object.
     pub fn census(&self) -> Census {
-        let rearranging = self.0.holdings.lock().rearranging();
-        Census::take(&self.0.env.authority, &self.0.counted, rearranging)
+        Census::take(&self.0.authority, self.0.tables.typed())
     }
 
     /// What each controller's queue holds, and what has become of the keys of `objects`. It looks at every queued key.
     pub fn inspect(&self, objects: &[ObjectKey]) -> Vec<QueueReport> {
-        let (serving, layout) = (self.0.env.authority.serving(), self.0.env.authority.layout());
-        self.0.inspectors.iter().map(|inspector| inspector.report(objects, serving, &layout)).collect()
+        self.0.inspectors.iter().map(|inspector| inspector.report(objects, &self.0.authority)).collect()
     }
 
-    fn command(&self, change: impl FnOnce(&mut Holdings, &Env)) {
-        self.update(|holdings| change(holdings, &self.0.env));
-        self.0.env.attention.notify_one();
+    fn order(&self, order: Order) {
+        self.0.authority.order(order);
+        self.publish();
+        self.0.attention.notify_one();
     }
 
-    fn update<T>(&self, change: impl FnOnce(&mut Holdings) -> T) -> T {
-        let mut holdings = self.0.holdings.lock();
-        let result = change(&mut holdings);
-        let serving = self.0.env.authority.serving();
-        let at_rest = holdings.at_rest(&self.0.env);
-        let halts_changed = std::mem::replace(&mut *self.0.at_rest.lock(), at_rest) != at_rest;
-        (self.0.status)
-            .send_if_modified(|status| std::mem::replace(&mut status.serving, serving) != serving || halts_changed);
-        result
+    /// Has each controller serve what its own caches are ready for, and shows its triggers the objects there.
+    fn advance(&self) {
+        let Inner { authority, tables, controllers, .. } = &*self.0;
+        let synced_to = |caches: &[Arc<Table>]| caches.iter().map(|it| it.read().synced_to()).min().unwrap_or(u64::MAX);
+        // Whatever uses every kind may read any typed cache.
+        let mut serials = vec![synced_to(tables.typed()); controllers.len() + 1];
+        for controller in controllers.values().filter(|controller| !controller.uses_all_kinds) {
+            serials[controller.id.0] = synced_to(&controller.caches);
+        }
+        if serials[0] > 0 && self.0.status.send_if_modified(|status| !std::mem::replace(&mut status.synced, true)) {
+            self.0.health.set(SYNCED, Ok(()));
+        }
+        for (id, (before, after)) in (0..).map(ControllerId).zip(authority.advance(serials)) {
+            let gained = Territory { shards: after.shards - before.shards, homes: ShardSet::all_slots() };
+            let resumed =
+                Territory { shards: before.shards & ShardSet::all_slots(), homes: after.homes - before.homes };
+            for territory in [gained, resumed].into_iter().filter(|it| !it.shards.is_empty() && !it.homes.is_empty()) {
+                tables.all().iter().for_each(|table| table.replay(id, territory));
+                let starters = controllers.values().filter(|it| it.id == id).flat_map(|it| &it.starters);
+                starters.for_each(|start| start(territory.shards));
+            }
+        }
+    }
+
+    /// Brings the status up to date. Returns its halted homes.
+    fn publish(&self) -> ShardSet {
+        let authority = &self.0.authority;
+        self.0.status.send_if_modified(|status| {
+            let (serving, halted) = (authority.served(ControllerId::ALL).shards, authority.ask(Ownership::halted));
+            let halted = if halted.is_empty() { halted } else { halted - authority.unsettled().homes };
+            std::mem::replace(status, EngineStatus { serving, halted, ..*status }) != *status
+        });
+        self.0.status.borrow().halted
     }
 }
 
-/// Triggers hold caches, and caches hold triggers, so neither would ever be freed.
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.env.all_kinds.drop_triggers();
-        self.env.tables().iter().for_each(|table| table.drop_triggers());
+        self.tables.drop_triggers();
     }
 }
 
@@ -394,6 +382,6 @@ struct ForgetOnDrop<'a>(&'a Engine, ShardSet);
 
 impl Drop for ForgetOnDrop<'_> {
     fn drop(&mut self) {
-        self.0.command(|holdings, env| holdings.forget(env, self.1));
+        self.0.order(Order::Forget(self.1));
     }
 }

@@ -1,134 +1,193 @@
-//! Keeps each cache equal to this worker's share of its kind, as that share changes.
+//! Carries out what each cache's reflector asks for, and tells it what comes of that. It decides nothing.
 
-mod all_kinds;
-mod dormancy;
+mod audit;
+mod discovery;
 mod exclusion;
-mod feed;
-mod gain;
-mod requests;
-mod strays;
-mod widening;
+mod list;
+mod watch;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-pub use all_kinds::{AllKinds, AnyObject};
-use feed::{Demand, Feed};
-use futures::{
-    StreamExt,
-    future::{AbortHandle, abortable},
-    stream::FuturesUnordered,
-};
+use exclusion::{Excluded, Exclusion};
 use parking_lot::Mutex;
-use shoal_seams::HashMap;
-use shoal_sharding::{Layout, Namespaces, ShardSet};
-use tokio::sync::Notify;
-use widening::Widening;
+use shoal_cache::{Completeness, Effect, End, Failure, Input, Request, Stored, Ticket};
+use shoal_seams::Instant;
+use tokio::{
+    sync::Notify,
+    task::JoinSet,
+    time::{MissedTickBehavior, interval_at, sleep},
+};
 
 use crate::{
-    Version, Versions,
-    cache::{Anchor, Coverage, FeedId, Share, Table},
-    engine::Env,
+    ApiError, Client, Decode, Payload, Query, Text,
+    cache::{Anchor, Table, Tables},
+    client::{self, Reply},
+    kinds::Metadata,
+    labeler::Labeler,
+    metrics,
 };
 
-/// What the engine wants the caches to hold.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct View {
-    /// Grows by one with each gain of shards. Those are served once every typed cache has synced to it.
-    pub(crate) serial: u64,
-    pub(crate) held: ShardSet,
-    pub(crate) layout: Arc<Layout>,
-    pub(crate) relabelling: Arc<Namespaces>,
-    /// A cache that has not synced to this serial is from before the server's versions went back.
-    pub(crate) reset_at: u64,
-    /// The shards of the gain that set `serial`.
-    pub(crate) gained: ShardSet,
-    /// What their previous owners reported.
-    pub(crate) versions: Option<Arc<Versions>>,
+/// So a namespace is narrowed 30 to 60 s after its last anchor has gone.
+const REVIEW: Duration = Duration::from_secs(30);
+
+/// What the informers of one engine share.
+pub(crate) struct Informers {
+    pub(crate) client: Client,
+    pub(crate) tables: Arc<Tables>,
+    pub(crate) labeler: Arc<Labeler>,
+    /// Is told whenever a cache has synced.
+    pub(crate) synced: Arc<Notify>,
+    pub(crate) watch_silence: Duration,
 }
 
-impl View {
-    /// What a cache that has synced to an earlier view has gained since, and the version that it must now reach.
-    /// Without a version, only a consistent list will do.
-    fn gain_since(&self, synced_to: u64, cache: &str) -> (ShardSet, Option<Version>) {
-        match self.serial.saturating_sub(synced_to) {
-            0 => (ShardSet::EMPTY, None),
-            1 => (self.gained, self.versions.as_ref().and_then(|versions| Version(*versions.get(cache)?).known())),
-            _ => (self.held, None),
-        }
-    }
+/// Sends the requests of one cache.
+struct Informer {
+    shared: Arc<Informers>,
+    table: Arc<Table>,
+    resource: String,
+    /// Of other workers' namespaces.
+    exclusion: Mutex<Exclusion>,
+    /// The last failure that was logged, so that repeats are not.
+    logged: Mutex<String>,
 }
 
-/// Feeds `table` for ever. All of its feeds are polled by this one task, so none moves while the share changes.
-pub(crate) async fn run(env: Arc<Env>, table: Arc<Table>, coverage: Coverage, anchors: Vec<Anchor>) {
-    let (mut widening, exclusion) = (Widening::new(anchors), Mutex::default());
-    let (mut views, listed) = (env.view.subscribe(), Notify::new());
-    let (mut feeds, mut stoppers) = (FuturesUnordered::new(), HashMap::default());
-    loop {
-        let view = views.borrow_and_update().clone();
-        let was_relabelling = table.read().share.relabelling.clone();
-        let (demand, restarts) = reshare(&table, coverage, &view, &mut widening);
-        let share = table.read().share.clone();
-        let stale = |id: &FeedId| share.width(&table.source, id).is_none();
-        stoppers.extract_if(|id, _| stale(id)).for_each(|(_, stopper): (_, AbortHandle)| stopper.abort());
-        for id in restarts {
-            let feed = Feed::new(&env, &table, id.clone(), &exclusion);
-            let feed = feed.run(demand, coverage.ignored_below, || listed.notify_one());
-            let (feed, stopper) = abortable(feed);
-            feeds.push(feed);
-            stoppers.insert(id, stopper).inspect(AbortHandle::abort);
-        }
-        if was_relabelling != view.relabelling {
-            env.labeler.inspect_all(&table);
-        }
-
-        // Lists run to their end, so that a series of moves cannot keep a worker from ever serving.
-        let round = async {
-            while !table.read().progress.is_listed() {
-                listed.notified().await;
-            }
-            table.edit(|state| state.synced_to = view.serial);
-            env.attention.notify_one();
+impl Informers {
+    /// Feeds `table` for ever. It keeps a namespace widened for as long as that has one of the `anchors`.
+    pub(crate) async fn run(self: Arc<Self>, table: Arc<Table>, anchors: Vec<Anchor>) {
+        let (resource, (exclusion, logged)) = (table.source.kind.to_string(), Default::default());
+        let informer = Arc::new(Informer { shared: self.clone(), table: table.clone(), resource, exclusion, logged });
+        let (mut tasks, mut requests) = (JoinSet::new(), BTreeMap::new());
+        let (mut assignment, mut reviews) =
+            (self.tables.assignment.clone(), interval_at(Instant::now() + REVIEW, REVIEW));
+        assignment.mark_changed();
+        reviews.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
             tokio::select! {
-                // The sender lives in `env`, so this cannot fail.
-                _ = views.changed() => {}
-                () = widening.changed(&table) => {}
+                Ok(()) = assignment.changed() => {
+                    let assignment = assignment.borrow_and_update().clone();
+                    table.step(Input::Assigned(assignment));
+                }
+                effects = table.effects() => for effect in effects {
+                    let replaced = match effect {
+                        Effect::Start(ticket, delay, request) => {
+                            requests.insert(ticket.purpose.clone(), tasks.spawn(informer.clone().send(ticket, delay, request)))
+                        }
+                        Effect::Cancel(purpose) => requests.remove(&purpose),
+                        other => {
+                            self.pass_on(&table, other);
+                            None
+                        }
+                    };
+                    replaced.inspect(|task| task.abort());
+                },
+                Some(ended) = tasks.join_next() => match ended {
+                    Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+                    _ => requests.retain(|_, task| !task.is_finished()),
+                },
+                _ = reviews.tick() => {
+                    table.step(Input::Review);
+                    for namespace in anchors.iter().flat_map(Anchor::namespaces) {
+                        table.step(Input::Needed(&namespace, Completeness::Whole));
+                    }
+                }
             }
-        };
-        let drive = async {
-            while feeds.next().await.is_some() {}
-            std::future::pending().await
-        };
-        tokio::select! {
-            () = round => {}
-            () = drive => {}
+        }
+    }
+
+    fn pass_on(&self, table: &Arc<Table>, effect: Effect) {
+        match effect {
+            Effect::Stray(object) => self.labeler.unlabel(table, object),
+            _ => self.synced.notify_one(),
         }
     }
 }
 
-/// Gives `table` its share of `view`. Returns the feeds to start, and what their lists must show.
-fn reshare(table: &Table, coverage: Coverage, view: &View, widening: &mut Widening) -> (Demand, Vec<FeedId>) {
-    let (source, synced_to) = (&table.source, table.read().synced_to);
-    let reset = synced_to < view.reset_at;
-    if reset {
-        table.wipe();
+impl Informer {
+    async fn send(self: Arc<Self>, ticket: Ticket, delay: Duration, request: Box<Request>) {
+        if !delay.is_zero() {
+            // So that a fleet does not retry in step.
+            sleep(delay.mul_f64(0.75 + shoal_seams::rng().f64() / 2.0)).await;
+        }
+        // Boxed, so that a watch which lasts for minutes takes no room for a list.
+        let end = match *request {
+            Request::List { query, freshness, except } => {
+                Box::pin(self.list(&ticket, &query, freshness, except)).await.err()
+            }
+            Request::Names { with_version } => Box::pin(self.list_names(&ticket, with_version)).await.err(),
+            Request::Watch { query, from } => {
+                let end = self.watch(&ticket, &query, from).await;
+                return self.table.step(Input::Ended(&ticket, end));
+            }
+            Request::Audit { slots, lasting } => return Box::pin(self.audit(slots, lasting)).await,
+        };
+        if let Some(error) = end {
+            let failure = self.classify("list", &error, matches!(error.code(), Some(410 | 504)));
+            if failure == Failure::Broken {
+                metrics::LIST_FAILURES.with_label_values(&[&self.resource]).inc();
+            }
+            self.table.step(Input::Ended(&ticket, End::Failed(failure)));
+        }
     }
-    let (own_floor, blank) = {
-        let progress = &table.read().progress;
-        (progress.floor(), progress.is_blank())
-    };
-    let (gained, reported) = view.gain_since(synced_to, &source.id());
-    let relist = coverage.concerns(source, gained);
-    // A list must show the previous owner's writes, and be no older than what the cache has shown already.
-    let floor = match (relist, blank) {
-        (true, true) => reported.filter(|_| !reset),
-        (true, false) => reported.zip(own_floor).map(|(theirs, ours)| theirs.max(ours)),
-        // Nothing is served yet, so a list that is behind is no worse than a watch that is.
-        (false, true) if view.held.is_empty() && !reset => Some(Version::EARLIEST),
-        (false, _) => own_floor,
-    };
-    let share = Share::new(source, coverage, view.held, view.layout.clone())
-        .whole_in(source, widening.namespaces(table, &view.layout))
-        .relabelling(source, view.relabelling.clone());
-    let only = Some(gained).filter(|&gained| relist && gain::suits(table, &share, view, gained));
-    (Demand { floor, only }, table.reshare(share, relist))
+
+    fn classify(&self, verb: &str, error: &ApiError, is_expired: bool) -> Failure {
+        if is_expired {
+            return Failure::Expired;
+        } else if self.means_absent(error) {
+            return Failure::Absent;
+        }
+        let (error, mut logged) = (error.to_string(), self.logged.lock());
+        if error != *logged {
+            tracing::warn!(resource = self.resource, error, "cannot {verb}; retrying");
+            *logged = error;
+        }
+        Failure::Broken
+    }
+
+    fn means_absent(&self, error: &ApiError) -> bool {
+        self.table.source.optional && error.code() == Some(404)
+    }
+
+    fn is_foreign(&self, namespace: &str) -> bool {
+        self.table.read().share().is_foreign(namespace)
+    }
+
+    /// Sends the `request` for `query`, less as many of the `unwanted` namespaces as a selector can name.
+    async fn send_excluding(
+        &self,
+        query: &Query,
+        exclusion: &Mutex<Exclusion>,
+        (existing, unwanted): (Option<Vec<Text>>, impl Fn(&str) -> bool),
+        request: impl Fn(&Query) -> client::Request,
+    ) -> Result<(Reply, Excluded), ApiError> {
+        let spans_namespaces = self.table.source.kind.namespaced && query.namespace.is_empty();
+        loop {
+            let excluded = if spans_namespaces {
+                let existing = existing.clone().or_else(|| self.shared.tables.namespaces());
+                exclusion.lock().choose(existing, &unwanted, Instant::now())
+            } else {
+                Excluded::default()
+            };
+            let request = request(&Query { fields: excluded.added_to(query.fields.as_deref()), ..query.clone() });
+            match self.shared.client.send(&request).await {
+                Ok(reply) => return Ok((reply, excluded)),
+                Err(error) if exclusion.lock().failed(&excluded, &error, Instant::now()) => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn count_waste(&self, object: &Stored, payload: &Payload) {
+        if self.is_foreign(&object.meta().namespace) {
+            self.exclusion.lock().wasted(&object.meta().namespace, payload.size());
+        }
+    }
+
+    fn decode(&self, payload: &Payload) -> Option<Stored> {
+        let report = |error: &_| {
+            let object = Metadata::decode(payload).map(|object| object.meta.key()).unwrap_or_default();
+            tracing::error!(resource = self.resource, %object, %error, "skipping an object that cannot be decoded");
+            metrics::UNDECODABLE.with_label_values(&[&self.resource]).inc();
+        };
+        (self.table.source.decode)(payload).inspect_err(report).ok()
+    }
 }

@@ -5,14 +5,15 @@ use std::{marker::PhantomData, sync::Arc};
 use http::Method;
 use serde::Serialize;
 use serde_json::{Value, json};
+use shoal_cache::Input;
 
 use super::{Priority, Session};
 use crate::{
     Decode, Error, Kind, Meta, ObjectKey, OwnerReference, Payload, Query, Result, Text, Version, Wire,
-    cache::{Stored, Table},
+    cache::Table,
     client::{JSON, Request},
     error::Remedy,
-    kinds::downcast,
+    kinds::{Freshness, downcast},
 };
 
 /// A change to part of an object. The object's UID and resourceVersion are added to it as preconditions.
@@ -88,7 +89,7 @@ impl<'a, K: Decode> Api<'a, K> {
     }
 
     /// Has updates and patches go through admission, and reach neither storage nor the cache.
-    pub(super) fn dry_run(self) -> Self {
+    pub(crate) fn dry_run(self) -> Self {
         Self { dry_run: true, table: None, ..self }
     }
 
@@ -111,9 +112,9 @@ impl<'a, K: Decode> Api<'a, K> {
         let list = async {
             let reply = self
                 .session
-                .env
+                .writer
                 .client
-                .send(&crate::client::Request::list(self.kind, &query, K::WIRE, shoal_kinds::Freshness::Consistent))
+                .send(&Request::list(self.kind, query, K::WIRE, Freshness::Consistent))
                 .await?;
             reply.items(|payload| objects.push(K::decode(&payload))).await
         };
@@ -125,7 +126,7 @@ impl<'a, K: Decode> Api<'a, K> {
     pub async fn submit(&self, fields: &(impl Serialize + Sync)) -> Result<K> {
         let meta = Meta::default();
         let request = self.request(Method::POST, &meta, "").body(JSON, &self.body(&meta, fields))?;
-        let mut write = self.session.begin(&meta.namespace).await?;
+        let mut write = self.session.begin()?;
         let reply = self.session.send(&mut write, &request, self.priority(Priority::Normal), &meta.namespace).await;
         write.in_doubt = false;
         Ok(K::decode(&reply?)?)
@@ -187,7 +188,7 @@ impl<'a, K: Decode> Api<'a, K> {
         let slot_label = self.table.as_ref().and_then(|table| table.source.slot_label.as_ref());
         if let Some(label) = slot_label.filter(|label| meta.slot_labels.contains(label)) {
             let location =
-                Meta { owner_references, ..meta.clone() }.locate(self.kind, &self.session.env.authority.layout());
+                Meta { owner_references, ..meta.clone() }.locate(self.kind, &self.session.writer.authority.layout());
             patch["metadata"]["labels"] = json!({label.as_str(): location.label().map(|slot| slot.to_string())});
         }
         self.patch(meta, Patch::Merge(patch)).await
@@ -197,7 +198,8 @@ impl<'a, K: Decode> Api<'a, K> {
     pub async fn remove_finalizer(&self, meta: &Meta, finalizer: &str) -> Result<Arc<K>> {
         let mut remaining = meta.clone();
         remaining.finalizers.retain(|candidate| candidate != finalizer);
-        let _removal = self.table.as_ref().filter(|_| self.is_gone(&remaining)).map(|table| table.expect_removal(meta));
+        let _removal =
+            self.table.as_ref().filter(|_| self.kind.is_gone(&remaining)).map(|table| table.expect_removal(meta));
         self.patch(meta, Patch::Merge(json!({"metadata": {"finalizers": remaining.finalizers}}))).await
     }
 
@@ -209,18 +211,14 @@ impl<'a, K: Decode> Api<'a, K> {
             "preconditions": {"uid": meta.uid, "resourceVersion": meta.resource_version.known().filter(|_| how.only_if_unchanged)},
         });
         let request = self.request(Method::DELETE, meta, "").body(JSON, &options)?;
-        let mut write = self.session.begin(&meta.namespace).await?;
+        let mut write = self.session.begin()?;
         let _removal = self.table.as_ref().map(|table| table.expect_removal(meta));
         let reply = self.session.send(&mut write, &request, self.priority(Priority::Normal), &meta.namespace).await;
         match (reply, &self.table) {
             (Err(error), _) if !error.is_not_found() => return Err(self.explain(error, meta, "")),
             (_, None) => {}
-            (Ok(payload), Some(table)) if !payload.is_status() => match (table.source.decode)(&payload)? {
-                object if object.meta().is_terminating() => self.write_through(table, object),
-                // Some kinds answer an immediate deletion with the object as it was.
-                _ => table.record_removal(meta),
-            },
-            (_, Some(table)) => table.record_removal(meta),
+            (Ok(payload), Some(table)) if !payload.is_status() => table.record((table.source.decode)(&payload)?, true),
+            (_, Some(table)) => table.step(Input::Removed(meta)),
         }
         Ok(())
     }
@@ -230,7 +228,7 @@ impl<'a, K: Decode> Api<'a, K> {
         let options = json!({"propagationPolicy": Propagation::Background});
         let request =
             Request::collection(Method::DELETE, self.kind, query, Wire::Metadata.accept_list()).body(JSON, &options)?;
-        let mut write = self.session.begin(&query.namespace).await?;
+        let mut write = self.session.begin()?;
         self.session.send(&mut write, &request, self.priority(Priority::Normal), &query.namespace).await.map(drop)
     }
 
@@ -258,7 +256,7 @@ impl<'a, K: Decode> Api<'a, K> {
 
     async fn modify(&self, meta: &Meta, subresource: &str, request: &Request) -> Result<Arc<K>> {
         let priority = self.priority(if subresource == "status" { Priority::Status } else { Priority::Normal });
-        let mut write = self.session.begin(&meta.namespace).await?;
+        let mut write = self.session.begin()?;
         match self.session.send(&mut write, request, priority, &meta.namespace).await {
             Ok(payload) => self.take_in(&payload),
             Err(error) => {
@@ -273,7 +271,7 @@ impl<'a, K: Decode> Api<'a, K> {
     pub(super) fn take_in(&self, payload: &Payload) -> Result<Arc<K>> {
         if let Some(table) = &self.table {
             let object = (table.source.decode)(payload)?;
-            self.write_through(table, object.clone());
+            table.record(object.clone(), false);
             if let Some(object) = downcast(object) {
                 return Ok(object);
             }
@@ -281,21 +279,12 @@ impl<'a, K: Decode> Api<'a, K> {
         Ok(Arc::new(K::decode(payload)?))
     }
 
-    fn write_through(&self, table: &Table, object: Stored) {
-        if self.is_gone(object.meta()) { table.record_removal(object.meta()) } else { table.record(object) }
-    }
-
-    /// A Namespace has more finalizers, in its spec.
-    fn is_gone(&self, meta: &Meta) -> bool {
-        meta.is_finalized() && !self.kind.is("", "namespaces")
-    }
-
     /// Turns the errors that only mean that the cache is behind into a wait for it.
     fn explain(&self, error: Error, meta: &Meta, subresource: &str) -> Error {
         match (error.code(), &self.table) {
             // For a subresource, it may be that which does not exist.
             (Some(404), Some(table)) if subresource.is_empty() => {
-                table.record_removal(meta);
+                table.step(Input::Removed(meta));
                 error.with_remedy(Remedy::CatchUp(None))
             }
             (Some(404 | 409), _) => self.behind(error, meta.key(), Some(meta.resource_version)),

@@ -6,9 +6,10 @@ use http::Method;
 use serde::Serialize;
 use shoal_sharding::Class;
 
-use super::{Api, Priority, authority::Tracked};
+use super::{Api, Priority};
 use crate::{
     Decode, Error, Meta, Result, Text,
+    authority::Tracked,
     client::{JSON, Request},
 };
 
@@ -23,7 +24,7 @@ impl<K: Decode> Api<'_, K> {
     /// An object of a [labelled](crate::Resource::LABELLED) kind gets its slot label. If `meta` has only a
     /// `generate_name`, the name is chosen here, so that a retry cannot make a second object.
     pub async fn create(&self, mut meta: Meta, fields: &(impl Serialize + Sync)) -> Result<Arc<K>> {
-        let mut write = self.session.begin(&meta.namespace).await?;
+        let mut write = self.session.begin()?;
         if !meta.name.is_empty() {
             return self.post(&mut write, &mut meta, fields).await.map_err(|error| match error.is_already_exists() {
                 true => self.behind(error, meta.key(), None),
@@ -49,11 +50,11 @@ impl<K: Decode> Api<'_, K> {
     }
 
     async fn post(&self, write: &mut Tracked<'_>, meta: &mut Meta, fields: &(impl Serialize + Sync)) -> Result<Arc<K>> {
-        // The server gives a Job with no labels those of its pods. Ours would prevent that.
-        let stays_bare = self.kind.class() == Class::Job && meta.labels.is_empty();
+        // Our label would keep it from inheriting any.
+        let stays_bare = self.kind.inherits_labels() && meta.labels.is_empty();
         let label = self.table.as_ref().filter(|_| !stays_bare).and_then(|table| table.source.slot_label.clone());
         let labelled = label
-            .and_then(|label| Some((label, meta.locate(self.kind, &self.session.env.authority.layout()).label()?)));
+            .and_then(|label| Some((label, meta.locate(self.kind, &self.session.writer.authority.layout()).label()?)));
         meta.slot_labels = labelled.map(|(label, slot)| (label, slot.to_string())).into_iter().collect();
 
         let path = self.kind.path(&meta.namespace, "", "");
@@ -66,7 +67,7 @@ impl<K: Decode> Api<'_, K> {
     async fn recover(&self, write: &mut Tracked<'_>, meta: &Meta) -> Result<Arc<K>> {
         let key = meta.key();
         let payload =
-            self.session.read(&key.namespace, self.session.env.client.fetch(self.kind, self.wire(), &key)).await?;
+            self.session.read(&key.namespace, self.session.writer.client.fetch(self.kind, self.wire(), &key)).await?;
         write.in_doubt = false;
         self.take_in(&payload.ok_or_else(|| Error::stale("a new object is gone already"))?)
     }

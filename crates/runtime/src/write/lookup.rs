@@ -5,8 +5,10 @@
 
 use http::Method;
 
-use super::Api;
-use crate::{ApiError, Decode, DecodeError, ObjectKey, Payload, Query, Result, Status, client::Request};
+use super::{Api, Sink};
+use crate::{
+    ApiError, Decode, DecodeError, ObjectKey, Payload, Query, Result, Status, Wire, client::Request, kinds::Freshness,
+};
 
 impl<K: Decode> Api<'_, K> {
     /// Like [`Api::get`], but `None` is the server's word on this very object. It is an error if the kind is not served
@@ -20,21 +22,29 @@ impl<K: Decode> Api<'_, K> {
     pub async fn list_where(&self, query: &Query, wanted: impl Fn(&K) -> bool) -> Result<Vec<K>> {
         let mut kept = Vec::new();
         let keep = |payload| kept.extend(K::decode(&payload).map(|it| wanted(&it).then_some(it)).transpose());
-        let request = crate::client::Request::list(self.kind, &query, K::WIRE, shoal_kinds::Freshness::Consistent);
-        let list = async { self.session.env.client.send(&request).await?.items(keep).await };
+        let request = Request::list(self.kind, query, K::WIRE, Freshness::Consistent);
+        let list = async { self.session.writer.client.send(&request).await?.items(keep).await };
         self.session.read(&query.namespace, list).await?;
         Ok(kept.into_iter().collect::<Result<_, DecodeError>>()?)
+    }
+
+    /// How many objects match, by the server's cache.
+    pub async fn count(&self, query: &Query) -> Result<usize> {
+        let (request, mut count) = (Request::list(self.kind, query, Wire::Metadata, Freshness::ANY), 0);
+        let list = async { self.session.writer.client.send(&request).await?.items(|_| count += 1).await };
+        self.session.read(&query.namespace, list).await?;
+        Ok(count)
     }
 
     async fn read_one(&self, key: &ObjectKey) -> Result<Option<Payload>, ApiError> {
         if !key.fits_in_a_path() {
             return Ok(None);
         }
-        if self.session.env.is_shadow {
+        if self.session.writer.sink == Sink::Report {
             return self.list_by_name(key).await;
         }
         let request = Request::new(Method::GET, self.kind.path(&key.namespace, &key.name, ""), K::WIRE.accept());
-        match self.session.env.client.exchange(&request).await {
+        match self.session.writer.client.exchange(&request).await {
             Err(error) if error.status().is_some_and(is_missing_object) => Ok(None),
             reply => reply.map(Some),
         }
@@ -44,12 +54,8 @@ impl<K: Decode> Api<'_, K> {
         let name = key.name.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
         let query =
             Query { fields: Some(format!("metadata.name={name}")), ..Query::in_namespace(key.namespace.clone()) };
-        let reply = self
-            .session
-            .env
-            .client
-            .send(&crate::client::Request::list(self.kind, &query, K::WIRE, shoal_kinds::Freshness::Consistent))
-            .await?;
+        let request = Request::list(self.kind, &query, K::WIRE, Freshness::Consistent);
+        let reply = self.session.writer.client.send(&request).await?;
         let mut found = None;
         // An aggregated API may ignore the selector.
         let keep = |payload: Payload| {

@@ -48,7 +48,7 @@ impl<K: Decode> Api<'_, K> {
         let request = Request::new(Method::GET, self.kind.path(&key.namespace, &key.name, subresource), JSON);
         let given = parameters.iter().filter(|(_, value)| !value.is_empty());
         let request = given.fold(request, |request, (name, value)| request.query(name, value));
-        let read = tokio::time::timeout(READ_PATIENCE, self.session.env.client.exchange(&request));
+        let read = tokio::time::timeout(READ_PATIENCE, self.session.writer.client.exchange(&request));
         let reply = self.session.read_aside(&key.namespace, read).await?;
         Ok(reply.map_err(|_| Error::failed(format!("no reply within {READ_PATIENCE:?}")))??.json()?)
     }
@@ -98,7 +98,7 @@ impl<K: Decode> Api<'_, K> {
         let body =
             json!({"apiVersion": "autoscaling/v1", "kind": "Scale", "metadata": meta, "spec": {"replicas": replicas}});
         let request = Request::new(Method::PUT, self.kind.path(namespace, name, "scale"), JSON).body(JSON, &body)?;
-        let mut write = self.session.begin(namespace).await?;
+        let mut write = self.session.begin()?;
         let reply = self.session.send(&mut write, &request, self.priority(Priority::Normal), namespace).await;
         // With the version gone by, an earlier attempt can no longer land.
         write.in_doubt &= !reply.as_ref().is_err_and(|error| matches!(error.code(), Some(404 | 409)));

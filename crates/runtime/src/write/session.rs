@@ -1,25 +1,32 @@
 //! Sends the requests of one reconcile: in turn, as the right account, and again where that is safe.
 
 use std::{
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
-use http::{HeaderName, HeaderValue, Method};
+use bytes::Bytes;
+use http::{HeaderName, HeaderValue, Method, Response};
 use shoal_sharding::FENCE_REFUSAL;
-use tokio::time::Instant;
+use tokio::{sync::oneshot, time::Instant};
 
 use super::{
-    Grant, Priority,
-    authority::Tracked,
+    EventType, Priority, Sink, Writer,
     throttle::{Admission, Origin},
 };
 use crate::{
-    ApiError, Error, Meta, Payload, Permission, Query, Result, Text, backoff::Backoff, cache::Table, client::Request,
-    controller::Vantage, engine::Env, metrics,
+    ApiError, Error, Kind, Meta, ObjectKey, Payload, Permission, Result, Text,
+    authority::{Grant, Tracked},
+    backoff::Backoff,
+    cache::Needs,
+    client::{Reply, Request},
+    metrics,
 };
 
-pub(super) const IMPERSONATE_USER: HeaderName = HeaderName::from_static("impersonate-user");
+const IMPERSONATE_USER: HeaderName = HeaderName::from_static("impersonate-user");
 
 /// Where stock's controllers have their ServiceAccounts, and their RBAC bindings.
 const ACCOUNT_NAMESPACE: &str = "kube-system";
@@ -36,9 +43,7 @@ pub(crate) struct Actor {
     pub(super) component: &'static str,
     account: Option<&'static str>,
     user: Option<HeaderValue>,
-    /// The pod cache, if the actor's decisions rest on it.
-    pods: Option<Arc<Table>>,
-    vantage: Vantage,
+    needs: Needs,
 }
 
 impl Actor {
@@ -48,48 +53,67 @@ impl Actor {
             HeaderValue::try_from(format!("system:serviceaccount:{ACCOUNT_NAMESPACE}:{account}"))
                 .unwrap_or(HeaderValue::from_static("system:anonymous"))
         };
-        Self { controller, component, account, user: account.map(user), pods: None, vantage: Vantage::default() }
+        Self { controller, component, account, user: account.map(user), needs: Needs::default() }
     }
 
-    /// Names the caches that must be complete for its writes to be right.
-    pub(crate) fn relying_on(self, pods: Option<Arc<Table>>, vantage: Vantage) -> Self {
-        Self { pods, vantage, ..self }
+    /// Says which partitions must be complete for its writes to be right.
+    pub(crate) fn needing(self, needs: Needs) -> Self {
+        Self { needs, ..self }
     }
 
-    pub(crate) fn permissions(&self, env: &Env) -> Vec<Permission> {
+    pub(crate) fn permissions(&self, writer: &Writer) -> Vec<Permission> {
         let Some(account) = self.account else { return Vec::new() };
         vec![
             Permission::new("impersonate", "", "serviceaccounts").in_namespace(ACCOUNT_NAMESPACE).named(account),
-            Permission::new("impersonate", "authentication.k8s.io", &format!("userextras/{}", env.epoch_key)),
+            Permission::new("impersonate", "authentication.k8s.io", &format!("userextras/{}", writer.epoch_key)),
         ]
     }
 }
 
 pub(crate) struct Session {
-    pub(crate) env: Arc<Env>,
+    pub(crate) writer: Arc<Writer>,
     pub(crate) actor: Arc<Actor>,
-    /// `None` for Events and labels, which need no shard.
-    grant: Option<Grant>,
+    /// The key that it acts for. Events and labels need none, and no shard.
+    grant: Option<(ObjectKey, Grant)>,
+    origin: Origin,
     pub(crate) started: Instant,
-    /// The first write that a shadow did not send.
+    /// The first write that went into a shadow's report.
     pub(crate) withheld: OnceLock<String>,
 }
 
 impl Session {
-    pub(crate) fn new(env: Arc<Env>, actor: Arc<Actor>, grant: Option<Grant>) -> Self {
-        Self { env, actor, grant, started: Instant::now(), withheld: OnceLock::new() }
+    pub(crate) fn new(writer: Arc<Writer>, actor: Arc<Actor>, grant: Option<(ObjectKey, Grant)>) -> Self {
+        static SESSIONS: AtomicU64 = AtomicU64::new(0);
+        let origin = Origin(SESSIONS.fetch_add(1, Ordering::Relaxed));
+        Self { writer, actor, grant, origin, started: Instant::now(), withheld: OnceLock::new() }
     }
 
-    /// Fails, with no failure, if the key needs all of its split namespace and the caches may have lacked some.
-    pub(crate) fn check_vantage(&self) -> Result {
-        match self.grant.as_ref().and_then(|grant| grant.split_home.as_ref()) {
-            Some(namespace) => self.actor.vantage.check(namespace, self.started),
-            None => Ok(()),
+    /// Another session for the same key, under the same grant.
+    pub(crate) fn sibling(&self) -> Self {
+        Self::new(self.writer.clone(), self.actor.clone(), self.grant.clone())
+    }
+
+    /// Asks for the partitions that its key lacks. Unless there are none, the result fires when one has been listed.
+    pub(crate) fn require_partitions(&self) -> Option<oneshot::Receiver<()>> {
+        self.grant.as_ref().and_then(|(key, grant)| self.actor.needs.require(key, grant.is_split_home))
+    }
+
+    /// Records an Event, to be written later.
+    pub(crate) fn event(
+        &self,
+        kind: &Kind,
+        about: &Meta,
+        event_type: EventType,
+        reason: &'static str,
+        message: String,
+    ) {
+        if self.writer.sink == Sink::Server {
+            self.writer.recorder.record(&self.actor, kind, about, event_type, reason, message);
         }
     }
 
     /// Makes a live read, under the worker's own identity.
-    pub(super) async fn read<T>(&self, namespace: &Text, read: impl Future<Output = Result<T, ApiError>>) -> Result<T> {
+    pub(crate) async fn read<T>(&self, namespace: &Text, read: impl Future<Output = Result<T, ApiError>>) -> Result<T> {
         Ok(self.admit(&Method::GET, Priority::Normal, namespace).await?.read(read).await?)
     }
 
@@ -99,19 +123,19 @@ impl Session {
         self.while_granted(read).await
     }
 
-    /// Begins a write in `namespace`. Hold the result until the reply is in the cache.
-    pub(super) async fn begin(&self, namespace: &Text) -> Result<Tracked<'_>> {
-        // An anchor may have come since the reconcile began.
-        self.check_vantage()?;
-        if let Some(pods) = self.actor.pods.as_ref().filter(|_| self.grant.is_some() && !namespace.is_empty()) {
-            self.rule_out_strays(pods, namespace).await?;
+    /// Begins a write. Hold the result until the reply is in the cache.
+    pub(super) fn begin(&self) -> Result<Tracked<'_>> {
+        if let Some((key, grant)) = &self.grant
+            && !self.actor.needs.are_met_since(key, grant.is_split_home, self.started)
+        {
+            return Err(Error::stale("a cache may have lacked objects when the reconcile began"));
         }
         // A write that cannot leave must not unsettle a shard that has come to rest.
         self.clearance()?;
-        Ok(self.env.authority.track(self.grant.as_ref()))
+        Ok(self.writer.authority.track(self.grant()))
     }
 
-    /// Sends a write. Every write that we make is safe to repeat, as it carries a name, a UID or a resourceVersion.
+    /// Sends a write of our own making. Each is safe to repeat, as it carries a name, a UID or a resourceVersion.
     pub(super) async fn send(
         &self,
         write: &mut Tracked<'_>,
@@ -119,42 +143,20 @@ impl Session {
         priority: Priority,
         namespace: &Text,
     ) -> Result<Payload> {
-        if self.env.is_shadow {
-            let outline = self.withheld.get_or_init(|| request.outline());
-            return Err(Error::stale(format!("a shadow does not send {outline}")));
-        }
         let (mut backoff, mut attempts) = (Backoff::new(FIRST_RETRY, LONGEST_RETRY), 0);
         loop {
-            let admission = self.admit(&request.method, priority, namespace).await?;
-            let epoch = self.clearance()?;
-
-            let signed = self.sign(request, &epoch)?;
-            // Set while the request is out, in case this future is dropped.
-            let was_in_doubt = std::mem::replace(&mut write.in_doubt, true);
-            let is_refused = |reply: &Result<_, ApiError>| reply.as_ref().is_err_and(|error| error.code() == Some(429));
-            let reply = admission.write(self.env.client.exchange(&signed), is_refused).await;
-            let error = match reply {
-                Ok(payload) => {
-                    write.in_doubt = false;
-                    return Ok(payload);
-                }
+            let error = match self.send_once(write, request, priority, namespace).await? {
+                Ok(reply) => match Reply::refusal(&reply) {
+                    None => return Ok(Reply::payload(&reply)?),
+                    Some(status) => ApiError::Refused(status),
+                },
                 Err(error) => error,
             };
-            write.in_doubt = was_in_doubt || error.leaves_outcome_unknown();
-            if error.status().is_some_and(|status| status.code == 403 && status.message.contains(FENCE_REFUSAL)) {
-                metrics::FENCED_WRITES.inc();
-                if self.clearance()? == epoch {
-                    tracing::warn!(epoch, "the fence has refused a write: this worker's epoch is barred");
-                    return Err(Error::stale("the fence does not admit this worker's epoch"));
-                }
-                continue;
-            }
-
             attempts += 1;
             if attempts == ATTEMPTS || !(error.leaves_outcome_unknown() || error.code() == Some(429)) {
                 return Err(Error::from(error).with_doubt(write.in_doubt));
             }
-            self.env.client.metrics().retried(&request.method, error.code());
+            self.writer.client.metrics().retried(&request.method, error.code());
             match error.status().and_then(|status| status.retry_after) {
                 Some(wait) => self.while_granted(tokio::time::sleep(wait.min(LONGEST_RETRY))).await?,
                 None => self.while_granted(backoff.wait()).await?,
@@ -162,86 +164,87 @@ impl Session {
         }
     }
 
+    /// Gets a write past the fence once. The outer error says that it may not leave, and the inner that it got no reply.
+    pub(super) async fn send_once(
+        &self,
+        write: &mut Tracked<'_>,
+        request: &Request,
+        priority: Priority,
+        namespace: &Text,
+    ) -> Result<Result<Response<Bytes>, ApiError>> {
+        self.withhold(|| request.outline())?;
+        loop {
+            let admission = self.admit(&request.method, priority, namespace).await?;
+            let epoch = self.clearance()?;
+            let signed = self.sign(request, &epoch)?;
+            // Set while the request is out, in case this future is dropped.
+            let was_in_doubt = std::mem::replace(&mut write.in_doubt, true);
+            let exchange = async { self.writer.client.transmit(&signed).await?.whole().await };
+            let reply = admission.write(exchange, |reply| reply.as_ref().is_ok_and(|it| it.status() == 429)).await;
+
+            let refusal = reply.as_ref().ok().and_then(Reply::refusal).map(ApiError::Refused);
+            let error = reply.as_ref().err().or(refusal.as_ref());
+            write.in_doubt = error.is_some_and(|error| was_in_doubt || error.leaves_outcome_unknown());
+            if !error.and_then(ApiError::status).is_some_and(|it| it.code == 403 && it.message.contains(FENCE_REFUSAL))
+            {
+                return Ok(reply);
+            }
+            metrics::FENCED_WRITES.inc();
+            if self.clearance()? == epoch {
+                tracing::warn!(epoch, "the fence has refused a write: this worker's epoch is barred");
+                return Err(Error::stale("the fence does not admit this worker's epoch"));
+            }
+        }
+    }
+
     /// Has something changed outside the cluster, as a write would be: only while there is the right to.
     pub(crate) async fn act<T>(&self, what: &str, action: impl Future<Output = T>) -> Result<T> {
-        if self.env.is_shadow {
-            let what = self.withheld.get_or_init(|| what.to_owned());
-            return Err(Error::stale(format!("a shadow does not send {what}")));
-        }
+        self.withhold(|| what.to_owned())?;
         self.clearance()?;
         self.while_granted(action).await
     }
 
-    pub(super) fn clearance(&self) -> Result<String> {
-        self.env.authority.clearance(self.grant.as_ref(), self.actor.controller)
+    /// Ends a shadow's reconcile at its first write, as the rest would depend on the reply.
+    fn withhold(&self, what: impl FnOnce() -> String) -> Result {
+        match self.writer.sink {
+            Sink::Server => Ok(()),
+            Sink::Report => Err(Error::stale(format!("a shadow does not send {}", self.withheld.get_or_init(what)))),
+        }
     }
 
+    fn grant(&self) -> Option<&Grant> {
+        self.grant.as_ref().map(|(_, grant)| grant)
+    }
+
+    fn clearance(&self) -> Result<String> {
+        self.writer.authority.clearance(self.grant(), self.actor.controller)
+    }
+
+    /// Only a request that impersonates can carry an epoch.
     fn sign(&self, request: &Request, epoch: &str) -> Result<Request> {
-        let Some(user) = &self.actor.user else { return Ok(request.clone()) };
+        let request =
+            self.actor.user.iter().fold(request.clone(), |it, user| it.header(IMPERSONATE_USER, user.clone()));
+        if !request.has_header(&IMPERSONATE_USER) {
+            return Ok(request);
+        }
         let epoch = HeaderValue::from_str(epoch).map_err(|_| Error::failed("the epoch's prefix fits no header"))?;
-        Ok(request.clone().header(IMPERSONATE_USER, user.clone()).header(self.env.epoch_header.clone(), epoch))
+        Ok(request.header(self.writer.epoch_header.clone(), epoch))
     }
 
-    pub(super) async fn admit(&self, method: &Method, priority: Priority, namespace: &Text) -> Result<Admission> {
-        let (asked, origin) = (Instant::now(), Origin(std::ptr::from_ref(self).addr()));
-        let admission = self.while_granted(self.env.throttle.admit(priority, namespace, origin)).await?;
+    async fn admit(&self, method: &Method, priority: Priority, namespace: &Text) -> Result<Admission> {
+        let asked = Instant::now();
+        let admission = self.while_granted(self.writer.throttle.admit(priority, namespace, self.origin)).await?;
         // A label waits for idle time by design, and that is no sign of overload.
         if priority != Priority::Idle {
-            self.env.client.metrics().waited(method, asked.elapsed());
+            self.writer.client.metrics().waited(method, asked.elapsed());
         }
         admission.ok_or_else(Error::revoked)
     }
 
     pub(crate) async fn while_granted<T>(&self, wait: impl Future<Output = T>) -> Result<T> {
-        match &self.grant {
+        match self.grant() {
             Some(grant) => grant.ended.run_until_cancelled(wait).await.ok_or_else(Error::revoked),
             None => Ok(wait.await),
         }
-    }
-
-    /// A list does not show a pod that bears another worker's label, and it would be replaced as missing. So after
-    /// each filtered list, the first write in a namespace waits for a look at all of its pods.
-    async fn rule_out_strays(&self, pods: &Arc<Table>, namespace: &Text) -> Result {
-        let unfiltered_since = {
-            let state = pods.read();
-            state.progress.unfiltered_since(&state.share.feed_of(namespace))
-        };
-        let complete_since = match unfiltered_since {
-            Some(since) if since < self.started || !pods.is_searched(namespace) => Some(since),
-            _ => *pods.stray_search(namespace).get_or_try_init(|| self.adopt_strays(pods, namespace)).await?,
-        };
-        match complete_since {
-            Some(since) if since >= self.started => Err(Error::stale("a slot label may have hidden pods")),
-            _ => Ok(()),
-        }
-    }
-
-    /// Says when it was done, if the cache may have lacked a pod until then. One that has changed since the list may
-    /// have been hidden from that, and have lost its label since.
-    async fn adopt_strays(&self, pods: &Arc<Table>, namespace: &Text) -> Result<Option<Instant>> {
-        let source = &pods.source;
-        let (share, floor, listed) = {
-            let state = pods.read();
-            (state.share.clone(), state.progress.floor(), state.progress.listed_at(&state.share.feed_of(namespace)))
-        };
-        let is_suspect = |meta: &Meta| {
-            share.keeps(source, meta) && (source.is_stray(meta, &share.layout) || Some(meta.resource_version) > listed)
-        };
-        let mut suspects = Vec::new();
-        let collect = |payload| suspects.extend((source.decode)(&payload).ok().filter(|pod| is_suspect(pod.meta())));
-        let request = crate::client::Request::list(
-            source.served(),
-            &Query::in_namespace(namespace.clone()),
-            source.wire,
-            floor.map_or(shoal_kinds::Freshness::Consistent, shoal_kinds::Freshness::NotOlderThan),
-        );
-        let list = async { self.env.client.send(&request).await?.items(collect).await };
-        // Urgent writes may be waiting for this.
-        self.admit(&Method::GET, Priority::Urgent, namespace).await?.read(list).await?;
-        for suspect in &suspects {
-            pods.adopt(suspect.clone());
-            self.env.labeler.inspect(pods, suspect);
-        }
-        Ok((!suspects.is_empty()).then(Instant::now))
     }
 }

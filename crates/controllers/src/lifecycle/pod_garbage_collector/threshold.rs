@@ -6,8 +6,8 @@
 use std::{sync::Arc, time::Duration};
 
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Decode, DecodeError, Kind, Meta, Object, ObjectKey, Payload, Registration,
-    Resource, Result, Scope, Wire,
+    Cache, Change, Context, Controller, Decode, DecodeError, Kind, Meta, Object, ObjectKey, Payload, Query,
+    Registration, Resource, Result, Scope, Wire,
     kinds::{Phase, Pod},
 };
 use shoal_sharding::Role;
@@ -18,11 +18,16 @@ use crate::lifecycle::try_all;
 /// The watch opens at this fraction of the limit, by default 500 pods.
 const WATCHED_FROM_ONE_IN: usize = 25;
 
+/// Stock's period. Fewer pods than that are counted this often.
+const PERIOD: Duration = Duration::from_secs(20);
+
 pub(super) fn register(limit: usize) -> Registration {
     Registration::new(move |setup| {
-        let pods = setup.watch_when_many(limit.div_ceil(WATCHED_FROM_ONE_IN), |change: Change<&FinishedPod>, keys| {
-            if change.before().is_none() {
-                keys.add(ObjectKey::cluster_scoped("finished-pods"));
+        let key = ObjectKey::cluster_scoped("finished-pods");
+        setup.start_with(key.clone());
+        let pods = setup.watch_on_demand(move |change: Change<&FinishedPod>, keys| {
+            if !matches!(change, Change::Updated { .. }) {
+                keys.add(key.clone());
             }
         });
         Threshold { limit, pods }
@@ -38,8 +43,7 @@ impl Controller for Threshold {
     const NAME: &'static str = "pod-garbage-collector-threshold";
     const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
     const SCOPE: Scope = Scope::Role(Role::PodGarbageCollector);
-    /// Stock's period.
-    const LONGEST_RETRY: Duration = Duration::from_secs(20);
+    const LONGEST_RETRY: Duration = PERIOD;
     type Key = ObjectKey;
 
     async fn reconcile(&self, _: &ObjectKey, cx: &Context) -> Result {
@@ -47,7 +51,15 @@ impl Controller for Threshold {
         if cx.defer() {
             return Ok(());
         }
-        let (api, surplus) = (cx.api::<FinishedPod>(), surplus(self.pods.all(), self.limit));
+        cx.wake_after(PERIOD);
+        let (api, many) = (cx.api::<FinishedPod>(), self.limit.div_ceil(WATCHED_FROM_ONE_IN));
+        let finished = Query { fields: FinishedPod::FIELD_SELECTOR.map(String::from), ..Query::default() };
+        if self.pods.count() < many && api.count(&finished).await? < many {
+            self.pods.release();
+            return Ok(());
+        }
+        self.pods.require()?;
+        let surplus = surplus(self.pods.all(), self.limit);
         let undeleted = surplus.iter().filter(|pod| !awaits_only_finalizers(&pod.meta));
         try_all(undeleted.map(|pod| api.delete(&pod.meta, AT_ONCE)).collect()).await.map(drop)
     }

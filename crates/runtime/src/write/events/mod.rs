@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::{sync::Notify, time::Instant};
 
-use super::{Actor, Priority, Session};
-use crate::{Kind, Meta, engine::Env, fair::FairQueue, metrics};
+use super::{Actor, Priority, Session, Writer};
+use crate::{Kind, Meta, fair::FairQueue, metrics};
 
 /// How many Events of a type may wait. Stock's figure is 1,000.
 const CAPACITY: usize = 4096;
@@ -79,9 +79,9 @@ impl Recorder {
         lane.arrived.notify_one();
     }
 
-    pub(crate) async fn run(env: Arc<Env>) {
-        let lanes = [&env.recorder.normal, &env.recorder.warnings].repeat(CONCURRENCY);
-        join_all(lanes.into_iter().map(|lane| lane.drain(&env))).await;
+    pub(super) async fn run(&self, writer: &Arc<Writer>) {
+        let lanes = [&self.normal, &self.warnings].repeat(CONCURRENCY);
+        join_all(lanes.into_iter().map(|lane| lane.drain(writer))).await;
     }
 }
 
@@ -102,13 +102,13 @@ impl Lane {
         Some((draft, if is_pressing { Priority::Status } else { Priority::Event }))
     }
 
-    async fn drain(&self, env: &Arc<Env>) {
+    async fn drain(&self, writer: &Arc<Writer>) {
         loop {
             let Some((draft, priority)) = self.pop() else {
                 self.arrived.notified().await;
                 continue;
             };
-            let session = Session::new(env.clone(), draft.latest.actor.clone(), None);
+            let session = Session::new(writer.clone(), draft.latest.actor.clone(), None);
             if let Err(error) = draft.write(&session, priority).await {
                 tracing::debug!(%error, reason = draft.latest.reason, "an Event was not written");
                 metrics::EVENTS_DROPPED.inc();

@@ -103,7 +103,7 @@ impl Draft {
         let name = format!("{prefix}.{:x}", series.first.as_nanosecond());
         // Nothing reads the reply, and this is the form that costs the server least.
         let request = |method, name| Request::new(method, EVENTS.path(&namespace, name, ""), Wire::Protobuf.accept());
-        let mut write = session.begin(&namespace).await?;
+        let mut write = session.begin()?;
 
         if series.count > 1 {
             let patch = json!({"count": series.count, "lastTimestamp": latest.time});

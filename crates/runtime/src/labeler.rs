@@ -8,6 +8,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde_json::json;
+use shoal_cache::{Input, Source, Stored};
 use shoal_seams::HashSet;
 use shoal_sharding::{Class, ShardSet, Slot};
 use tokio::{
@@ -15,13 +16,13 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout_at},
 };
 
-use super::{Actor, Api, Authority, EventType, Patch, Priority, Session};
 use crate::{
     Error, Meta, ObjectKey, Result, Uid, Version,
-    cache::{Source, Stored, Table},
-    engine::Env,
+    authority::{Authority, ControllerId},
+    cache::Table,
     kinds::Metadata,
     metrics,
+    write::{Actor, Api, EventType, Patch, Priority, Session, Writer},
 };
 
 /// The source of its Events. No controller has this name, so it is paused only with all of them.
@@ -99,54 +100,45 @@ impl<T> Backlog<T> {
 
 impl Labeler {
     /// Has the labels in `table` corrected while their namespace is being relabelled.
-    pub(crate) fn attach(env: &Arc<Env>, table: &Arc<Table>) {
-        let (env, weak_table) = (Arc::downgrade(env), Arc::downgrade(table));
-        table.add_trigger(Arc::new(move |table, change, shards| {
-            if let Some(object) = change.clone().after()
-                && let Some((env, shared)) = env.upgrade().zip(weak_table.upgrade())
-                && is_outdated(&env.authority, &table.source, object.meta(), shards)
-            {
-                env.labeler.outdated.lock().push(&shared, &object.meta().uid, object.meta().key(), RETRY);
-                env.labeler.arrived.notify_one();
-            }
-        }));
+    pub(crate) fn attach(self: &Arc<Self>, authority: &Arc<Authority>, table: &Arc<Table>) {
+        let (labeler, authority, shared) = (Arc::downgrade(self), authority.clone(), Arc::downgrade(table));
+        table.add_trigger(
+            ControllerId::ALL,
+            Arc::new(move |table, change, shards| {
+                if let Some(object) = change.clone().after()
+                    && is_outdated(&authority, &table.source, object.meta(), shards)
+                    && let Some((labeler, table)) = labeler.upgrade().zip(shared.upgrade())
+                {
+                    labeler.outdated.lock().push(&table, &object.meta().uid, object.meta().key(), RETRY);
+                    labeler.arrived.notify_one();
+                }
+            }),
+        );
     }
 
-    /// Looks at the label of an object that has arrived, ours or not. Its owner may be unable to see it.
-    pub(crate) fn inspect(&self, table: &Arc<Table>, object: &Stored) {
-        let (meta, share) = (object.meta(), table.read().share.clone());
-        if table.source.is_stray(meta, &share.layout) && !share.relabelling.contains(&meta.namespace) {
-            if share.keeps(&table.source, meta) {
-                table.meet_stray(&meta.namespace);
-            }
-            self.strays.lock().push(table, &meta.uid, object.clone(), Duration::ZERO);
-            self.arrived.notify_one();
-        }
+    /// Has a stray's label removed.
+    pub(crate) fn unlabel(&self, table: &Arc<Table>, stray: Stored) {
+        self.strays.lock().push(table, &stray.meta().uid, stray.clone(), Duration::ZERO);
+        self.arrived.notify_one();
     }
 
-    /// Looks at every label in `table`. Those that are still wrong when a relabelling ends are strays.
-    pub(crate) fn inspect_all(&self, table: &Arc<Table>) {
-        let objects: Vec<_> = table.read().store.all().cloned().collect();
-        objects.iter().for_each(|object| self.inspect(table, object));
-    }
-
-    pub(crate) async fn run(env: Arc<Env>) {
-        let session = Session::new(env.clone(), Arc::new(Actor::new(NAME, NAME, None)), None);
-        let (labeler, started) = (&env.labeler, shoal_seams::now());
+    pub(crate) async fn run(self: Arc<Self>, writer: Arc<Writer>) {
+        let (session, started) =
+            (Session::new(writer, Arc::new(Actor::new(NAME, NAME, None)), None), shoal_seams::now());
         loop {
             let next_write = Instant::now() + INTERVAL;
-            if env.authority.is_paused(NAME) {
+            if session.writer.authority.is_paused(NAME) {
                 sleep(RETRY).await;
                 continue;
             }
-            let stray = labeler.strays.lock().pop_due();
-            let next_own = || labeler.own().find_map(|backlog| backlog.lock().pop_due());
+            let stray = self.strays.lock().pop_due();
+            let next_own = || self.own().find_map(|backlog| backlog.lock().pop_due());
             let sent = if let Some(stray) = stray {
-                labeler.free(&session, stray).await
+                self.free(&session, stray).await
             } else if let Some(own) = next_own() {
-                labeler.correct(&session, own, started).await
+                self.correct(&session, own, started).await
             } else {
-                labeler.until_due().await;
+                self.until_due().await;
                 false
             };
             if sent { sleep_until(next_write).await } else { tokio::task::coop::consume_budget().await }
@@ -155,16 +147,16 @@ impl Labeler {
 
     /// Removes a stray's label. Says whether a request was sent.
     async fn free(&self, session: &Session, Chore { table, uid, object, .. }: Chore<Stored>) -> bool {
-        let (authority, meta) = (&session.env.authority, object.meta());
+        let (authority, meta) = (&session.writer.authority, object.meta());
         if !table.source.is_stray(meta, &authority.layout()) {
             return false;
         }
-        if authority.relabelling().contains(&meta.namespace) {
+        if is_relabelling(authority, meta) {
             self.outdated.lock().push(&table, &uid, meta.key(), RETRY);
             return false;
         }
         // Other workers may be ahead of this one, and have labelled it for the next layout.
-        if authority.halted().contains(Slot::home(&meta.namespace)) {
+        if !authority.served(ControllerId::ALL).homes.contains(Slot::home(&meta.namespace)) {
             self.strays.lock().push(&table, &uid, object, RETRY);
             return false;
         }
@@ -178,8 +170,8 @@ impl Labeler {
 
     /// Gives one of our objects the label that the new layout calls for. Says whether a request was sent.
     async fn correct(&self, session: &Session, chore: Chore<ObjectKey>, started: Timestamp) -> bool {
-        let (Chore { table, uid, object: key, .. }, authority) = (chore, &session.env.authority);
-        let Some(object) = table.read().store.get(&key).cloned() else { return false };
+        let (Chore { table, uid, object: key, .. }, authority) = (chore, &session.writer.authority);
+        let Some(object) = table.read().store().get(&key).cloned() else { return false };
         let (meta, api) = (object.meta(), || api(session, &table, Priority::Idle));
         if !is_outdated(authority, &table.source, meta, ShardSet::ALL) {
             return false;
@@ -202,7 +194,7 @@ impl Labeler {
             Ok(Correction::WouldChangeSpec) => {
                 let message = "The split or merge of this namespace cannot finish, because admission would change this \
                     object's spec when its slot label is corrected. Update the object, or exempt it from that rule.";
-                warn(session, &table, meta, "SlotLabelBlocked", message);
+                session.event(&table.source.kind, meta, EventType::Warning, "SlotLabelBlocked", message.into());
                 self.blocked.lock().push(&table, &uid, key, RETRY_OF_BLOCKED);
             }
             Err(error) => {
@@ -229,13 +221,17 @@ impl Labeler {
 
 /// Whether an object's label follows an earlier layout, and it falls to those of `shards` that we serve to correct that.
 fn is_outdated(authority: &Authority, source: &Source, meta: &Meta, shards: ShardSet) -> bool {
-    if !authority.relabelling().contains(&meta.namespace) {
+    if !is_relabelling(authority, meta) {
         return false;
     }
-    let layout = authority.layout();
+    let (layout, served) = (authority.layout(), authority.served(ControllerId::ALL));
     source.is_stray(meta, &layout)
-        && (shards & authority.serving()).contains(meta.locate(&source.kind, &layout).slot)
-        && !authority.halted().contains(Slot::home(&meta.namespace))
+        && (shards & served.shards).contains(meta.locate(&source.kind, &layout).slot)
+        && served.homes.contains(Slot::home(&meta.namespace))
+}
+
+fn is_relabelling(authority: &Authority, meta: &Meta) -> bool {
+    authority.ask(|ownership| ownership.assignment().relabelling.contains(&meta.namespace))
 }
 
 /// Whether an object is here to stay, and is one that a workload's controller makes. Any other loses its label.
@@ -251,31 +247,28 @@ async fn unlabel(session: &Session, table: &Arc<Table>, meta: &Meta) -> Result {
         Err(error) if error.is_not_found() => return Ok(()),
         result => result?,
     };
-    if table.source.is_stray(&unlabelled.meta, &session.env.authority.layout()) {
+    if table.source.is_stray(&unlabelled.meta, &session.writer.authority.layout()) {
         return Err(Error::failed("admission has put it back"));
     }
     metrics::LABEL_WRITES.with_label_values(&["remove"]).inc();
     let message = "Removed a slot label that hid this object from the worker that serves it";
-    warn(session, table, meta, "WrongSlotLabel", message);
+    session.event(&table.source.kind, meta, EventType::Warning, "WrongSlotLabel", message.into());
     Ok(())
-}
-
-fn warn(session: &Session, table: &Table, about: &Meta, reason: &'static str, message: &str) {
-    let (recorder, kind) = (&session.env.recorder, &table.source.kind);
-    recorder.record(&session.actor, kind, about, EventType::Warning, reason, message.to_owned());
 }
 
 /// Reads a stray that must stay one, since no watch of its owner shows what becomes of it.
 async fn refresh(session: &Session, table: &Table, meta: &Meta) -> Result {
     let (source, key) = (&table.source, meta.key());
-    if table.read().store.get(&key).is_none() {
+    if table.read().store().get(&key).is_none() {
         return Ok(());
     }
-    let payload = session.read(&key.namespace, session.env.client.fetch(&source.kind, source.wire, &key)).await?;
+    let payload = session.read(&key.namespace, session.writer.client.fetch(&source.kind, source.wire, &key)).await?;
     match payload.as_ref().map(source.decode).transpose()?.filter(|current| current.meta().uid == meta.uid) {
-        Some(current) if source.is_stray(current.meta(), &session.env.authority.layout()) => table.adopt(current),
+        Some(current) if source.is_stray(current.meta(), &session.writer.authority.layout()) => {
+            table.step(Input::Read(current))
+        }
         Some(_) => {}
-        None => table.record_removal(meta),
+        None => table.step(Input::Removed(meta)),
     }
     Ok(())
 }

@@ -2,9 +2,14 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use shoal_sharding::{Class, Shard, ShardSet, Slot};
+use shoal_cache::Ownership;
+use shoal_sharding::{Class, Shard, Slot};
 
-use crate::{Text, cache::Table, write::Authority};
+use crate::{
+    Text,
+    authority::{Authority, ControllerId},
+    cache::Table,
+};
 
 /// An engine's load. An object counts only where its own slot is served, so sums over workers are exact.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -44,16 +49,18 @@ pub struct NamespaceCensus {
 }
 
 impl Census {
-    /// Counts `tables`. The namespaces whose homes are in `rearranging` are not yet held as the layout has it.
-    pub(super) fn take(authority: &Authority, tables: &[Arc<Table>], rearranging: ShardSet) -> Self {
+    /// Counts those of `tables` that hold the objects of slots.
+    pub(super) fn take(authority: &Authority, tables: &[Arc<Table>]) -> Self {
+        let rearranging = authority.ask(Ownership::rearranging);
         let (layout, reconciles) = (authority.layout(), authority.reconciles());
         let empty = |shard| ShardCensus { objects: 0, reconciles: reconciles.get(&shard).copied().unwrap_or(0) };
-        let mut shards: BTreeMap<_, _> = authority.serving().iter().map(|shard| (shard, empty(shard))).collect();
+        let mut shards: BTreeMap<_, _> =
+            authority.served(ControllerId::ALL).shards.iter().map(|shard| (shard, empty(shard))).collect();
         let mut namespaces = BTreeMap::<Text, NamespaceCensus>::new();
         let mut residents = BTreeMap::<Slot, BTreeMap<Text, u64>>::new();
-        for table in tables {
+        for table in tables.iter().filter(|table| table.source.kind.namespaced && table.read().coverage.slots) {
             let (source, state) = (&table.source, table.read());
-            for meta in state.store.all().map(|object| object.meta()) {
+            for meta in state.store().all().map(|object| object.meta()) {
                 let slot = meta.locate(&source.kind, &layout).slot;
                 let Some(shard) = shards.get_mut(&slot.into()) else { continue };
                 shard.objects += 1;

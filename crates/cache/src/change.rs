@@ -54,7 +54,8 @@ impl<T> Change<T> {
         }
     }
 
-    pub(crate) fn try_map<'a, U>(&'a self, convert: impl Fn(&'a T) -> Option<U>) -> Option<Change<U>> {
+    /// The same change to another view of the object, if `convert` gives one.
+    pub fn try_map<'a, U>(&'a self, convert: impl Fn(&'a T) -> Option<U>) -> Option<Change<U>> {
         Some(match self {
             Self::Existing(it) => Change::Existing(convert(it)?),
             Self::Added(it) => Change::Added(convert(it)?),

@@ -1,0 +1,83 @@
+use std::time::Duration;
+
+use shoal_sharding::Role;
+
+use super::*;
+
+const PERMIT: Duration = Duration::from_secs(10);
+const IDLE: Territory = Territory { shards: ShardSet::EMPTY, homes: ShardSet::EMPTY };
+
+fn slots<const N: usize>(numbers: [u8; N]) -> ShardSet {
+    numbers.map(Slot).into_iter().collect()
+}
+
+/// It serves slot 1, at serial 2.
+fn serving() -> (Ownership, Instant) {
+    let (mut ownership, now) = (Ownership::default(), Instant::now());
+    ownership.step(Order::Permit(now + PERMIT), now);
+    ownership.step(Order::Acquire(slots([1]), None), now);
+    ownership.step(Order::Advance { synced_to: 2, busy: IDLE }, now);
+    (ownership, now)
+}
+
+#[test]
+fn each_controller_is_served_as_far_as_its_own_caches_have_synced() {
+    let (mut ownership, now) = serving();
+    ownership.step(Order::Acquire(slots([2]), Some([("pods".into(), 7)].into())), now);
+    ownership.step(Order::Advance { synced_to: 2, busy: IDLE }, now);
+    assert_eq!([2, 3].map(|serial| ownership.served(serial).shards), [slots([1]), slots([1, 2])]);
+
+    let gain = |synced_to, cache| ownership.assignment().gain_since(synced_to, cache);
+    assert_eq!(gain(2, "pods"), (slots([2]), Freshness::NotOlderThan(Version(7))));
+    assert_eq!(gain(2, "jobs"), (slots([2]), Freshness::Consistent));
+    assert_eq!(gain(1, "pods"), (slots([1, 2]), Freshness::Consistent));
+}
+
+#[test]
+fn a_permit_that_lapsed_unnoticed_calls_for_new_lists_and_for_the_last_writes() {
+    let (mut ownership, start) = serving();
+    let now = start + PERMIT;
+    ownership.step(Order::Permit(now + PERMIT), now);
+    ownership.step(Order::Advance { synced_to: 3, busy: Territory { shards: slots([1]), ..IDLE } }, now);
+    assert!(ownership.served(3).shards.is_empty() && ownership.awaits_writes());
+    ownership.step(Order::Advance { synced_to: 3, busy: IDLE }, now);
+    assert_eq!([2, 3].map(|serial| ownership.served(serial).shards), [ShardSet::EMPTY, slots([1])]);
+}
+
+#[test]
+fn a_shard_that_leaves_is_cached_until_it_is_forgotten() {
+    let (mut ownership, now) = serving();
+    ownership.step(Order::Leave(slots([1])), now);
+    assert_eq!((ownership.served(u64::MAX).shards, ownership.assignment().held), (ShardSet::EMPTY, slots([1])));
+    ownership.step(Order::Forget(slots([1])), now);
+    assert!(ownership.assignment().held.is_empty());
+}
+
+#[test]
+fn roles_are_listed_after_the_slots_that_came_with_them() {
+    let ((mut ownership, now), role) = (serving(), ShardSet::from_iter([Role::Storage]));
+    ownership.step(Order::Acquire(slots([2]) | role, None), now);
+    for (synced_to, held) in [(2, slots([1, 2])), (3, slots([1, 2]) | role)] {
+        ownership.step(Order::Advance { synced_to, busy: IDLE }, now);
+        assert_eq!(ownership.assignment().held, held);
+    }
+}
+
+#[test]
+fn a_split_halts_only_its_own_home_until_that_is_listed() {
+    let ((mut ownership, now), home) = (serving(), ShardSet::from_iter([Slot::home("shop")]));
+    let layout = Layout::splitting(["shop"]);
+    ownership.step(Order::Arrange(Arrangement { layout, ..Arrangement::default() }), now);
+    ownership.step(Order::Advance { synced_to: 2, busy: IDLE }, now);
+    assert_eq!(ownership.served(2), Territory { shards: slots([1]), homes: ShardSet::all_slots() - home });
+    assert_eq!((ownership.served(3).homes, ownership.rearranging()), (ShardSet::all_slots(), home));
+}
+
+#[test]
+fn a_reset_serves_nothing_from_the_old_caches() {
+    let (mut ownership, now) = serving();
+    ownership.step(Order::Reset, now);
+    ownership.step(Order::Advance { synced_to: 2, busy: IDLE }, now);
+    assert_eq!([2, 3].map(|serial| ownership.served(serial).shards), [ShardSet::EMPTY, slots([1])]);
+    assert_eq!(ownership.assignment().reset_at, 3);
+}

@@ -1,0 +1,65 @@
+//! The unit of a cache: one kind in one namespace.
+
+use std::collections::BTreeMap;
+
+use shoal_kinds::{Text, Version};
+use shoal_seams::Instant;
+
+use crate::Stored;
+
+/// How much of a namespace a partition holds, or a watch shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Completeness {
+    /// Nothing that can be relied on.
+    #[default]
+    Unlisted,
+    /// Our slots' objects, but for strays, which bear the label of another worker's slot.
+    Filtered,
+    /// All of our slots' objects, whatever their labels.
+    Unfiltered,
+    /// Every object, whatever its slot.
+    Whole,
+}
+
+/// How complete a partition is, and when it last became more so.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct State {
+    completeness: Completeness,
+    since: Option<Instant>,
+}
+
+impl State {
+    pub(crate) fn set(&mut self, completeness: Completeness, now: Instant) {
+        if completeness > self.completeness {
+            self.since = Some(now);
+        }
+        self.completeness = completeness;
+    }
+
+    pub(crate) fn cap(&mut self, completeness: Completeness) {
+        self.completeness = self.completeness.min(completeness);
+    }
+
+    pub(crate) fn since(self, needed: Completeness) -> Option<Instant> {
+        self.since.filter(|_| self.completeness >= needed)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Partition {
+    /// By name, each object's place in the store.
+    pub(crate) objects: BTreeMap<Text, usize>,
+    /// What our own writes removed, until the watch agrees.
+    pub(crate) tombstones: BTreeMap<Text, Stored>,
+    /// When the watch saw objects go while a list was on its way, which may be older and still have them.
+    pub(crate) departures: BTreeMap<Text, Version>,
+    /// All that happened up to here is known, so a watch that is further behind only repeats it.
+    pub(crate) version: Version,
+    pub(crate) state: State,
+}
+
+impl Partition {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.objects.is_empty() && self.tombstones.is_empty() && self.departures.is_empty()
+    }
+}

@@ -1,0 +1,39 @@
+//! How recent a list must be, so that the cache does not go back.
+
+use shoal_kinds::{Freshness, Version};
+
+#[derive(Default)]
+pub(super) struct Floor {
+    /// The newest version that the server's own watch cache is sure to reach: that of an event, an object or a list
+    /// from that cache.
+    reachable: Version,
+    /// The newest of the others, such as a consistent list's. The server's cache of a quiet kind may never get there.
+    beyond: Version,
+}
+
+impl Floor {
+    pub(super) fn reach(&mut self, version: Version) {
+        self.reachable = self.reachable.max(version);
+    }
+
+    pub(super) fn pass(&mut self, version: Version) {
+        self.beyond = self.beyond.max(version);
+    }
+
+    pub(super) fn listed(&mut self, version: Version, freshness: Freshness) {
+        match (version.known(), freshness) {
+            // An aggregated server that does not count in numbers can only be listed consistently.
+            (None, _) => self.pass(Version(u64::MAX)),
+            (Some(version), Freshness::Consistent) => self.pass(version),
+            (Some(version), Freshness::NotOlderThan(_)) => self.reach(version),
+        }
+    }
+
+    pub(super) fn freshness(&self) -> Freshness {
+        if self.reachable < self.beyond {
+            Freshness::Consistent
+        } else {
+            Freshness::NotOlderThan(self.reachable).max(Freshness::ANY)
+        }
+    }
+}

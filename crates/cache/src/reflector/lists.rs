@@ -1,0 +1,283 @@
+//! The one way to fill partitions: a list of one namespace, or of many at once.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    sync::Arc,
+    time::Duration,
+};
+
+use shoal_kinds::{Freshness, Text, Version};
+use shoal_seams::Instant;
+use shoal_sharding::{ShardSet, Slot};
+
+use super::{EVERY_NAMESPACE, Reflector, back_off};
+use crate::{Effect, Failure, Purpose, Request, Scope, Stored, Ticket};
+
+/// With this many namespaces in the cluster, one long list costs less than many short ones.
+pub const MOST_NAMESPACES: usize = 4096;
+
+/// So it does with more than this many to list.
+const MOST_GAINED: usize = 1024;
+
+/// How many lists are under way for a gain: enough to keep a server busy, and few enough to leave room for writes.
+const FOR_A_GAIN: usize = 4;
+
+/// And how many when keys wait for them.
+const FOR_KEYS: usize = 16;
+
+/// The search for leftovers lets the handoff's own lists and writes go first.
+const LEFTOVERS_DELAY: Duration = Duration::from_secs(2);
+
+/// How often to look for an optional kind that the server lacks. It is stock's period for looking for new kinds.
+const ABSENCE_CHECK: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub(super) struct Lists {
+    sent: BTreeMap<Scope, List>,
+    /// The namespaces that wait their turn: those that the cache is not synced without, and those that keys need.
+    due: BTreeSet<Text>,
+    awaited: BTreeSet<Text>,
+    /// What the lists must be, until all that are due are in.
+    required: Option<Freshness>,
+    /// The slots that are listed by namespace, and the namespaces that were found for that.
+    gained: ShardSet,
+    names: Option<Arc<BTreeSet<Text>>>,
+}
+
+#[derive(Clone, Copy)]
+struct List {
+    serial: u64,
+    freshness: Freshness,
+    /// Whether the cache is not synced without it.
+    is_due: bool,
+    failures: u32,
+}
+
+impl List {
+    const DUE: Self = Self { serial: 0, freshness: Freshness::ANY, is_due: true, failures: 0 };
+    const OPTIONAL: Self = Self { is_due: false, ..Self::DUE };
+}
+
+impl Lists {
+    pub(super) fn require(&mut self, freshness: Freshness) {
+        self.required = self.required.max(Some(freshness));
+    }
+
+    /// Says whether all the lists that are due are in.
+    pub(super) fn finish(&mut self) -> bool {
+        let is_done = self.due.is_empty() && !self.sent.values().any(|list| list.is_due);
+        if is_done {
+            self.required = None;
+        }
+        is_done
+    }
+
+    pub(super) fn await_namespace(&mut self, namespace: &Text) {
+        if !self.sent.contains_key(&Scope::Namespace(namespace.clone())) {
+            self.awaited.insert(namespace.clone());
+        }
+    }
+
+    pub(super) fn has_cluster(&self) -> bool {
+        self.sent.contains_key(&Scope::Cluster)
+    }
+
+    /// Whether a list that is on its way may have objects of `namespace`.
+    pub(super) fn covers(&self, namespace: &Text) -> bool {
+        let scopes = || [Scope::Cluster, Scope::Leftovers, Scope::Namespace(namespace.clone())];
+        !self.sent.is_empty() && scopes().iter().any(|scope| self.sent.contains_key(scope))
+    }
+
+    /// The list that `ticket` is for, unless that has been replaced.
+    fn take(&mut self, ticket: &Ticket) -> Option<(Scope, List)> {
+        let Purpose::List(scope) = &ticket.purpose else { return None };
+        self.sent.get(scope).filter(|list| list.serial == ticket.serial)?;
+        self.sent.remove_entry(scope)
+    }
+}
+
+impl Reflector {
+    pub(super) fn list_cluster(&mut self, delay: Duration) {
+        // It takes over from the lists by namespace, but for the widened ones.
+        let (lists, share) = (&mut self.lists, &self.share);
+        lists.due.retain(|namespace| share.feed_of(namespace).is_some());
+        for (scope, list) in &mut lists.sent {
+            list.is_due &= matches!(scope, Scope::Namespace(namespace) if share.feed_of(namespace).is_some());
+        }
+        [Scope::Names, Scope::Leftovers].into_iter().for_each(|scope| self.cancel(scope));
+        self.send(Scope::Cluster, List::DUE, delay);
+    }
+
+    pub(super) fn list_names(&mut self, gained: ShardSet) {
+        self.lists.gained = gained;
+        self.cancel(Scope::Leftovers);
+        self.send(Scope::Names, List::DUE, Duration::ZERO);
+    }
+
+    /// Lists a namespace, in place of any list of it that is on its way.
+    pub(super) fn list_namespace(&mut self, namespace: &Text, delay: Duration) {
+        let scope = Scope::Namespace(namespace.clone());
+        // A list of the cluster that is due no longer covers a namespace that has just been widened.
+        let list = List { is_due: self.is_syncing(), ..List::DUE };
+        if self.lists.sent.contains_key(&scope) || !delay.is_zero() {
+            self.send(scope, list, delay);
+        } else if list.is_due {
+            self.lists.due.insert(namespace.clone());
+        } else {
+            self.lists.awaited.insert(namespace.clone());
+        }
+    }
+
+    /// The lists that are on their way were asked for, and are sifted, for a smaller share.
+    pub(super) fn resend_lists(&mut self) {
+        let of_namespaces = self.lists.sent.extract_if(.., |scope, _| matches!(scope, Scope::Namespace(_)));
+        Vec::from_iter(of_namespaces).into_iter().for_each(|(scope, list)| self.send(scope, list, Duration::ZERO));
+    }
+
+    pub(super) fn cancel_lists(&mut self) {
+        let sent = mem::take(&mut self.lists).sent.into_keys();
+        self.effects.extend(sent.map(|scope| Effect::Cancel(Purpose::List(scope))));
+    }
+
+    /// Sends the lists of namespaces whose turn has come. Those that keep failing take nobody's turn.
+    pub(super) fn send_lists(&mut self) {
+        loop {
+            let Lists { sent, due, awaited, .. } = &mut self.lists;
+            let under_way =
+                sent.iter().filter(|(scope, list)| matches!(scope, Scope::Namespace(_)) && list.failures == 0);
+            let next = match under_way.count() {
+                ..FOR_A_GAIN => awaited.first().or(due.first()),
+                FOR_A_GAIN..FOR_KEYS => awaited.first(),
+                _ => None,
+            };
+            let Some(namespace) = next.cloned() else { return };
+            awaited.remove(&namespace);
+            let list = List { is_due: due.remove(&namespace), ..List::DUE };
+            self.send(Scope::Namespace(namespace), list, Duration::ZERO);
+        }
+    }
+
+    /// The main watch shows all that is in a namespace which is made after this.
+    pub(super) fn named(&mut self, ticket: &Ticket, names: Vec<Text>, version: Option<Version>, now: Instant) {
+        if self.lists.take(ticket).is_none() {
+            return;
+        }
+        // In a split namespace, any slot may have objects. A widened one is listed for its own watch.
+        let is_gained = |name: &&Text| self.lists.gained.contains(Slot::home(name)) || self.share.layout.is_split(name);
+        let gained =
+            Vec::from_iter(names.iter().filter(is_gained).filter(|it| self.share.feed_of(it).is_none()).cloned());
+        if names.len() >= MOST_NAMESPACES || gained.len() > MOST_GAINED {
+            return self.list_cluster(Duration::ZERO);
+        }
+        if let Some(version) = version {
+            self.watch_from(&None, version);
+        }
+        self.store.rest.set(self.share.width(&self.source, &None), now);
+        gained.iter().for_each(|namespace| self.list_namespace(namespace, Duration::ZERO));
+        self.lists.names = Some(Arc::new(names.into_iter().collect()));
+        self.send(Scope::Leftovers, List::OPTIONAL, LEFTOVERS_DELAY);
+    }
+
+    pub(super) fn listed(&mut self, ticket: &Ticket, objects: Vec<Stored>, version: Version, now: Instant) {
+        let Some((scope, list)) = self.lists.take(ticket) else { return };
+        let namespace = if let Scope::Namespace(namespace) = &scope { namespace } else { &EVERY_NAMESPACE };
+        let feed = self.share.feed_of(namespace);
+        let is_whole_feed = scope == Scope::Cluster || feed.is_some();
+        if version.known().is_some_and(|version| version < self.watched_since(&feed)) {
+            if list.freshness != Freshness::Consistent || !is_whole_feed {
+                // The watch would not show what has happened since.
+                let failures = list.failures + u32::from(list.freshness == Freshness::Consistent);
+                return self.send(
+                    scope,
+                    List { freshness: Freshness::Consistent, failures, ..list },
+                    back_off(failures),
+                );
+            }
+            // etcd itself has gone back.
+            self.store.partitions.values_mut().for_each(|partition| partition.version = Version::NONE);
+        }
+        self.floor.listed(version, list.freshness);
+        self.fill(&scope, objects, version, now);
+        if is_whole_feed {
+            self.watch_from(&feed, version);
+        }
+        self.absent = false;
+        self.effects.push(Effect::Listed(namespace.clone()));
+        self.widen_if_troubled(namespace);
+    }
+
+    fn fill(&mut self, scope: &Scope, objects: Vec<Stored>, version: Version, now: Instant) {
+        let mut listed: BTreeMap<Text, Vec<Stored>> = match scope {
+            Scope::Namespace(namespace) => [(namespace.clone(), Vec::new())].into(),
+            _ => self.store.partitions.keys().map(|namespace| (namespace.clone(), Vec::new())).collect(),
+        };
+        for object in objects {
+            self.inspect(&object);
+            if self.share.keeps(&self.source, object.meta()) {
+                listed.entry(object.meta().namespace.clone()).or_default().push(object);
+            }
+        }
+        let names = if *scope == Scope::Leftovers { self.lists.names.take() } else { None };
+        let main_width = self.share.width(&self.source, &None);
+        for (namespace, objects) in listed {
+            let completeness = match scope {
+                Scope::Namespace(own) => (*own == namespace).then(|| self.share.listable(&self.source, own)),
+                _ if names.as_ref().is_some_and(|names| names.contains(&namespace)) => None,
+                _ => self.share.feed_of(&namespace).is_none().then_some(main_width),
+            };
+            // A list of the namespace itself may have overtaken this one.
+            let is_overtaken = version.known().is_some_and(|version| version < self.store.version_of(&namespace));
+            if let Some(completeness) = completeness.filter(|_| !is_overtaken) {
+                self.store.replace(&namespace, objects, version);
+                self.store.partition(&namespace).state.set(completeness, now);
+            }
+        }
+        if *scope == Scope::Cluster {
+            self.store.rest.set(main_width, now);
+        }
+    }
+
+    pub(super) fn list_failed(&mut self, ticket: &Ticket, failure: Failure) {
+        let Some((scope, list)) = self.lists.take(ticket) else { return };
+        let failures = list.failures.saturating_add(1);
+        match (failure, &scope) {
+            // This server's cache cannot reach the floor, but etcd is always past it.
+            (Failure::Expired, _) if list.freshness != Freshness::Consistent => {
+                self.lists.require(Freshness::Consistent);
+                self.send(scope, list, Duration::ZERO);
+            }
+            (Failure::Absent, Scope::Cluster) => {
+                self.cancel_lists();
+                self.stop_watching(&None);
+                (self.store, self.floor, self.absent) = (Default::default(), Default::default(), true);
+                self.send(scope, List { freshness: Freshness::Consistent, ..List::OPTIONAL }, ABSENCE_CHECK);
+            }
+            (_, Scope::Names) => self.list_cluster(Duration::ZERO),
+            (_, Scope::Namespace(namespace)) if list.is_due && self.share.feed_of(namespace).is_none() => {
+                self.list_cluster(Duration::ZERO);
+            }
+            (_, Scope::Namespace(namespace)) if self.share.is_foreign(namespace) => {}
+            _ => self.send(scope, List { failures, ..list }, back_off(failures)),
+        }
+    }
+
+    fn send(&mut self, scope: Scope, list: List, delay: Duration) {
+        let freshness = list.freshness.max(self.floor.freshness()).max(self.lists.required.unwrap_or(Freshness::ANY));
+        let of = |feed, except| Request::List { query: self.share.query(&self.source, &feed), freshness, except };
+        let request = match &scope {
+            Scope::Cluster => of(None, None),
+            Scope::Namespace(namespace) => of(Some(namespace.clone()), None),
+            Scope::Names => Request::Names { with_version: self.position(&None).is_none() },
+            Scope::Leftovers => of(None, self.lists.names.clone()),
+        };
+        let serial = self.start(Purpose::List(scope.clone()), delay, request);
+        self.lists.sent.insert(scope, List { serial, freshness, ..list });
+    }
+
+    fn cancel(&mut self, scope: Scope) {
+        if self.lists.sent.remove(&scope).is_some() {
+            self.effects.push(Effect::Cancel(Purpose::List(scope)));
+        }
+    }
+}

@@ -1,0 +1,299 @@
+use shoal_kinds::{Metadata, Pod};
+use shoal_sharding::{Arrangement, Layout, ShardSet, Slot};
+
+use super::*;
+use crate::{Completeness::*, Failure, Observation, Order, Ownership, Scope};
+
+const LABEL: &str = "shoal.dev/slot";
+const MAIN: Purpose = Purpose::Watch(None);
+const CLUSTER: Purpose = Purpose::List(Scope::Cluster);
+
+fn list_of(namespace: &str) -> Purpose {
+    Purpose::List(Scope::Namespace(namespace.into()))
+}
+
+fn watch_of(namespace: &str) -> Purpose {
+    Purpose::Watch(Some(namespace.into()))
+}
+
+/// `path` is `NAMESPACE/NAME`.
+fn meta(path: &str, version: u64) -> Meta {
+    let (namespace, name) = path.split_once('/').unwrap();
+    let (namespace, name, uid) = (namespace.into(), name.into(), path.into());
+    Meta { namespace, name, uid, resource_version: Version(version), ..Meta::default() }
+}
+
+fn pod(path: &str, version: u64) -> Stored {
+    Arc::new(Metadata { meta: meta(path, version) })
+}
+
+/// A cache of pods, and the requests that it has under way.
+struct Rig {
+    cache: Reflector,
+    ownership: Ownership,
+    requests: BTreeMap<Purpose, (Ticket, Request)>,
+    strays: usize,
+    now: Instant,
+}
+
+impl Rig {
+    fn new(label: Option<&str>, coverage: Coverage) -> Self {
+        let source = Arc::new(Source::typed::<Pod>(label.map(Text::from).as_ref()));
+        let (cache, now) = (Reflector::new(source, coverage), Instant::now());
+        let mut rig = Self { cache, ownership: Ownership::default(), requests: BTreeMap::new(), strays: 0, now };
+        rig.order(Order::Permit(now + Duration::from_secs(10)));
+        rig
+    }
+
+    /// It owns `shop`, has listed `shop/a` at version 5, and watches.
+    fn serving(label: Option<&str>) -> Self {
+        let mut rig = Self::new(label, Coverage { slots: true, ..Coverage::default() });
+        rig.gain("shop", None);
+        rig.name(Some(5));
+        rig.answer(list_of("shop"), [pod("shop/a", 1)], 5);
+        rig.answer(Purpose::List(Scope::Leftovers), [], 5);
+        rig.open(MAIN, false);
+        assert!(rig.is_synced());
+        rig
+    }
+
+    fn step(&mut self, input: Input) {
+        for effect in self.cache.step(input, self.now) {
+            match effect {
+                Effect::Start(ticket, _, request) => {
+                    drop(self.requests.insert(ticket.purpose.clone(), (ticket, *request)))
+                }
+                Effect::Cancel(purpose) => drop(self.requests.remove(&purpose)),
+                Effect::Stray(_) => self.strays += 1,
+                Effect::Changed(_) | Effect::Listed(_) | Effect::Synced => {}
+            }
+        }
+    }
+
+    fn order(&mut self, order: Order) {
+        self.ownership.step(order, self.now);
+        self.step(Input::Assigned(self.ownership.assignment().clone()));
+    }
+
+    fn gain(&mut self, namespace: &str, reported: Option<u64>) {
+        let versions = reported.map(|version| [("pods".to_owned(), version)].into());
+        self.order(Order::Acquire(ShardSet::from_iter([Slot::home(namespace)]), versions));
+    }
+
+    fn take(&mut self, purpose: &Purpose) -> Ticket {
+        self.requests.remove(purpose).unwrap_or_else(|| panic!("no request for {purpose:?}")).0
+    }
+
+    fn name(&mut self, version: Option<u64>) {
+        let ticket = self.take(&Purpose::List(Scope::Names));
+        self.step(Input::Named(&ticket, ["blog", "shop", "wiki"].map(Text::from).into(), version.map(Version)));
+    }
+
+    fn answer<const N: usize>(&mut self, purpose: Purpose, objects: [Stored; N], version: u64) {
+        let ticket = self.take(&purpose);
+        self.step(Input::Listed(&ticket, objects.into(), Version(version)));
+    }
+
+    fn fail(&mut self, purpose: Purpose, failure: Failure) {
+        let ticket = self.take(&purpose);
+        self.step(Input::Ended(&ticket, End::Failed(failure)));
+    }
+
+    fn open(&mut self, purpose: Purpose, excludes: bool) {
+        let ticket = self.requests[&purpose].0.clone();
+        self.step(Input::Opened { ticket: &ticket, excludes });
+    }
+
+    fn show(&mut self, purpose: Purpose, observation: Observation) {
+        let ticket = self.requests[&purpose].0.clone();
+        self.step(Input::Observed(&ticket, observation));
+    }
+
+    fn need(&mut self, namespace: &str, completeness: Completeness) -> bool {
+        self.step(Input::Needed(&namespace.into(), completeness));
+        self.cache.complete_since(namespace, completeness).is_some()
+    }
+
+    fn freshness(&self, purpose: Purpose) -> Freshness {
+        let Request::List { freshness, .. } = self.requests[&purpose].1 else { panic!("{purpose:?} is no list") };
+        freshness
+    }
+
+    fn lists(&self) -> Vec<Purpose> {
+        self.requests.keys().filter(|purpose| matches!(purpose, Purpose::List(_))).cloned().collect()
+    }
+
+    fn is_synced(&self) -> bool {
+        self.cache.synced_to() == self.ownership.assignment().serial
+    }
+
+    fn paths(&self) -> String {
+        let mut paths = Vec::from_iter(self.cache.store().all().map(|object| object.meta().key().to_string()));
+        paths.sort();
+        paths.join(" ")
+    }
+}
+
+#[test]
+fn a_gain_lists_only_its_namespaces_and_no_older_than_the_last_owners_report() {
+    let mut rig = Rig::serving(Some(LABEL));
+    rig.gain("blog", Some(9));
+    rig.name(None);
+    assert_eq!(rig.lists(), [list_of("blog"), Purpose::List(Scope::Leftovers)]);
+    assert_eq!((rig.freshness(list_of("blog")), rig.is_synced()), (Freshness::NotOlderThan(Version(9)), false));
+    rig.answer(list_of("blog"), [pod("blog/b", 8)], 9);
+    assert!(rig.is_synced());
+    rig.answer(Purpose::List(Scope::Leftovers), [], 9);
+    assert_eq!(rig.paths(), "blog/b shop/a", "the leftovers say nothing of a namespace that exists");
+}
+
+#[test]
+fn a_gain_reopens_only_a_watch_that_may_hide_it() {
+    for (label, excludes, reopens) in [(Some(LABEL), false, true), (None, true, true), (None, false, false)] {
+        let mut rig = Rig::serving(label);
+        rig.open(MAIN, excludes);
+        let before = rig.requests[&MAIN].0.clone();
+        rig.gain("blog", None);
+        assert_eq!(rig.requests[&MAIN].0 != before, reopens);
+    }
+}
+
+#[test]
+fn a_list_does_not_revive_what_the_watch_has_seen_go() {
+    let mut rig = Rig::serving(Some(LABEL));
+    rig.gain("blog", Some(5));
+    rig.name(None);
+    rig.show(MAIN, Observation::Deleted(pod("blog/gone", 8)));
+    rig.show(MAIN, Observation::Applied(pod("blog/new", 9)));
+    rig.answer(list_of("blog"), [pod("blog/gone", 2), pod("blog/old", 3)], 6);
+    assert_eq!(rig.paths(), "blog/new blog/old shop/a");
+}
+
+#[test]
+fn a_watch_does_not_revive_what_a_list_has_seen_go() {
+    let mut rig = Rig::serving(Some(LABEL));
+    rig.gain("blog", None);
+    rig.name(None);
+    rig.answer(list_of("blog"), [], 9);
+    rig.step(Input::Review);
+    rig.show(MAIN, Observation::Applied(pod("blog/brief", 7)));
+    rig.show(MAIN, Observation::Applied(pod("shop/b", 8)));
+    assert_eq!(rig.paths(), "shop/a shop/b");
+}
+
+#[test]
+fn a_list_from_before_the_filter_changed_is_made_again() {
+    let mut rig = Rig::serving(Some(LABEL));
+    rig.show(MAIN, Observation::Bookmark(Version(20)));
+    rig.gain("blog", Some(6));
+    rig.name(None);
+    rig.answer(list_of("blog"), [pod("blog/stale", 2)], 10);
+    assert_eq!((rig.paths(), rig.freshness(list_of("blog"))), ("shop/a".to_owned(), Freshness::Consistent));
+}
+
+#[test]
+fn a_key_waits_for_an_unfiltered_list_after_each_filtered_one() {
+    let mut rig = Rig::serving(Some(LABEL));
+    assert!(rig.need("shop", Unfiltered) && rig.lists().is_empty());
+    rig.fail(MAIN, Failure::Expired);
+    rig.answer(CLUSTER, [], 30);
+    assert!(!rig.need("shop", Unfiltered));
+
+    let slot_labels = [(LABEL, Slot::home("blog").to_string())].into_iter().collect();
+    rig.answer(list_of("shop"), [Arc::new(Metadata { meta: Meta { slot_labels, ..meta("shop/a", 20) } })], 30);
+    assert_eq!((rig.need("shop", Unfiltered), rig.paths(), rig.strays), (true, "shop/a".to_owned(), 1));
+}
+
+#[test]
+fn only_a_filtered_watch_has_its_deletions_doubted() {
+    let mut rig = Rig::serving(Some(LABEL));
+    assert!(rig.cache.doubts(&meta("shop/a", 6)) && !rig.cache.doubts(&meta("blog/a", 6)));
+    assert!(!Rig::serving(None).cache.doubts(&meta("shop/a", 6)));
+    rig.step(Input::Removed(&meta("shop/a", 1)));
+    assert!(!rig.cache.doubts(&meta("shop/a", 6)), "we deleted it");
+}
+
+#[test]
+fn a_namespace_is_narrowed_with_no_list_unless_an_event_would_be_lost() {
+    for (passed_over, lists) in [(9, vec![]), (10, vec![list_of("shop")])] {
+        let mut rig = Rig::serving(Some(LABEL));
+        assert!(!rig.need("shop", Whole));
+        rig.answer(list_of("shop"), [pod("shop/a", 1)], 5);
+        rig.show(watch_of("shop"), Observation::Deleted(pod("shop/a", 9)));
+        rig.show(MAIN, Observation::Applied(pod("shop/a", 8)));
+        rig.show(MAIN, Observation::Deleted(pod("shop/b", passed_over)));
+        rig.step(Input::Review);
+        assert!(rig.cache.complete_since("shop", Whole).is_some());
+        rig.step(Input::Review);
+        assert_eq!((rig.lists(), rig.paths()), (lists, String::new()));
+        assert!(!rig.requests.contains_key(&watch_of("shop")) && rig.cache.complete_since("shop", Whole).is_none());
+    }
+}
+
+#[test]
+fn a_namespace_that_is_widened_during_a_gain_is_still_waited_for() {
+    let mut rig = Rig::serving(Some(LABEL));
+    rig.order(Order::Arrange(Arrangement { layout: Layout::splitting(["shop"]), ..Arrangement::default() }));
+    rig.fail(Purpose::List(Scope::Names), Failure::Broken);
+    rig.need("shop", Whole);
+    rig.answer(CLUSTER, [], 9);
+    assert_eq!((rig.is_synced(), rig.paths()), (false, "shop/a".to_owned()));
+    rig.answer(list_of("shop"), [], 9);
+    assert!(rig.is_synced());
+}
+
+#[test]
+fn a_gain_waits_for_the_lists_of_the_last_and_a_reset_does_not() {
+    let mut rig = Rig::serving(Some(LABEL));
+    rig.step(Input::Written(pod("shop/lost", 90)));
+    rig.gain("blog", Some(6));
+    rig.name(None);
+    rig.gain("wiki", Some(6));
+    assert!(rig.lists().contains(&list_of("blog")) && rig.cache.share().is_foreign("wiki"));
+
+    rig.order(Order::Reset);
+    assert_eq!((rig.paths(), rig.lists()), (String::new(), vec![Purpose::List(Scope::Names)]));
+    rig.name(Some(3));
+    assert_eq!(rig.freshness(list_of("shop")), Freshness::Consistent);
+    ["blog", "wiki"].into_iter().for_each(|namespace| rig.answer(list_of(namespace), [], 3));
+    rig.answer(list_of("shop"), [pod("shop/a", 1)], 3);
+    assert_eq!((rig.paths(), rig.is_synced()), ("shop/a".to_owned(), true));
+}
+
+#[test]
+fn a_consistent_list_gives_no_version_to_report_until_an_object_passes_it() {
+    let mut rig = Rig::serving(Some(LABEL));
+    rig.show(MAIN, Observation::Bookmark(Version(12)));
+    assert_eq!(rig.cache.handoff_version(), None);
+    rig.step(Input::Written(pod("shop/a", 13)));
+    assert_eq!((rig.cache.handoff_version(), rig.cache.is_behind(&None)), (Some(Version(13)), true));
+    rig.show(MAIN, Observation::Applied(pod("shop/a", 13)));
+    assert!(!rig.cache.is_behind(&None));
+}
+
+#[test]
+fn a_kind_that_the_server_lacks_holds_up_nothing_and_is_looked_for_again() {
+    let mut rig = Rig::new(None, Coverage { everywhere: true, ..Coverage::default() });
+    rig.fail(CLUSTER, Failure::Absent);
+    assert!(rig.is_synced() && rig.cache.is_absent());
+    rig.answer(CLUSTER, [pod("shop/a", 1)], 4);
+    assert!(!rig.cache.is_absent() && rig.requests.contains_key(&MAIN));
+}
+
+#[test]
+fn an_on_demand_cache_asks_for_nothing_until_it_is_needed() {
+    let mut rig = Rig::new(None, Coverage { everywhere: true, on_demand: true, ..Coverage::default() });
+    assert!(rig.is_synced() && rig.requests.is_empty() && !rig.need("", Whole));
+    rig.answer(CLUSTER, [pod("shop/a", 1)], 4);
+    assert!(rig.need("", Whole));
+    rig.step(Input::Released);
+    assert!(rig.requests.is_empty() && rig.paths().is_empty());
+}
+
+#[test]
+fn namespaces_that_come_and_go_leave_no_partition() {
+    let mut rig = Rig::serving(None);
+    rig.show(MAIN, Observation::Deleted(pod("shop/a", 6)));
+    rig.step(Input::Review);
+    assert!(rig.cache.store.partitions.is_empty());
+}

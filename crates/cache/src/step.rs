@@ -1,0 +1,165 @@
+//! What a [`Reflector`](crate::Reflector) is told, and what it asks for in return.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use shoal_kinds::{Freshness, Meta, Query, Text, Version};
+use shoal_sharding::ShardSet;
+
+use crate::{Assignment, Change, Completeness, FeedId, Stored};
+
+/// Something that has happened.
+pub enum Input<'a> {
+    /// The worker's shards or the layout have changed.
+    Assigned(Assignment),
+    /// A key needs a namespace this complete, or with an empty name the whole cluster.
+    Needed(&'a Text, Completeness),
+    /// Nobody needs an [on-demand](crate::Coverage::on_demand) cache for now.
+    Released,
+    /// Time has passed. A namespace is narrowed once it has not been needed whole from one review to the next.
+    Review,
+    /// A list has arrived, made at this version.
+    Listed(&'a Ticket, Vec<Stored>, Version),
+    /// The names of the namespaces have arrived, and the kind's version if that was asked for.
+    Named(&'a Ticket, Vec<Text>, Option<Version>),
+    /// A watch has opened.
+    Opened {
+        /// Which.
+        ticket: &'a Ticket,
+        /// Whether it leaves out any of other workers' namespaces.
+        excludes: bool,
+    },
+    /// A watch has shown something.
+    Observed(&'a Ticket, Observation),
+    /// A watch is over, or a list has failed.
+    Ended(&'a Ticket, End),
+    /// A write of ours has returned this.
+    Written(Stored),
+    /// The server has told us that this object is gone.
+    Removed(&'a Meta),
+    /// A live read has found one of our strays.
+    Read(Stored),
+    /// The server no longer has the kind, and the cache is about to be dropped.
+    Withdrawn,
+}
+
+/// What a watch event turned out to mean.
+pub enum Observation {
+    /// The object was added or changed.
+    Applied(Stored),
+    /// The object is gone.
+    Deleted(Stored),
+    /// The object has only left the label filter.
+    Hidden {
+        /// When it left.
+        version: Version,
+        /// As a live read found it.
+        current: Stored,
+    },
+    /// Nothing but that the watch has come this far.
+    Bookmark(Version),
+}
+
+/// Why a request is over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    /// The watch has run its course.
+    Closed,
+    /// The watch has sent nothing for too long.
+    Silent,
+    /// The watch brings too much from namespaces that it could leave out.
+    Wasteful,
+    /// It has failed.
+    Failed(Failure),
+}
+
+/// How a request has failed, by what is done next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// The server no longer has the version that was asked for, or does not have it yet.
+    Expired,
+    /// The server lacks this optional kind.
+    Absent,
+    /// The same request may pass later.
+    Broken,
+}
+
+/// Something that the reflector's owner must do.
+pub enum Effect {
+    /// Tell the triggers.
+    Changed(Change<Stored>),
+    /// Send a request after about this long, in place of any earlier one with the same purpose.
+    Start(Ticket, Duration, Box<Request>),
+    /// Drop the request with this purpose.
+    Cancel(Purpose),
+    /// Have this object's wrong slot label removed.
+    Stray(Stored),
+    /// Wake the keys that wait for this namespace, or with an empty name all of them.
+    Listed(Text),
+    /// The cache has caught up with another assignment.
+    Synced,
+}
+
+/// Names one request. What comes under the ticket of one that has been replaced is ignored.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ticket {
+    /// What it is for.
+    pub purpose: Purpose,
+    pub(crate) serial: u64,
+}
+
+/// What a request is for. There is at most one for each purpose.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Purpose {
+    /// To fill partitions.
+    List(Scope),
+    /// To keep them current.
+    Watch(FeedId),
+    /// To find strays in other workers' namespaces.
+    Audit,
+}
+
+/// Which partitions a list fills.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scope {
+    /// All that the main watch follows.
+    Cluster,
+    /// One, with no filter.
+    Namespace(Text),
+    /// None. It finds the namespaces to list one by one.
+    Names,
+    /// Those of the namespaces that it did not find, as after a Namespace's finalizer was forced off.
+    Leftovers,
+}
+
+/// What to ask of the API server.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// A list. Other workers' namespaces may be left out.
+    List {
+        /// Of what.
+        query: Query,
+        /// How recent.
+        freshness: Freshness,
+        /// Namespaces that may be left out too.
+        except: Option<Arc<BTreeSet<Text>>>,
+    },
+    /// The names of at most [`MOST_NAMESPACES`](crate::MOST_NAMESPACES) namespaces, consistently.
+    Names {
+        /// Whether to find the kind's present version first.
+        with_version: bool,
+    },
+    /// A watch. Other workers' namespaces may be left out.
+    Watch {
+        /// Of what.
+        query: Query,
+        /// The version after which it begins.
+        from: Version,
+    },
+    /// A look at all that bears our slots' labels, in any namespace.
+    Audit {
+        /// Our slots.
+        slots: ShardSet,
+        /// Whether to go on watching the namespaces that the main watch leaves out.
+        lasting: bool,
+    },
+}

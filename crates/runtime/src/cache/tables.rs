@@ -1,0 +1,62 @@
+//! Every cache of one engine.
+
+use std::{
+    any::TypeId,
+    sync::{Arc, OnceLock},
+};
+
+use parking_lot::RwLock;
+use shoal_cache::Assignment;
+use tokio::sync::watch;
+
+use super::{Table, Trigger};
+use crate::{Kind, Text, authority::ControllerId};
+
+pub(crate) struct Tables {
+    /// Those that the controllers have declared.
+    pub(crate) typed: OnceLock<Vec<Arc<Table>>>,
+    /// One for each kind that discovery shows, typed where that will do, and the triggers that each of them gets.
+    pub(crate) discovered: RwLock<Vec<Arc<Table>>>,
+    pub(crate) triggers: RwLock<Vec<(ControllerId, Trigger)>>,
+    pub(crate) assignment: watch::Receiver<Assignment>,
+}
+
+impl Tables {
+    pub(crate) fn new(assignment: watch::Receiver<Assignment>) -> Self {
+        Self { typed: OnceLock::new(), discovered: RwLock::default(), triggers: RwLock::default(), assignment }
+    }
+
+    pub(crate) fn typed(&self) -> &[Arc<Table>] {
+        self.typed.get().map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn of_type(&self, rust_type: TypeId) -> Option<&Arc<Table>> {
+        self.typed().iter().find(|table| table.source.rust_type == rust_type)
+    }
+
+    pub(crate) fn of_kind(&self, kind: &Kind) -> Option<Arc<Table>> {
+        self.discovered.read().iter().find(|table| table.source.kind.is(&kind.group, &kind.resource)).cloned()
+    }
+
+    /// Every cache, once.
+    pub(crate) fn all(&self) -> Vec<Arc<Table>> {
+        let mut tables = self.discovered.read().clone();
+        tables.retain(|table| !self.typed().iter().any(|typed| Arc::ptr_eq(typed, table)));
+        tables.extend_from_slice(self.typed());
+        tables
+    }
+
+    /// The namespaces that exist, if a controller watches them.
+    pub(crate) fn namespaces(&self) -> Option<Vec<Text>> {
+        let table = self.typed().iter().find(|table| table.source.kind.is("", "namespaces"))?;
+        let names = Vec::from_iter(table.read().store().all().map(|namespace| namespace.meta().name.clone()));
+        // Every cluster has some, so an empty cache is one that is not in use.
+        (!names.is_empty()).then_some(names)
+    }
+
+    /// Triggers hold caches, and caches hold triggers, so neither would ever be freed.
+    pub(crate) fn drop_triggers(&self) {
+        self.triggers.write().clear();
+        self.all().iter().for_each(|table| table.drop_triggers());
+    }
+}

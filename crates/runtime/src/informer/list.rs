@@ -1,0 +1,94 @@
+//! Sends lists, and decodes them as they arrive.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use shoal_cache::{Input, MOST_NAMESPACES, Stored, Ticket};
+
+use super::Informer;
+use crate::{
+    ApiError, Decode, Kind, Payload, Query, Text, Version, Wire,
+    client::{Reply, Request},
+    kinds::{Freshness, Metadata},
+    metrics,
+};
+
+const NAMESPACES: &Kind = &Kind::cluster_scoped("", "v1", "Namespace", "namespaces");
+
+impl Informer {
+    pub(super) async fn list(
+        &self,
+        ticket: &Ticket,
+        query: &Query,
+        freshness: Freshness,
+        except: Option<Arc<BTreeSet<Text>>>,
+    ) -> Result<(), ApiError> {
+        let (reply, mut kept) = (self.begin_list(query, freshness, except.as_deref()).await?, Vec::new());
+        let collect = |payload: Payload| {
+            if let Some(object) = self.decode(&payload).or_else(|| self.last_known(&payload)) {
+                self.count_waste(&object, &payload);
+                kept.extend(self.table.read().sift(object));
+            }
+        };
+        let version = self.items(reply, collect).await?;
+        let freshness = if freshness == Freshness::Consistent { "consistent" } else { "not-older-than" };
+        metrics::LISTS.with_label_values(&[&self.resource, freshness]).inc();
+        self.logged.lock().clear();
+        self.table.step(Input::Listed(ticket, kept, version));
+        Ok(())
+    }
+
+    pub(super) async fn list_names(&self, ticket: &Ticket, with_version: bool) -> Result<(), ApiError> {
+        let first = async |limit, kind| {
+            let query = Query { limit: Some(limit), ..Query::default() };
+            self.shared.client.send(&Request::list(kind, &query, Wire::Metadata, Freshness::Consistent)).await
+        };
+        let version =
+            if with_version { Some(first(1, self.table.source.served()).await?.items(drop).await?) } else { None };
+        let mut names = Vec::new();
+        let collect = |payload| names.push(Metadata::decode(&payload).map(|namespace| namespace.meta.name));
+        first(MOST_NAMESPACES, NAMESPACES).await?.items(collect).await?;
+        self.table.step(Input::Named(ticket, names.into_iter().collect::<Result<_, _>>()?, version));
+        Ok(())
+    }
+
+    /// Shows each object of a list to `visitor`, and returns the list's version.
+    pub(super) async fn items(&self, reply: Reply, mut visitor: impl FnMut(Payload)) -> Result<Version, ApiError> {
+        let received = metrics::LIST_BYTES.with_label_values(&[&self.resource]);
+        let count = |payload: Payload| {
+            received.inc_by(payload.size() as u64);
+            visitor(payload);
+        };
+        reply.items(count).await
+    }
+
+    /// Begins a list in the newest version of the kind that the server has.
+    async fn begin_list(
+        &self,
+        query: &Query,
+        freshness: Freshness,
+        except: Option<&BTreeSet<Text>>,
+    ) -> Result<Reply, ApiError> {
+        let source = &self.table.source;
+        let ask = async |kind: &Kind| {
+            let unwanted = |name: &str| except.is_some_and(|except| except.contains(name)) || self.is_foreign(name);
+            let existing = except.map(|names| names.iter().cloned().collect());
+            let list = |query: &Query| Request::list(kind, query, source.wire, freshness);
+            self.send_excluding(query, &self.exclusion, (existing, unwanted), list).await
+        };
+        let (mut version, mut sent) = (0, ask(&source.kind).await);
+        while sent.as_ref().is_err_and(|error| self.means_absent(error))
+            && let Some(older) = source.older_versions.get(version)
+        {
+            (version, sent) = (version + 1, ask(older).await);
+        }
+        let (reply, _) = sent?;
+        source.set_served(version);
+        Ok(reply)
+    }
+
+    /// The cached version of an object that no longer decodes. Without it, the object would pass for deleted.
+    fn last_known(&self, payload: &Payload) -> Option<Stored> {
+        let meta = Metadata::decode(payload).ok()?.meta;
+        self.table.read().store().get(&meta.key()).filter(|cached| cached.meta().uid == meta.uid).cloned()
+    }
+}

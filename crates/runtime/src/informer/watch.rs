@@ -1,0 +1,119 @@
+//! Holds one watch open, and finds out what each of its events means.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use futures::{Stream, StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+use shoal_cache::{End, Failure, Input, Observation, Purpose, Stored, Ticket};
+use shoal_seams::Instant;
+use tokio::time::timeout;
+
+use super::{Excluded, Exclusion, Informer};
+use crate::{
+    ApiError, Decode, Query, Status, Version, Wire,
+    client::Request,
+    kinds::Metadata,
+    metrics,
+    wire::{EventType, WatchEvent},
+};
+
+/// How often a quiet watch is looked at. One that owes us an event at two looks in a row is reopened.
+const SILENCE_CHECK: Duration = Duration::from_secs(5);
+
+/// How many departures from the filter are checked at once. The events behind them wait, which keeps the order.
+const CONFIRMATIONS: usize = 16;
+
+impl Informer {
+    pub(super) async fn watch(&self, ticket: &Ticket, query: &Query, from: Version) -> End {
+        let failed = |error: ApiError| End::Failed(self.classify("watch", &error, error.calls_for_a_list()));
+        let end = self.follow(ticket, query, from).await.unwrap_or_else(failed);
+        let cause = match end {
+            End::Closed => "closed",
+            End::Silent => "silent",
+            End::Wasteful => "wasteful",
+            End::Failed(Failure::Expired) => "expired",
+            End::Failed(Failure::Absent) => "absent",
+            End::Failed(Failure::Broken) => "broken",
+        };
+        metrics::WATCH_RESTARTS.with_label_values(&[&self.resource, cause]).inc();
+        end
+    }
+
+    /// Opens a watch, less as many of the `unwanted` namespaces as a selector can name.
+    pub(super) async fn open(
+        &self,
+        (query, wire, from): (&Query, Wire, Version),
+        exclusion: &Mutex<Exclusion>,
+        unwanted: impl Fn(&str) -> bool,
+    ) -> Result<(impl Stream<Item = Result<WatchEvent, ApiError>>, Excluded), ApiError> {
+        let watch = |query: &Query| {
+            Request::watch(self.table.source.served(), query, wire, from).timeout(self.shared.watch_silence)
+        };
+        let (reply, excluded) = self.send_excluding(query, exclusion, (None, unwanted), watch).await?;
+        Ok((reply.events(metrics::WATCH_BYTES.with_label_values(&[&self.resource])), excluded))
+    }
+
+    async fn follow(&self, ticket: &Ticket, query: &Query, from: Version) -> Result<End, ApiError> {
+        let is_busy = self.exclusion.lock().has_waste();
+        let unwanted = |namespace: &str| is_busy && self.is_foreign(namespace);
+        let (events, excluded) = self.open((query, self.table.source.wire, from), &self.exclusion, unwanted).await?;
+        self.table.step(Input::Opened { ticket, excludes: !excluded.is_empty() });
+        let mut observations = pin!(events.map_ok(|event| self.interpret(event, query)).try_buffered(CONFIRMATIONS));
+
+        let check = SILENCE_CHECK.min(self.shared.watch_silence);
+        let (mut silence, mut was_behind) = (Duration::ZERO, false);
+        loop {
+            match timeout(check, observations.next()).await {
+                Ok(None) => return Ok(End::Closed),
+                Ok(Some(observation)) => {
+                    self.table.step(Input::Observed(ticket, observation?));
+                    if query.namespace.is_empty() && self.exclusion.lock().reopens(&excluded, Instant::now()) {
+                        return Ok(End::Wasteful);
+                    }
+                    (silence, was_behind) = (Duration::ZERO, false);
+                }
+                Err(_) => {
+                    let is_behind =
+                        matches!(&ticket.purpose, Purpose::Watch(feed) if self.table.read().is_behind(feed));
+                    silence += check;
+                    if silence >= self.shared.watch_silence || (is_behind && was_behind) {
+                        return Ok(End::Silent);
+                    }
+                    was_behind = is_behind;
+                }
+            }
+        }
+    }
+
+    async fn interpret(&self, event: WatchEvent, query: &Query) -> Result<Observation, ApiError> {
+        let payload = event.object;
+        let bookmark = || Ok(Observation::Bookmark(Metadata::decode(&payload)?.meta.resource_version));
+        match event.event_type {
+            EventType::Error => Err(ApiError::Refused(Status::decode(&payload)?)),
+            EventType::Bookmark => bookmark(),
+            EventType::Applied => {
+                let Some(object) = self.decode(&payload) else { return bookmark() };
+                self.count_waste(&object, &payload);
+                Ok(Observation::Applied(object))
+            }
+            EventType::Deleted => {
+                let object: Stored = Arc::new(Metadata::decode(&payload)?);
+                self.count_waste(&object, &payload);
+                let meta = object.meta();
+                if query.labels.is_some() && !self.table.is_being_removed(meta) && self.table.read().doubts(meta) {
+                    return self.confirm_deletion(object).await;
+                }
+                Ok(Observation::Deleted(object))
+            }
+        }
+    }
+
+    async fn confirm_deletion(&self, object: Stored) -> Result<Observation, ApiError> {
+        let (source, meta) = (&self.table.source, object.meta());
+        let payload = self.shared.client.fetch(&source.kind, source.wire, &meta.key()).await?;
+        Ok(match payload.and_then(|payload| self.decode(&payload)).filter(|current| current.meta().uid == meta.uid) {
+            Some(current) => Observation::Hidden { version: meta.resource_version, current },
+            None => Observation::Deleted(object),
+        })
+    }
+}
