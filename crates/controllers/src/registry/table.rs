@@ -1,4 +1,7 @@
 //! One row for each of stock's controllers. The chart's lists are written from these: see `chart.rs`.
+//!
+//! A row may go on with `.alias("old-name")`, `.off_by_default()`, `.behind(&[Gate])`, `.needs_cloud()`, and `.syncs(…)` for
+//! the flag that sets its concurrency.
 
 use super::descriptor::{ControllerDescriptor, Outcome};
 use crate::{api, cloud, identity, lifecycle, network, nodes, policy, settings::Gate::*, storage, workloads};

@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicUsize, Ordering},
     },
     time::Duration,
 };
@@ -83,7 +83,7 @@ pub(crate) struct Session {
 
 impl Session {
     pub(crate) fn new(writer: Arc<Writer>, actor: Arc<Actor>, grant: Option<(ObjectKey, Grant)>) -> Self {
-        static SESSIONS: AtomicU64 = AtomicU64::new(0);
+        static SESSIONS: AtomicUsize = AtomicUsize::new(0);
         let origin = Origin(SESSIONS.fetch_add(1, Ordering::Relaxed));
         Self { writer, actor, grant, origin, started: Instant::now(), withheld: OnceLock::new() }
     }

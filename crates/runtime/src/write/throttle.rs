@@ -71,7 +71,7 @@ struct State {
 
 /// Tells apart the reconciles that are running.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Origin(pub(super) u64);
+pub(super) struct Origin(pub(super) usize);
 
 struct Waiter {
     origin: Origin,
