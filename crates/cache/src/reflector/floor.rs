@@ -29,11 +29,11 @@ impl Floor {
         }
     }
 
-    pub(super) fn freshness(&self) -> Freshness {
-        if self.reachable < self.beyond {
-            Freshness::Consistent
-        } else {
-            Freshness::NotOlderThan(self.reachable).max(Freshness::ANY)
+    /// What a list must be in order to show all that has been seen, and to meet `required`.
+    pub(super) fn raise(&self, required: Freshness) -> Freshness {
+        match required.max(Freshness::NotOlderThan(self.reachable)) {
+            Freshness::NotOlderThan(version) if version < self.beyond => Freshness::Consistent,
+            freshness => freshness,
         }
     }
 }

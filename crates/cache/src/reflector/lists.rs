@@ -263,7 +263,7 @@ impl Reflector {
     }
 
     fn send(&mut self, scope: Scope, list: List, delay: Duration) {
-        let freshness = list.freshness.max(self.floor.freshness()).max(self.lists.required.unwrap_or(Freshness::ANY));
+        let freshness = self.floor.raise(list.freshness.max(self.lists.required.unwrap_or(Freshness::ANY)));
         let of = |feed, except| Request::List { query: self.share.query(&self.source, &feed), freshness, except };
         let request = match &scope {
             Scope::Cluster => of(None, None),

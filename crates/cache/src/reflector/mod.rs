@@ -132,7 +132,7 @@ impl Reflector {
 
     /// The version to report to the next owner, if the server's cache can list at one that covers our writes.
     pub fn handoff_version(&self) -> Option<Version> {
-        match self.floor.freshness() {
+        match self.floor.raise(Freshness::ANY) {
             Freshness::ANY | Freshness::Consistent => None,
             Freshness::NotOlderThan(version) => self.feeds.contains_key(&None).then_some(version),
         }
