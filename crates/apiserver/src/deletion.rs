@@ -41,11 +41,12 @@ impl Write<'_> {
         self.delete_one(&stored, &options)
     }
 
-    pub fn delete_collection(&mut self, body: &Value) -> Result<Outcome> {
+    /// Returns the objects as they were, and the revision then.
+    pub fn delete_collection(&mut self, body: &Value) -> Result<(Vec<Arc<Object>>, u64)> {
         let (options, revision) = (self.options(body)?, self.store.revision);
         let objects = self.store.table(self.request.kind.resource).select(&Filter::of(self.request)?, revision)?;
         objects.iter().try_for_each(|object| self.delete_one(object, &options).map(drop))?;
-        Ok(Outcome::Swept(objects, revision))
+        Ok((objects, revision))
     }
 
     /// Whether nothing keeps a terminating object any longer.

@@ -12,10 +12,12 @@ static SCHEMA: LazyLock<BTreeMap<String, Vec<Field>>> = LazyLock::new(|| {
     let source = include_str!("../../../proto/kubernetes.proto");
     let file = File::from_source("kubernetes.proto", source).expect("the build has compiled the same file");
     let messages = file.file_descriptor_proto().message_type.iter().map(|message| {
-        let fields = message.field.iter().map(|field| Field {
-            number: field.number().unsigned_abs(),
-            json_name: json_name(message.name(), field.name()),
-            message: hidden_message(field.name()).unwrap_or(field.type_name()).to_owned(),
+        let fields = message.field.iter().flat_map(|field| {
+            json_names(message.name(), field.name()).into_iter().map(|json_name| Field {
+                number: field.number().unsigned_abs(),
+                json_name,
+                message: hidden_message(field.name()).unwrap_or(field.type_name()).to_owned(),
+            })
         });
         (message.name().to_owned(), fields.collect())
     });
@@ -30,26 +32,27 @@ struct Field {
     message: String,
 }
 
-fn json_name(message: &str, field: &str) -> String {
-    let irregular = match (message, field) {
-        ("Volume", "source") => "",
-        ("AzureDiskVolumeSource", "uri") => "diskURI",
-        ("VsphereVolumeSource", "path") => "volumePath",
-        ("NodeSelector", "terms") => "nodeSelectorTerms",
-        ("WeightedPodAffinityTerm", "term") => "podAffinityTerm",
-        (_, "id") => "volumeID",
-        (_, "pod_cidrs") => "podCIDRs",
-        (_, "pod_ips") => "podIPs",
-        (_, "preferred") => "preferredDuringSchedulingIgnoredDuringExecution",
-        (_, "required") => "requiredDuringSchedulingIgnoredDuringExecution",
-        (_, "target_wwns") => "targetWWNs",
+/// A field has several if its message stands for several of upstream's.
+fn json_names(message: &str, field: &str) -> Vec<String> {
+    let irregular: &[&str] = match (message, field) {
+        ("Volume", "source") => &[""],
+        ("AzureDiskVolumeSource", "uri") => &["diskURI"],
+        ("VsphereVolumeSource", "path") => &["volumePath"],
+        ("NodeSelector", "terms") => &["nodeSelectorTerms"],
+        ("WeightedPodAffinityTerm", "term") => &["podAffinityTerm"],
+        (_, "id") => &["pdName", "volumeID"],
+        (_, "pod_cidrs") => &["podCIDRs"],
+        (_, "pod_ips") => &["podIPs"],
+        (_, "preferred") => &["preferredDuringSchedulingIgnoredDuringExecution"],
+        (_, "required") => &["requiredDuringSchedulingIgnoredDuringExecution"],
+        (_, "target_wwns") => &["targetWWNs"],
         _ => {
             let mut words = field.split('_');
             let first = words.next().unwrap_or_default().to_owned();
-            return words.fold(first, |name, word| name + &word[..1].to_uppercase() + &word[1..]);
+            return vec![words.fold(first, |name, word| name + &word[..1].to_uppercase() + &word[1..])];
         }
     };
-    irregular.to_owned()
+    irregular.iter().map(|&name| name.to_owned()).collect()
 }
 
 /// The message in a field that is declared as `bytes`, so that it is decoded only on demand.

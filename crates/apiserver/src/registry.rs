@@ -37,13 +37,12 @@ pub(crate) enum Outcome {
     Updated(Arc<Object>),
     Removed(Arc<Object>),
     Bound(Arc<Object>),
-    /// The objects as they were before a `deletecollection`, and the revision then.
-    Swept(Vec<Arc<Object>>, u64),
 }
 
 impl Write<'_> {
+    /// Carries out a write of one object.
     pub fn run(&mut self, body: Value) -> Result<Outcome> {
-        let Request { kind, name, subresource, .. } = self.request;
+        let Request { name, subresource, .. } = self.request;
         match (self.verb, name.is_empty(), *subresource) {
             (Verb::Create, true, None) => self.create(body),
             (Verb::Create, false, Some("binding")) => self.bind(&body),
@@ -51,7 +50,6 @@ impl Write<'_> {
             (Verb::Update, false, _) => self.update(body),
             (Verb::Patch, false, _) => self.patch(body),
             (Verb::Delete, false, None) => self.delete(&body),
-            (Verb::Delete, true, None) if kind.deletes_collections() => self.delete_collection(&body),
             _ => Err(Status::method_not_allowed()),
         }
     }

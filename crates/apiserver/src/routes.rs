@@ -7,7 +7,7 @@ use serde_json::json;
 use shoal_seams::Instant;
 
 use crate::{
-    ApiServer, Body, Status, discovery,
+    ApiServer, Body, Status, Verb, discovery,
     encoding::Form,
     registry::Outcome,
     request::{Request, header, parse_body},
@@ -28,8 +28,14 @@ impl ApiServer {
             }
             let request = Request::parse(head, self.user())?;
             form = Form::negotiate(header(&head.headers, &ACCEPT))?;
+            let body = parse_body(body)?;
             match request.verb {
-                Some(verb) => Ok(written(self.write(&request, verb, parse_body(body)?)?, &request, form)),
+                Some(Verb::Delete) if request.name.is_empty() && request.kind.deletes_collections() => {
+                    let (objects, revision) =
+                        self.write(&request, Verb::Delete, |write| write.delete_collection(&body))?;
+                    Ok(form.reply(200, form.list(request.kind, &objects, revision, None)))
+                }
+                Some(verb) => Ok(written(self.write(&request, verb, |write| write.run(body))?, &request, form)),
                 None if !request.name.is_empty() => Ok(form.reply(200, form.object(&*self.read(&request)?))),
                 None if request.flag("watch") => Ok(form.reply(200, self.watch(&request, form).await?)),
                 None => Ok(form.reply(200, self.page(&request, form).await?)),
@@ -102,6 +108,5 @@ fn written(outcome: Outcome, request: &Request, form: Form) -> Response<Body> {
         Outcome::Bound(_) => form.reply(201, success()),
         Outcome::Removed(_) if !request.kind.returns_deleted => form.reply(200, success()),
         Outcome::Updated(object) | Outcome::Removed(object) => form.reply(200, form.object(&object)),
-        Outcome::Swept(objects, revision) => form.reply(200, form.list(request.kind, &objects, revision, None)),
     }
 }

@@ -62,12 +62,9 @@ impl ApiServer {
         let request = http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, MERGE_PATCH).body(());
         let request = Request::parse(&request.map_err(Status::bad_request)?.into_parts().0, &self.user)?;
         let Some(verb) = request.verb else { return self.read(&request) };
-        match self.write(&request, verb, body)? {
-            Outcome::Created(object) | Outcome::Updated(object) | Outcome::Removed(object) | Outcome::Bound(object) => {
-                Ok(object)
-            }
-            Outcome::Swept(mut objects, _) => objects.pop().ok_or_else(|| Status::not_found(request.kind, "")),
-        }
+        let (Outcome::Created(object) | Outcome::Updated(object) | Outcome::Removed(object) | Outcome::Bound(object)) =
+            self.write(&request, verb, |write| write.run(body))?;
+        Ok(object)
     }
 
     /// An object as it is in etcd. The namespace of a cluster-scoped one is empty.
@@ -140,10 +137,10 @@ impl ApiServer {
         self.get(kind.resource, namespace, name).ok_or_else(|| Status::not_found(kind, name))
     }
 
-    pub(crate) fn write(&self, request: &Request, verb: Verb, body: Value) -> Result<Outcome> {
+    pub(crate) fn write<T>(&self, request: &Request, verb: Verb, work: impl FnOnce(&mut Write) -> T) -> T {
         let mut store = self.store();
         let dry_run = request.parameter("dryRun").is_some();
-        let outcome = Write { store: &mut store, request, verb, dry_run }.run(body);
+        let outcome = work(&mut Write { store: &mut store, request, verb, dry_run });
         let commits = std::mem::take(&mut store.unobserved);
         drop(store);
         for commit in &commits {

@@ -37,6 +37,11 @@ pub(crate) struct Change {
 }
 
 impl Change {
+    /// That of the object that was written.
+    pub fn key(&self) -> Option<&String> {
+        self.before.as_ref().or(self.after.as_ref()).map(|object| &object.key)
+    }
+
     /// What a `DELETED` event shows: the object as it was before, with the version of the change.
     pub fn departed(&self) -> Option<&Arc<Object>> {
         let stamp = |before: &Arc<Object>| Arc::new(Object::new(before.kind, before.to_json(), self.revision));
@@ -100,9 +105,9 @@ impl Table {
     /// The objects that matched `filter` at `revision`, by key.
     pub fn select(&self, filter: &Filter, revision: u64) -> Result<Vec<Arc<Object>>> {
         let mut undone = BTreeMap::new();
-        for Change { before, after, .. } in self.changes_after(revision)?.iter().map(Arc::as_ref) {
-            if let Some(object) = before.as_ref().or(after.as_ref()) {
-                undone.entry(&object.key).or_insert(before);
+        for change in self.changes_after(revision)? {
+            if let Some(key) = change.key() {
+                undone.entry(key).or_insert(&change.before);
             }
         }
         let stored = self.objects.range(filter.prefix.clone()..).take_while(|(key, _)| key.starts_with(&filter.prefix));

@@ -45,7 +45,7 @@ struct Watch {
     events: mpsc::UnboundedReceiver<Event>,
     /// An event that has been taken from the channel, but has yet to reach the cache.
     held: Option<Event>,
-    /// The real server sends no bookmark until its cache has moved past where it was when the watch began.
+    /// The real server sends no bookmark until its cache has moved past the start, and past the writes that it replayed.
     began_at: u64,
     next_bookmark: Option<Instant>,
     end: Instant,
@@ -102,9 +102,10 @@ pub(crate) fn open(server: &ApiServer, request: &Request, form: Form, start: Sta
     for change in missed {
         watcher.offer(change);
     }
+    let replayed = missed.iter().rfind(|change| change.arrival <= now && change.key().is_some());
+    let began_at = replayed.map_or(after, |change| change.revision);
     table.watchers.push(watcher);
 
-    let began_at = after.max(table.cached_revision(now));
     let next_bookmark = bookmark_after(now, end).filter(|_| request.flag("allowWatchBookmarks"));
     let watch = Watch { server: server.clone(), kind, form, events, held: None, began_at, next_bookmark, end };
     let frames = stream::unfold(watch, async |mut watch| Some((watch.next_frame().await?, watch)));
