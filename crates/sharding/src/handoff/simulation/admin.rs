@@ -2,7 +2,7 @@
 
 use shoal_seams::Instant;
 
-use super::{Env, FLEET, Sabotage, coordinator::Coordinator, ledger::SPLITTABLE, secs, worker::Worker};
+use super::{Env, FLEET, Sabotage, coordinator::Coordinator, objects::SPLITTABLE, secs, worker::Worker};
 use crate::{LeaseOrder, Namespaces, Plan, handoff::Request};
 
 #[derive(Default)]
@@ -25,7 +25,7 @@ impl Admin {
             self.release(env, coordinator.as_ref());
         }
         if env.scenario.plan_loss && env.fault_every(90) {
-            env.server.delete_plan(env.now);
+            env.server.delete_plan();
         }
         let Some(coordinator) = coordinator else { return };
         if env.scenario.plan_loss && env.fault_every(45) && coordinator.is_current(env) && deposed.is_none() {
@@ -93,6 +93,6 @@ fn roll_back(env: &mut Env, workers: &[Worker]) {
     };
     let copies = env.server.history.iter().filter(|copy| copy.revision() < current.revision() && !revives(copy));
     if let Some(copy) = env.random.choice(copies.cloned().collect::<Vec<_>>()) {
-        env.server.roll_back(copy, env.now);
+        env.server.roll_back(copy);
     }
 }

@@ -37,7 +37,7 @@ impl Coordinator {
                 Plan::decode(&stored.encode()).unwrap()
             }
             _ => {
-                env.ledger.tally.rebuilds += 1;
+                env.tally.rebuilds += 1;
                 known.rebuilt(env.timers.permit())
             }
         };
@@ -46,7 +46,7 @@ impl Coordinator {
         }
         let (plan, now) = (plan.in_next_term(), env.now);
         Self {
-            version: env.server.store(&plan, now),
+            version: env.server.store(&plan),
             leader: Leader::new(plan, env.timers, now),
             orders: env.server.orders.clone(),
             custodian: None,
@@ -140,9 +140,10 @@ impl Coordinator {
     }
 
     fn store(&mut self, plan: Plan, env: &mut Env) {
-        self.version = env.server.store(&plan, env.now);
+        self.version = env.server.store(&plan);
         if !self.leader.plan().fence().covers(&plan.fence()) {
             self.next_fence_check = env.now;
+            env.tally.failovers += usize::from(!plan.waiting().is_empty());
         }
         self.leader.stored(plan, env.now);
         if env.fault(30) {

@@ -1,13 +1,13 @@
-//! The real leader, followers, planner, fence and custodian in a hostile world, replayed from a seed.
+//! The protocol's state machines alone, replayed from a seed, against what `shoal-simulation` cannot afford or bring
+//! about: a hundred workers, stock, deposed leaders, old copies of the plan, and messages that are lost, repeated or reordered.
 //!
-//! Only the I/O around them is imitated: each process here drives its state machines as the real one does. What a
-//! worker may do is tracked from its actions alone, and the [`Ledger`] judges by objects, knowing nothing of plans.
+//! Each process here drives its state machines as the real one does. No two may ever have the right to write one object.
 
 mod admin;
 mod coordinator;
-mod engine;
-mod ledger;
 mod network;
+mod objects;
+mod rights;
 mod server;
 mod stock;
 mod tests;
@@ -20,8 +20,8 @@ use shoal_seams::Instant;
 use self::{
     admin::Admin,
     coordinator::Coordinator,
-    ledger::{Ledger, Objects, Violation},
     network::{Message, Network},
+    objects::Objects,
     server::Server,
     stock::Stock,
     worker::Worker,
@@ -57,18 +57,31 @@ enum Sabotage {
     ClaimFenceEarly,
     /// A coordinator stores plans over whatever is there.
     SkipCompareAndSwap,
-    /// A worker calls a release clean while its writes are in flight.
-    ReleaseEarly,
-    /// A worker says that it has halted while its writes are in flight.
-    HaltEarly,
-    /// A worker replaces its controllers while their writes are in flight.
-    ChangeEarly,
     /// A worker writes on after its permit has run out.
     OutlastPermit,
-    /// A worker leaves its own writes out of the versions that it hands over.
-    UnderstateBaseline,
     /// The administrator releases the manager Lease without waiting for the workers to stop.
     HandBackEarly,
+}
+
+/// A promise that was broken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Violation {
+    /// Two workers could each have had a write of one object admitted at the same moment.
+    TwoOwners,
+    TogetherWithStock,
+    Unsettled,
+}
+
+/// What happened, to show that a run was not too tame to mean anything.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Tally {
+    failovers: usize,
+    unsettled_releases: usize,
+    layouts_followed: usize,
+    changes_of_controllers: usize,
+    /// The steps in which stock acted, after the fleet had.
+    steps_of_stock: usize,
+    rebuilds: usize,
 }
 
 /// Time, chance, and all that processes share.
@@ -80,7 +93,7 @@ struct Env {
     hostile: bool,
     server: Server,
     network: Network,
-    ledger: Ledger,
+    tally: Tally,
 }
 
 impl Env {
@@ -140,7 +153,7 @@ impl World {
             hostile: false,
             server: Server::new(),
             network: Network::default(),
-            ledger: Ledger::new(),
+            tally: Tally::default(),
         };
         let workers = (0..scenario.workers).map(|index| Worker::start(index, &mut env)).collect();
         let (stock, admin) = (scenario.stock.then(|| Stock::start(now)), Admin::default());
@@ -170,7 +183,7 @@ impl World {
         while self.env.now < deadline {
             self.step()?;
             if let [Some(leader), None] = &self.coordinators
-                && self.served == ledger::ALL
+                && self.served == objects::ALL
                 && leader.is_settled(&self.env)
             {
                 return Ok(());
@@ -249,9 +262,7 @@ impl World {
             }
             self.served |= writable;
         }
-        if stock_acts {
-            env.ledger.stock_writes(env.now);
-        }
-        env.ledger.land(&env.server, env.timers, env.now)
+        env.tally.steps_of_stock += usize::from(stock_acts && env.hostile);
+        Ok(())
     }
 }

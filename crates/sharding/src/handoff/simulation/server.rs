@@ -1,10 +1,10 @@
 //! What the API server keeps for the fleet: the plan with its orders, the manager Lease, and the fence.
 
-use std::{collections::BTreeMap, rc::Rc, time::Duration};
+use std::{rc::Rc, time::Duration};
 
 use shoal_seams::Instant;
 
-use crate::{Epoch, Fence, Instance, Layout, LeaseRecord, Memo, Orders, Plan, Sighting};
+use crate::{Fence, Layout, LeaseRecord, Memo, Orders, Plan, Sighting};
 
 pub struct Server {
     pub plan: Option<Rc<Plan>>,
@@ -14,8 +14,6 @@ pub struct Server {
     /// Every plan that was ever stored.
     pub history: Vec<Rc<Plan>>,
     rolled_back: bool,
-    /// When each write epoch was last in the stored plan, as of the last write.
-    last_live: BTreeMap<(Instance, Epoch), Instant>,
     pub lease: Option<Sighting>,
     pub fence: Fence,
     pub enforced: Fence,
@@ -31,7 +29,7 @@ impl Server {
             version: 0,
             history: Vec::new(),
             rolled_back: false,
-            last_live: BTreeMap::new(),
+
             lease: None,
             fence: Fence::default(),
             enforced: Fence::default(),
@@ -40,20 +38,20 @@ impl Server {
     }
 
     /// Returns the new version.
-    pub fn store(&mut self, plan: &Plan, now: Instant) -> u64 {
+    pub fn store(&mut self, plan: &Plan) -> u64 {
         let plan = Rc::new(plan.clone());
         self.history.push(plan.clone());
-        self.replace(Some(plan), now);
+        self.replace(Some(plan));
         self.version
     }
 
-    pub fn delete_plan(&mut self, now: Instant) {
-        self.replace(None, now);
+    pub fn delete_plan(&mut self) {
+        self.replace(None);
         self.orders = Orders::default();
     }
 
-    pub fn roll_back(&mut self, copy: Rc<Plan>, now: Instant) {
-        self.replace(Some(copy), now);
+    pub fn roll_back(&mut self, copy: Rc<Plan>) {
+        self.replace(Some(copy));
         self.rolled_back = true;
     }
 
@@ -61,18 +59,9 @@ impl Server {
         self.rolled_back
     }
 
-    fn replace(&mut self, plan: Option<Rc<Plan>>, now: Instant) {
-        let members = self.plan.iter().flat_map(|plan| plan.members().values());
-        self.last_live.extend(members.map(|member| ((member.instance, member.write_epoch), now)));
+    fn replace(&mut self, plan: Option<Rc<Plan>>) {
         (self.plan, self.rolled_back) = (plan, false);
         self.version += 1;
-    }
-
-    /// When the stored plan stopped naming this write epoch, if it has.
-    pub fn ended(&self, instance: Instance, epoch: Epoch) -> Option<Instant> {
-        let mut members = self.plan.iter().flat_map(|plan| plan.members().values());
-        let live = members.any(|member| (member.instance, member.write_epoch) == (instance, epoch));
-        self.last_live.get(&(instance, epoch)).copied().filter(|_| !live)
     }
 
     /// Writes the manager Lease, and returns what it then says.

@@ -1,11 +1,6 @@
 use std::ops::Range;
 
-use super::{
-    Sabotage::*,
-    Violation::*,
-    ledger::{ALL, Tally},
-    *,
-};
+use super::{Sabotage::*, Violation::*, objects::ALL, *};
 use crate::handoff::Request;
 
 const FENCED: Scenario =
@@ -29,7 +24,7 @@ fn run(scenario: Scenario, seed: u64, storm: Duration) -> Result<Tally, Violatio
     world.settle()?;
     world.suffer(storm)?;
     world.settle()?;
-    Ok(world.env.ledger.tally)
+    Ok(world.env.tally)
 }
 
 /// Asserts that no seed breaks a promise, and that the usual ones exercise all that is `counted`.
@@ -48,31 +43,30 @@ fn assert_sound(scenario: Scenario, usual: Range<u64>, storm: Duration, counted:
     assert!(exercised || !usual.eq(seeds), "too tame: {tallies:#?}");
 }
 
-/// Asserts that some seed shows the `sabotage` as one of the `expected` violations, and is sound without it.
+/// Asserts that some seed shows the `sabotage` as the `expected` violation, and is sound without it.
 #[track_caller]
-fn assert_caught(scenario: Scenario, sabotage: Sabotage, expected: &[Violation]) {
+fn assert_caught(scenario: Scenario, sabotage: Sabotage, expected: Violation) {
     let sabotaged = Scenario { sabotage: Some(sabotage), ..scenario };
     let caught = (0..100).find_map(|seed| Some((seed, run(sabotaged, seed, STORM).err()?)));
     let (seed, violation) = caught.expect("the sabotage went unnoticed");
-    assert!(expected.contains(&violation), "seed {seed}: {violation:?}");
+    assert_eq!(violation, expected, "seed {seed}");
     assert_eq!(run(scenario, seed, STORM).err(), None, "seed {seed}");
 }
 
 #[test]
 fn the_promises_hold_with_the_fence() {
-    let counted: [fn(&Tally) -> usize; 4] =
-        [|it| it.writes_barred, |it| it.writes_on_baselines, |it| it.unsettled_releases, |it| it.layouts_followed];
+    let counted: [fn(&Tally) -> usize; 3] = [|it| it.failovers, |it| it.unsettled_releases, |it| it.layouts_followed];
     assert_sound(FENCED, 0..4, STORM, &counted);
 }
 
 #[test]
 fn the_promises_hold_with_the_timer_alone() {
-    assert_sound(TIMED, 0..3, STORM, &[|it| it.writes_on_baselines, |it| it.layouts_followed]);
+    assert_sound(TIMED, 0..3, STORM, &[|it| it.failovers, |it| it.layouts_followed]);
 }
 
 #[test]
 fn the_promises_hold_beside_stock() {
-    assert_sound(Scenario { stock: true, ..FENCED }, 0..3, STORM, &[|it| it.takeovers.saturating_sub(1)]);
+    assert_sound(Scenario { stock: true, ..FENCED }, 0..3, STORM, &[|it| it.steps_of_stock]);
 }
 
 #[test]
@@ -90,7 +84,7 @@ fn the_promises_hold_when_workers_replace_their_controllers() {
 #[test]
 fn the_promises_hold_among_a_hundred_workers() {
     let scenario = Scenario { workers: 100, ..FENCED };
-    assert_sound(scenario, 0..1, secs(40), &[|it| it.changes_of_writer.saturating_sub(ledger::COUNT)]);
+    assert_sound(scenario, 0..1, secs(40), &[|it| it.failovers]);
 }
 
 #[test]
@@ -114,7 +108,7 @@ fn a_seed_replays() {
 
 #[test]
 fn a_fence_that_is_claimed_before_it_is_in_force_is_caught() {
-    assert_caught(FENCED, ClaimFenceEarly, &[TwoOwners, LateWrite]);
+    assert_caught(FENCED, ClaimFenceEarly, TwoOwners);
 }
 
 /// Chance seldom shows this one, as two leaders that both hear the workers soon have each other rebuild the plan. So
@@ -135,31 +129,11 @@ fn a_plan_that_is_stored_without_compare_and_swap_is_caught() {
 }
 
 #[test]
-fn a_release_that_is_acknowledged_early_is_caught() {
-    assert_caught(FENCED, ReleaseEarly, &[LateWrite, StaleBaseline]);
-}
-
-#[test]
-fn a_halt_that_is_acknowledged_early_is_caught() {
-    assert_caught(FENCED, HaltEarly, &[LateWrite]);
-}
-
-#[test]
-fn controllers_that_are_replaced_early_are_caught() {
-    assert_caught(Scenario { upgrades: true, ..FENCED }, ChangeEarly, &[LateWrite, StaleBaseline]);
-}
-
-#[test]
 fn a_permit_that_outlasts_its_timer_is_caught() {
-    assert_caught(TIMED, OutlastPermit, &[TwoOwners, LateWrite]);
-}
-
-#[test]
-fn a_baseline_that_lacks_a_write_is_caught() {
-    assert_caught(FENCED, UnderstateBaseline, &[StaleBaseline]);
+    assert_caught(TIMED, OutlastPermit, TwoOwners);
 }
 
 #[test]
 fn a_handback_that_does_not_wait_is_caught() {
-    assert_caught(Scenario { stock: true, ..FENCED }, HandBackEarly, &[TogetherWithStock, LateWrite]);
+    assert_caught(Scenario { stock: true, ..FENCED }, HandBackEarly, TogetherWithStock);
 }

@@ -4,10 +4,10 @@ use std::rc::Rc;
 
 use shoal_seams::Instant;
 
-use super::{Env, FLEET, engine::Engine, ledger::Objects, network::Message, secs};
+use super::{Env, FLEET, network::Message, objects::Objects, rights::Rights, secs};
 use crate::{
     Instance, MAX_COUNTER, Orders, Plan, Shard, ShardSet, Sighting, Slot,
-    handoff::{Action, Census, Check, Follower, Grant, Profile, Report, ShardLoad},
+    handoff::{Action, Census, Check, Follower, Grant, Profile, Report, ShardLoad, Versions},
 };
 
 /// A round of reads that the API server has answered, and that the worker has yet to see.
@@ -22,7 +22,7 @@ pub struct Worker {
     index: usize,
     profile: Profile,
     follower: Follower,
-    engine: Engine,
+    rights: Rights,
     frozen_until: Instant,
     no_coordinator_until: Instant,
     no_server_until: Instant,
@@ -43,7 +43,7 @@ impl Worker {
         Self {
             index,
             follower: Follower::new(&profile, FLEET.into(), Slot::home("kube-system")),
-            engine: Engine::new(profile.instance),
+            rights: Rights::new(),
             profile,
             frozen_until: env.perhaps_late(2, secs(15)),
             no_coordinator_until: env.now,
@@ -61,7 +61,7 @@ impl Worker {
     }
 
     pub fn writable(&self, env: &Env) -> Objects {
-        self.engine.writable(env)
+        self.rights.writable(env)
     }
 
     /// Keeps it from the coordinators, and from the API server, until these times.
@@ -94,9 +94,8 @@ impl Worker {
         }
         if self.frozen_until <= env.now {
             self.confirm(env);
-            self.engine.work(env);
-            for (release, versions, unsettled) in self.engine.finish_releases(env) {
-                self.follower.released(release, versions, unsettled);
+            for (release, _, unsettled) in self.rights.releases.extract_if(.., |(_, ends, _)| *ends <= env.now) {
+                self.follower.released(release, Versions::new(), unsettled);
             }
             if env.scenario.upgrades {
                 self.upgrade(env);
@@ -113,12 +112,12 @@ impl Worker {
     }
 
     fn drive(&mut self, env: &mut Env, step: impl FnOnce(&mut Follower) -> Vec<Action>) {
-        self.follower.observe(self.engine.progress(env));
+        self.follower.observe(self.rights.progress(env.now));
         for action in step(&mut self.follower) {
             if matches!(action, Action::Enter(_)) {
                 self.next_check = env.now;
             }
-            self.engine.act(action, env);
+            self.rights.act(action, env);
         }
     }
 
@@ -126,14 +125,14 @@ impl Worker {
         if env.fault_every(10) {
             self.drive(env, |follower| follower.suspend(true));
         }
-        self.follower.observe(self.engine.progress(env));
+        self.follower.observe(self.rights.progress(env.now));
         if let Some(actions) = self.follower.change_controllers() {
-            self.engine = Engine::new(self.instance());
+            self.rights = Rights::new();
             // Other controllers may have other roles.
             self.profile.offers =
                 if self.index > 1 && env.random.bool() { ShardSet::all_slots() } else { ShardSet::ALL };
             self.drive(env, |_| actions);
-            env.ledger.change_controllers(self.instance());
+            env.tally.changes_of_controllers += 1;
         }
     }
 
@@ -167,7 +166,7 @@ impl Worker {
     }
 
     fn report(&mut self, env: &mut Env) {
-        self.follower.observe(self.engine.progress(env));
+        self.follower.observe(self.rights.progress(env.now));
         let report = self.follower.report(env.now);
         self.last_report.sequence = report.sequence;
         if self.no_coordinator_until <= env.now && (report != self.last_report || self.next_report <= env.now) {
