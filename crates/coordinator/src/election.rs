@@ -7,7 +7,7 @@ use shoal_seams::Instant;
 use shoal_sharding::{LeaseObserver, Vacancy};
 use tokio::time::{sleep_until, timeout, timeout_at};
 
-use crate::{Coordinator, Error};
+use crate::{config::Coordinator, error::Error};
 
 /// Releasing is a courtesy that saves the next leader a wait, and must not hold up an exit.
 const RESIGN_TIMEOUT: Duration = Duration::from_secs(2);

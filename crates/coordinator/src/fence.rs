@@ -9,25 +9,17 @@ use shoal_seams::Instant;
 use shoal_sharding::{Fence, Timers};
 use tokio::time::{sleep, sleep_until, timeout};
 
-use crate::{Coordinator, metrics, term::Term};
+use crate::{
+    config::{Coordinator, Fencing},
+    metrics,
+    term::Term,
+};
 
 /// An API server takes up edited policies once a second.
 const PROBE_INTERVAL: Duration = Duration::from_millis(25);
 
 /// A coordinator that lacks the rights asks this many times less often, to spare the audit log.
 const CHECKS_PER_REFUSAL: u32 = 12;
-
-/// How a former owner is stopped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fencing {
-    /// By an admission policy, or where that cannot be had, by the timer.
-    Admission {
-        /// How long after an edit the API servers that were not asked are taken to enforce it.
-        margin: Duration,
-    },
-    /// By the timer alone.
-    Timer,
-}
 
 #[derive(Debug, thiserror::Error)]
 enum Trouble {

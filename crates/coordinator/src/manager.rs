@@ -14,7 +14,8 @@ use shoal_sharding::{Custodian, Situation, Timers, handoff::Condition};
 use tokio::time::timeout_at;
 
 use crate::{
-    Coordinator, metrics,
+    config::Coordinator,
+    metrics,
     term::{State, Term},
 };
 

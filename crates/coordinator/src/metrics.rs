@@ -8,7 +8,7 @@ use shoal_runtime::metrics::{HistogramVec, IntGaugeVec, gauges, histograms};
 use shoal_seams::Instant;
 use shoal_sharding::{KubeVersion, LeaseOrder, Namespaces, Orders, Shard, ShardSet};
 
-use crate::{STOCK_LEASE, term::State};
+use crate::{config::STOCK_LEASE, term::State};
 
 /// A planned move takes a fraction of a second, the fence a second or two, and the timer 11 s by default.
 const SECONDS: &[f64] = &[0.05, 0.1, 0.25, 0.5, 1.0, 1.5, 2.5, 5.0, 10.0, 15.0, 30.0, 60.0];

@@ -1,10 +1,10 @@
-//! The gRPC listener: mutual TLS under the current term's CA, and who may call what.
+//! The gRPC listener, with its health and reflection services.
 
 use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
 use futures::{Stream, StreamExt, future};
 use shoal_api::{
-    Audience, root_cause,
+    root_cause,
     v1::{
         self,
         admin_server::{self, AdminServer},
@@ -16,17 +16,14 @@ use tokio::{
     sync::watch,
     time::timeout,
 };
-use tokio_rustls::{TlsAcceptor, server::TlsStream};
-use tonic::{
-    Request, Status,
-    transport::{
-        Server,
-        server::{Connected, TcpConnectInfo},
-    },
+
+use tonic::transport::{
+    Server,
+    server::{Connected, TcpConnectInfo},
 };
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use crate::{Error, term::Term};
+use crate::{authorizer::Gate, error::Error, term::Term};
 
 /// Clients give up after as long.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -50,33 +47,6 @@ pub trait Connection:
 }
 
 impl<T: AsyncRead + AsyncWrite + Connected<ConnectInfo = TcpConnectInfo> + Send + Unpin + 'static> Connection for T {}
-
-/// Leads a call to the current term, if the caller's certificate allows it.
-#[derive(Clone)]
-pub(crate) struct Gate(watch::Receiver<Option<Arc<Term>>>);
-
-impl Gate {
-    pub fn admit<T>(&self, request: &Request<T>, allowed: &[Audience]) -> Result<Arc<Term>, Status> {
-        let term = self.0.borrow().clone().ok_or_else(|| Status::unavailable("this coordinator no longer leads"))?;
-        let trust = term.state().trust.clone();
-        // A connection can outlive its certificate, and the CA.
-        let audience = request.peer_certs().and_then(|chain| trust.audience(chain.first()?));
-        match audience {
-            Some(audience) if allowed.contains(&audience) => Ok(term),
-            Some(audience) => {
-                Err(Status::permission_denied(format!("the {} certificate does not allow this", audience.name())))
-            }
-            None => Err(Status::unauthenticated("the certificate is no longer valid: read its Secret again")),
-        }
-    }
-
-    async fn handshake<C: Connection>(mut self, stream: C) -> io::Result<TlsStream<C>> {
-        // Workers can find a new leader a moment before it has its certificate.
-        let term = self.0.wait_for(Option::is_some).await.ok().and_then(|term| term.clone());
-        let config = term.ok_or(io::ErrorKind::ConnectionRefused)?.state().trust.server.clone();
-        TlsAcceptor::from(config).accept(stream).await
-    }
-}
 
 pub(crate) async fn serve(
     incoming: impl Stream<Item = io::Result<impl Connection>>,

@@ -3,7 +3,11 @@
 use shoal_api::{ClusterError, StoredPlan};
 use shoal_sharding::{DecodePlanError, Layout, Orders, Plan};
 
-use crate::{Coordinator, Error, STOCK_LEASE, metrics};
+use crate::{
+    config::{Coordinator, STOCK_LEASE},
+    error::Error,
+    metrics,
+};
 
 pub(crate) struct PlanStore<'a> {
     coordinator: &'a Coordinator,

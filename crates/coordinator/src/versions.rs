@@ -8,21 +8,17 @@ use std::{
 
 use futures::future::join_all;
 use shoal_runtime::Client;
-use shoal_sharding::{KubeVersion, ServerVersions};
+use shoal_sharding::ServerVersions;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
-use crate::{Coordinator, metrics, term::Term};
+use crate::{
+    config::Coordinator,
+    metrics,
+    term::{Survey, Term},
+};
 
 /// Ten seconds by default. A round costs two small reads, and one more for each server.
 const PERIODS_PER_ROUND: u32 = 5;
-
-/// What the last round showed, beside the version for the plan.
-#[derive(Default)]
-pub(crate) struct Survey {
-    pub newest: Option<KubeVersion>,
-    /// Why some server's version may have been missed.
-    pub blind_spot: Option<String>,
-}
 
 pub(crate) async fn follow(coordinator: &Coordinator, term: &Term) -> Infallible {
     let Coordinator { client, directory, timers, .. } = coordinator;

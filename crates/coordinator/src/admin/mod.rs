@@ -16,7 +16,7 @@ use shoal_sharding::{
 use tonic::{Request, Response, Status};
 
 use self::status::View;
-use crate::{server::Gate, term::Term};
+use crate::{authorizer::Gate, term::Term};
 
 const READERS: &[Audience] = &[Audience::Admin, Audience::Viewer];
 const WRITERS: &[Audience] = &[Audience::Admin];

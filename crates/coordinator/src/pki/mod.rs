@@ -14,7 +14,7 @@ use time::OffsetDateTime;
 
 pub(crate) use self::authority::Trust;
 use self::authority::{Authority, Unusable};
-use crate::{Coordinator, Error, term::Term};
+use crate::{config::Coordinator, error::Error};
 
 /// How long a deleted or damaged Secret may stay so. Only new connections need it.
 const CHECK_EVERY: Duration = Duration::from_secs(30);
@@ -52,14 +52,11 @@ impl<'a> Pki<'a> {
         }
     }
 
-    /// Keeps them so.
-    pub async fn rotate(&mut self, term: &Term) -> Result<Infallible, Error> {
+    /// Keeps them so, and shows `checked` what to trust after each look.
+    pub async fn rotate(&mut self, checked: impl Fn(Arc<Trust>)) -> Result<Infallible, Error> {
         loop {
             tokio::time::sleep(CHECK_EVERY.min(self.coordinator.certificate_lifetime / CHECKS_PER_LIFETIME)).await;
-            let trust = self.establish().await?;
-            if !Arc::ptr_eq(&trust, &term.state().trust) {
-                term.replace_trust(trust);
-            }
+            checked(self.establish().await?);
         }
     }
 
