@@ -8,16 +8,16 @@ use shoal_controllers::{
     CONTROLLERS,
     settings::{Features, FlagError, Settings},
 };
-use shoal_runtime::{Client, Engine, EngineOptions, Health, Permission, PreflightError, RateLimit, Registration};
+use shoal_runtime::{Engine, EngineOptions, Health, Permission, PreflightError, RateLimit, Registration};
 use shoal_sharding::KubeVersion;
-use shoal_worker::Lineup;
+use shoal_worker::{EngineThread, Lineup};
 use tracing::subscriber::{NoSubscriber, with_default};
 
 use crate::flags::{FleetFlags, WorkerFlags};
 
 /// All that a worker's controllers are made from, but for the API servers' version.
 pub struct Lineups {
-    client: Client,
+    pub thread: EngineThread,
     directory: Directory,
     controllers: Vec<String>,
     settings: Settings,
@@ -28,14 +28,14 @@ pub struct Lineups {
 impl Lineups {
     /// Fails if the controllers' flags are wrong whatever the version. It sends no request.
     pub fn new(
-        client: &Client,
+        thread: EngineThread,
         directory: &Directory,
         health: &Health,
         fleet: &FleetFlags,
         flags: &WorkerFlags,
     ) -> Result<Self> {
         let mut settings = flags.settings.clone();
-        settings.identity.kubeconfig_ca = client.root_ca_pem();
+        settings.identity.kubeconfig_ca = thread.client.root_ca_pem();
         if fleet.client_options().kubeconfig.is_none() {
             settings.identity.pod_namespace = Some(directory.namespace().to_owned());
         }
@@ -46,8 +46,8 @@ impl Lineups {
             rate_limit: qps.map(|qps| RateLimit { qps, burst: flags.kube_api_burst }),
             watch_silence: flags.watch_silence.unwrap_or(EngineOptions::default().watch_silence),
         };
-        let (client, directory, controllers) = (client.clone(), directory.clone(), flags.controllers.clone());
-        let lineups = Self { client, directory, controllers, settings, options, health: health.clone() };
+        let (directory, controllers) = (directory.clone(), flags.controllers.clone());
+        let lineups = Self { thread, directory, controllers, settings, options, health: health.clone() };
         let features = KubeVersion::supported().find_map(|servers| lineups.resolve(servers).ok());
         lineups.select_quietly(features.unwrap_or_default())?;
         Ok(lineups)
@@ -74,7 +74,7 @@ impl Lineups {
     async fn build(&self, servers: KubeVersion, also_needs: &[Permission]) -> Result<Lineup> {
         let features = self.resolve(servers)?;
         let check = async |engine: &Engine| {
-            self.client.preflight(&[also_needs, &engine.permissions()].concat(), &self.health).await
+            self.thread.preflight([also_needs, &engine.permissions()].concat(), &self.health).await
         };
         let (mut engine, mut left_out) = (self.engine(self.select(features)?), BTreeMap::new());
         let mut checked = check(&engine).await;
@@ -107,7 +107,7 @@ impl Lineups {
 
     fn engine(&self, controllers: Vec<Registration>) -> Engine {
         let start = if self.directory.is_shadow() { Engine::shadow } else { Engine::start };
-        start(self.client.clone(), self.options.clone(), controllers, self.health.clone())
+        start(self.thread.client.clone(), self.options.clone(), controllers, self.health.clone())
     }
 }
 

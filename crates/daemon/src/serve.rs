@@ -9,7 +9,7 @@ use shoal_api::{Directory, LeaderAddress, MANAGER_NAMESPACE};
 use shoal_coordinator::Coordinator;
 use shoal_runtime::{Client, ClientOptions, Health, Permission, ops};
 use shoal_sharding::Timers;
-use shoal_worker::Worker;
+use shoal_worker::{EngineThread, Worker};
 use tokio::{
     net::{TcpListener, UdpSocket},
     signal::unix::{SignalKind, signal},
@@ -64,7 +64,10 @@ pub async fn run(
     observe::identify(&process.directory, &process.name, coordinator.is_some(), worker.is_some());
     let traces = worker.as_ref().map(|flags| flags.observe.start(&process.directory, &process.name)).transpose()?;
     let Process { client, directory, health, release, .. } = &process;
-    let lineups = worker.as_ref().map(|flags| Lineups::new(client, directory, health, fleet, flags)).transpose()?;
+    let lineups = match &worker {
+        Some(flags) => Some(Lineups::new(EngineThread::start(options).await?, directory, health, fleet, flags)?),
+        None => None,
+    };
     let default_port = default_secure_port(coordinator.is_some() && !flags.shadow);
     let secure = match &worker {
         Some(flags) => {
@@ -175,6 +178,7 @@ impl Process {
             manager_lease,
             timers: self.timers,
             lineup,
+            executor: lineups.thread.executor.clone(),
             weight: flags.weight,
             flags: flags.given,
             health: self.health.clone(),

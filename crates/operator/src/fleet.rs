@@ -7,7 +7,7 @@ use kube::runtime::controller::Action;
 use shoal_api::{Directory, root_cause};
 use shoal_runtime::{Client, ClientOptions, Engine, EngineOptions, Health, Permission, Registration, ops};
 use shoal_sharding::Timers;
-use shoal_worker::Worker;
+use shoal_worker::{EngineThread, Worker};
 use tokio::{
     runtime::Handle,
     signal::unix::{SignalKind, signal},
@@ -45,7 +45,7 @@ pub struct Fleet {
 impl Fleet {
     /// Reaches the API server. Reconciles will run on the Tokio runtime that calls this.
     pub async fn connect(options: Options) -> Result<Self, Error> {
-        let plain = connect(&options).await?.kube();
+        let plain = Client::connect(&client_options(&options)).await.map_err(Error::of)?.kube();
         let identity = tokio::time::timeout(FIRST_CONTACT, Identity::ask(plain.clone(), &options.fleet)).await;
         let identity = identity.map_err(BoxError::from).and_then(|identity| identity);
         let identity =
@@ -121,7 +121,9 @@ impl Fleet {
         let timers = Timers::new(lease, deadline, options.leader_elect_retry_period);
         let timers = timers.map_err(|error| Error(format!("{error}; correct the --leader-elect-* flags")))?;
         // Connections of its own, which no reconcile's thread drives.
-        let (client, health) = (connect(&options).await?, Health::default());
+        let (client, health) =
+            (Client::connect(&client_options(&options)).await.map_err(Error::of)?, Health::default());
+        let thread = EngineThread::start(client_options(&options)).await.map_err(Error::of)?;
         let directory = Directory::new(client.kube(), options.namespace, options.fleet.clone(), timers.permit() / 2);
         let engine = EngineOptions { fleet: options.fleet, ..Default::default() };
         let worker = Worker {
@@ -129,7 +131,10 @@ impl Fleet {
             manager_lease: directory.private_lease(),
             directory,
             timers,
-            lineup: watch::Sender::new(Engine::start(client.clone(), engine, controllers, health.clone()).into()),
+            lineup: watch::Sender::new(
+                Engine::start(thread.client.clone(), engine, controllers, health.clone()).into(),
+            ),
+            executor: thread.executor.clone(),
             weight: options.weight,
             flags: Default::default(),
             health: health.clone(),
@@ -144,15 +149,15 @@ impl Fleet {
         permissions.extend(worker.permissions());
         let mut stop = std::pin::pin!(stop);
         tokio::select! {
-            checked = client.preflight(&permissions, &health) => checked.map_err(Error::of)?,
+            checked = thread.preflight(permissions, &health) => checked.map_err(Error::of)?,
             () = &mut stop => return Ok(()),
         }
         worker.run_fencing(written.into_iter().collect(), stop).await.map_err(Error::of)
     }
 }
 
-async fn connect(options: &Options) -> Result<Client, Error> {
+fn client_options(options: &Options) -> ClientOptions {
     let (kubeconfig, context) = (options.kubeconfig.clone(), options.context.clone());
     let user_agent = format!("{}/shoal-{}", options.fleet, env!("CARGO_PKG_VERSION"));
-    Client::connect(&ClientOptions { kubeconfig, context, server: None, user_agent }).await.map_err(Error::of)
+    ClientOptions { kubeconfig, context, server: None, user_agent }
 }

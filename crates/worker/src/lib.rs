@@ -4,6 +4,7 @@
 
 mod census;
 mod confirm;
+mod engine_thread;
 mod inquiry;
 mod lineup;
 mod link;
@@ -18,10 +19,10 @@ use shoal_sharding::{
     Instance, KubeVersion, MAX_COUNTER, Slot, Timers,
     handoff::{Follower, Profile},
 };
-use tokio::{sync::watch, time::timeout};
+use tokio::{runtime::Handle, sync::watch, time::timeout};
 
-pub use crate::lineup::Lineup;
 use crate::{confirm::Confirmer, link::Link, seat::Seat};
+pub use crate::{engine_thread::EngineThread, lineup::Lineup};
 
 /// A worker must stop.
 #[derive(Debug, thiserror::Error)]
@@ -50,6 +51,8 @@ pub struct Worker {
     pub timers: Timers,
     /// Its controllers, not yet running. Those that replace them are sent here.
     pub lineup: watch::Sender<Lineup>,
+    /// Where they run: an [`EngineThread`]'s, or in a simulation the caller's own.
+    pub executor: Handle,
     /// Its share of the load, against the weights of the others.
     pub weight: u32,
     /// The flags that all workers should share, for `shoal status` to show where they do not.
@@ -125,7 +128,7 @@ impl Worker {
         let result = tokio::select! {
             result = membership => result,
             () = self.leave_after(shutdown, &seat, &link) => Ok(()),
-            error = lineup::run(&seat, self.timers, successor) => Err(error),
+            error = lineup::run(&seat, &self.executor, self.timers, successor) => Err(error),
         };
         seat.engine().revoke_permit();
         result

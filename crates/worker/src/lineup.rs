@@ -8,7 +8,10 @@ use std::{collections::BTreeMap, future::pending, sync::Arc, time::Duration};
 use shoal_api::v1;
 use shoal_runtime::{Engine, EngineError};
 use shoal_sharding::{KubeVersion, Timers, handoff::Profile};
-use tokio::time::{sleep, timeout};
+use tokio::{
+    runtime::Handle,
+    time::{sleep, timeout},
+};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{Error, seat::Seat};
@@ -59,9 +62,8 @@ impl Lineup {
 /// Stops the engine when it is dropped.
 type Running = AbortOnDropHandle<EngineError>;
 
-/// A task of its own, so that a busy engine cannot starve the heartbeat.
-fn start(engine: Engine) -> Running {
-    AbortOnDropHandle::new(tokio::spawn(async move { engine.run().await }))
+fn start(engine: Engine, executor: &Handle) -> Running {
+    AbortOnDropHandle::new(executor.spawn(async move { engine.run().await }))
 }
 
 async fn failure(running: &mut Running) -> Error {
@@ -71,17 +73,18 @@ async fn failure(running: &mut Running) -> Error {
 /// Runs the seat's controllers, and those that succeed them, until some fail.
 pub(crate) async fn run(
     seat: &Arc<Seat>,
+    executor: &Handle,
     timers: Timers,
     successor: impl AsyncFn(KubeVersion) -> Result<Option<Lineup>, String>,
 ) -> Error {
-    let (mut running, mut planned) = (start(seat.engine()), seat.kubernetes.subscribe());
+    let (mut running, mut planned) = (start(seat.engine(), executor), seat.kubernetes.subscribe());
     loop {
         let servers = *planned.borrow_and_update();
         let follow = async {
             let Some(servers) = servers else { return pending().await };
             loop {
                 match successor(servers).await {
-                    Ok(Some(lineup)) => return change_to(lineup, seat, timers).await,
+                    Ok(Some(lineup)) => return change_to(lineup, seat, executor, timers).await,
                     Ok(None) => {
                         seat.set_held_back(None);
                         return pending().await;
@@ -107,8 +110,8 @@ pub(crate) async fn run(
 }
 
 /// Starts `lineup`, and gives it the seat once that is safe. If the future is dropped, the old controllers go on.
-async fn change_to(lineup: Lineup, seat: &Arc<Seat>, timers: Timers) -> Result<Running, Error> {
-    let (mut running, mut status) = (start(lineup.engine.clone()), lineup.engine.status());
+async fn change_to(lineup: Lineup, seat: &Arc<Seat>, executor: &Handle, timers: Timers) -> Result<Running, Error> {
+    let (mut running, mut status) = (start(lineup.engine.clone(), executor), lineup.engine.status());
     let succession = seat.name_successor(lineup);
     let change = async {
         seat.set_held_back(Some("its next controllers are filling their caches"));

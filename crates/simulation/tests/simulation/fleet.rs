@@ -14,7 +14,10 @@ use shoal_coordinator::{Coordinator, STOCK_LEASE};
 use shoal_runtime::{Client, Engine, EngineOptions, Health};
 use shoal_sharding::{FleetName, ShardSet, Slot, Timers};
 use shoal_worker::{Lineup, Worker};
-use tokio::sync::{Notify, watch};
+use tokio::{
+    runtime::Handle,
+    sync::{Notify, watch},
+};
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, transport::Channel};
 use tracing::Instrument;
@@ -206,6 +209,7 @@ impl Fleet {
             manager_lease: STOCK_LEASE.into(),
             timers: Timers::default(),
             lineup: watch::Sender::new(build()),
+            executor: Handle::current(),
             weight: 1,
             flags: BTreeMap::new(),
             health: health.clone(),
