@@ -52,7 +52,7 @@ async fn play(scenario: &Scenario, cluster: &Arc<Cluster>) -> Result<(), String>
 
     until(&fleet, QUIET, || {
         fleet.check_serving()?;
-        convergence::check(&cluster.server)?;
+        convergence::check(&cluster.server, scenario.label_objects)?;
         if cluster.quiet_for() < POLL { Err("the fleet still writes".into()) } else { Ok(()) }
     })
     .await?;

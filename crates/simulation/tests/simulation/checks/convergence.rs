@@ -25,37 +25,42 @@ const RESOURCES: [&str; 11] = [
     "secrets",
 ];
 
-pub fn check(server: &ApiServer) -> Verdict {
+/// A fleet without `labels` leaves wrong ones as they are.
+pub fn check(server: &ApiServer, labels: bool) -> Verdict {
     let layout = stored_plan(server).ok_or("there is no plan")?.layout().clone();
     let (pods, sets, slices) = (server.list("pods"), server.list("replicasets"), server.list("endpointslices"));
     for resource in RESOURCES {
         for object in server.list(resource) {
-            let verdict = check_metadata(resource, &object, server, &layout).and_then(|()| match resource {
-                "deployments" => {
-                    let pods = children(&object, &sets).flat_map(|set| children(set, &pods));
-                    check_replicas(&object, pods, &["replicas", "updatedReplicas", "availableReplicas"])
-                }
-                "statefulsets" => {
-                    check_replicas(&object, children(&object, &pods), &["replicas", "updatedReplicas", "readyReplicas"])
-                }
-                "replicasets" => check_replicas(&object, children(&object, &pods), &["replicas", "readyReplicas"]),
-                "jobs" => check_job(&object, &pods),
-                "services" => check_service(&object, &pods, &slices),
-                _ => Ok(()),
-            });
+            let verdict = check_metadata(&object, server, (labels && LABELLED.contains(&resource)).then_some(&layout))
+                .and_then(|()| match resource {
+                    "deployments" => {
+                        let pods = children(&object, &sets).flat_map(|set| children(set, &pods));
+                        check_replicas(&object, pods, &["replicas", "updatedReplicas", "availableReplicas"])
+                    }
+                    "statefulsets" => check_replicas(
+                        &object,
+                        children(&object, &pods),
+                        &["replicas", "updatedReplicas", "readyReplicas"],
+                    ),
+                    "replicasets" => check_replicas(&object, children(&object, &pods), &["replicas", "readyReplicas"]),
+                    "jobs" => check_job(&object, &pods),
+                    "services" => check_service(&object, &pods, &slices),
+                    _ => Ok(()),
+                });
             verdict.map_err(|cause| format!("{resource} {}/{} {cause}", object.namespace(), object.name()))?;
         }
     }
     Ok(())
 }
 
-fn check_metadata(resource: &str, object: &Object, server: &ApiServer, layout: &Layout) -> Verdict {
-    let label = object.label(SLOT_LABEL).filter(|_| LABELLED.contains(&resource));
+/// `layout` is what its slot label must follow, if anything.
+fn check_metadata(object: &Object, server: &ApiServer, layout: Option<&Layout>) -> Verdict {
+    let label = object.label(SLOT_LABEL).zip(layout);
     if object.is_terminating() {
         Err(format!("is still terminating, with finalizers {}", object["metadata"]["finalizers"]))
     } else if owners(object).iter().any(|owner| find_owner(server, object.namespace(), owner).is_none()) {
         Err("has outlived an owner".into())
-    } else if label.is_some_and(|label| Slot::from_label(label) != Some(slot(object, layout))) {
+    } else if label.is_some_and(|(label, layout)| Slot::from_label(label) != Some(slot(object, layout))) {
         Err("has a wrong slot label".into())
     } else {
         Ok(())
