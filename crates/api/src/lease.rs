@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
 use serde_json::{Value, json};
-use shoal_sharding::{Hold, LeaseRecord, Memo, Sighting};
+use shoal_sharding::{LeaseRecord, LeaseUpdate, ManagerLeaseRecord, OutageHistory};
 
 use crate::{ClusterError, Directory};
 
 /// Where stock keeps its Lease.
 pub const MANAGER_NAMESPACE: &str = "kube-system";
 
-/// Where the fleet keeps its [`Memo`]. Stock leaves annotations as they are.
-const MEMO_ANNOTATION: &str = "shoal.dev/custody";
+/// Where the fleet keeps its [`OutageHistory`]. Stock leaves annotations as they are.
+const HISTORY_ANNOTATION: &str = "shoal.dev/custody";
 
 /// How often the fleet has written the Lease. A restore of etcd sets that back, which the resourceVersion need not show:
 /// `--bump-revision` moves versions forward, and the first renewal hides the Lease's old one.
@@ -42,7 +42,7 @@ pub struct StoredLease {
     pub record: LeaseRecord,
     version: String,
     transitions: i32,
-    memo: Memo,
+    history: OutageHistory,
     writes: Option<u64>,
 }
 
@@ -58,8 +58,8 @@ impl StoredLease {
     }
 
     /// All that decides what to do with a manager Lease.
-    pub fn sighting(&self) -> Sighting {
-        Sighting { record: self.record.clone(), transitions: self.transitions, memo: self.memo }
+    pub fn manager_record(&self) -> ManagerLeaseRecord {
+        ManagerLeaseRecord { record: self.record.clone(), transitions: self.transitions, history: self.history }
     }
 }
 
@@ -84,8 +84,13 @@ impl LeaseHandle {
     }
 
     /// The same for a manager Lease, with a note for whoever leads next.
-    pub async fn hold_noting(&self, seen: Option<&StoredLease>, hold: &Hold) -> Result<StoredLease, ClusterError> {
-        self.write(seen, &hold.holder, hold.duration, json!({MEMO_ANNOTATION: json!(hold.memo).to_string()})).await
+    pub async fn hold_noting(
+        &self,
+        seen: Option<&StoredLease>,
+        hold: &LeaseUpdate,
+    ) -> Result<StoredLease, ClusterError> {
+        self.write(seen, &hold.holder, hold.duration, json!({HISTORY_ANNOTATION: json!(hold.history).to_string()}))
+            .await
     }
 
     async fn write(
@@ -125,7 +130,10 @@ impl From<Lease> for StoredLease {
         let annotations = lease.metadata.annotations.unwrap_or_default();
         Self {
             writes: annotations.get(WRITES_ANNOTATION).and_then(|writes| writes.parse().ok()),
-            memo: annotations.get(MEMO_ANNOTATION).and_then(|memo| serde_json::from_str(memo).ok()).unwrap_or_default(),
+            history: annotations
+                .get(HISTORY_ANNOTATION)
+                .and_then(|history| serde_json::from_str(history).ok())
+                .unwrap_or_default(),
             record: LeaseRecord {
                 holder: spec.holder_identity.unwrap_or_default(),
                 renewal: spec.renew_time.map_or(0, |time| time.0.as_microsecond()),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use shoal_sharding::{
     Arrangement, Epoch, Instance, Layout, MAX_COUNTER, Shard, ShardSet, Slot, Timers,
-    handoff::{Baseline, Census, Condition, Grant, Handoff, NamespaceLoad, Profile, Report, ShardLoad},
+    handoff::{Baseline, Condition, Grant, Handoff, LoadReport, NamespaceLoad, Profile, Report, ShardLoad},
 };
 
 use crate::v1;
@@ -96,8 +96,8 @@ impl v1::Hello {
     }
 }
 
-impl From<Census> for v1::Load {
-    fn from(Census { revision, shards, namespaces }: Census) -> Self {
+impl From<LoadReport> for v1::Load {
+    fn from(LoadReport { revision, shards, namespaces }: LoadReport) -> Self {
         let by_shard =
             |figure: fn(&ShardLoad) -> u64| shards.iter().map(move |(shard, load)| (shard.to_string(), figure(load)));
         let namespace = |(name, NamespaceLoad { pods, objects, mislabelled })| {
@@ -113,7 +113,7 @@ impl From<Census> for v1::Load {
     }
 }
 
-impl From<v1::Load> for Census {
+impl From<v1::Load> for LoadReport {
     fn from(load: v1::Load) -> Self {
         let shard = |(name, objects): (&String, &u64)| {
             let reconciles_per_minute = load.reconciles_per_minute.get(name).map_or(0, |rate| MAX_LOAD.min(*rate));
@@ -296,8 +296,8 @@ mod tests {
         };
         let shards = [(Slot(1).into(), ShardLoad { objects: 2, reconciles_per_minute: 3 })].into();
         let namespaces = [("shop".into(), NamespaceLoad { pods: 4, objects: 5, mislabelled: 6 })].into();
-        let census = Census { revision: 7, shards, namespaces };
-        assert_eq!(Census::from(v1::Load::from(census.clone())), census);
+        let load_report = LoadReport { revision: 7, shards, namespaces };
+        assert_eq!(LoadReport::from(v1::Load::from(load_report.clone())), load_report);
         assert_eq!(Grant::try_from(v1::Grant::from(grant.clone())).unwrap(), grant);
         assert_eq!(v1::Hello::new(&profile(), Vec::new()).profile().unwrap(), profile());
     }

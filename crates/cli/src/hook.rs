@@ -7,7 +7,7 @@ use clap::Subcommand;
 use shoal_api::{ClusterError, Directory, LeaseHandle, StoredPlan};
 use shoal_coordinator::STOCK_LEASE;
 use shoal_daemon::FleetFlags;
-use shoal_sharding::{Custodian, LeaseOrder, Orders};
+use shoal_sharding::{LeaseOrder, ManagerLeaseKeeper, Orders};
 use tokio::time::{Instant, sleep};
 
 use crate::admin::{self, Waiting};
@@ -54,7 +54,8 @@ impl Hook {
         match self {
             Self::Takeover { force, lease, waiting } => {
                 // A fleet that is in control has passed the checks, or was forced past them.
-                let force = force || Custodian::is_fleet(&directory.identity(), &holder(&directory, &lease).await?);
+                let force =
+                    force || ManagerLeaseKeeper::is_fleet(&directory.identity(), &holder(&directory, &lease).await?);
                 persist(async || take_over(fleet, &directory, force, waiting).await).await
             }
             Self::Handback { lease, waiting } => hand_back(fleet, &directory, &lease, waiting).await,
@@ -94,7 +95,7 @@ async fn take_over(fleet: &FleetFlags, directory: &Directory, force: bool, waiti
 
 async fn hand_back(fleet: &FleetFlags, directory: &Directory, name: &str, waiting: Waiting) -> Result<()> {
     let (lease, identity) = (directory.manager_lease(name), directory.identity());
-    let was_acting = Custodian::is_fleet(&identity, &holder(directory, name).await?);
+    let was_acting = ManagerLeaseKeeper::is_fleet(&identity, &holder(directory, name).await?);
     // A fleet that never started has no plan.
     let stored = directory.read_plan().await?;
 
@@ -107,7 +108,7 @@ async fn hand_back(fleet: &FleetFlags, directory: &Directory, name: &str, waitin
             return Ok(());
         }
         let successor = holder(directory, name).await?;
-        if successor.is_empty() || Custodian::is_fleet(&identity, &successor) || !is_renewed(&lease).await? {
+        if successor.is_empty() || ManagerLeaseKeeper::is_fleet(&identity, &successor) || !is_renewed(&lease).await? {
             bail!(
                 "no kube-controller-manager has taken Lease {name}, so the cluster would have no manager: start one, \
                  and uninstall again"

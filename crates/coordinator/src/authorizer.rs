@@ -14,14 +14,14 @@ use crate::term::Term;
 
 /// Leads a call to the current term, if the caller's certificate allows it.
 #[derive(Clone)]
-pub(crate) struct Gate(pub watch::Receiver<Option<Arc<Term>>>);
+pub(crate) struct Authorizer(pub watch::Receiver<Option<Arc<Term>>>);
 
-impl Gate {
+impl Authorizer {
     pub fn admit<T>(&self, request: &Request<T>, allowed: &[Audience]) -> Result<Arc<Term>, Status> {
         let term = self.0.borrow().clone().ok_or_else(|| Status::unavailable("this coordinator no longer leads"))?;
-        let trust = term.state().trust.clone();
+        let tls = term.state().tls.clone();
         // A connection can outlive its certificate, and the CA.
-        let audience = request.peer_certs().and_then(|chain| trust.audience(chain.first()?));
+        let audience = request.peer_certs().and_then(|chain| tls.audience(chain.first()?));
         match audience {
             Some(audience) if allowed.contains(&audience) => Ok(term),
             Some(audience) => {
@@ -34,7 +34,7 @@ impl Gate {
     pub async fn handshake<C: AsyncRead + AsyncWrite + Unpin>(mut self, stream: C) -> io::Result<TlsStream<C>> {
         // Workers can find a new leader a moment before it has its certificate.
         let term = self.0.wait_for(Option::is_some).await.ok().and_then(|term| term.clone());
-        let config = term.ok_or(io::ErrorKind::ConnectionRefused)?.state().trust.server.clone();
+        let config = term.ok_or(io::ErrorKind::ConnectionRefused)?.state().tls.server.clone();
         TlsAcceptor::from(config).accept(stream).await
     }
 }

@@ -21,7 +21,7 @@ pub(crate) struct Election<'a> {
     ever_seen: bool,
 }
 
-pub(crate) struct Victory {
+pub(crate) struct Leadership {
     /// This process made the Lease, and had never seen one.
     pub first_ever: bool,
     lease: StoredLease,
@@ -36,13 +36,13 @@ impl<'a> Election<'a> {
     }
 
     /// Returns once this coordinator holds the Lease.
-    pub async fn campaign(&mut self) -> Result<Victory, Error> {
+    pub async fn campaign(&mut self) -> Result<Leadership, Error> {
         loop {
             let (at, first_ever) = (Instant::now(), !self.ever_seen);
             let mut retry = at + self.coordinator.timers.period();
             match self.claim().await {
                 Ok(Claim::Won { lease, created }) => {
-                    return Ok(Victory { first_ever: first_ever && created, lease, at });
+                    return Ok(Leadership { first_ever: first_ever && created, lease, at });
                 }
                 Ok(Claim::Taken { until }) => retry = retry.min(until),
                 // A new API server has yet to make its own namespaces.
@@ -56,9 +56,9 @@ impl<'a> Election<'a> {
     }
 
     /// Renews the Lease. Returns when another has it, or it could not be renewed for a whole timer.
-    pub async fn keep(&mut self, victory: Victory) {
+    pub async fn keep(&mut self, leadership: Leadership) {
         let timers = self.coordinator.timers;
-        let (mut lease, mut renewed, mut attempted) = (victory.lease, victory.at, victory.at);
+        let (mut lease, mut renewed, mut attempted) = (leadership.lease, leadership.at, leadership.at);
         loop {
             sleep_until(attempted + timers.period()).await;
             attempted = Instant::now();

@@ -22,7 +22,7 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(25);
 const CHECKS_PER_REFUSAL: u32 = 12;
 
 #[derive(Debug, thiserror::Error)]
-enum Trouble {
+enum FenceError {
     #[error(transparent)]
     Cluster(#[from] ClusterError),
     #[error("the API server does not enforce policy {0}: enable its ValidatingAdmissionPolicy admission plugin")]
@@ -42,16 +42,16 @@ pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
         return heed(policy, term).await;
     };
     metrics::FENCE_WANTED.set(1);
-    let mut keeper = Keeper { policy, term, margin, enforced: None, is_server_fit: false };
+    let mut keeper = FenceKeeper { policy, term, margin, enforced: None, is_server_fit: false };
     loop {
         let turn = keeper.turn().await;
         let pause = match &turn {
             Ok(()) => term.timers.silence(),
-            Err(Trouble::Cluster(ClusterError::Conflict(_))) => PROBE_INTERVAL,
-            Err(Trouble::Cluster(ClusterError::Unavailable(..))) => term.timers.heartbeat(),
+            Err(FenceError::Cluster(ClusterError::Conflict(_))) => PROBE_INTERVAL,
+            Err(FenceError::Cluster(ClusterError::Unavailable(..))) => term.timers.heartbeat(),
             Err(_) => term.timers.silence() * CHECKS_PER_REFUSAL,
         };
-        if !matches!(turn, Err(Trouble::Cluster(ClusterError::Conflict(_)))) {
+        if !matches!(turn, Err(FenceError::Cluster(ClusterError::Conflict(_)))) {
             publish(term, turn.err().map(|trouble| trouble.to_string()));
         }
         timeout(pause, term.epoch_ended.notified()).await.ok();
@@ -80,7 +80,7 @@ fn publish(term: &Term, lack: Option<String>) {
     state.fence_lack = lack;
 }
 
-struct Keeper<'a> {
+struct FenceKeeper<'a> {
     policy: FenceHandle<'a>,
     term: &'a Term,
     margin: Duration,
@@ -90,8 +90,8 @@ struct Keeper<'a> {
     is_server_fit: bool,
 }
 
-impl Keeper<'_> {
-    async fn turn(&mut self) -> Result<(), Trouble> {
+impl FenceKeeper<'_> {
+    async fn turn(&mut self) -> Result<(), FenceError> {
         let stored = self.policy.read().await?;
         let needed = {
             let mut state = self.term.state();
@@ -119,11 +119,11 @@ impl Keeper<'_> {
     }
 
     /// Fails, and leaves no policy in force, on a server where one would refuse other clients.
-    async fn check_server(&mut self) -> Result<(), Trouble> {
+    async fn check_server(&mut self) -> Result<(), FenceError> {
         if !self.is_server_fit
             && let Some(version) = self.policy.unfit_server().await?
         {
-            let trouble = Trouble::UnfitServer(version);
+            let trouble = FenceError::UnfitServer(version);
             publish(self.term, Some(trouble.to_string()));
             // An earlier leader may just have freed shards by the fence, whose former owners nothing else stops yet.
             let timer = self.term.state().leader.plan().longest_timer().unwrap_or_default();
@@ -136,11 +136,11 @@ impl Keeper<'_> {
     }
 
     /// Returns how long that took.
-    async fn confirm(&self, fence: &Fence) -> Result<Duration, Trouble> {
+    async fn confirm(&self, fence: &Fence) -> Result<Duration, FenceError> {
         let written = Instant::now();
         while !self.policy.is_enforced(fence).await? {
             if written.elapsed() > self.term.timers.permit() {
-                return Err(Trouble::Ignored(self.policy.name()));
+                return Err(FenceError::Ignored(self.policy.name()));
             }
             sleep(PROBE_INTERVAL.max(written.elapsed() / 20)).await;
         }

@@ -9,7 +9,7 @@ mod config;
 mod election;
 mod error;
 mod fence;
-mod manager;
+mod manager_lease;
 mod metrics;
 mod namespaces;
 mod pki;

@@ -12,7 +12,7 @@ pub(crate) async fn prune(directory: &Directory, term: &Term) -> Infallible {
     let mut complained = false;
     loop {
         tokio::time::sleep(term.timers.permit()).await;
-        let named: Vec<String> = term.state().leader.plan().shape().wishes().keys().cloned().collect();
+        let named: Vec<String> = term.state().leader.plan().splits().wishes().keys().cloned().collect();
         for name in named.into_iter().filter(|name| is_namespace(name)) {
             match directory.has_namespace(&name).await {
                 Ok(true) => {}

@@ -11,7 +11,7 @@ use crate::{
     error::Error,
     metrics,
     session::Session,
-    store::{Finding, PlanStore},
+    store::{PlanStore, Verification},
     term::{State, Term},
 };
 
@@ -55,18 +55,18 @@ async fn verify(term: &Term, store: &mut PlanStore<'_>, proposal: Option<Plan>) 
     let known = term.state().leader.plan().clone();
     loop {
         match (store.verify(&known, proposal.as_ref()).await?, &proposal) {
-            (Finding::Proposal, Some(proposal)) => adopt(term, proposal.clone()),
+            (Verification::Proposal, Some(proposal)) => adopt(term, proposal.clone()),
             // The write was refused, and the next would be too if it followed at once.
-            (Finding::Unchanged, Some(_)) => tokio::time::sleep(term.timers.heartbeat()).await,
-            (Finding::Touched, _) | (Finding::Unchanged | Finding::Proposal, None) => {}
-            (Finding::Replaced(plan), _) => {
+            (Verification::Unchanged, Some(_)) => tokio::time::sleep(term.timers.heartbeat()).await,
+            (Verification::Touched, _) | (Verification::Unchanged | Verification::Proposal, None) => {}
+            (Verification::Replaced(plan), _) => {
                 let mut state = term.state();
                 state.leader = Leader::new(*plan, term.timers, Instant::now()).with_policy(term.policy.clone());
                 state.replacements += 1;
                 term.epoch_ended.notify_one();
                 state.sessions.values().for_each(Session::close);
             }
-            (Finding::Unknown, _) => {
+            (Verification::Unknown, _) => {
                 tokio::time::sleep(term.timers.period()).await;
                 term.state().leader.disturbed(Instant::now());
                 continue;

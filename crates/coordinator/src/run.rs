@@ -10,7 +10,7 @@ use crate::{
     config::Coordinator,
     election::Election,
     error::Error,
-    fence, manager, metrics, namespaces,
+    fence, manager_lease, metrics, namespaces,
     pki::Pki,
     planning,
     server::{self, Connection},
@@ -36,12 +36,12 @@ impl Coordinator {
         let mut election = Election::new(self);
         let candidacy = async {
             loop {
-                let victory = election.campaign().await?;
+                let leadership = election.campaign().await?;
                 tracing::info!("leading the fleet");
                 metrics::LEADER.set(1);
                 tokio::select! {
-                    Err(error) = self.lead(victory.first_ever, &current) => return Err::<Infallible, _>(error),
-                    () = election.keep(victory) => tracing::warn!("lost the coordinator Lease"),
+                    Err(error) = self.lead(leadership.first_ever, &current) => return Err::<Infallible, _>(error),
+                    () = election.keep(leadership) => tracing::warn!("lost the coordinator Lease"),
                 }
                 end_term(&current);
             }
@@ -61,16 +61,16 @@ impl Coordinator {
         let (mut store, mut pki) = (PlanStore::new(self), Pki::new(self));
         // The plan goes first: if it is a newer release's, so are the certificates.
         let plan = store.take_up(first_ever).await?;
-        let trust = pki.establish().await?;
+        let tls = pki.establish().await?;
         let fence = if self.directory.is_shadow() { None } else { self.directory.fence().read().await.ok() };
-        let term = Arc::new(Term::new(self, plan, store.orders().clone(), trust));
+        let term = Arc::new(Term::new(self, plan, store.orders().clone(), tls));
         // Also with the timer: an earlier leader's policy may bar the epochs that this one would give out.
         fence.iter().for_each(|stored| term.state().leader.fence_stored(&stored.fence));
         current.send_replace(Some(term.clone()));
         tokio::select! {
             result = planning::run(&term, &mut store) => result,
-            result = pki.rotate(|trust| term.set_trust(trust)) => result,
-            never = manager::keep(self, &term) => Ok(never),
+            result = pki.rotate(|tls| term.set_tls(tls)) => result,
+            never = manager_lease::keep(self, &term) => Ok(never),
             never = fence::keep(self, &term) => Ok(never),
             never = versions::follow(self, &term) => Ok(never),
             never = namespaces::prune(&self.directory, &term) => Ok(never),

@@ -23,7 +23,7 @@ use tonic::transport::{
 };
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use crate::{authorizer::Gate, error::Error, term::Term};
+use crate::{authorizer::Authorizer, error::Error, term::Term};
 
 /// Clients give up after as long.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -52,7 +52,7 @@ pub(crate) async fn serve(
     incoming: impl Stream<Item = io::Result<impl Connection>>,
     terms: watch::Receiver<Option<Arc<Term>>>,
 ) -> Error {
-    let (gate, (reporter, health)) = (Gate(terms.clone()), tonic_health::server::health_reporter());
+    let (authorizer, (reporter, health)) = (Authorizer(terms.clone()), tonic_health::server::health_reporter());
     // Clients are divided between two versions of the protocol.
     let (reflection, older_reflection) = match (reflection().build_v1(), reflection().build_v1alpha()) {
         (Ok(current), Ok(older)) => (current, older),
@@ -68,15 +68,15 @@ pub(crate) async fn serve(
     let secured = accepted
         .map(|stream| {
             let peer = stream.connect_info().remote_addr.map(tracing::field::display);
-            let handshake = timeout(HANDSHAKE_TIMEOUT, gate.clone().handshake(stream));
+            let handshake = timeout(HANDSHAKE_TIMEOUT, authorizer.clone().handshake(stream));
             async move { handshake.await.ok()?.inspect_err(|error| tracing::debug!(peer, %error, "no handshake")).ok() }
         })
         .buffer_unordered(CONCURRENT_HANDSHAKES)
         .filter_map(|stream| future::ready(stream.map(io::Result::Ok)));
     let served = Server::builder()
         .http2_keepalive_interval(Some(KEEPALIVE))
-        .add_service(FleetServer::new(gate.clone()).max_decoding_message_size(MAX_MESSAGE))
-        .add_service(AdminServer::new(gate.clone()).max_decoding_message_size(MAX_MESSAGE))
+        .add_service(FleetServer::new(authorizer.clone()).max_decoding_message_size(MAX_MESSAGE))
+        .add_service(AdminServer::new(authorizer.clone()).max_decoding_message_size(MAX_MESSAGE))
         .add_service(health)
         .add_service(reflection)
         .add_service(older_reflection)

@@ -18,7 +18,7 @@ pub(crate) struct PlanStore<'a> {
 }
 
 /// What a look at the stored plan found.
-pub(crate) enum Finding {
+pub(crate) enum Verification {
     /// It is what the leader last stored.
     Unchanged,
     /// It is that too, but something beside it was written, such as the orders.
@@ -77,26 +77,26 @@ impl<'a> PlanStore<'a> {
     }
 
     /// Compares the stored plan with the `known` one, and with a `proposal` that may have replaced that.
-    pub async fn verify(&mut self, known: &Plan, proposal: Option<&Plan>) -> Result<Finding, Error> {
+    pub async fn verify(&mut self, known: &Plan, proposal: Option<&Plan>) -> Result<Verification, Error> {
         let Some(stored) = noting_failure(self.coordinator.directory.read_plan().await) else {
-            return Ok(Finding::Unknown);
+            return Ok(Verification::Unknown);
         };
         self.take_orders(stored.as_ref());
         if let Some(StoredPlan { plan: Ok(plan), version, .. }) = &stored
             && (plan == known || Some(plan) == proposal)
         {
             let touched = self.version.replace(version.clone()).as_ref() != Some(version);
-            let same = if touched { Finding::Touched } else { Finding::Unchanged };
-            return Ok(if plan == known { same } else { Finding::Proposal });
+            let same = if touched { Verification::Touched } else { Verification::Unchanged };
+            return Ok(if plan == known { same } else { Verification::Proposal });
         }
         // Until the replacement is stored, no proposal built on `known` may be.
         let trusted = self.version.clone();
         let plan = self.successor(stored, known)?;
         if self.write(&plan).await {
-            return Ok(Finding::Replaced(plan.into()));
+            return Ok(Verification::Replaced(plan.into()));
         }
         self.version = trusted;
-        Ok(Finding::Unknown)
+        Ok(Verification::Unknown)
     }
 
     fn take_orders(&mut self, stored: Option<&StoredPlan>) {

@@ -13,13 +13,13 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use crate::{
-    authorizer::Gate,
+    authorizer::Authorizer,
     session::{OUTBOX, Outbox, Session},
     term::Term,
 };
 
 #[tonic::async_trait]
-impl Fleet for Gate {
+impl Fleet for Authorizer {
     type JoinStream = ReceiverStream<Result<v1::CoordinatorMessage, Status>>;
 
     async fn join(&self, request: Request<Streaming<v1::WorkerMessage>>) -> Result<Response<Self::JoinStream>, Status> {

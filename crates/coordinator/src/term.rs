@@ -12,7 +12,7 @@ use shoal_sharding::{
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
-use crate::{config::Coordinator, pki::Trust, session::Session};
+use crate::{config::Coordinator, pki::ServerTls, session::Session};
 
 pub(crate) struct Term {
     pub directory: Directory,
@@ -42,20 +42,20 @@ pub(crate) struct State {
     pub fence_lack: Option<String>,
     /// How often the stored plan has turned out to be another, which voids all that the leader was asked.
     pub replacements: u64,
-    pub trust: Arc<Trust>,
-    pub survey: Survey,
+    pub tls: Arc<ServerTls>,
+    pub observed_versions: ObservedVersions,
 }
 
 /// What the API servers last said of their versions, beside the one for the plan.
 #[derive(Default)]
-pub(crate) struct Survey {
+pub(crate) struct ObservedVersions {
     pub newest: Option<KubeVersion>,
     /// Why some server's version may have been missed.
     pub blind_spot: Option<String>,
 }
 
 impl Term {
-    pub fn new(coordinator: &Coordinator, plan: Plan, orders: Orders, trust: Arc<Trust>) -> Self {
+    pub fn new(coordinator: &Coordinator, plan: Plan, orders: Orders, tls: Arc<ServerTls>) -> Self {
         let Coordinator { shard_by_object: by_object, split_above, standby, .. } = *coordinator;
         let policy = Policy { coordinator: coordinator.identity.name.clone(), by_object, split_above };
         let state = State {
@@ -66,8 +66,8 @@ impl Term {
             orders_followed: 0,
             fence_lack: Some("the admission fence is not confirmed yet".into()),
             replacements: 0,
-            trust,
-            survey: Survey::default(),
+            tls,
+            observed_versions: ObservedVersions::default(),
         };
         Self {
             directory: coordinator.directory.clone(),
@@ -93,10 +93,10 @@ impl Term {
     }
 
     /// If the CA has changed, workers must connect again, so that no holder of an old certificate stays.
-    pub fn set_trust(&self, trust: Arc<Trust>) {
+    pub fn set_tls(&self, tls: Arc<ServerTls>) {
         let mut state = self.state();
-        if !Arc::ptr_eq(&trust, &state.trust) {
-            state.trust = trust;
+        if !Arc::ptr_eq(&tls, &state.tls) {
+            state.tls = tls;
             state.leader.disturbed(Instant::now());
             state.sessions.values().for_each(Session::close);
         }

@@ -14,7 +14,7 @@ use tokio::time::{MissedTickBehavior, interval, timeout};
 use crate::{
     config::Coordinator,
     metrics,
-    term::{Survey, Term},
+    term::{ObservedVersions, Term},
 };
 
 /// Ten seconds by default. A round costs two small reads, and one more for each server.
@@ -46,10 +46,11 @@ pub(crate) async fn follow(coordinator: &Coordinator, term: &Term) -> Infallible
         let oldest = versions.round(own, &listed);
 
         let mut state = term.state();
-        if let Some(cause) = blind_spot.as_ref().filter(|_| state.survey.blind_spot.is_none()) {
+        if let Some(cause) = blind_spot.as_ref().filter(|_| state.observed_versions.blind_spot.is_none()) {
             tracing::info!(?cause, "cannot tell every API server's version");
         }
-        state.survey = Survey { newest: listed.into_values().flatten().chain([own]).max(), blind_spot };
+        state.observed_versions =
+            ObservedVersions { newest: listed.into_values().flatten().chain([own]).max(), blind_spot };
         state.leader.servers_are(oldest);
         if state.leader.plan().kubernetes() != Some(oldest) {
             term.news.notify_one();

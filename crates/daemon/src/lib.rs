@@ -3,8 +3,8 @@
 
 pub mod alias;
 mod command;
+mod controller_set;
 mod flags;
-mod lineup;
 mod observe;
 mod secure;
 mod serve;

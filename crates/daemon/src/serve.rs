@@ -18,8 +18,8 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
+    controller_set::ControllerSetBuilder,
     flags::{Advertised, CoordinatorFlags, FleetFlags, ProcessFlags, ShardBy, WorkerFlags},
-    lineup::Lineups,
     observe::{self, Release},
     secure::{self, Pages, SecurePort},
 };
@@ -64,8 +64,10 @@ pub async fn run(
     observe::identify(&process.directory, &process.name, coordinator.is_some(), worker.is_some());
     let traces = worker.as_ref().map(|flags| flags.observe.start(&process.directory, &process.name)).transpose()?;
     let Process { client, directory, health, release, .. } = &process;
-    let lineups = match &worker {
-        Some(flags) => Some(Lineups::new(EngineThread::start(options).await?, directory, health, fleet, flags)?),
+    let builder = match &worker {
+        Some(flags) => {
+            Some(ControllerSetBuilder::new(EngineThread::start(options).await?, directory, health, fleet, flags)?)
+        }
         None => None,
     };
     let default_port = default_secure_port(coordinator.is_some() && !flags.shadow);
@@ -92,8 +94,8 @@ pub async fn run(
     tracing::info!(name = process.name, version = env!("CARGO_PKG_VERSION"), "starting");
     let needed: Vec<_> = coordinator.iter().flat_map(|(coordinator, _)| coordinator.permissions()).collect();
     let preflight = async {
-        match worker.zip(lineups) {
-            Some((flags, lineups)) => Ok(Some((process.worker(flags, &lineups, needed).await?, lineups))),
+        match worker.zip(builder) {
+            Some((flags, builder)) => Ok(Some((process.worker(flags, &builder, needed).await?, builder))),
             None => client.preflight(&needed, health).await.map(|()| None).map_err(Error::from),
         }
     };
@@ -106,13 +108,13 @@ pub async fn run(
     let worker_done = CancellationToken::new();
     let work = async {
         let _done = worker_done.drop_guard_ref();
-        let Some((worker, lineups)) = &worker else {
+        let Some((worker, builder)) = &worker else {
             stop.cancelled().await;
             return Ok(());
         };
         let successor = async |servers| {
-            let former = worker.lineup.borrow().made_for;
-            lineups.next(servers, former).await.map_err(|error| error.to_string())
+            let former = worker.controllers.borrow().made_for;
+            builder.next(servers, former).await.map_err(|error| error.to_string())
         };
         worker.run(successor, stop.cancelled()).await
     };
@@ -165,20 +167,25 @@ pub fn stop_on_signal() -> Result<CancellationToken> {
 
 impl Process {
     /// Waits for the API server, and makes sure that it allows what the worker needs and what is `needed` besides.
-    async fn worker(&self, flags: WorkerFlags, lineups: &Lineups, mut needed: Vec<Permission>) -> Result<Worker> {
+    async fn worker(
+        &self,
+        flags: WorkerFlags,
+        builder: &ControllerSetBuilder,
+        mut needed: Vec<Permission>,
+    ) -> Result<Worker> {
         let manager_lease = flags.manager_lease(&self.directory);
         needed.extend(shoal_worker::permissions(&self.directory, &manager_lease));
         let version = self.client.await_version(&self.health).await?;
-        let lineup = watch::Sender::new(lineups.first(version, &needed).await?);
-        observe::show_controllers(lineup.subscribe(), &self.health);
-        self.release.follow(lineup.subscribe(), flags.settings.feature_flags);
+        let controllers = watch::Sender::new(builder.first(version, &needed).await?);
+        observe::show_controllers(controllers.subscribe(), &self.health);
+        self.release.follow(controllers.subscribe(), flags.settings.feature_flags);
         Ok(Worker {
             name: self.name.clone(),
             directory: self.directory.clone(),
             manager_lease,
             timers: self.timers,
-            lineup,
-            executor: lineups.thread.executor.clone(),
+            controllers,
+            executor: builder.thread.executor.clone(),
             weight: flags.weight,
             flags: flags.given,
             health: self.health.clone(),

@@ -131,7 +131,7 @@ impl Fleet {
             manager_lease: directory.private_lease(),
             directory,
             timers,
-            lineup: watch::Sender::new(
+            controllers: watch::Sender::new(
                 Engine::start(thread.client.clone(), engine, controllers, health.clone()).into(),
             ),
             executor: thread.executor.clone(),

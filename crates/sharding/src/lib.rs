@@ -2,13 +2,13 @@
 //!
 //! Everything here is pure. Time and messages are passed in, so that any run can be replayed.
 
-mod custody;
 mod fence;
 mod fleet;
 pub mod handoff;
 mod layout;
 mod lease;
 mod load;
+mod manager_lease;
 mod namespaces;
 mod orders;
 mod plan;
@@ -17,15 +17,15 @@ mod servers;
 mod shard;
 mod version;
 
-pub use custody::{Custodian, Hold, Memo, Sighting, Situation};
 pub use fence::Fence;
 pub use fleet::{FENCE_REFUSAL, FleetName, InvalidFleetName, is_slot_label};
 pub use layout::{Arrangement, Class, Identity, Layout, Location, OwnerIdentity};
 pub use lease::{InvalidTimers, LeaseObserver, LeaseRecord, Timers, Vacancy};
 pub use load::Loads;
+pub use manager_lease::{LeaseInputs, LeaseUpdate, ManagerLeaseKeeper, ManagerLeaseRecord, OutageHistory};
 pub use namespaces::Namespaces;
 pub use orders::{LeaseOrder, Orders};
-pub use plan::{DecodePlanError, Epoch, Instance, MAX_COUNTER, Member, Placement, Plan, Shape, Wish};
+pub use plan::{DecodePlanError, Epoch, Instance, MAX_COUNTER, Member, Placement, Plan, SplitRequest, SplitState};
 pub use servers::ServerVersions;
 pub use shard::{ParseShardError, Role, Shard, ShardSet, Slot};
 pub use version::{InvalidVersion, KubeVersion};

@@ -13,21 +13,21 @@ use shoal_seams::Instant;
 use shoal_sharding::{DecodePlanError, Plan};
 use tokio::time::timeout_at;
 
-use crate::{Worker, metrics, seat::Seat};
+use crate::{Worker, driver::Driver, metrics};
 
 pub(crate) struct Confirmer<'a> {
     worker: &'a Worker,
-    seat: &'a Arc<Seat>,
+    driver: &'a Arc<Driver>,
     lease: LeaseHandle,
     /// Whether orders were ever read, to go on with if the stored ones are damaged.
     has_orders: AtomicBool,
 }
 
 impl<'a> Confirmer<'a> {
-    pub fn new(worker: &'a Worker, seat: &'a Arc<Seat>) -> Self {
+    pub fn new(worker: &'a Worker, driver: &'a Arc<Driver>) -> Self {
         Self {
             worker,
-            seat,
+            driver,
             lease: worker.directory.manager_lease(&worker.manager_lease),
             has_orders: AtomicBool::new(false),
         }
@@ -36,7 +36,7 @@ impl<'a> Confirmer<'a> {
     /// Checks once a period, and whenever it is prompted.
     pub async fn run(&self, mut last: Instant) -> Infallible {
         loop {
-            timeout_at(last + self.worker.timers.period(), self.seat.recheck.notified()).await.ok();
+            timeout_at(last + self.worker.timers.period(), self.driver.recheck.notified()).await.ok();
             last = self.check().await;
         }
     }
@@ -44,7 +44,7 @@ impl<'a> Confirmer<'a> {
     /// One round of reads. Returns when it began.
     pub async fn check(&self) -> Instant {
         let started = Instant::now();
-        let check = self.seat.ask(|follower| follower.begin_check(started));
+        let check = self.driver.ask(|follower| follower.begin_check(started));
         let (plan, lease) = tokio::join!(self.worker.directory.read_plan(), self.lease.read());
 
         let mut trouble = plan.as_ref().err().or(lease.as_ref().err()).map(ToString::to_string);
@@ -75,11 +75,11 @@ impl<'a> Confirmer<'a> {
         self.worker.health.set("plan", trouble.map_or(Ok(()), Err));
 
         if let Some(version) = plan.as_ref().and_then(Plan::kubernetes) {
-            self.seat.kubernetes.send_if_modified(|known| known.replace(version) != Some(version));
+            self.driver.kubernetes.send_if_modified(|known| known.replace(version) != Some(version));
         }
 
         let mut neglected = false;
-        self.seat.step(|follower| {
+        self.driver.step(|follower| {
             let mut actions = follower.read_versions(versions);
             actions.extend(orders.iter().flat_map(|orders| follower.read_orders(orders)));
             actions.extend(plan.iter().flat_map(|plan| follower.read_plan(check, plan)));
@@ -98,13 +98,13 @@ impl<'a> Confirmer<'a> {
     }
 
     async fn renew(&self, seen: &StoredLease) {
-        let check = self.seat.ask(|follower| follower.begin_check(Instant::now()));
+        let check = self.driver.ask(|follower| follower.begin_check(Instant::now()));
         // Other workers may rely on a longer Lease than this one asks for.
         let duration = seen.record.duration.max(self.worker.timers.lease());
         match self.lease.hold(Some(seen), &seen.record.holder, duration).await {
             Ok(renewed) => {
                 metrics::RENEWALS.inc();
-                self.seat.step(|follower| vec![follower.read_lease(check, Some(renewed.record)).0]);
+                self.driver.step(|follower| vec![follower.read_lease(check, Some(renewed.record)).0]);
             }
             Err(error) => tracing::debug!(%error, "could not renew the manager Lease"),
         }

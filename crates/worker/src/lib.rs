@@ -2,14 +2,14 @@
 //!
 //! It needs a coordinator only to gain or lose shards. Its right to write comes from its own reads of the API server.
 
-mod census;
 mod confirm;
+mod controller_set;
+mod driver;
 mod engine_thread;
 mod inquiry;
-mod lineup;
 mod link;
+mod load;
 mod metrics;
-mod seat;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -21,8 +21,8 @@ use shoal_sharding::{
 };
 use tokio::{runtime::Handle, sync::watch, time::timeout};
 
-use crate::{confirm::Confirmer, link::Link, seat::Seat};
-pub use crate::{engine_thread::EngineThread, lineup::Lineup};
+use crate::{confirm::Confirmer, driver::Driver, link::Link};
+pub use crate::{controller_set::ControllerSet, engine_thread::EngineThread};
 
 /// A worker must stop.
 #[derive(Debug, thiserror::Error)]
@@ -50,7 +50,7 @@ pub struct Worker {
     /// Its timers.
     pub timers: Timers,
     /// Its controllers, not yet running. Those that replace them are sent here.
-    pub lineup: watch::Sender<Lineup>,
+    pub controllers: watch::Sender<ControllerSet>,
     /// Where they run: an [`EngineThread`]'s, or in a simulation the caller's own.
     pub executor: Handle,
     /// Its share of the load, against the weights of the others.
@@ -81,7 +81,7 @@ pub fn permissions(directory: &Directory, manager_lease: &str) -> Vec<Permission
 impl Worker {
     /// The rights that it and its controllers need.
     pub fn permissions(&self) -> Vec<Permission> {
-        [permissions(&self.directory, &self.manager_lease), self.lineup.borrow().engine.permissions()].concat()
+        [permissions(&self.directory, &self.manager_lease), self.controllers.borrow().engine.permissions()].concat()
     }
 
     /// Serves until `shutdown`, then hands off its shards. If that fails, it gives up after about as long as its timer.
@@ -90,7 +90,7 @@ impl Worker {
     /// not suit it, or else why there are none.
     pub async fn run(
         &self,
-        successor: impl AsyncFn(KubeVersion) -> Result<Option<Lineup>, String>,
+        successor: impl AsyncFn(KubeVersion) -> Result<Option<ControllerSet>, String>,
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), Error> {
         self.serve(Vec::new(), successor, shutdown).await
@@ -104,7 +104,7 @@ impl Worker {
     async fn serve(
         &self,
         fenced_resources: Vec<String>,
-        successor: impl AsyncFn(KubeVersion) -> Result<Option<Lineup>, String>,
+        successor: impl AsyncFn(KubeVersion) -> Result<Option<ControllerSet>, String>,
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), Error> {
         let profile = Profile {
@@ -114,9 +114,9 @@ impl Worker {
             ..Profile::new(&self.name, Instance(shoal_seams::rng().u64(..MAX_COUNTER)))
         };
         let follower = Follower::new(&profile, self.directory.identity(), Slot::home(self.directory.namespace()));
-        let seat = Arc::new(Seat::new(follower, self.lineup.clone(), self.directory.epoch_prefix()));
-        let confirmer = Confirmer::new(self, &seat);
-        let link = Link::new(self, &seat, profile, fenced_resources);
+        let driver = Arc::new(Driver::new(follower, self.controllers.clone(), self.directory.epoch_prefix()));
+        let confirmer = Confirmer::new(self, &driver);
+        let link = Link::new(self, &driver, profile, fenced_resources);
         let membership = async {
             // A renewal is recognised by the read before it, and joining prompts one.
             let first = confirmer.check().await;
@@ -127,17 +127,17 @@ impl Worker {
         };
         let result = tokio::select! {
             result = membership => result,
-            () = self.leave_after(shutdown, &seat, &link) => Ok(()),
-            error = lineup::run(&seat, &self.executor, self.timers, successor) => Err(error),
+            () = self.leave_after(shutdown, &driver, &link) => Ok(()),
+            error = controller_set::run(&driver, &self.executor, self.timers, successor) => Err(error),
         };
-        seat.engine().revoke_permit();
+        driver.engine().revoke_permit();
         result
     }
 
     /// Returns when the worker should stop without the coordinator's farewell.
-    async fn leave_after(&self, shutdown: impl Future<Output = ()>, seat: &Seat, link: &Link<'_>) {
+    async fn leave_after(&self, shutdown: impl Future<Output = ()>, driver: &Driver, link: &Link<'_>) {
         shutdown.await;
-        if !seat.leave() {
+        if !driver.leave() {
             return;
         }
         tracing::info!("handing off");

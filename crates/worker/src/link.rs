@@ -15,7 +15,7 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
-use crate::{Error, Worker, census::CensusTaker, inquiry, seat::Seat};
+use crate::{Error, Worker, driver::Driver, inquiry, load::LoadReporter};
 
 /// Several tries fit in the quarter second for which a coordinator forgives a closed stream.
 const FIRST_RETRY: Duration = Duration::from_millis(25);
@@ -30,7 +30,7 @@ const OUTBOX: usize = 64;
 const HEARTBEATS_PER_LOAD: u32 = 5;
 
 #[derive(Debug, thiserror::Error)]
-enum Break {
+enum Disconnect {
     #[error(transparent)]
     Dial(#[from] DialError),
     #[error("{}", .0.message())]
@@ -45,7 +45,7 @@ enum Break {
 
 pub(crate) struct Link<'a> {
     worker: &'a Worker,
-    seat: &'a Arc<Seat>,
+    driver: &'a Arc<Driver>,
     profile: Profile,
     fenced_resources: Vec<String>,
     /// Whether a coordinator has answered on the present stream.
@@ -53,8 +53,8 @@ pub(crate) struct Link<'a> {
 }
 
 impl<'a> Link<'a> {
-    pub fn new(worker: &'a Worker, seat: &'a Arc<Seat>, profile: Profile, fenced_resources: Vec<String>) -> Self {
-        Self { worker, seat, profile, fenced_resources, answered: watch::Sender::new(false) }
+    pub fn new(worker: &'a Worker, driver: &'a Arc<Driver>, profile: Profile, fenced_resources: Vec<String>) -> Self {
+        Self { worker, driver, profile, fenced_resources, answered: watch::Sender::new(false) }
     }
 
     /// Returns once a coordinator is listening.
@@ -74,7 +74,7 @@ impl<'a> Link<'a> {
             }
             let message = cause.to_string();
             let refusal = [Code::AlreadyExists, Code::FailedPrecondition, Code::InvalidArgument];
-            if matches!(&cause, Break::Status(status) if refusal.contains(&status.code())) {
+            if matches!(&cause, Disconnect::Status(status) if refusal.contains(&status.code())) {
                 self.worker.health.set("membership", Err(message.clone()));
                 // By then a dead namesake has been found out.
                 if !ever_admitted && refused_since.get_or_insert_with(Instant::now).elapsed() > timers.permit() {
@@ -91,20 +91,20 @@ impl<'a> Link<'a> {
         }
     }
 
-    async fn converse(&self) -> Result<(), Break> {
+    async fn converse(&self) -> Result<(), Disconnect> {
         let channel = self.worker.directory.dial(Audience::Worker).await?;
         let (outbox, messages) = mpsc::channel(OUTBOX);
-        let send = |body| outbox.try_send(v1::WorkerMessage { body: Some(body) }).map_err(|_| Break::Stuck);
+        let send = |body| outbox.try_send(v1::WorkerMessage { body: Some(body) }).map_err(|_| Disconnect::Stuck);
         let mut greeted = self.hello();
         send(Body::Hello(greeted.clone()))?;
         let mut inbox = FleetClient::new(channel).join(ReceiverStream::new(messages)).await?.into_inner();
 
         let heartbeat = self.worker.timers.heartbeat();
         let (mut sent, mut report_due, mut load_due) = (Report::default(), Instant::now(), Instant::now());
-        let mut census = CensusTaker::default();
+        let mut loads = LoadReporter::default();
         loop {
-            let mut status = self.seat.engine().status();
-            let (hello, report, now) = (self.hello(), self.seat.report(), Instant::now());
+            let mut status = self.driver.engine().status();
+            let (hello, report, now) = (self.hello(), self.driver.report(), Instant::now());
             if hello != greeted && !outbox.is_closed() {
                 send(Body::Revised(hello.clone()))?;
                 (greeted, report_due) = (hello, now);
@@ -115,8 +115,8 @@ impl<'a> Link<'a> {
                 if !outbox.is_closed() {
                     send(Body::Report(report.clone().into()))?;
                     if report.serving != sent.serving || load_due <= now {
-                        let (revision, arrangement) = self.seat.ask(|follower| follower.arrangement());
-                        send(Body::Load(census.take(&self.seat.engine(), revision, &arrangement.layout)))?;
+                        let (revision, arrangement) = self.driver.ask(|follower| follower.arrangement());
+                        send(Body::Load(loads.take(&self.driver.engine(), revision, &arrangement.layout)))?;
                         load_due =
                             now + heartbeat * if arrangement.relabelling.is_empty() { HEARTBEATS_PER_LOAD } else { 1 };
                     }
@@ -124,32 +124,32 @@ impl<'a> Link<'a> {
                 (sent, report_due) = (report, now + heartbeat);
             }
             tokio::select! {
-                message = inbox.message() => match message?.ok_or(Break::Closed)?.body {
+                message = inbox.message() => match message?.ok_or(Disconnect::Closed)?.body {
                     Some(coordinator_message::Body::Grant(grant)) => self.follow(grant.try_into()?),
-                    Some(coordinator_message::Body::Recheck(_)) => self.seat.recheck.notify_one(),
+                    Some(coordinator_message::Body::Recheck(_)) => self.driver.recheck.notify_one(),
                     Some(coordinator_message::Body::Farewell(_)) => return Ok(()),
                     // Reports must always find room.
                     Some(coordinator_message::Body::Question(_)) if outbox.capacity() < OUTBOX / 2 => {}
                     Some(coordinator_message::Body::Question(question)) => {
-                        send(Body::Answer(inquiry::answer(&self.seat.engine(), question))).ok();
+                        send(Body::Answer(inquiry::answer(&self.driver.engine(), question))).ok();
                     }
                     None => {}
                 },
                 Ok(()) = status.changed() => {}
-                () = self.seat.changed.notified() => {}
+                () = self.driver.changed.notified() => {}
                 () = sleep_until(report_due) => {}
             }
         }
     }
 
     fn hello(&self) -> v1::Hello {
-        let lineup = self.worker.lineup.borrow().clone();
+        let controllers = self.worker.controllers.borrow().clone();
         v1::Hello {
             protocol: self.worker.directory.protocol(),
             flags: self.worker.flags.clone().into_iter().collect(),
             fenced_resources: self.fenced_resources.clone(),
-            held_back: self.seat.held_back().unwrap_or_default(),
-            ..lineup.hello(&self.profile)
+            held_back: self.driver.held_back().unwrap_or_default(),
+            ..controllers.hello(&self.profile)
         }
     }
 
@@ -157,6 +157,6 @@ impl<'a> Link<'a> {
         if !self.answered.send_replace(true) {
             self.worker.health.set("membership", Ok(()));
         }
-        self.seat.step(|follower| follower.follow(grant));
+        self.driver.step(|follower| follower.follow(grant));
     }
 }

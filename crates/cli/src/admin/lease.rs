@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use shoal_api::{ClusterError, Directory};
 use shoal_coordinator::STOCK_LEASE;
-use shoal_sharding::{Custodian, Plan};
+use shoal_sharding::{ManagerLeaseKeeper, Plan};
 use tokio::time::{Instant, sleep};
 
 const POLL: Duration = Duration::from_millis(200);
@@ -39,7 +39,7 @@ pub async fn observe(directory: &Directory, key: &str) -> Result<Holder, Cluster
         };
         let patience = (record.duration / 3).clamp(MIN_WAIT, MAX_WAIT);
         if *first.get_or_insert(record.renewal) != record.renewal {
-            let is_fleet = Custodian::is_fleet(&directory.identity(), &record.holder);
+            let is_fleet = ManagerLeaseKeeper::is_fleet(&directory.identity(), &record.holder);
             return Ok(if is_fleet { Holder::Fleet } else { Holder::Other(record.holder) });
         } else if started.elapsed() > patience {
             return Ok(Holder::Silent(record.holder, patience));

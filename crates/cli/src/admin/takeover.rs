@@ -7,7 +7,7 @@ use shoal_api::{ClusterError, v1};
 #[cfg(test)]
 use shoal_coordinator::STOCK_LEASE;
 use shoal_daemon::FleetFlags;
-use shoal_sharding::{Custodian, LeaseOrder, Orders};
+use shoal_sharding::{LeaseOrder, ManagerLeaseKeeper, Orders};
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -170,7 +170,7 @@ async fn release(remote: &Remote, key: &str, has_stopped: bool) -> Result<Option
                 Ok(()) | Err(ClusterError::Conflict(_)) => {}
                 Err(error) => return Err(error.into()),
             }
-        } else if Custodian::is_fleet(&identity, holder) {
+        } else if ManagerLeaseKeeper::is_fleet(&identity, holder) {
             // A worker may still be writing, so the Lease has to expire by itself.
             patience *= 2;
         } else if !holder.is_empty() {

@@ -126,7 +126,7 @@ async fn a_namespace_that_grows_is_split(t: Context) -> Result<()> {
     deploy(&t).await?;
     eventually("it is split", || async {
         let plan = rig.plan().await?;
-        ensure!(plan.layout().is_split(t.namespace()) && plan.shape().relabelling().is_empty());
+        ensure!(plan.layout().is_split(t.namespace()) && plan.splits().relabelling().is_empty());
         Ok(())
     })
     .await?;

@@ -16,7 +16,7 @@ use shoal_sharding::{
 use tonic::{Request, Response, Status};
 
 use self::status::View;
-use crate::{authorizer::Gate, term::Term};
+use crate::{authorizer::Authorizer, term::Term};
 
 const READERS: &[Audience] = &[Audience::Admin, Audience::Viewer];
 const WRITERS: &[Audience] = &[Audience::Admin];
@@ -24,7 +24,7 @@ const WRITERS: &[Audience] = &[Audience::Admin];
 type Reply<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
-impl Admin for Gate {
+impl Admin for Authorizer {
     async fn get_status(&self, request: Request<v1::GetStatusRequest>) -> Reply<v1::FleetStatus> {
         let term = self.admit(&request, READERS)?;
         Ok(Response::new(View::of(&term.state()).fleet(&term)))

@@ -58,8 +58,8 @@ impl<'a> View<'a> {
             differences: self.differences(),
             vacant_roles: self.vacant_roles(),
             oldest_server: plan.kubernetes().map(String::from).unwrap_or_default(),
-            newest_server: state.survey.newest.map(String::from).unwrap_or_default(),
-            servers_blind_spot: state.survey.blind_spot.clone().unwrap_or_default(),
+            newest_server: state.observed_versions.newest.map(String::from).unwrap_or_default(),
+            servers_blind_spot: state.observed_versions.blind_spot.clone().unwrap_or_default(),
             shortfalls: self.shortfalls(),
         }
     }
@@ -140,7 +140,7 @@ impl<'a> View<'a> {
     }
 
     fn reshaping(&self) -> Vec<v1::Reshaping> {
-        let (shape, wanted) = (self.plan.shape(), self.plan.shape().wanted());
+        let (shape, wanted) = (self.plan.splits(), self.plan.splits().wanted());
         let pending = shape.pending();
         let names: BTreeSet<&str> = pending.names().chain(shape.relabelling().names()).collect();
         let reshaping = |name: &str| {

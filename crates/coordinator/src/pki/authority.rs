@@ -29,12 +29,12 @@ fn unusable(error: impl std::fmt::Display) -> Unusable {
 }
 
 /// What a server needs to prove itself and to judge its callers.
-pub(crate) struct Trust {
+pub(crate) struct ServerTls {
     pub server: Arc<ServerConfig>,
     verifier: Arc<dyn ClientCertVerifier>,
 }
 
-impl Trust {
+impl ServerTls {
     /// Whom a certificate is for, if the CA issued it and it is valid now.
     pub fn audience(&self, certificate: &CertificateDer) -> Option<Audience> {
         self.verifier.verify_client_cert(certificate, &[], UnixTime::now()).ok()?;
@@ -46,7 +46,7 @@ impl Trust {
 
 pub(super) struct Authority {
     pub credentials: Credentials,
-    pub trust: Arc<Trust>,
+    pub tls: Arc<ServerTls>,
     signer: Signer,
 }
 
@@ -80,7 +80,7 @@ impl Authority {
             })
             .map_err(unusable)?;
         server.alpn_protocols = vec![b"h2".to_vec()];
-        Ok(Self { credentials, trust: Arc::new(Trust { server: server.into(), verifier }), signer })
+        Ok(Self { credentials, tls: Arc::new(ServerTls { server: server.into(), verifier }), signer })
     }
 
     /// Whether it is valid, with more than a third of its life left.
@@ -96,7 +96,7 @@ impl Authority {
     /// Whether a client with `credentials` could connect as `audience`.
     pub fn vouches_for(&self, credentials: &Credentials, audience: Audience) -> bool {
         credentials.ca == self.signer.ca
-            && parse(credentials).is_ok_and(|(certificate, _)| self.trust.audience(&certificate) == Some(audience))
+            && parse(credentials).is_ok_and(|(certificate, _)| self.tls.audience(&certificate) == Some(audience))
     }
 }
 
@@ -157,13 +157,13 @@ mod tests {
         let viewer = ours.issue(Audience::Viewer).unwrap();
         assert!(Authority::load(ours.credentials.clone()).unwrap().vouches_for(&viewer, Audience::Viewer));
         assert!(!ours.vouches_for(&viewer, Audience::Admin));
-        assert_eq!(other.trust.audience(&parse(&viewer).unwrap().0), None);
+        assert_eq!(other.tls.audience(&parse(&viewer).unwrap().0), None);
     }
 
     #[test]
     fn an_expired_certificate_is_nobodys() {
         let expired = authority(91 * DAY);
-        assert_eq!(expired.trust.audience(&parse(&expired.issue(Audience::Admin).unwrap()).unwrap().0), None);
+        assert_eq!(expired.tls.audience(&parse(&expired.issue(Audience::Admin).unwrap()).unwrap().0), None);
     }
 
     #[test]

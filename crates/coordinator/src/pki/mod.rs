@@ -12,7 +12,7 @@ use k8s_openapi::api::core::v1::Secret;
 use shoal_api::{Audience, ClusterError, Credentials, Directory};
 use time::OffsetDateTime;
 
-pub(crate) use self::authority::Trust;
+pub(crate) use self::authority::ServerTls;
 use self::authority::{Authority, Unusable};
 use crate::{config::Coordinator, error::Error};
 
@@ -41,10 +41,10 @@ impl<'a> Pki<'a> {
     }
 
     /// Returns once every Secret is sound.
-    pub async fn establish(&mut self) -> Result<Arc<Trust>, Error> {
+    pub async fn establish(&mut self) -> Result<Arc<ServerTls>, Error> {
         loop {
             match self.repair().await {
-                Ok(trust) => return Ok(trust),
+                Ok(tls) => return Ok(tls),
                 Err(Failure::Retry(error)) => tracing::warn!(%error, "cannot keep the fleet's certificates"),
                 Err(Failure::Fatal(error)) => return Err(Error::Certificates(error.to_string())),
             }
@@ -52,15 +52,15 @@ impl<'a> Pki<'a> {
         }
     }
 
-    /// Keeps them so, and shows `checked` what to trust after each look.
-    pub async fn rotate(&mut self, checked: impl Fn(Arc<Trust>)) -> Result<Infallible, Error> {
+    /// Keeps them so, and shows `checked` the TLS settings after each look.
+    pub async fn rotate(&mut self, checked: impl Fn(Arc<ServerTls>)) -> Result<Infallible, Error> {
         loop {
             tokio::time::sleep(CHECK_EVERY.min(self.coordinator.certificate_lifetime / CHECKS_PER_LIFETIME)).await;
             checked(self.establish().await?);
         }
     }
 
-    async fn repair(&mut self) -> Result<Arc<Trust>, Failure> {
+    async fn repair(&mut self) -> Result<Arc<ServerTls>, Failure> {
         let (directory, now) = (&self.coordinator.directory, OffsetDateTime::now_utc());
         let name = directory.fleet().object_name("ca");
         let (stored, version) = read(directory, &name).await?;
@@ -80,7 +80,7 @@ impl<'a> Pki<'a> {
         };
         let authority = &*self.authority.insert(authority);
         try_join_all(Audience::ALL.map(|audience| repair_client(directory, authority, audience))).await?;
-        Ok(authority.trust.clone())
+        Ok(authority.tls.clone())
     }
 }
 

@@ -15,7 +15,7 @@ pub use release::Release;
 use shoal_api::Directory;
 use shoal_controllers::CONTROLLERS;
 use shoal_runtime::{ControllerStatus, Health, metrics};
-use shoal_worker::Lineup;
+use shoal_worker::ControllerSet;
 use tokio::sync::watch;
 
 use self::traces::{TraceFlags, Traces};
@@ -72,8 +72,8 @@ pub fn identify(directory: &Directory, name: &str, coordinates: bool, works: boo
 }
 
 /// Shows what each controller is doing, in `/readyz?verbose` and in stock's metric.
-pub fn show_controllers(lineup: watch::Receiver<Lineup>, health: &Health) {
-    let controllers = move || lineup.borrow().engine.controllers();
+pub fn show_controllers(controllers: watch::Receiver<ControllerSet>, health: &Health) {
+    let controllers = move || controllers.borrow().engine.controllers();
     let for_probe = controllers.clone();
     health.detail_with(move || describe(&for_probe()));
 

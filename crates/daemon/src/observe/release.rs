@@ -5,17 +5,17 @@ use std::sync::{Arc, OnceLock};
 use shoal_controllers::settings::{FeatureFlags, Features, Gate, Stage};
 use shoal_runtime::metrics;
 use shoal_sharding::KubeVersion;
-use shoal_worker::Lineup;
+use shoal_worker::ControllerSet;
 use tokio::sync::watch;
 
 /// The version and the gates that a worker's controllers follow. They change when the API servers are upgraded.
 #[derive(Clone, Default)]
-pub struct Release(Arc<OnceLock<(watch::Receiver<Lineup>, FeatureFlags)>>);
+pub struct Release(Arc<OnceLock<(watch::Receiver<ControllerSet>, FeatureFlags)>>);
 
 impl Release {
     /// Follows a worker's controllers from now on, and exports the metrics. Call it once.
-    pub fn follow(&self, lineup: watch::Receiver<Lineup>, flags: FeatureFlags) {
-        self.0.get_or_init(|| (lineup, flags));
+    pub fn follow(&self, controllers: watch::Receiver<ControllerSet>, flags: FeatureFlags) {
+        self.0.get_or_init(|| (controllers, flags));
         self.clone().export_build();
         self.clone().export_gates();
         export_constants();
@@ -23,8 +23,8 @@ impl Release {
 
     /// Unknown until an API server has answered.
     pub fn features(&self) -> Option<Features> {
-        let (lineup, flags) = self.0.get()?;
-        flags.resolve(lineup.borrow().made_for?).ok()
+        let (controllers, flags) = self.0.get()?;
+        flags.resolve(controllers.borrow().made_for?).ok()
     }
 
     /// The version to pass for, which is the newest that is tested until the API servers' is known.

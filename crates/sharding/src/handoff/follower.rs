@@ -68,7 +68,7 @@ pub struct Check {
 pub struct Follower {
     instance: Instance,
     /// The slot of the fleet's own namespace.
-    keystone: Slot,
+    fleet_home: Slot,
     permit: Permit,
     silence: Duration,
     sequence: u64,
@@ -91,11 +91,11 @@ pub struct Follower {
 
 impl Follower {
     /// A worker that has yet to join. The manager Lease is the fleet's when its holder is `identity`, and the worker
-    /// that holds `keystone` renews it when no coordinator does.
-    pub fn new(profile: &Profile, identity: String, keystone: Slot) -> Self {
+    /// that holds `fleet_home` renews it when no coordinator does.
+    pub fn new(profile: &Profile, identity: String, fleet_home: Slot) -> Self {
         Self {
             instance: profile.instance,
-            keystone,
+            fleet_home,
             permit: Permit::new(profile.timers.permit(), identity),
             silence: profile.timers.silence(),
             sequence: 0,
@@ -240,7 +240,7 @@ impl Follower {
     /// Takes in the manager Lease, as read or as just renewed. Also returns whether this worker should renew it.
     pub fn read_lease(&mut self, check: Check, lease: Option<LeaseRecord>) -> (Action, bool) {
         let neglected = self.permit.read_lease(check.started, lease);
-        (Action::Permit(self.permit.deadline()), neglected && self.granted.contains(self.keystone))
+        (Action::Permit(self.permit.deadline()), neglected && self.granted.contains(self.fleet_home))
     }
 
     /// Whether the worker can act.

@@ -17,8 +17,8 @@ pub use self::{
     reshape::Policy,
 };
 use super::{
-    Baseline, Census, Condition, Grant, Profile, Report,
-    roster::{NameTaken, Peer, Roster},
+    Baseline, Condition, Grant, LoadReport, Profile, Report,
+    failure_detector::{FailureDetector, NameTaken, Peer},
 };
 use crate::{Epoch, Fence, Instance, KubeVersion, Loads, MAX_COUNTER, Placement, Plan, Shard, ShardSet, Timers};
 
@@ -57,7 +57,7 @@ enum Proposed {
 pub struct Leader {
     plan: Plan,
     timers: Timers,
-    roster: Roster,
+    detector: FailureDetector,
     /// When this leader learned that each shard's present placement was stored. By [`Shard::index`].
     placed_at: Vec<Instant>,
     /// For a shard that waits, the epoch which the fence must bar to end the wait early. By [`Shard::index`].
@@ -68,7 +68,7 @@ pub struct Leader {
     policy: Policy,
     servers: Option<KubeVersion>,
     loads: Loads,
-    scales: balance::Scales,
+    imbalance: balance::Imbalance,
     clocks: reshape::Clocks,
     requests: Vec<Request>,
     proposed: Proposed,
@@ -82,7 +82,7 @@ impl Leader {
         Self {
             plan,
             timers,
-            roster: Roster::new(timers, now),
+            detector: FailureDetector::new(timers, now),
             placed_at: vec![now; Shard::COUNT],
             awaits_bar: vec![None; Shard::COUNT],
             fence_told: Fence::default(),
@@ -90,7 +90,7 @@ impl Leader {
             policy: Policy::default(),
             servers: None,
             loads: Loads::default(),
-            scales: balance::Scales::default(),
+            imbalance: balance::Imbalance::default(),
             clocks: reshape::Clocks::default(),
             requests: Vec::new(),
             proposed: Proposed::Successor(0),
@@ -113,10 +113,11 @@ impl Leader {
     /// Takes in a report. Returns whether it is more than a heartbeat.
     pub fn hear(&mut self, profile: &Profile, report: Report, now: Instant) -> Result<bool, NameTaken> {
         let epoch = report.epoch;
-        let fit = |roster: &Roster| roster.get(profile.instance).is_some_and(|peer| peer.is_fit(epoch, now));
-        let was_fit = fit(&self.roster);
-        let news = self.roster.hear(profile, report, now)?;
-        if !was_fit && fit(&self.roster) && self.gathering_until(now).is_none() {
+        let fit =
+            |detector: &FailureDetector| detector.get(profile.instance).is_some_and(|peer| peer.is_fit(epoch, now));
+        let was_fit = fit(&self.detector);
+        let news = self.detector.hear(profile, report, now)?;
+        if !was_fit && fit(&self.detector) && self.gathering_until(now).is_none() {
             self.gathering_since = Some(now);
         }
         Ok(news)
@@ -128,20 +129,20 @@ impl Leader {
         let is_admitted = |peer: &Peer| self.plan.epoch_of(peer.profile.instance) == Some(peer.report.epoch);
         let is_starting =
             |peer: &Peer| peer.is_present(now) && (peer.report.condition == Condition::Starting || !is_admitted(peer));
-        let awaits_founders = self.roster.peers().any(is_starting)
+        let awaits_founders = self.detector.peers().any(is_starting)
             && self.plan.select(|placement| placement != Placement::Free).is_empty();
         let until = self.gathering_since? + if awaits_founders { GATHER_FOUNDERS } else { GATHER_JOINERS };
         (until > now).then_some(until)
     }
 
     /// Takes in a worker's count of what it serves.
-    pub fn count(&mut self, instance: Instance, census: Census) {
+    pub fn count(&mut self, instance: Instance, load_report: LoadReport) {
         let owned = self.plan.epoch_of(instance).map(|epoch| self.plan.shards_of(epoch)).unwrap_or_default();
-        for (shard, load) in census.shards.iter().filter(|(shard, _)| owned.contains(**shard)) {
+        for (shard, load) in load_report.shards.iter().filter(|(shard, _)| owned.contains(**shard)) {
             self.loads.record(*shard, load.objects, load.reconciles_per_minute);
         }
-        if let Some(peer) = self.roster.get_mut(instance) {
-            peer.census = census;
+        if let Some(peer) = self.detector.get_mut(instance) {
+            peer.load_report = load_report;
         }
     }
 
@@ -162,13 +163,13 @@ impl Leader {
 
     /// A worker's stream has closed.
     pub fn closed(&mut self, instance: Instance, now: Instant) {
-        self.roster.close(instance, now);
-        self.roster.prune(&self.plan);
+        self.detector.close(instance, now);
+        self.detector.prune(&self.plan);
     }
 
     /// Something happened, such as losing the API server, that workers need time to recover from too.
     pub fn disturbed(&mut self, now: Instant) {
-        self.roster.disturb(now);
+        self.detector.disturb(now);
     }
 
     /// The plan to store next, if anything should change. Call it after any news, and by [`Leader::next_turn`].
@@ -176,7 +177,7 @@ impl Leader {
         let stalled = now > std::mem::replace(&mut self.last_turn, now) + self.timers.silence() / 2;
         // With nobody fit to take over, the first worker to recover must not depose all the others.
         if stalled || self.fit(&self.plan, now).next().is_none() {
-            self.roster.disturb(now);
+            self.detector.disturb(now);
         }
         if self.has_gone_back() {
             let mut rebuilt = self.plan.rebuilt(self.timers.permit());
@@ -227,7 +228,7 @@ impl Leader {
         let reshaped = plan.layout() != self.plan.layout();
         let outdated = if reshaped { ShardSet::ALL } else { changed };
         let baselines: Vec<Baseline> = self.baselines().filter(|_| !reshaped).collect();
-        for peer in self.roster.peers_mut() {
+        for peer in self.detector.peers_mut() {
             let epoch = plan.epoch_of(peer.profile.instance);
             let gained = changed & plan.select(|placement| Some(placement) == epoch.map(Placement::Owned));
             peer.baselines.iter_mut().for_each(|baseline| baseline.shards = baseline.shards - outdated);
@@ -235,13 +236,13 @@ impl Leader {
             peer.baselines
                 .extend(new.map(|baseline| Baseline { shards: baseline.shards & gained, ..baseline.clone() }));
         }
-        self.roster.prune(&plan);
+        self.detector.prune(&plan);
         self.plan = plan;
     }
 
     /// When time alone may next change what [`Leader::propose`] says.
     pub fn next_turn(&self, now: Instant) -> Instant {
-        let failures = self.roster.deadlines(&self.plan, now).into_iter().map(|(_, deadline)| deadline);
+        let failures = self.detector.deadlines(&self.plan, now).into_iter().map(|(_, deadline)| deadline);
         let longest_timer = self.longest_timer();
         let shards = Shard::all().filter_map(|shard| self.due(shard, longest_timer));
         let pending = failures.chain(shards).chain(self.gathering_until(now)).filter(|time| *time > now);
@@ -259,22 +260,22 @@ impl Leader {
             shards,
             newer_roles: self.plan.newer_roles_of(epoch),
             releasing: self.plan.shards_of(epoch) - shards,
-            baselines: self.roster.get(instance).map(|peer| peer.baselines.clone()).unwrap_or_default(),
-            arrangement: self.plan.shape().arrangement(),
+            baselines: self.detector.get(instance).map(|peer| peer.baselines.clone()).unwrap_or_default(),
+            arrangement: self.plan.splits().arrangement(),
         })
     }
 
     /// The latest report of a worker that is connected and not silent.
     pub fn report(&self, instance: Instance, now: Instant) -> Option<&Report> {
-        self.roster.get(instance).filter(|peer| peer.is_present(now)).map(|peer| &peer.report)
+        self.detector.get(instance).filter(|peer| peer.is_present(now)).map(|peer| &peer.report)
     }
 
     /// How the fleet is doing.
     pub fn overview(&self, now: Instant) -> Overview {
-        let present = || self.roster.peers().filter(|peer| peer.is_present(now));
+        let present = || self.detector.peers().filter(|peer| peer.is_present(now));
         let fit: Vec<_> = self.fit(&self.plan, now).collect();
         let served = self
-            .roster
+            .detector
             .members(&self.plan)
             .filter(|(epoch, peer)| peer.is_present(now) && peer.report.epoch == *epoch)
             .fold(ShardSet::EMPTY, |all, (epoch, peer)| all | (peer.report.serving & self.plan.shards_of(epoch)));
@@ -284,14 +285,14 @@ impl Leader {
         let settled = unserved.is_empty()
             && fit.len() == self.plan.members().len()
             && fit.len() == present().count()
-            && self.plan.shape().pending().is_empty()
+            && self.plan.splits().pending().is_empty()
             && !self.has_requests()
             && self.targets(&self.plan, false, now).into_iter().all(at_rest);
         Overview { served, unserved, settled }
     }
 
     fn fit<'a>(&'a self, plan: &'a Plan, now: Instant) -> impl Iterator<Item = (Epoch, &'a Peer)> {
-        self.roster.members(plan).filter(move |(epoch, peer)| peer.is_fit(*epoch, now))
+        self.detector.members(plan).filter(move |(epoch, peer)| peer.is_fit(*epoch, now))
     }
 
     /// Either another leader has taken over, and the next write fails, or an old copy of the plan was put back.
@@ -300,12 +301,12 @@ impl Leader {
             (peer.report.epoch, peer.report.revision) > (epoch, self.plan.revision())
                 || (peer.report.epoch == epoch && peer.report.condition == Condition::Revoked)
         };
-        self.fence_told.newest > self.plan.newest_epoch() || self.roster.members(&self.plan).any(ahead)
+        self.fence_told.newest > self.plan.newest_epoch() || self.detector.members(&self.plan).any(ahead)
     }
 
     /// A rebuilt plan cannot know the timers of former owners, so any worker's counts.
     fn longest_timer(&self) -> Duration {
-        self.roster.peers().map(|peer| peer.profile.timers.permit()).max().unwrap_or_default()
+        self.detector.peers().map(|peer| peer.profile.timers.permit()).max().unwrap_or_default()
     }
 
     /// When a shard that waits is free, or one that moves stops waiting for others.
@@ -323,16 +324,16 @@ impl Leader {
     /// The former owner of a moving shard, once it has let go.
     fn releaser(&self, shard: Shard) -> Option<&Peer> {
         let Placement::Moving { from, since, .. } = self.plan.placement(shard) else { return None };
-        let peer = self.roster.get(self.plan.members().get(&from)?.instance)?;
+        let peer = self.detector.get(self.plan.members().get(&from)?.instance)?;
         let Report { epoch, revision, holding, .. } = peer.report;
         (epoch == from && revision >= since && !holding.contains(shard)).then_some(peer)
     }
 
     /// What the owners of moving shards have said about these very moves.
     fn baselines(&self) -> impl Iterator<Item = Baseline> {
-        self.roster.members(&self.plan).flat_map(move |(epoch, peer)| {
+        self.detector.members(&self.plan).flat_map(move |(epoch, peer)| {
             peer.report.handoffs.iter().map(move |handoff| {
-                let asked = self.plan.shape().changed_at()..=handoff.revision;
+                let asked = self.plan.splits().changed_at()..=handoff.revision;
                 let answered = self.plan.select(
                     |at| matches!(at, Placement::Moving { from, since, .. } if from == epoch && asked.contains(&since)),
                 );
@@ -363,13 +364,14 @@ impl Leader {
 
     /// Removes the workers that have failed, and those that are leaving and have nothing left.
     fn end_epochs(&self, next: &mut Plan, now: Instant) {
-        for (epoch, _) in self.roster.deadlines(&self.plan, now).into_iter().filter(|(_, deadline)| *deadline <= now) {
+        for (epoch, _) in self.detector.deadlines(&self.plan, now).into_iter().filter(|(_, deadline)| *deadline <= now)
+        {
             next.revoke(epoch);
         }
         for (epoch, _) in self.plan.members().iter().filter(|(_, member)| !self.fence_told.admits(member.write_epoch)) {
             next.revoke(*epoch);
         }
-        for (epoch, _) in self.roster.members(&self.plan).filter(|(_, peer)| peer.report.leaving) {
+        for (epoch, _) in self.detector.members(&self.plan).filter(|(_, peer)| peer.report.leaving) {
             if next.shards_of(epoch).is_empty() {
                 next.revoke(epoch);
             }
@@ -377,7 +379,7 @@ impl Leader {
     }
 
     fn admit(&self, next: &mut Plan, now: Instant) {
-        for Peer { profile, report, .. } in self.roster.peers().filter(|peer| peer.is_present(now)) {
+        for Peer { profile, report, .. } in self.detector.peers().filter(|peer| peer.is_present(now)) {
             match next.epoch_of(profile.instance) {
                 Some(_) => {}
                 None if report.leaving => {}
@@ -393,7 +395,7 @@ impl Leader {
         let gathered = relieve || self.gathering_until(now).is_none();
         let targets = self.targets(next, relieve, now);
         let gives = |(epoch, peer): &(Epoch, &Peer)| peer.report.leaving || (gathered && peer.is_fit(*epoch, now));
-        let givers: Vec<Epoch> = self.roster.members(&self.plan).filter(gives).map(|(epoch, _)| epoch).collect();
+        let givers: Vec<Epoch> = self.detector.members(&self.plan).filter(gives).map(|(epoch, _)| epoch).collect();
         for shard in Shard::all() {
             match (next.placement(shard), targets.get(&shard).copied()) {
                 (Placement::Free, Some(to)) if gathered || self.releaser(shard).is_some() => {

@@ -7,21 +7,21 @@
 //! - the fence bars the epoch that its owner wrote under; or
 //! - its owner's epoch has been out of the stored plan for longer than that worker's timer.
 
-mod census;
+mod failure_detector;
 mod follower;
 mod leader;
+mod load_report;
 mod permit;
-mod roster;
 #[cfg(test)]
 mod simulation;
 
 use std::collections::BTreeMap;
 
 pub use self::{
-    census::{Census, NamespaceLoad, ShardLoad},
+    failure_detector::NameTaken,
     follower::{Action, Check, Follower, Progress, Release},
     leader::{Leader, Move, Overview, Policy, Refusal, Request},
-    roster::NameTaken,
+    load_report::{LoadReport, NamespaceLoad, ShardLoad},
 };
 use crate::{Arrangement, Epoch, Instance, ShardSet, Timers};
 

@@ -3,7 +3,7 @@
 //! A worker is told only what a stored plan says. What a newer release wrote and this one does not know is carried
 //! along unchanged.
 
-mod shape;
+mod splits;
 mod stored;
 
 use std::{
@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use self::stored::Unknown;
 pub use self::{
-    shape::{Shape, Wish},
+    splits::{SplitRequest, SplitState},
     stored::DecodePlanError,
 };
 use crate::{Fence, KubeVersion, Layout, Shard, ShardSet, handoff::Profile};
@@ -105,7 +105,7 @@ pub struct Plan {
     shards: Vec<Entry>,
     /// Roles that only a newer release knows.
     newer_roles: BTreeMap<String, Entry>,
-    shape: Shape,
+    splits: SplitState,
     drained: BTreeSet<String>,
     kubernetes: Option<KubeVersion>,
     unknown: Unknown,
@@ -121,7 +121,7 @@ impl Plan {
             members: BTreeMap::new(),
             shards: vec![Entry::default(); Shard::COUNT],
             newer_roles: BTreeMap::new(),
-            shape: Shape::of(layout),
+            splits: SplitState::of(layout),
             drained: BTreeSet::new(),
             kubernetes: None,
             unknown: Unknown::default(),
@@ -162,12 +162,12 @@ impl Plan {
 
     /// Which namespaces are split.
     pub fn layout(&self) -> &Layout {
-        &self.shape.layout
+        &self.splits.layout
     }
 
     /// Which should be, and how far that has come.
-    pub fn shape(&self) -> &Shape {
-        &self.shape
+    pub fn splits(&self) -> &SplitState {
+        &self.splits
     }
 
     /// The longest that any present or former worker may go on writing after it last read the plan.
@@ -239,12 +239,12 @@ impl Plan {
     }
 
     pub(crate) fn same_assignments(&self, other: &Self) -> bool {
-        (&self.members, &self.shards, &self.shape, &self.drained, self.kubernetes)
-            == (&other.members, &other.shards, &other.shape, &other.drained, other.kubernetes)
+        (&self.members, &self.shards, &self.splits, &self.drained, self.kubernetes)
+            == (&other.members, &other.shards, &other.splits, &other.drained, other.kubernetes)
     }
 
-    pub(crate) fn shape_mut(&mut self) -> &mut Shape {
-        &mut self.shape
+    pub(crate) fn splits_mut(&mut self) -> &mut SplitState {
+        &mut self.splits
     }
 
     pub(crate) fn set_kubernetes(&mut self, version: KubeVersion) {

@@ -10,7 +10,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Epoch, Instance, MAX_COUNTER, Member, Placement, Plan, Shape, Wish};
+use super::{Entry, Epoch, Instance, MAX_COUNTER, Member, Placement, Plan, SplitRequest, SplitState};
 use crate::{KubeVersion, Layout, Namespaces, Shard};
 
 const FORMAT: u64 = 2;
@@ -48,7 +48,7 @@ struct StoredPlan {
     split: Layout,
     /// Left out while they are just that what is split should be.
     #[serde(skip_serializing_if = "Option::is_none")]
-    wishes: Option<BTreeMap<String, Wish>>,
+    wishes: Option<BTreeMap<String, SplitRequest>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     halted_since: Option<u64>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -109,14 +109,14 @@ impl Plan {
             manager_lease: member.manager_lease.clone(),
             unknown: member.unknown.clone(),
         });
-        let Shape { layout, wishes, halted_since, changed_at, relabelling } = self.shape.clone();
+        let SplitState { layout, wishes, halted_since, changed_at, relabelling } = self.splits.clone();
         let stored = StoredPlan {
             format: if layout.split().is_all() { FORMAT } else { FIRST_FORMAT },
             term: self.term,
             revision: self.revision,
             newest_epoch: self.newest_epoch,
             workers: workers.collect(),
-            wishes: Some(wishes).filter(|wishes| *wishes != Shape::of(layout.clone()).wishes),
+            wishes: Some(wishes).filter(|wishes| *wishes != SplitState::of(layout.clone()).wishes),
             split: layout,
             halted_since,
             split_changed_at: changed_at,
@@ -152,9 +152,9 @@ impl StoredPlan {
             return Err("a split is dated in the future".into());
         }
         let mut plan = Plan { term, revision, newest_epoch, drained, kubernetes, unknown, ..Plan::new(self.split) };
-        let wishes = self.wishes.unwrap_or(plan.shape.wishes);
+        let wishes = self.wishes.unwrap_or(plan.splits.wishes);
         let (halted_since, changed_at, relabelling) = (self.halted_since, self.split_changed_at, self.relabelling);
-        plan.shape = Shape { layout: plan.shape.layout, wishes, halted_since, changed_at, relabelling };
+        plan.splits = SplitState { layout: plan.splits.layout, wishes, halted_since, changed_at, relabelling };
         for StoredMember { epoch, name, instance, timer_ms, write_epoch, manager_lease, unknown } in workers {
             let write_epoch = write_epoch.unwrap_or(epoch);
             let repeated = plan.members.contains_key(&epoch) || plan.epoch_of(instance).is_some();
@@ -252,7 +252,7 @@ mod tests {
         let mut plan = Plan::decode(&text).unwrap();
         assert!(plan.unknown.is_empty() && plan.members.values().all(|member| member.unknown.is_empty()));
         assert_eq!(serde_json::from_str::<Value>(&plan.encode()).unwrap().to_string(), text);
-        plan.shape.change(1);
+        plan.splits.change(1);
         assert!(plan.encode().starts_with(r#"{"format":2,"#));
         assert_eq!(Plan::decode(&plan.encode()).unwrap(), plan);
     }
@@ -285,8 +285,8 @@ mod tests {
     #[test]
     fn a_released_plan_in_format_2_opens_whole() {
         let (plan, orders) = open_fixture("format-2");
-        assert!(plan.layout().split().is_all() && plan.shape().relabelling().is_all());
-        assert_eq!(plan.shape().wishes()[Namespaces::ALL], Wish::By("coordinator-1".into()));
+        assert!(plan.layout().split().is_all() && plan.splits().relabelling().is_all());
+        assert_eq!(plan.splits().wishes()[Namespaces::ALL], SplitRequest::By("coordinator-1".into()));
         assert_eq!([1, 2, 4].map(|epoch| plan.shards_of(Epoch(epoch)).len()), [128, 128, 0]);
         assert!(orders.hand_back());
     }

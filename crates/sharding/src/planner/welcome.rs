@@ -7,7 +7,7 @@ use crate::Shard;
 const ENOUGH: u64 = 90;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Taste {
+enum Preference {
     /// Takes a little from everybody, so that nobody is left overloaded, and only its share of the empty shards.
     Choosy,
     /// Takes what there is, when being choosy has not brought enough.
@@ -18,12 +18,12 @@ enum Taste {
 pub(super) fn welcome(draft: &mut Draft, newcomers: &[usize]) {
     loop {
         let heaviest_first = draft.heaviest_first();
-        let next = [Taste::Choosy, Taste::Hungry].into_iter().find_map(|taste| {
+        let next = [Preference::Choosy, Preference::Hungry].into_iter().find_map(|preference| {
             let lightest_first = heaviest_first.iter().rev().copied();
-            let mut takers = lightest_first.filter(|&to| newcomers.contains(&to) && wants_more(draft, to, taste));
+            let mut takers = lightest_first.filter(|&to| newcomers.contains(&to) && wants_more(draft, to, preference));
             takers.find_map(|to| {
                 let mut heavier = heaviest_first.iter().copied().take_while(|&from| from != to);
-                heavier.find_map(|from| Some((pick(draft, from, to, taste)?, from, to)))
+                heavier.find_map(|from| Some((pick(draft, from, to, preference)?, from, to)))
             })
         });
         let Some((shard, from, to)) = next else { return };
@@ -31,12 +31,12 @@ pub(super) fn welcome(draft: &mut Draft, newcomers: &[usize]) {
     }
 }
 
-fn wants_more(draft: &Draft, worker: usize, taste: Taste) -> bool {
-    let percent = if taste == Taste::Choosy { 100 } else { ENOUGH };
+fn wants_more(draft: &Draft, worker: usize, preference: Preference) -> bool {
+    let percent = if preference == Preference::Choosy { 100 } else { ENOUGH };
     !has_slot(draft.shards(worker)) || !draft.exceeds(worker, percent)
 }
 
-fn pick(draft: &Draft, from: usize, to: usize, taste: Taste) -> Option<Shard> {
+fn pick(draft: &Draft, from: usize, to: usize, preference: Preference) -> Option<Shard> {
     let donor_level = draft.level(from, draft.load(from));
     // With many workers and no load, a share is a few shards, and rounding it down would leave the newcomer short.
     let limit = draft.share(to, TOLERATED).max(draft.share(to, 100) + 1);
@@ -50,6 +50,7 @@ fn pick(draft: &Draft, from: usize, to: usize, taste: Taste) -> Option<Shard> {
         draft.load(from) - draft.size(shard) >= draft.share(from, ENOUGH)
             && (!draft.is_empty(shard) || draft.lacks_empty(to) >= 0)
     };
-    let choices = draft.spare(from).iter().filter(|&shard| possible(shard) && (taste == Taste::Hungry || tasty(shard)));
+    let choices =
+        draft.spare(from).iter().filter(|&shard| possible(shard) && (preference == Preference::Hungry || tasty(shard)));
     choices.min_by_key(|&shard| draft.ring.rank(shard, to))
 }

@@ -13,7 +13,7 @@ use shoal_controllers::Settings;
 use shoal_coordinator::{Coordinator, STOCK_LEASE};
 use shoal_runtime::{Client, Engine, EngineOptions, Health};
 use shoal_sharding::{FleetName, ShardSet, Slot, Timers};
-use shoal_worker::{Lineup, Worker};
+use shoal_worker::{ControllerSet, Worker};
 use tokio::{
     runtime::Handle,
     sync::{Notify, watch},
@@ -51,7 +51,7 @@ struct Running {
     /// Has a worker replace its controllers, as for another version of Kubernetes.
     upgrade: Notify,
     /// A worker's present controllers.
-    controllers: RefCell<Option<watch::Receiver<Lineup>>>,
+    controllers: RefCell<Option<watch::Receiver<ControllerSet>>>,
 }
 
 impl Fleet {
@@ -145,8 +145,8 @@ impl Fleet {
         let is_served =
             |(epoch, member): (_, &shoal_sharding::Member)| plan.shards_of(epoch) == self.serving(&member.name);
         let is_at_rest = (plan.moving() | plan.waiting()).is_empty()
-            && plan.shape().pending().is_empty()
-            && plan.shape().relabelling().is_empty()
+            && plan.splits().pending().is_empty()
+            && plan.splits().relabelling().is_empty()
             && plan.members().iter().map(|(epoch, member)| (*epoch, member)).all(is_served);
         if is_at_rest { Ok(()) } else { Err(format!("the plan is not at rest: {}", plan.encode())) }
     }
@@ -201,20 +201,20 @@ impl Fleet {
         let build = || {
             let selected = shoal_controllers::select(&CONTROLLERS.map(String::from), &SETTINGS);
             let selected = selected.expect("these controllers need no flags");
-            Lineup::from(Engine::start(client.clone(), options.clone(), selected, health.clone()))
+            ControllerSet::from(Engine::start(client.clone(), options.clone(), selected, health.clone()))
         };
         let worker = Worker {
             name: process.host.to_string(),
             directory: self.connect(process).1,
             manager_lease: STOCK_LEASE.into(),
             timers: Timers::default(),
-            lineup: watch::Sender::new(build()),
+            controllers: watch::Sender::new(build()),
             executor: Handle::current(),
             weight: 1,
             flags: BTreeMap::new(),
             health: health.clone(),
         };
-        controllers.replace(Some(worker.lineup.subscribe()));
+        controllers.replace(Some(worker.controllers.subscribe()));
         let successor = async |_| {
             upgrade.notified().await;
             Ok(Some(build()))

@@ -7,7 +7,7 @@ use shoal_seams::Instant;
 use super::Leader;
 use crate::{
     Epoch, Loads, Placement, Plan, Shard, ShardSet,
-    handoff::roster::Peer,
+    handoff::failure_detector::Peer,
     planner::{self, Candidate},
 };
 
@@ -24,7 +24,7 @@ pub struct Move {
 
 /// How long the fleet has been lopsided.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Scales {
+pub(super) struct Imbalance {
     lopsided_since: Option<Instant>,
     next_weighing: Option<Instant>,
 }
@@ -38,7 +38,7 @@ impl Leader {
     /// How many objects its owner last counted in `shard`.
     pub fn objects(&self, shard: Shard) -> u64 {
         let owner = self.plan.placement(shard).owner().and_then(|owner| self.plan.members().get(&owner));
-        let load = owner.and_then(|owner| self.roster.get(owner.instance)?.census.shards.get(&shard));
+        let load = owner.and_then(|owner| self.detector.get(owner.instance)?.load_report.shards.get(&shard));
         load.map_or(0, |load| load.objects)
     }
 
@@ -51,7 +51,7 @@ impl Leader {
 
     /// Whether some worker has been overloaded for so long that it is no spike.
     pub(super) fn needs_relief(&mut self, now: Instant) -> bool {
-        if self.scales.next_weighing <= Some(now) {
+        if self.imbalance.next_weighing <= Some(now) {
             // A worker that is still listing has counted nothing, and would pass for idle.
             let at_rest = (self.plan.moving() | self.plan.waiting()).is_empty()
                 && !self.fit(&self.plan, now).any(|(_, peer)| peer.is_listing());
@@ -59,10 +59,10 @@ impl Leader {
             let is_weighed = |epoch: &Epoch| epochs.contains(epoch) || self.plan.shards_of(*epoch).is_empty();
             let lopsided =
                 at_rest && self.plan.members().keys().all(is_weighed) && planner::is_lopsided(&candidates, &self.loads);
-            let lopsided_since = lopsided.then(|| self.scales.lopsided_since.unwrap_or(now));
-            self.scales = Scales { lopsided_since, next_weighing: Some(now + self.timers.silence()) };
+            let lopsided_since = lopsided.then(|| self.imbalance.lopsided_since.unwrap_or(now));
+            self.imbalance = Imbalance { lopsided_since, next_weighing: Some(now + self.timers.silence()) };
         }
-        self.scales.lopsided_since.take_if(|since| now >= *since + self.timers.patience()).is_some()
+        self.imbalance.lopsided_since.take_if(|since| now >= *since + self.timers.patience()).is_some()
     }
 
     /// Where the shards belong among the fit workers. Those that cannot move yet are counted as if they could, so that
@@ -90,7 +90,7 @@ impl Leader {
         }
         let is_drained = |peer: &Peer| plan.drained().contains(&peer.profile.name) || peer.is_shunned(now);
         // One that has only stumbled still counts, until it is revoked.
-        let willing = self.roster.members(plan).filter(|(_, peer)| !is_drained(peer) && !peer.report.leaving);
+        let willing = self.detector.members(plan).filter(|(_, peer)| !is_drained(peer) && !peer.report.leaving);
         let covered = willing
             .map(|(epoch, peer)| if peer.is_fit(epoch, now) { peer.profile.offers } else { plan.shards_of(epoch) })
             .fold(ShardSet::EMPTY, |all, offers| all | offers);

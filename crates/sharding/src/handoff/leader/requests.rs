@@ -3,7 +3,7 @@
 use shoal_seams::Instant;
 
 use super::Leader;
-use crate::{Namespaces, Plan, Wish};
+use crate::{Namespaces, Plan, SplitRequest};
 
 /// A change to the plan. Each is safe to repeat.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -46,7 +46,7 @@ impl Leader {
         // Two requests may each be harmless, and together drain every worker.
         let mut plan = self.plan.clone();
         self.requests.iter().for_each(|earlier| self.carry_out(earlier, &mut plan));
-        let wanted = plan.shape().wanted();
+        let wanted = plan.splits().wanted();
         let is_member = |name: &str| plan.members().values().any(|member| member.name == name);
         match &request {
             Request::Drain(name) | Request::Undrain(name) if plan.drained().contains(name) => {}
@@ -87,10 +87,12 @@ impl Leader {
         match request {
             Request::Drain(name) => plan.set_drained(name, true),
             Request::Undrain(name) => plan.set_drained(name, false),
-            Request::Split(name) => plan.shape_mut().wish(name, Some(Wish::Split)),
+            Request::Split(name) => plan.splits_mut().wish(name, Some(SplitRequest::Split)),
             // Recorded whatever this leader's flags, as the next one may have --split-above.
-            Request::Merge(name) => plan.shape_mut().wish(name, (name != Namespaces::ALL).then_some(Wish::Whole)),
-            Request::Forget(name) => plan.shape_mut().wish(name, None),
+            Request::Merge(name) => {
+                plan.splits_mut().wish(name, (name != Namespaces::ALL).then_some(SplitRequest::Whole))
+            }
+            Request::Forget(name) => plan.splits_mut().wish(name, None),
             Request::Rebalance => {}
         }
     }

@@ -9,8 +9,8 @@ use shoal_seams::Instant;
 
 use super::Leader;
 use crate::{
-    Epoch, Namespaces, Plan, ShardSet, Wish,
-    handoff::{NamespaceLoad, roster::Peer},
+    Epoch, Namespaces, Plan, ShardSet, SplitRequest,
+    handoff::{NamespaceLoad, failure_detector::Peer},
 };
 
 /// After a halt that had to be called off, the namespaces are served for this many timers before the next.
@@ -40,7 +40,7 @@ impl Leader {
     /// What the workers last said of the namespaces that they find notable, summed.
     pub fn namespaces(&self) -> BTreeMap<&str, NamespaceLoad> {
         let mut sums = BTreeMap::<&str, NamespaceLoad>::new();
-        for (name, load) in self.roster.members(&self.plan).flat_map(|(_, peer)| &peer.census.namespaces) {
+        for (name, load) in self.detector.members(&self.plan).flat_map(|(_, peer)| &peer.load_report.namespaces) {
             sums.entry(name).or_default().add(load);
         }
         sums
@@ -51,19 +51,19 @@ impl Leader {
         if self.is_counted(now) {
             let namespaces = self.namespaces();
             let mislabelled = || namespaces.iter().filter(|(_, load)| load.mislabelled > 0).map(|(name, _)| *name);
-            next.shape_mut().keep_relabelling(|name| mislabelled().any(|it| it == name || name == Namespaces::ALL));
+            next.splits_mut().keep_relabelling(|name| mislabelled().any(|it| it == name || name == Namespaces::ALL));
         }
-        let (pending, revision) = (next.shape().pending(), next.revision());
+        let (pending, revision) = (next.splits().pending(), next.revision());
         if pending.is_empty() {
             return;
         }
         let none_waits = (self.plan.waiting() | next.waiting()).slots().next().is_none();
-        match next.shape().halted_since() {
-            _ if none_waits && self.slot_owners().next().is_none() => next.shape_mut().change(revision),
+        match next.splits().halted_since() {
+            _ if none_waits && self.slot_owners().next().is_none() => next.splits_mut().change(revision),
             None => {
                 let able = |(epoch, peer): (Epoch, Option<&Peer>)| peer.is_some_and(|peer| peer.is_fit(epoch, now));
                 if none_waits && self.slot_owners().all(able) && self.clocks.next_halt <= Some(now) {
-                    next.shape_mut().set_halted(Some(revision));
+                    next.splits_mut().set_halted(Some(revision));
                 }
             }
             Some(since) => {
@@ -75,9 +75,9 @@ impl Leader {
                 self.clocks.halt.take_if(|(halt, _)| *halt != since);
                 let (_, began) = *self.clocks.halt.get_or_insert((since, now));
                 if none_waits && self.slot_owners().all(has_halted) {
-                    next.shape_mut().change(revision);
+                    next.splits_mut().change(revision);
                 } else if now >= began + self.timers.permit() {
-                    next.shape_mut().set_halted(None);
+                    next.splits_mut().set_halted(None);
                     self.clocks.next_halt = Some(now + self.timers.permit() * TIMERS_BETWEEN_HALTS);
                 }
             }
@@ -86,42 +86,44 @@ impl Leader {
 
     fn apply_policy(&mut self, next: &mut Plan, now: Instant) {
         let Policy { coordinator, by_object, split_above } = &self.policy;
-        match (next.shape().wishes().get(Namespaces::ALL), by_object) {
-            (None, true) => next.shape_mut().wish(Namespaces::ALL, Some(Wish::By(coordinator.clone()))),
-            (Some(Wish::By(name)), false) if name == coordinator => next.shape_mut().wish(Namespaces::ALL, None),
+        match (next.splits().wishes().get(Namespaces::ALL), by_object) {
+            (None, true) => next.splits_mut().wish(Namespaces::ALL, Some(SplitRequest::By(coordinator.clone()))),
+            (Some(SplitRequest::By(name)), false) if name == coordinator => {
+                next.splits_mut().wish(Namespaces::ALL, None)
+            }
             (Some(_), _) | (None, false) => {}
         }
-        if !self.is_counted(now) || next.shape().wanted().split().is_all() {
+        if !self.is_counted(now) || next.splits().wanted().split().is_all() {
             return self.clocks.small_since.clear();
         }
 
         let namespaces = self.namespaces();
         let pods = |name: &str| namespaces.get(name).map_or(0, |load| load.pods);
         for name in namespaces.keys().filter(|name| split_above.is_some_and(|limit| pods(name) > limit)) {
-            if !next.shape().wishes().contains_key(*name) {
-                next.shape_mut().wish(name, split_above.map(Wish::Above));
+            if !next.splits().wishes().contains_key(*name) {
+                next.splits_mut().wish(name, split_above.map(SplitRequest::Above));
             }
         }
         // Half of the size that split it, so that no rollout or daily cycle takes it back and forth.
-        let is_small = |(name, wish): &(&String, &Wish)| match wish {
-            Wish::Above(limit) => pods(name) < split_above.unwrap_or(u64::MAX).min(*limit).div_ceil(2),
-            Wish::Split | Wish::Whole | Wish::By(_) => false,
+        let is_small = |(name, wish): &(&String, &SplitRequest)| match wish {
+            SplitRequest::Above(limit) => pods(name) < split_above.unwrap_or(u64::MAX).min(*limit).div_ceil(2),
+            SplitRequest::Split | SplitRequest::Whole | SplitRequest::By(_) => false,
         };
         let since = |name: &String| self.clocks.small_since.get(name).copied().unwrap_or(now);
         let small =
-            next.shape().wishes().iter().filter(is_small).map(|(name, _)| (name.clone(), since(name))).collect();
+            next.splits().wishes().iter().filter(is_small).map(|(name, _)| (name.clone(), since(name))).collect();
         self.clocks.small_since = small;
         for (name, _) in self.clocks.small_since.iter().filter(|(_, since)| now >= **since + self.timers.patience()) {
-            next.shape_mut().wish(name, None);
+            next.splits_mut().wish(name, None);
         }
     }
 
     /// Whether the workers' last counts cover each slot once, under the present layout.
     pub fn is_counted(&self, now: Instant) -> bool {
         let mut counted = ShardSet::EMPTY;
-        for (epoch, peer) in self.roster.members(&self.plan) {
-            let slots = peer.census.shards.keys().copied().collect::<ShardSet>() & ShardSet::all_slots();
-            let is_fresh = peer.is_present(now) && peer.census.revision >= self.plan.shape().changed_at().max(1);
+        for (epoch, peer) in self.detector.members(&self.plan) {
+            let slots = peer.load_report.shards.keys().copied().collect::<ShardSet>() & ShardSet::all_slots();
+            let is_fresh = peer.is_present(now) && peer.load_report.revision >= self.plan.splits().changed_at().max(1);
             let is_valid = is_fresh && (slots - self.plan.shards_of(epoch)).is_empty();
             if !is_valid && !slots.is_empty() {
                 return false;
@@ -134,6 +136,6 @@ impl Leader {
     fn slot_owners(&self) -> impl Iterator<Item = (Epoch, Option<&Peer>)> {
         let owners =
             self.plan.members().iter().filter(|(epoch, _)| self.plan.shards_of(**epoch).slots().next().is_some());
-        owners.map(|(epoch, member)| (*epoch, self.roster.get(member.instance)))
+        owners.map(|(epoch, member)| (*epoch, self.detector.get(member.instance)))
     }
 }

@@ -72,8 +72,8 @@ impl Fleet {
                 behaviour(&mut report);
                 self.leader.hear(&profile(*worker), report, self.now).unwrap();
                 if self.sequence.is_multiple_of(10) {
-                    let census = self.census(&grant);
-                    self.leader.count(Instance(*worker), census);
+                    let load_report = self.load_report(&grant);
+                    self.leader.count(Instance(*worker), load_report);
                 }
             }
             if let Some(plan) = self.leader.propose(self.now) {
@@ -83,14 +83,14 @@ impl Fleet {
     }
 
     /// Each namespace counts wholly in its home slot.
-    fn census(&self, grant: &Grant) -> Census {
+    fn load_report(&self, grant: &Grant) -> LoadReport {
         let mut namespaces = self.namespaces.clone();
         namespaces.retain(|name, _| grant.shards.contains(Slot::home(name)));
         let mut shards: BTreeMap<_, _> = grant.shards.iter().map(|shard| (shard, ShardLoad::default())).collect();
         for (name, load) in &namespaces {
             shards.entry(Slot::home(name).into()).or_default().objects += load.objects;
         }
-        Census { revision: grant.revision, shards, namespaces }
+        LoadReport { revision: grant.revision, shards, namespaces }
     }
 
     fn fill(&mut self, namespace: &str, pods: u64) {
@@ -356,15 +356,15 @@ fn a_split_waits_for_every_owner_to_halt_and_for_its_labels() {
     fleet.set(2, |report| report.halted = ShardSet::EMPTY);
     fleet.request(Request::Split("shop".into())).unwrap();
     fleet.run(9.0);
-    assert!(!fleet.is_split("shop") && fleet.leader.plan().shape().halted_since().is_some());
+    assert!(!fleet.is_split("shop") && fleet.leader.plan().splits().halted_since().is_some());
     fleet.run(2.0);
-    assert_eq!(fleet.leader.plan().shape().halted_since(), None, "the namespace is served meanwhile");
+    assert_eq!(fleet.leader.plan().splits().halted_since(), None, "the namespace is served meanwhile");
     fleet.set(2, |_| {});
     fleet.run(25.0);
-    assert!(fleet.is_split("shop") && fleet.leader.plan().shape().relabelling().contains("shop"));
+    assert!(fleet.is_split("shop") && fleet.leader.plan().splits().relabelling().contains("shop"));
     fleet.fill("shop", 1);
     fleet.run(2.0);
-    assert!(fleet.leader.plan().shape().relabelling().is_empty());
+    assert!(fleet.leader.plan().splits().relabelling().is_empty());
 }
 
 #[test]

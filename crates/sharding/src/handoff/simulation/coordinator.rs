@@ -4,8 +4,8 @@ use shoal_seams::Instant;
 
 use super::{Env, FLEET, Sabotage, network::Message, secs};
 use crate::{
-    Custodian, Fence, Instance, Layout, Orders, Plan, Situation,
-    handoff::{Census, Condition, Leader, Profile, Report},
+    Fence, Instance, Layout, LeaseInputs, ManagerLeaseKeeper, Orders, Plan,
+    handoff::{Condition, Leader, LoadReport, Profile, Report},
 };
 
 pub struct Coordinator {
@@ -14,7 +14,7 @@ pub struct Coordinator {
     version: u64,
     orders: Orders,
     /// It lives only while a synced worker is connected.
-    custodian: Option<Custodian>,
+    keeper: Option<ManagerLeaseKeeper>,
     /// The fence that it has stored, and waits to see enforced.
     unconfirmed: Option<Fence>,
     frozen_until: Instant,
@@ -49,7 +49,7 @@ impl Coordinator {
             version: env.server.store(&plan),
             leader: Leader::new(plan, env.timers, now),
             orders: env.server.orders.clone(),
-            custodian: None,
+            keeper: None,
             unconfirmed: None,
             frozen_until: now,
             steps_down: None,
@@ -78,7 +78,7 @@ impl Coordinator {
         self.is_current(env) && self.leader.overview(env.now).settled
     }
 
-    pub fn hear(&mut self, profile: &Profile, report: Report, census: Option<Census>, env: &mut Env) {
+    pub fn hear(&mut self, profile: &Profile, report: Report, load_report: Option<LoadReport>, env: &mut Env) {
         let (instance, follows) = (profile.instance, (Some(report.epoch), report.revision));
         if env.now < self.frozen_until {
             return;
@@ -88,8 +88,8 @@ impl Coordinator {
         if news {
             self.next_turn = env.now;
         }
-        if let Some(census) = census {
-            self.leader.count(instance, census);
+        if let Some(load_report) = load_report {
+            self.leader.count(instance, load_report);
         }
         if follows != (self.leader.plan().epoch_of(instance), self.leader.plan().revision()) {
             self.tell(instance, env);
@@ -134,7 +134,7 @@ impl Coordinator {
                 (self.version, self.orders) = (env.server.version, env.server.orders.clone());
             } else if !careless {
                 let successor = Self::succeed(self.leader.plan(), self.orders.clone(), env);
-                *self = Self { steps_down: self.steps_down, custodian: self.custodian.take(), ..successor };
+                *self = Self { steps_down: self.steps_down, keeper: self.keeper.take(), ..successor };
             }
         }
     }
@@ -178,15 +178,15 @@ impl Coordinator {
         let mut reports =
             self.leader.plan().members().values().filter_map(|it| self.leader.report(it.instance, env.now));
         if !reports.any(|report| report.condition != Condition::Starting) {
-            self.custodian = None;
+            self.keeper = None;
             return;
         }
         let all_served = self.leader.overview(env.now).unserved.is_empty();
-        let situation = Situation { order: self.orders.lease, standby: false, timers: env.timers, all_served };
-        let custodian = self.custodian.get_or_insert_with(|| Custodian::new(FLEET.into()));
-        if let Some(hold) = custodian.turn(env.server.lease.as_ref(), situation, env.now) {
-            custodian.note(&env.server.hold(&hold.holder, hold.duration, Some(hold.memo)), env.now);
+        let inputs = LeaseInputs { order: self.orders.lease, standby: false, timers: env.timers, all_served };
+        let keeper = self.keeper.get_or_insert_with(|| ManagerLeaseKeeper::new(FLEET.into()));
+        if let Some(hold) = keeper.turn(env.server.lease.as_ref(), inputs, env.now) {
+            keeper.note(&env.server.hold(&hold.holder, hold.duration, Some(hold.history)), env.now);
         }
-        self.next_renewal = custodian.due().into_iter().fold(env.now + env.timers.period() * 7 / 8, Instant::min);
+        self.next_renewal = keeper.due().into_iter().fold(env.now + env.timers.period() * 7 / 8, Instant::min);
     }
 }

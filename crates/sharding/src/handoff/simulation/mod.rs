@@ -232,11 +232,11 @@ impl World {
         let env = &mut self.env;
         for message in env.network.arrivals(env.now, &mut env.random) {
             match message {
-                Message::Report(profile, report, census) => {
+                Message::Report(profile, report, load_report) => {
                     // While two lead, a worker may have found either.
                     let seat = usize::from(self.coordinators[1].is_some() && env.random.bool());
                     if let Some(coordinator) = &mut self.coordinators[seat] {
-                        coordinator.hear(&profile, report, census, env);
+                        coordinator.hear(&profile, report, load_report, env);
                     }
                 }
                 Message::Grant(instance, grant) => {

@@ -4,12 +4,12 @@ use shoal_seams::Instant;
 
 use crate::{
     Instance,
-    handoff::{Census, Grant, Profile, Report},
+    handoff::{Grant, LoadReport, Profile, Report},
 };
 
 #[derive(Clone)]
 pub enum Message {
-    Report(Profile, Report, Option<Census>),
+    Report(Profile, Report, Option<LoadReport>),
     Grant(Instance, Grant),
 }
 

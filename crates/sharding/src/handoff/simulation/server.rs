@@ -4,7 +4,7 @@ use std::{rc::Rc, time::Duration};
 
 use shoal_seams::Instant;
 
-use crate::{Fence, Layout, LeaseRecord, Memo, Orders, Plan, Sighting};
+use crate::{Fence, Layout, LeaseRecord, ManagerLeaseRecord, Orders, OutageHistory, Plan};
 
 pub struct Server {
     pub plan: Option<Rc<Plan>>,
@@ -14,7 +14,7 @@ pub struct Server {
     /// Every plan that was ever stored.
     pub history: Vec<Rc<Plan>>,
     rolled_back: bool,
-    pub lease: Option<Sighting>,
+    pub lease: Option<ManagerLeaseRecord>,
     pub fence: Fence,
     pub enforced: Fence,
     /// Edits of the fence, with when each takes effect.
@@ -65,12 +65,12 @@ impl Server {
     }
 
     /// Writes the manager Lease, and returns what it then says.
-    pub fn hold(&mut self, holder: &str, duration: Duration, memo: Option<Memo>) -> Sighting {
+    pub fn hold(&mut self, holder: &str, duration: Duration, history: Option<OutageHistory>) -> ManagerLeaseRecord {
         let old = self.lease.take().unwrap_or_default();
-        let new = Sighting {
+        let new = ManagerLeaseRecord {
             transitions: old.transitions + i32::from(old.record.holder != holder),
             record: LeaseRecord { holder: holder.into(), renewal: old.record.renewal + 1, duration },
-            memo: memo.unwrap_or(old.memo),
+            history: history.unwrap_or(old.history),
         };
         self.lease.insert(new).clone()
     }

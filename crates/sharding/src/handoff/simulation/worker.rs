@@ -6,8 +6,8 @@ use shoal_seams::Instant;
 
 use super::{Env, FLEET, network::Message, objects::Objects, rights::Rights, secs};
 use crate::{
-    Instance, MAX_COUNTER, Orders, Plan, Shard, ShardSet, Sighting, Slot,
-    handoff::{Action, Census, Check, Follower, Grant, Profile, Report, ShardLoad, Versions},
+    Instance, MAX_COUNTER, ManagerLeaseRecord, Orders, Plan, Shard, ShardSet, Slot,
+    handoff::{Action, Check, Follower, Grant, LoadReport, Profile, Report, ShardLoad, Versions},
 };
 
 /// A round of reads that the API server has answered, and that the worker has yet to see.
@@ -15,7 +15,7 @@ struct Answers {
     arrive: Instant,
     check: Check,
     plan: Option<(Rc<Plan>, Orders)>,
-    lease: Option<Sighting>,
+    lease: Option<ManagerLeaseRecord>,
 }
 
 pub struct Worker {
@@ -30,7 +30,7 @@ pub struct Worker {
     last_report: Report,
     next_check: Instant,
     next_report: Instant,
-    next_census: Instant,
+    next_load_report: Instant,
 }
 
 impl Worker {
@@ -52,7 +52,7 @@ impl Worker {
             last_report: Report::default(),
             next_check: env.now,
             next_report: env.now,
-            next_census: env.now,
+            next_load_report: env.now,
         }
     }
 
@@ -170,18 +170,18 @@ impl Worker {
         let report = self.follower.report(env.now);
         self.last_report.sequence = report.sequence;
         if self.no_coordinator_until <= env.now && (report != self.last_report || self.next_report <= env.now) {
-            let census = (self.next_census <= env.now).then(|| self.census(report.serving, env.now));
-            env.send(Message::Report(self.profile.clone(), report.clone(), census));
+            let load_report = (self.next_load_report <= env.now).then(|| self.load_report(report.serving, env.now));
+            env.send(Message::Report(self.profile.clone(), report.clone(), load_report));
             self.next_report = env.now + env.timers.heartbeat();
         }
         self.last_report = report;
     }
 
     /// A few shards are far heavier than the rest.
-    fn census(&mut self, serving: ShardSet, now: Instant) -> Census {
-        self.next_census = now + secs(5);
+    fn load_report(&mut self, serving: ShardSet, now: Instant) -> LoadReport {
+        self.next_load_report = now + secs(5);
         let load = |shard: Shard| ShardLoad { objects: 500 / (shard.index() as u64 + 5), reconciles_per_minute: 0 };
         let shards = serving.iter().map(|shard| (shard, load(shard))).collect();
-        Census { revision: self.follower.arrangement().0, shards, ..Census::default() }
+        LoadReport { revision: self.follower.arrangement().0, shards, ..LoadReport::default() }
     }
 }

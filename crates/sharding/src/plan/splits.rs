@@ -9,7 +9,7 @@ use crate::{Arrangement, Layout, Namespaces, ShardSet};
 /// What is wanted of a namespace, or of all of them, and on whose word.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Wish {
+pub enum SplitRequest {
     /// An administrator has split it.
     Split,
     /// An administrator has merged it, so its size does not split it again.
@@ -22,9 +22,9 @@ pub enum Wish {
 
 /// The layout of a plan, with its past and its future.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Shape {
+pub struct SplitState {
     pub(super) layout: Layout,
-    pub(super) wishes: BTreeMap<String, Wish>,
+    pub(super) wishes: BTreeMap<String, SplitRequest>,
     /// The revision that told workers to halt where the wishes differ from the layout.
     pub(super) halted_since: Option<u64>,
     /// The revision in which the layout last changed.
@@ -32,14 +32,14 @@ pub struct Shape {
     pub(super) relabelling: Namespaces,
 }
 
-impl Shape {
+impl SplitState {
     pub(super) fn of(layout: Layout) -> Self {
-        let wishes = layout.split_namespaces().map(|name| (name.to_owned(), Wish::Split)).collect();
+        let wishes = layout.split_namespaces().map(|name| (name.to_owned(), SplitRequest::Split)).collect();
         Self { layout, wishes, ..Self::default() }
     }
 
     /// What is wanted, by namespace.
-    pub fn wishes(&self) -> &BTreeMap<String, Wish> {
+    pub fn wishes(&self) -> &BTreeMap<String, SplitRequest> {
         &self.wishes
     }
 
@@ -48,7 +48,7 @@ impl Shape {
         if self.wishes.contains_key(Namespaces::ALL) {
             return Layout::splitting([Namespaces::ALL]);
         }
-        Layout::splitting(self.wishes.iter().filter(|(_, wish)| **wish != Wish::Whole).map(|(name, _)| name))
+        Layout::splitting(self.wishes.iter().filter(|(_, wish)| **wish != SplitRequest::Whole).map(|(name, _)| name))
     }
 
     /// The namespaces that have yet to be split or merged.
@@ -77,7 +77,7 @@ impl Shape {
     }
 
     /// A halt is for one set of namespaces, so a change to that set calls it off.
-    pub(crate) fn wish(&mut self, namespace: &str, wish: Option<Wish>) {
+    pub(crate) fn wish(&mut self, namespace: &str, wish: Option<SplitRequest>) {
         let before = self.pending();
         match wish {
             Some(wish) => self.wishes.insert(namespace.to_owned(), wish),

@@ -10,13 +10,13 @@ use shoal_controllers::{
 };
 use shoal_runtime::{Engine, EngineOptions, Health, Permission, PreflightError, RateLimit, Registration};
 use shoal_sharding::KubeVersion;
-use shoal_worker::{EngineThread, Lineup};
+use shoal_worker::{ControllerSet, EngineThread};
 use tracing::subscriber::{NoSubscriber, with_default};
 
 use crate::flags::{FleetFlags, WorkerFlags};
 
 /// All that a worker's controllers are made from, but for the API servers' version.
-pub struct Lineups {
+pub struct ControllerSetBuilder {
     pub thread: EngineThread,
     directory: Directory,
     controllers: Vec<String>,
@@ -25,7 +25,7 @@ pub struct Lineups {
     health: Health,
 }
 
-impl Lineups {
+impl ControllerSetBuilder {
     /// Fails if the controllers' flags are wrong whatever the version. It sends no request.
     pub fn new(
         thread: EngineThread,
@@ -47,15 +47,15 @@ impl Lineups {
             watch_silence: flags.watch_silence.unwrap_or(EngineOptions::default().watch_silence),
         };
         let (directory, controllers) = (directory.clone(), flags.controllers.clone());
-        let lineups = Self { thread, directory, controllers, settings, options, health: health.clone() };
-        let features = KubeVersion::supported().find_map(|servers| lineups.resolve(servers).ok());
-        lineups.select_quietly(features.unwrap_or_default())?;
-        Ok(lineups)
+        let builder = Self { thread, directory, controllers, settings, options, health: health.clone() };
+        let features = KubeVersion::supported().find_map(|servers| builder.resolve(servers).ok());
+        builder.select_quietly(features.unwrap_or_default())?;
+        Ok(builder)
     }
 
     /// The controllers to start with, where `own` is the version of the worker's API server. The check of their rights
     /// includes those that the process `also_needs`.
-    pub async fn first(&self, own: KubeVersion, also_needs: &[Permission]) -> Result<Lineup> {
+    pub async fn first(&self, own: KubeVersion, also_needs: &[Permission]) -> Result<ControllerSet> {
         // A plan that cannot be read now is followed once it can.
         let plan = self.directory.read_plan().await.ok().flatten().and_then(|stored| stored.plan.ok());
         let servers = plan.and_then(|plan| plan.kubernetes()).map_or(own, |planned| planned.min(own));
@@ -64,14 +64,14 @@ impl Lineups {
     }
 
     /// The controllers that suit `servers`, unless those that were made for the `former` servers do.
-    pub async fn next(&self, servers: KubeVersion, former: Option<KubeVersion>) -> Result<Option<Lineup>> {
+    pub async fn next(&self, servers: KubeVersion, former: Option<KubeVersion>) -> Result<Option<ControllerSet>> {
         if former.and_then(|former| self.resolve(former).ok()) == Some(self.resolve(servers)?) {
             return Ok(None);
         }
         self.build(servers, &[]).await.map(Some)
     }
 
-    async fn build(&self, servers: KubeVersion, also_needs: &[Permission]) -> Result<Lineup> {
+    async fn build(&self, servers: KubeVersion, also_needs: &[Permission]) -> Result<ControllerSet> {
         let features = self.resolve(servers)?;
         let check = async |engine: &Engine| {
             self.thread.preflight([also_needs, &engine.permissions()].concat(), &self.health).await
@@ -89,7 +89,7 @@ impl Lineups {
         }
         checked?;
         left_out.iter().for_each(|(controller, reason)| tracing::warn!("{controller}: {reason}"));
-        Ok(Lineup { engine, version: Some(features.version()), made_for: Some(servers), left_out })
+        Ok(ControllerSet { engine, version: Some(features.version()), made_for: Some(servers), left_out })
     }
 
     fn resolve(&self, servers: KubeVersion) -> Result<Features, FlagError> {

@@ -7,28 +7,29 @@ use shoal_runtime::Engine;
 use shoal_seams::Instant;
 use shoal_sharding::{
     Layout, Shard, Slot,
-    handoff::{Census, NamespaceLoad, ShardLoad},
+    handoff::{LoadReport, NamespaceLoad, ShardLoad},
 };
 
 /// Enough to tell why a slot is hot. When these are split, the next largest come up.
 const LARGEST_OF_A_SLOT: usize = 3;
 
 #[derive(Default)]
-pub(crate) struct CensusTaker {
+pub(crate) struct LoadReporter {
     /// Each shard's count of reconciles, and when that was taken.
     reconciles: BTreeMap<Shard, (u64, Instant)>,
 }
 
-impl CensusTaker {
+impl LoadReporter {
     pub fn take(&mut self, engine: &Engine, revision: u64, layout: &Layout) -> v1::Load {
         let (counts, earlier, now) = (engine.census(), std::mem::take(&mut self.reconciles), Instant::now());
-        let mut census = Census { revision: if engine.is_arranged() { revision } else { 0 }, ..Census::default() };
+        let mut report =
+            LoadReport { revision: if engine.is_arranged() { revision } else { 0 }, ..LoadReport::default() };
         for (shard, count) in counts.shards {
             let (before, then) = earlier.get(&shard).copied().unwrap_or((count.reconciles, now));
             // Over a moment, a rate says nothing.
             let minutes = (now - then).as_secs_f64().max(1.0) / 60.0;
             let reconciles_per_minute = (count.reconciles.saturating_sub(before) as f64 / minutes) as u64;
-            census.shards.insert(shard, ShardLoad { objects: count.objects, reconciles_per_minute });
+            report.shards.insert(shard, ShardLoad { objects: count.objects, reconciles_per_minute });
             self.reconciles.insert(shard, (count.reconciles, now));
         }
 
@@ -40,11 +41,11 @@ impl CensusTaker {
             if split_by_name || *named < LARGEST_OF_A_SLOT {
                 *named += usize::from(!split_by_name);
                 let load = NamespaceLoad { pods: it.pods, objects: it.objects, mislabelled: it.mislabelled };
-                census.namespaces.insert(it.name, load);
+                report.namespaces.insert(it.name, load);
             }
         }
 
-        let mut load = v1::Load::from(census);
+        let mut load = v1::Load::from(report);
         for (slot, residents) in counts.residents {
             let mut residents = Vec::from_iter(residents);
             residents.sort_by_key(|(_, objects)| Reverse(*objects));

@@ -1,19 +1,19 @@
 use super::*;
 
-/// A Lease, a custodian that takes a turn each second, and perhaps a stock manager.
+/// A Lease, a keeper that takes a turn each second, and perhaps a stock manager.
 struct Scene {
-    custodian: Custodian,
-    situation: Situation,
-    lease: Sighting,
+    keeper: ManagerLeaseKeeper,
+    inputs: LeaseInputs,
+    lease: ManagerLeaseRecord,
     stock: Option<LeaseObserver>,
     now: Instant,
 }
 
 impl Scene {
     fn new(order: Option<LeaseOrder>, stock: bool) -> Self {
-        let situation = Situation { order, standby: false, timers: Timers::default(), all_served: true };
-        let (lease, stock) = (Sighting::default(), stock.then(LeaseObserver::default));
-        Self { custodian: Custodian::new("fleet".into()), situation, lease, stock, now: Instant::now() }
+        let inputs = LeaseInputs { order, standby: false, timers: Timers::default(), all_served: true };
+        let (lease, stock) = (ManagerLeaseRecord::default(), stock.then(LeaseObserver::default));
+        Self { keeper: ManagerLeaseKeeper::new("fleet".into()), inputs, lease, stock, now: Instant::now() }
     }
 
     fn write(&mut self, holder: String, duration: Duration) {
@@ -28,11 +28,11 @@ impl Scene {
             self.write("stock".into(), Timers::default().lease());
         }
         if !fleet_lives {
-            self.custodian = Custodian::new("fleet".into());
-        } else if let Some(hold) = self.custodian.turn(Some(&self.lease), self.situation, self.now) {
+            self.keeper = ManagerLeaseKeeper::new("fleet".into());
+        } else if let Some(hold) = self.keeper.turn(Some(&self.lease), self.inputs, self.now) {
             self.write(hold.holder, hold.duration);
-            self.lease.memo = hold.memo;
-            self.custodian.note(&self.lease, self.now);
+            self.lease.history = hold.history;
+            self.keeper.note(&self.lease, self.now);
         }
     }
 
@@ -49,11 +49,11 @@ impl Scene {
 fn only_a_takeover_displaces_stock_and_nobody_acts_until_it_has_stopped() {
     let mut scene = Scene::new(None, true);
     assert_eq!(scene.until("fleet", true), None);
-    scene.situation.order = Some(LeaseOrder::Takeover(1));
+    scene.inputs.order = Some(LeaseOrder::Takeover(1));
     assert_eq!(scene.until("fleet (taking over)", true), Some(1));
     assert_eq!(scene.until("fleet", true), Some(15 + 2));
     assert_eq!(scene.until("stock", true), None);
-    scene.situation.order = Some(LeaseOrder::Handback);
+    scene.inputs.order = Some(LeaseOrder::Handback);
     assert_eq!(scene.until("stock", true), Some(16));
 }
 
@@ -68,10 +68,10 @@ fn a_new_leader_begins_the_wait_again() {
 #[test]
 fn a_standby_fleet_leaves_even_a_free_lease_alone_but_keeps_one_that_it_has() {
     let mut scene = Scene::new(None, false);
-    scene.situation.standby = true;
+    scene.inputs.standby = true;
     assert_eq!(scene.until("fleet", true), None);
     scene.write("fleet".into(), Timers::default().lease());
-    assert!(scene.custodian.turn(Some(&scene.lease), scene.situation, scene.now).is_some());
+    assert!(scene.keeper.turn(Some(&scene.lease), scene.inputs, scene.now).is_some());
 }
 
 #[test]
@@ -90,10 +90,10 @@ fn each_takeover_after_a_death_waits_twice_as_long_until_the_fleet_has_been_well
 #[test]
 fn with_no_lifeboat_the_fleet_lets_go_ever_more_rarely() {
     let mut scene = Scene::new(None, false);
-    scene.situation.all_served = false;
+    scene.inputs.all_served = false;
     let spells = [(); 3].map(|()| {
         scene.until("fleet", true).unwrap();
-        scene.situation.standby = true;
+        scene.inputs.standby = true;
         scene.until("fleet (letting go)", true).unwrap()
     });
     assert_eq!(spells, [60, 120, 240]);
@@ -105,7 +105,7 @@ fn a_crash_loop_ends_in_the_lifeboat_however_short_its_lives() {
         for (life, cycle) in [(7, 8), (1, 10), (3, 12)] {
             let mut scene = Scene::new(Some(LeaseOrder::Takeover(1)), true);
             scene.until(holder, true).unwrap();
-            scene.situation.all_served = false;
+            scene.inputs.all_served = false;
             let rescued = (0..300).any(|second| {
                 scene.step(second % cycle < life);
                 scene.lease.record.holder == "stock"

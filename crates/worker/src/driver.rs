@@ -14,11 +14,11 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::{Lineup, metrics};
+use crate::{ControllerSet, metrics};
 
-pub(crate) struct Seat {
+pub(crate) struct Driver {
     /// It is replaced only under the lock of `state`.
-    lineup: watch::Sender<Lineup>,
+    controllers: watch::Sender<ControllerSet>,
     epoch_prefix: String,
     state: Mutex<State>,
     /// The version of Kubernetes in the last plan that had one.
@@ -34,18 +34,18 @@ struct State {
     releases: JoinSet<()>,
     epoch: Epoch,
     logged: Condition,
-    /// The controllers that wait to take the seat.
-    successor: Option<Lineup>,
+    /// The controllers that wait to take over.
+    successor: Option<ControllerSet>,
     /// Why the controllers do not suit the plan's version of Kubernetes.
     held_back: Option<String>,
 }
 
-/// The wait of the next controllers for the seat. To drop it calls the change off.
-pub(crate) struct Succession<'a>(&'a Arc<Seat>);
+/// The wait of the next controllers to take over. To drop it calls the change off.
+pub(crate) struct Replacement<'a>(&'a Arc<Driver>);
 
-impl Seat {
-    pub fn new(follower: Follower, lineup: watch::Sender<Lineup>, epoch_prefix: String) -> Self {
-        lineup.borrow().engine.set_epoch_prefix(epoch_prefix.clone());
+impl Driver {
+    pub fn new(follower: Follower, controllers: watch::Sender<ControllerSet>, epoch_prefix: String) -> Self {
+        controllers.borrow().engine.set_epoch_prefix(epoch_prefix.clone());
         let state = Mutex::new(State {
             follower,
             releases: JoinSet::new(),
@@ -55,11 +55,11 @@ impl Seat {
             held_back: None,
         });
         let (kubernetes, changed, recheck) = Default::default();
-        Self { lineup, epoch_prefix, state, kubernetes, changed, recheck }
+        Self { controllers, epoch_prefix, state, kubernetes, changed, recheck }
     }
 
     pub fn engine(&self) -> Engine {
-        self.lineup.borrow().engine.clone()
+        self.controllers.borrow().engine.clone()
     }
 
     pub fn held_back(&self) -> Option<String> {
@@ -72,10 +72,10 @@ impl Seat {
         std::mem::replace(&mut self.state.lock().held_back, reason.map(str::to_owned)).as_deref() != reason
     }
 
-    pub fn name_successor<'a>(self: &'a Arc<Self>, lineup: Lineup) -> Succession<'a> {
-        lineup.engine.set_epoch_prefix(self.epoch_prefix.clone());
-        self.state.lock().successor = Some(lineup);
-        Succession(self)
+    pub fn name_successor<'a>(self: &'a Arc<Self>, controllers: ControllerSet) -> Replacement<'a> {
+        controllers.engine.set_epoch_prefix(self.epoch_prefix.clone());
+        self.state.lock().successor = Some(controllers);
+        Replacement(self)
     }
 
     /// Asks the follower something that calls for no action.
@@ -158,25 +158,25 @@ impl Seat {
     }
 }
 
-impl Succession<'_> {
-    /// Gives the seat to the next controllers, if the follower allows that by now.
+impl Replacement<'_> {
+    /// Has the next controllers take over, if the follower allows that by now.
     pub fn complete(&self) -> bool {
-        let (seat, mut state) = (self.0, self.0.state.lock());
-        seat.observe(&mut state);
+        let (driver, mut state) = (self.0, self.0.state.lock());
+        driver.observe(&mut state);
         let Some(actions) = state.follower.change_controllers() else { return false };
         if let Some(successor) = state.successor.take() {
             let version = successor.version.map(tracing::field::display);
             tracing::info!(version, "changing to the controllers of another version of Kubernetes");
             // That ends their grants, and so frees what they remember.
-            seat.lineup.send_replace(successor).engine.abandon(ShardSet::ALL);
+            driver.controllers.send_replace(successor).engine.abandon(ShardSet::ALL);
         }
-        actions.into_iter().for_each(|action| seat.act(&mut state, action));
+        actions.into_iter().for_each(|action| driver.act(&mut state, action));
         state.held_back = None;
         true
     }
 }
 
-impl Drop for Succession<'_> {
+impl Drop for Replacement<'_> {
     fn drop(&mut self) {
         self.0.state.lock().successor = None;
         self.0.step(|follower| follower.suspend(false));

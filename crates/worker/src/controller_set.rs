@@ -14,7 +14,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Error, seat::Seat};
+use crate::{Error, driver::Driver};
 
 /// How often to look at whether the old controllers' last writes have ended. A healthy server needs milliseconds.
 const POLL: Duration = Duration::from_millis(5);
@@ -24,7 +24,7 @@ const BRIEF_TRIES: usize = 5;
 
 /// A set of controllers.
 #[derive(Clone)]
-pub struct Lineup {
+pub struct ControllerSet {
     /// What runs them.
     pub engine: Engine,
     /// The version of kube-controller-manager that they behave as, unless they are a custom operator's.
@@ -35,13 +35,13 @@ pub struct Lineup {
     pub left_out: BTreeMap<String, String>,
 }
 
-impl From<Engine> for Lineup {
+impl From<Engine> for ControllerSet {
     fn from(engine: Engine) -> Self {
         Self { engine, version: None, made_for: None, left_out: BTreeMap::new() }
     }
 }
 
-impl Lineup {
+impl ControllerSet {
     /// The greeting of a worker that runs them, as far as they and its `profile` decide it.
     pub(crate) fn hello(&self, profile: &Profile) -> v1::Hello {
         let Self { engine, version, left_out, .. } = self;
@@ -70,27 +70,27 @@ async fn failure(running: &mut Running) -> Error {
     running.await.map_or_else(Error::from, Error::from)
 }
 
-/// Runs the seat's controllers, and those that succeed them, until some fail.
+/// Runs the driver's controllers, and those that succeed them, until some fail.
 pub(crate) async fn run(
-    seat: &Arc<Seat>,
+    driver: &Arc<Driver>,
     executor: &Handle,
     timers: Timers,
-    successor: impl AsyncFn(KubeVersion) -> Result<Option<Lineup>, String>,
+    successor: impl AsyncFn(KubeVersion) -> Result<Option<ControllerSet>, String>,
 ) -> Error {
-    let (mut running, mut planned) = (start(seat.engine(), executor), seat.kubernetes.subscribe());
+    let (mut running, mut planned) = (start(driver.engine(), executor), driver.kubernetes.subscribe());
     loop {
         let servers = *planned.borrow_and_update();
         let follow = async {
             let Some(servers) = servers else { return pending().await };
             loop {
                 match successor(servers).await {
-                    Ok(Some(lineup)) => return change_to(lineup, seat, executor, timers).await,
+                    Ok(Some(controllers)) => return change_to(controllers, driver, executor, timers).await,
                     Ok(None) => {
-                        seat.set_held_back(None);
+                        driver.set_held_back(None);
                         return pending().await;
                     }
                     Err(reason) => {
-                        if seat.set_held_back(Some(&reason)) {
+                        if driver.set_held_back(Some(&reason)) {
                             tracing::warn!(%servers, ?reason, "cannot follow the API servers' version");
                         }
                         sleep(timers.patience()).await;
@@ -109,16 +109,21 @@ pub(crate) async fn run(
     }
 }
 
-/// Starts `lineup`, and gives it the seat once that is safe. If the future is dropped, the old controllers go on.
-async fn change_to(lineup: Lineup, seat: &Arc<Seat>, executor: &Handle, timers: Timers) -> Result<Running, Error> {
-    let (mut running, mut status) = (start(lineup.engine.clone(), executor), lineup.engine.status());
-    let succession = seat.name_successor(lineup);
+/// Starts `controllers`, and has them take over once that is safe. If the future is dropped, the old ones go on.
+async fn change_to(
+    controllers: ControllerSet,
+    driver: &Arc<Driver>,
+    executor: &Handle,
+    timers: Timers,
+) -> Result<Running, Error> {
+    let (mut running, mut status) = (start(controllers.engine.clone(), executor), controllers.engine.status());
+    let replacement = driver.name_successor(controllers);
     let change = async {
-        seat.set_held_back(Some("its next controllers are filling their caches"));
+        driver.set_held_back(Some("its next controllers are filling their caches"));
         status.wait_for(|status| status.synced).await.ok();
         let hand_over = async || {
-            seat.step(|follower| follower.suspend(true));
-            while !succession.complete() {
+            driver.step(|follower| follower.suspend(true));
+            while !replacement.complete() {
                 sleep(POLL).await;
             }
         };
@@ -127,8 +132,8 @@ async fn change_to(lineup: Lineup, seat: &Arc<Seat>, executor: &Handle, timers: 
                 return;
             }
             // A write that got no answer may land for a minute, and all other work should not wait for that.
-            seat.step(|follower| follower.suspend(false));
-            seat.set_held_back(Some("a write of its present controllers may still land"));
+            driver.step(|follower| follower.suspend(false));
+            driver.set_held_back(Some("a write of its present controllers may still land"));
             sleep(timers.patience()).await;
         }
         // Some write keeps failing, so only a pause that outlasts the doubt will do.

@@ -22,7 +22,7 @@ const PATIENCES_TO_RECOVER: u32 = 10;
 /// What the fleet remembers of its troubles. It is stored with the Lease, so a crash loop cannot forget it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Memo {
+pub struct OutageHistory {
     /// The takeover that `claims` counts for.
     takeover: u64,
     /// How often the Lease was taken on that order.
@@ -35,18 +35,18 @@ pub struct Memo {
 
 /// A manager Lease as it was read or written.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Sighting {
+pub struct ManagerLeaseRecord {
     /// What it says.
     pub record: LeaseRecord,
     /// How often its holder has changed.
     pub transitions: i32,
     /// What the fleet last noted on it.
-    pub memo: Memo,
+    pub history: OutageHistory,
 }
 
 /// All that bears on the Lease, beside the Lease itself.
 #[derive(Clone, Copy, Debug)]
-pub struct Situation {
+pub struct LeaseInputs {
     /// The administrator's last word.
     pub order: Option<LeaseOrder>,
     /// Without an order, leave even a free Lease alone.
@@ -59,18 +59,18 @@ pub struct Situation {
 
 /// A write of the Lease, to be made only if it is still as it was seen.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Hold {
+pub struct LeaseUpdate {
     /// The name to hold it under.
     pub holder: String,
     /// How long others must wait.
     pub duration: Duration,
     /// What to note on it.
-    pub memo: Memo,
+    pub history: OutageHistory,
 }
 
 /// Decides each write of one manager Lease. It lives only while a synced worker needs that Lease.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Custodian {
+pub struct ManagerLeaseKeeper {
     identity: String,
     observer: LeaseObserver,
     /// The Lease's count of transitions, and when that was first seen.
@@ -80,7 +80,7 @@ pub struct Custodian {
     due: Option<Instant>,
 }
 
-impl Custodian {
+impl ManagerLeaseKeeper {
     /// For the fleet that holds the Lease as `identity`.
     pub fn new(identity: String) -> Self {
         Self { identity, observer: LeaseObserver::default(), spell: None, last_turn: None, well_since: None, due: None }
@@ -92,19 +92,24 @@ impl Custodian {
     }
 
     /// Takes in the Lease, as read or as written, by `now`. Returns since when it has had its present holder.
-    pub fn note(&mut self, seen: &Sighting, now: Instant) -> Instant {
+    pub fn note(&mut self, seen: &ManagerLeaseRecord, now: Instant) -> Instant {
         self.spell.take_if(|(transitions, _)| *transitions != seen.transitions);
         self.spell.get_or_insert((seen.transitions, now)).1
     }
 
-    /// When time alone will change what [`Custodian::turn`] last said, if that is sooner than usual.
+    /// When time alone will change what [`ManagerLeaseKeeper::turn`] last said, if that is sooner than usual.
     pub fn due(&self) -> Option<Instant> {
         self.due
     }
 
     /// What to write, if anything, given a Lease that was known by `now`.
-    pub fn turn(&mut self, seen: Option<&Sighting>, situation: Situation, now: Instant) -> Option<Hold> {
-        let Situation { order, timers, .. } = situation;
+    pub fn turn(
+        &mut self,
+        seen: Option<&ManagerLeaseRecord>,
+        inputs: LeaseInputs,
+        now: Instant,
+    ) -> Option<LeaseUpdate> {
+        let LeaseInputs { order, timers, .. } = inputs;
         let since = seen.map_or(now, |seen| self.note(seen, now));
         // A long gap was an outage of the API server, or of this process, in which stock would have done no better. A
         // first turn counts as such a gap, or a loop of short lives would keep the Lease and never count anything.
@@ -112,12 +117,12 @@ impl Custodian {
         let elapsed = self.last_turn.replace(now).map_or(longest_gap, |last| longest_gap.min(now - last));
         let mut record = seen.map(|seen| seen.record.clone());
         let own_name = seen.and_then(|seen| seen.record.holder.strip_prefix(&self.identity));
-        let mut memo = seen.map(|seen| seen.memo).unwrap_or_default();
+        let mut history = seen.map(|seen| seen.history).unwrap_or_default();
         let ordered = matches!(order, Some(LeaseOrder::Takeover(_)));
         if let Some(LeaseOrder::Takeover(takeover)) = order
-            && takeover != memo.takeover
+            && takeover != history.takeover
         {
-            memo = Memo { takeover, ..Memo::default() };
+            history = OutageHistory { takeover, ..OutageHistory::default() };
         }
         if let Some(record) = record.as_mut().filter(|_| own_name == Some(LEAVING)) {
             // Stock may begin after one duration, and gets another in which to do so.
@@ -130,62 +135,66 @@ impl Custodian {
             self.well_since = None;
         }
 
-        let (suffix, duration, memo) = match vacancy {
+        let (suffix, duration, history) = match vacancy {
             _ if order == Some(LeaseOrder::Handback) => return None,
-            Vacancy::Ours => return Some(self.keep(memo, situation, elapsed, now)),
+            Vacancy::Ours => return Some(self.keep(history, inputs, elapsed, now)),
             _ if ordered && own_name == Some(CLAIMING) => match self.wait(since + wind_down(theirs, timers), now) {
-                Some(()) => ("", timers.lease(), Memo { unserved_ms: 0, ..memo }),
+                Some(()) => ("", timers.lease(), OutageHistory { unserved_ms: 0, ..history }),
                 // Each new leader begins the wait again, so a crash loop may never see its end.
                 None => {
-                    let unserved_ms = memo.unserved_ms.saturating_add(elapsed.as_millis() as u64);
+                    let unserved_ms = history.unserved_ms.saturating_add(elapsed.as_millis() as u64);
                     let gives_up = Duration::from_millis(unserved_ms) >= theirs * 2 + timers.patience();
-                    (if gives_up { LEAVING } else { CLAIMING }, theirs, Memo { unserved_ms, ..memo })
+                    (if gives_up { LEAVING } else { CLAIMING }, theirs, OutageHistory { unserved_ms, ..history })
                 }
             },
-            Vacancy::Free if situation.standby && !ordered && own_name != Some(LEAVING) => return None,
+            Vacancy::Free if inputs.standby && !ordered && own_name != Some(LEAVING) => return None,
             Vacancy::Free => {
-                let unheeded = if own_name == Some(LEAVING) { memo.unheeded.saturating_add(1) } else { 0 };
-                ("", timers.lease(), Memo { unheeded, unserved_ms: 0, ..memo })
+                let unheeded = if own_name == Some(LEAVING) { history.unheeded.saturating_add(1) } else { 0 };
+                ("", timers.lease(), OutageHistory { unheeded, unserved_ms: 0, ..history })
             }
             Vacancy::Taken { until } => {
                 self.due = Some(until);
                 (ordered && own_name != Some(LEAVING)).then_some(())?;
                 let back_off =
-                    memo.claims.checked_sub(1).map_or(Duration::ZERO, |times| doubled(timers.lease(), times));
+                    history.claims.checked_sub(1).map_or(Duration::ZERO, |times| doubled(timers.lease(), times));
                 self.wait(since + back_off, now)?;
-                let memo = Memo { claims: memo.claims.saturating_add(1), takeover: memo.takeover, ..Memo::default() };
-                (CLAIMING, theirs.max(timers.lease()), memo)
+                let history = OutageHistory {
+                    claims: history.claims.saturating_add(1),
+                    takeover: history.takeover,
+                    ..OutageHistory::default()
+                };
+                (CLAIMING, theirs.max(timers.lease()), history)
             }
         };
-        Some(self.hold(suffix, duration, memo))
+        Some(self.hold(suffix, duration, history))
     }
 
     /// Renews, or lets go if shards have been unserved for too long.
     fn keep(
         &mut self,
-        mut memo: Memo,
-        Situation { timers, all_served, .. }: Situation,
+        mut history: OutageHistory,
+        LeaseInputs { timers, all_served, .. }: LeaseInputs,
         elapsed: Duration,
         now: Instant,
-    ) -> Hold {
+    ) -> LeaseUpdate {
         let elapsed = elapsed.as_millis() as u64;
-        memo.claims = memo.claims.max(1);
+        history.claims = history.claims.max(1);
         if all_served {
-            memo.unserved_ms = memo.unserved_ms.saturating_sub(elapsed);
+            history.unserved_ms = history.unserved_ms.saturating_sub(elapsed);
             if now >= *self.well_since.get_or_insert(now) + timers.patience() * PATIENCES_TO_RECOVER {
-                (memo.claims, memo.unheeded) = (1, 0);
+                (history.claims, history.unheeded) = (1, 0);
             }
         } else {
-            memo.unserved_ms = memo.unserved_ms.saturating_add(elapsed);
+            history.unserved_ms = history.unserved_ms.saturating_add(elapsed);
             self.well_since = None;
         }
         // Where no other manager ever comes, letting go only stops the shards that are served.
-        let gives_up = Duration::from_millis(memo.unserved_ms) >= doubled(timers.patience(), memo.unheeded);
-        self.hold(if gives_up { LEAVING } else { "" }, timers.lease(), memo)
+        let gives_up = Duration::from_millis(history.unserved_ms) >= doubled(timers.patience(), history.unheeded);
+        self.hold(if gives_up { LEAVING } else { "" }, timers.lease(), history)
     }
 
-    fn hold(&self, suffix: &str, duration: Duration, memo: Memo) -> Hold {
-        Hold { holder: format!("{}{suffix}", self.identity), duration, memo }
+    fn hold(&self, suffix: &str, duration: Duration, history: OutageHistory) -> LeaseUpdate {
+        LeaseUpdate { holder: format!("{}{suffix}", self.identity), duration, history }
     }
 
     /// `Some` once `time` has come.

@@ -9,7 +9,7 @@ use std::{
 
 use shoal_seams::Instant;
 
-use super::{Baseline, Census, Condition, Profile, Report};
+use super::{Baseline, Condition, LoadReport, Profile, Report};
 use crate::{Epoch, Instance, Plan, Shard, Timers};
 
 /// Long enough for a live worker to open a new stream, and short beside the wait for the fence that follows.
@@ -33,7 +33,7 @@ pub(super) struct Peer {
     pub report: Report,
     /// For shards that it was granted and has not taken up yet.
     pub baselines: Vec<Baseline>,
-    pub census: Census,
+    pub load_report: LoadReport,
     heard: Instant,
     closed: Option<Instant>,
     unwell_since: Option<Instant>,
@@ -81,7 +81,7 @@ impl Peer {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Roster {
+pub(super) struct FailureDetector {
     peers: BTreeMap<Instance, Peer>,
     /// How long the fleet is given to reconnect after a common fault.
     patience: Duration,
@@ -89,7 +89,7 @@ pub(super) struct Roster {
     disturbed: Instant,
 }
 
-impl Roster {
+impl FailureDetector {
     pub fn new(timers: Timers, now: Instant) -> Self {
         Self { peers: BTreeMap::new(), patience: timers.silence(), disturbed: now }
     }
@@ -125,7 +125,7 @@ impl Roster {
             profile: profile.clone(),
             report: Report::default(),
             baselines: Vec::new(),
-            census: Census::default(),
+            load_report: LoadReport::default(),
             heard: now,
             closed: Some(now),
             unwell_since: None,

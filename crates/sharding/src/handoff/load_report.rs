@@ -6,7 +6,7 @@ use crate::Shard;
 
 /// A worker's count of what it serves.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Census {
+pub struct LoadReport {
     /// The revision whose layout it was counted under. Zero while the caches are still changing over.
     pub revision: u64,
     /// Each shard that it serves.

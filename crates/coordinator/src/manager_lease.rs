@@ -10,7 +10,7 @@ use shoal_api::{
     v1::{self, coordinator_message::Body},
 };
 use shoal_seams::Instant;
-use shoal_sharding::{Custodian, Situation, Timers, handoff::Condition};
+use shoal_sharding::{LeaseInputs, ManagerLeaseKeeper, Timers, handoff::Condition};
 use tokio::time::timeout_at;
 
 use crate::{
@@ -23,31 +23,33 @@ use crate::{
 const RENEWAL_SHARE_OF_PERIOD: f64 = 0.9;
 
 pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
-    let (directory, mut keepers) = (&coordinator.directory, BTreeMap::<String, Keeper>::new());
+    let (directory, mut kept) = (&coordinator.directory, BTreeMap::<String, ManagerLease>::new());
     loop {
         let started = Instant::now();
         let (wanted, orders, all_served) = {
             let state = term.state();
             (wanted(&state, started), state.orders.clone(), state.leader.overview(started).unserved.is_empty())
         };
-        keepers.retain(|name, _| wanted.contains_key(name));
+        kept.retain(|name, _| wanted.contains_key(name));
         let mut wake = started + term.timers.period();
         for (name, &timers) in &wanted {
-            let keeper = keepers.entry(name.clone()).or_insert_with(|| Keeper::new(directory, name));
+            let lease = kept.entry(name.clone()).or_insert_with(|| ManagerLease::new(directory, name));
             // No other manager would come for a Lease of the fleet's own.
             let all_served = all_served || *name == directory.private_lease();
-            match keeper.turn(Situation { order: orders.lease, standby: coordinator.standby, timers, all_served }).await
+            match lease
+                .turn(LeaseInputs { order: orders.lease, standby: coordinator.standby, timers, all_served })
+                .await
             {
-                Ok(()) if keeper.status.held && !orders.hand_back() => prompt_waiting_workers(&term.state()),
+                Ok(()) if lease.status.held && !orders.hand_back() => prompt_waiting_workers(&term.state()),
                 Ok(()) => {}
                 Err(error) => tracing::warn!(%error, "cannot keep the manager Lease"),
             }
-            let due = keeper.custodian.due().filter(|due| *due > started);
+            let due = lease.keeper.due().filter(|due| *due > started);
             wake = due
                 .into_iter()
                 .fold(wake.min(started + timers.period().mul_f64(RENEWAL_SHARE_OF_PERIOD)), Instant::min);
         }
-        let leases: Vec<_> = keepers.values().map(|keeper| keeper.status.clone()).collect();
+        let leases: Vec<_> = kept.values().map(|lease| lease.status.clone()).collect();
         metrics::publish_leases(&leases, orders.hand_back());
         {
             let mut state = term.state();
@@ -81,41 +83,41 @@ fn prompt_waiting_workers(state: &State) {
     }
 }
 
-struct Keeper {
+struct ManagerLease {
     lease: LeaseHandle,
     identity: String,
-    custodian: Custodian,
+    keeper: ManagerLeaseKeeper,
     /// Our last write, which saves a read as long as nobody else writes.
     written: Option<StoredLease>,
     status: v1::ManagerLease,
 }
 
-impl Keeper {
+impl ManagerLease {
     fn new(directory: &Directory, name: &str) -> Self {
         Self {
             lease: directory.manager_lease(name),
             identity: directory.identity(),
-            custodian: Custodian::new(directory.identity()),
+            keeper: ManagerLeaseKeeper::new(directory.identity()),
             written: None,
             status: v1::ManagerLease { name: name.into(), ..Default::default() },
         }
     }
 
-    async fn turn(&mut self, situation: Situation) -> Result<(), ClusterError> {
+    async fn turn(&mut self, inputs: LeaseInputs) -> Result<(), ClusterError> {
         if let Some(written) = self.written.take()
-            && self.act_on(Some(written), situation).await.is_ok()
+            && self.act_on(Some(written), inputs).await.is_ok()
         {
             return Ok(());
         }
         let seen = self.lease.read().await?;
-        self.act_on(seen, situation).await
+        self.act_on(seen, inputs).await
     }
 
-    async fn act_on(&mut self, mut seen: Option<StoredLease>, situation: Situation) -> Result<(), ClusterError> {
-        let sighting = seen.as_ref().map(StoredLease::sighting);
-        if let Some(hold) = self.custodian.turn(sighting.as_ref(), situation, Instant::now()) {
+    async fn act_on(&mut self, mut seen: Option<StoredLease>, inputs: LeaseInputs) -> Result<(), ClusterError> {
+        let manager_record = seen.as_ref().map(StoredLease::manager_record);
+        if let Some(hold) = self.keeper.turn(manager_record.as_ref(), inputs, Instant::now()) {
             let written = self.lease.hold_noting(seen.as_ref(), &hold).await?;
-            self.custodian.note(&written.sighting(), Instant::now());
+            self.keeper.note(&written.manager_record(), Instant::now());
             self.written = Some(written);
             seen.clone_from(&self.written);
         }
@@ -128,7 +130,7 @@ impl Keeper {
             let (held, lease) = (holder == self.identity, &self.status.name);
             if held {
                 tracing::info!(lease, "the fleet holds the manager Lease");
-            } else if self.status.held && Custodian::is_fleet(&self.identity, &holder) {
+            } else if self.status.held && ManagerLeaseKeeper::is_fleet(&self.identity, &holder) {
                 tracing::error!(
                     lease,
                     "shards have been unserved for too long: leaving the cluster to another manager"
