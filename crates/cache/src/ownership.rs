@@ -15,7 +15,7 @@ use shoal_sharding::{Arrangement, Layout, Namespaces, Shard, ShardSet, Slot};
 pub type Versions = BTreeMap<String, u64>;
 
 /// What the caches must hold.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Assignment {
     /// Grows by one each time that the caches must list.
     pub serial: u64,
@@ -28,8 +28,16 @@ pub struct Assignment {
     /// A cache that has not synced to this serial is from before the server's versions went back.
     pub reset_at: u64,
     /// The shards that `serial` lists for, and what their previous owners reported.
-    gained: ShardSet,
-    versions: Option<Arc<Versions>>,
+    pub(crate) gained: ShardSet,
+    pub(crate) versions: Option<Arc<Versions>>,
+}
+
+/// The first holds nothing, and has the cluster-scoped kinds listed.
+impl Default for Assignment {
+    fn default() -> Self {
+        let (held, layout, relabelling, reset_at, gained, versions) = Default::default();
+        Self { serial: 1, held, layout, relabelling, reset_at, gained, versions }
+    }
 }
 
 impl Assignment {
@@ -87,7 +95,7 @@ pub enum Order {
 }
 
 /// What this worker owns, and how far it has come with each part.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Ownership {
     deadline: Option<Instant>,
     acquired: ShardSet,
@@ -105,25 +113,6 @@ pub struct Ownership {
     /// No slots were listed since the layout changed, and no previous owner's report covers what others wrote before.
     layout_unlisted: bool,
     assignment: Assignment,
-}
-
-impl Default for Ownership {
-    fn default() -> Self {
-        let (deadline, acquired, deferred, leaving, gains, moves, halted, stopped) = Default::default();
-        let assignment = Assignment { serial: 1, ..Assignment::default() };
-        Self {
-            deadline,
-            acquired,
-            deferred,
-            leaving,
-            gains,
-            moves,
-            halted,
-            stopped,
-            layout_unlisted: false,
-            assignment,
-        }
-    }
 }
 
 impl Ownership {
@@ -157,11 +146,9 @@ impl Ownership {
             Order::Revoke => self.revoke(),
             Order::Arrange(arrangement) => self.arrange(arrangement),
             Order::Reset => {
-                let deadline = self.deadline;
-                self.revoke();
-                self.deadline = deadline;
+                self.distrust();
                 self.assignment.reset_at = self.demand_lists(self.acquired, None);
-                self.gains.extend(deadline.map(|_| (self.assignment.serial, self.acquired)));
+                self.gains.extend(self.deadline.map(|_| (self.assignment.serial, self.acquired)));
             }
             Order::Advance { synced_to, busy } => self.advance(synced_to, busy),
         }
@@ -215,7 +202,11 @@ impl Ownership {
 
     fn revoke(&mut self) {
         self.deadline = None;
-        // What their last owners reported does not cover what others may write from now on.
+        self.distrust();
+    }
+
+    /// Neither the caches nor what last owners reported cover what others may write, or have written, since.
+    fn distrust(&mut self) {
         self.deferred.iter_mut().for_each(|(_, versions)| *versions = None);
         self.stop(ShardSet::ALL);
     }

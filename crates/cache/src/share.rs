@@ -166,9 +166,7 @@ mod tests {
         Coverage { slots: true, homes: false, everywhere: false, roles: ShardSet::EMPTY, on_demand: false };
 
     fn share_of(source: &Source, coverage: Coverage, held: ShardSet, layout: Arc<Layout>) -> Share {
-        let mut assignment = Assignment::default();
-        (assignment.held, assignment.layout) = (held, layout);
-        Share::new(source, coverage, &assignment)
+        Share::new(source, coverage, &Assignment { held, layout, ..Assignment::default() })
     }
 
     fn source<K: Resource>() -> Source {
@@ -216,8 +214,8 @@ mod tests {
     #[test]
     fn relabelling_lifts_the_filter_and_keeps_no_more() {
         let (pods, layout) = (source::<Pod>(), Arc::new(Layout::splitting(["shop"])));
-        let mut assignment = Assignment::default();
-        (assignment.held, assignment.layout) = (ShardSet::from_iter([Slot::home("shop")]), layout);
+        let mut assignment =
+            Assignment { held: ShardSet::from_iter([Slot::home("shop")]), layout, ..Assignment::default() };
         for (names, feeds) in [("shop", 2), (Namespaces::ALL, 1)] {
             assignment.relabelling = Arc::new(Namespaces::from_iter([names]));
             let share = Share::new(&pods, SLOTS, &assignment);

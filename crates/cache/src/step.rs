@@ -19,7 +19,7 @@ pub enum Input<'a> {
     Review,
     /// A list has arrived, made at this version.
     Listed(&'a Ticket, Vec<Stored>, Version),
-    /// The names of the namespaces have arrived, and the kind's version if that was asked for.
+    /// The names of namespaces have arrived, and the kind's version if that was asked for.
     Named(&'a Ticket, Vec<Text>, Option<Version>),
     /// A watch has opened.
     Opened {
@@ -127,7 +127,7 @@ pub enum Scope {
     Namespace(Text),
     /// None. It finds the namespaces to list one by one.
     Names,
-    /// Those of the namespaces that it did not find, as after a Namespace's finalizer was forced off.
+    /// None. It finds those that are gone and still have objects, as after a Namespace's finalizer was forced off.
     Leftovers,
 }
 
@@ -140,8 +140,13 @@ pub enum Request {
         query: Query,
         /// How recent.
         freshness: Freshness,
-        /// Namespaces that may be left out too.
-        except: Option<Arc<BTreeSet<Text>>>,
+    },
+    /// The names of the namespaces that have objects, though they are neither other workers' nor among those that exist.
+    Leftovers {
+        /// Which objects.
+        query: Query,
+        /// The namespaces that exist.
+        existing: Arc<BTreeSet<Text>>,
     },
     /// The names of at most [`MOST_NAMESPACES`](crate::MOST_NAMESPACES) namespaces, consistently.
     Names {

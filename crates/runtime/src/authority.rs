@@ -179,6 +179,10 @@ impl Authority {
         self.state.lock().is_paused(controller)
     }
 
+    pub(crate) fn count_reconcile(&self, shard: Shard) {
+        *self.state.lock().reconciles.entry(shard).or_default() += 1;
+    }
+
     /// How many reconciles have begun for each shard.
     pub(crate) fn reconciles(&self) -> BTreeMap<Shard, u64> {
         self.state.lock().reconciles.clone()
@@ -212,7 +216,6 @@ impl Authority {
         if !state.served(controller).contains(shard, home) {
             return None;
         }
-        *state.reconciles.entry(shard).or_default() += 1;
         Some(Grant { shard, home, is_split_home, ended: state.grants.entry(Lane { shard, home }).or_default().clone() })
     }
 

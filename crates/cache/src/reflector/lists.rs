@@ -1,7 +1,7 @@
 //! The one way to fill partitions: a list of one namespace, or of many at once.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     mem,
     sync::Arc,
     time::Duration,
@@ -23,8 +23,11 @@ const MOST_GAINED: usize = 1024;
 /// How many lists are under way for a gain: enough to keep a server busy, and few enough to leave room for writes.
 const FOR_A_GAIN: usize = 4;
 
-/// And how many when keys wait for them.
-const FOR_KEYS: usize = 16;
+/// And how many when keys wait for them. Failing ones count, so that an overloaded server is not sent more.
+const FOR_KEYS: usize = 32;
+
+/// After this many failures, a namespace's list lets others have a turn.
+const TRIES_PER_TURN: u32 = 8;
 
 /// The search for leftovers lets the handoff's own lists and writes go first.
 const LEFTOVERS_DELAY: Duration = Duration::from_secs(2);
@@ -35,14 +38,15 @@ const ABSENCE_CHECK: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub(super) struct Lists {
     sent: BTreeMap<Scope, List>,
-    /// The namespaces that wait their turn: those that the cache is not synced without, and those that keys need.
-    due: BTreeSet<Text>,
-    awaited: BTreeSet<Text>,
+    /// The namespaces that wait their turn, each with whether the cache is not synced without it.
+    waiting: BTreeMap<Text, bool>,
+    /// Those of them that go first, as keys or widened watches need them.
+    urgent: VecDeque<Text>,
     /// What the lists must be, until all that are due are in.
     required: Option<Freshness>,
     /// The slots that are listed by namespace, and the namespaces that were found for that.
     gained: ShardSet,
-    names: Option<Arc<BTreeSet<Text>>>,
+    names: Arc<BTreeSet<Text>>,
 }
 
 #[derive(Clone, Copy)]
@@ -66,16 +70,18 @@ impl Lists {
 
     /// Says whether all the lists that are due are in.
     pub(super) fn finish(&mut self) -> bool {
-        let is_done = self.due.is_empty() && !self.sent.values().any(|list| list.is_due);
+        let is_done = !self.sent.values().any(|list| list.is_due) && !self.waiting.values().any(|&is_due| is_due);
         if is_done {
             self.required = None;
         }
         is_done
     }
 
+    /// Has `namespace` listed soon, unless a list of it is on its way.
     pub(super) fn await_namespace(&mut self, namespace: &Text) {
-        if !self.sent.contains_key(&Scope::Namespace(namespace.clone())) {
-            self.awaited.insert(namespace.clone());
+        if !self.sent.contains_key(&Scope::Namespace(namespace.clone())) && !self.urgent.contains(namespace) {
+            self.waiting.entry(namespace.clone()).or_default();
+            self.urgent.push_back(namespace.clone());
         }
     }
 
@@ -85,8 +91,7 @@ impl Lists {
 
     /// Whether a list that is on its way may have objects of `namespace`.
     pub(super) fn covers(&self, namespace: &Text) -> bool {
-        let scopes = || [Scope::Cluster, Scope::Leftovers, Scope::Namespace(namespace.clone())];
-        !self.sent.is_empty() && scopes().iter().any(|scope| self.sent.contains_key(scope))
+        self.has_cluster() || self.sent.contains_key(&Scope::Namespace(namespace.clone()))
     }
 
     /// The list that `ticket` is for, unless that has been replaced.
@@ -101,7 +106,8 @@ impl Reflector {
     pub(super) fn list_cluster(&mut self, delay: Duration) {
         // It takes over from the lists by namespace, but for the widened ones.
         let (lists, share) = (&mut self.lists, &self.share);
-        lists.due.retain(|namespace| share.feed_of(namespace).is_some());
+        lists.waiting.retain(|namespace, _| share.feed_of(namespace).is_some());
+        lists.urgent.retain(|namespace| share.feed_of(namespace).is_some());
         for (scope, list) in &mut lists.sent {
             list.is_due &= matches!(scope, Scope::Namespace(namespace) if share.feed_of(namespace).is_some());
         }
@@ -122,10 +128,11 @@ impl Reflector {
         let list = List { is_due: self.is_syncing(), ..List::DUE };
         if self.lists.sent.contains_key(&scope) || !delay.is_zero() {
             self.send(scope, list, delay);
-        } else if list.is_due {
-            self.lists.due.insert(namespace.clone());
         } else {
-            self.lists.awaited.insert(namespace.clone());
+            *self.lists.waiting.entry(namespace.clone()).or_default() |= list.is_due;
+            if self.share.feed_of(namespace).is_some() {
+                self.lists.await_namespace(namespace);
+            }
         }
     }
 
@@ -140,28 +147,27 @@ impl Reflector {
         self.effects.extend(sent.map(|scope| Effect::Cancel(Purpose::List(scope))));
     }
 
-    /// Sends the lists of namespaces whose turn has come. Those that keep failing take nobody's turn.
+    /// Sends the lists of namespaces whose turn has come.
     pub(super) fn send_lists(&mut self) {
         loop {
-            let Lists { sent, due, awaited, .. } = &mut self.lists;
-            let under_way =
-                sent.iter().filter(|(scope, list)| matches!(scope, Scope::Namespace(_)) && list.failures == 0);
-            let next = match under_way.count() {
-                ..FOR_A_GAIN => awaited.first().or(due.first()),
-                FOR_A_GAIN..FOR_KEYS => awaited.first(),
+            let Lists { sent, waiting, urgent, .. } = &mut self.lists;
+            let next = match sent.keys().filter(|scope| matches!(scope, Scope::Namespace(_))).count() {
+                ..FOR_A_GAIN => urgent.pop_front().or_else(|| waiting.keys().next().cloned()),
+                FOR_A_GAIN..FOR_KEYS => urgent.pop_front(),
                 _ => None,
             };
-            let Some(namespace) = next.cloned() else { return };
-            awaited.remove(&namespace);
-            let list = List { is_due: due.remove(&namespace), ..List::DUE };
+            let Some(namespace) = next else { return };
+            let list = List { is_due: waiting.remove(&namespace) == Some(true), ..List::DUE };
             self.send(Scope::Namespace(namespace), list, Duration::ZERO);
         }
     }
 
     /// The main watch shows all that is in a namespace which is made after this.
     pub(super) fn named(&mut self, ticket: &Ticket, names: Vec<Text>, version: Option<Version>, now: Instant) {
-        if self.lists.take(ticket).is_none() {
-            return;
+        match self.lists.take(ticket) {
+            Some((Scope::Names, _)) => {}
+            Some(_) => return names.iter().for_each(|leftover| self.list_namespace(leftover, Duration::ZERO)),
+            None => return,
         }
         // In a split namespace, any slot may have objects. A widened one is listed for its own watch.
         let is_gained = |name: &&Text| self.lists.gained.contains(Slot::home(name)) || self.share.layout.is_split(name);
@@ -175,7 +181,7 @@ impl Reflector {
         }
         self.store.rest.set(self.share.width(&self.source, &None), now);
         gained.iter().for_each(|namespace| self.list_namespace(namespace, Duration::ZERO));
-        self.lists.names = Some(Arc::new(names.into_iter().collect()));
+        self.lists.names = Arc::new(names.into_iter().collect());
         self.send(Scope::Leftovers, List::OPTIONAL, LEFTOVERS_DELAY);
     }
 
@@ -218,12 +224,10 @@ impl Reflector {
                 listed.entry(object.meta().namespace.clone()).or_default().push(object);
             }
         }
-        let names = if *scope == Scope::Leftovers { self.lists.names.take() } else { None };
         let main_width = self.share.width(&self.source, &None);
         for (namespace, objects) in listed {
             let completeness = match scope {
                 Scope::Namespace(own) => (*own == namespace).then(|| self.share.listable(&self.source, own)),
-                _ if names.as_ref().is_some_and(|names| names.contains(&namespace)) => None,
                 _ => self.share.feed_of(&namespace).is_none().then_some(main_width),
             };
             // A list of the namespace itself may have overtaken this one.
@@ -243,7 +247,7 @@ impl Reflector {
         let failures = list.failures.saturating_add(1);
         match (failure, &scope) {
             // This server's cache cannot reach the floor, but etcd is always past it.
-            (Failure::Expired, _) if list.freshness != Freshness::Consistent => {
+            (Failure::Expired, Scope::Cluster | Scope::Namespace(_)) if list.freshness != Freshness::Consistent => {
                 self.lists.require(Freshness::Consistent);
                 self.send(scope, list, Duration::ZERO);
             }
@@ -258,18 +262,22 @@ impl Reflector {
                 self.list_cluster(Duration::ZERO);
             }
             (_, Scope::Namespace(namespace)) if self.share.is_foreign(namespace) => {}
+            (_, Scope::Namespace(namespace)) if failures == TRIES_PER_TURN => {
+                self.lists.waiting.insert(namespace.clone(), list.is_due);
+                self.lists.await_namespace(namespace);
+            }
             _ => self.send(scope, List { failures, ..list }, back_off(failures)),
         }
     }
 
     fn send(&mut self, scope: Scope, list: List, delay: Duration) {
         let freshness = self.floor.raise(list.freshness.max(self.lists.required.unwrap_or(Freshness::ANY)));
-        let of = |feed, except| Request::List { query: self.share.query(&self.source, &feed), freshness, except };
+        let query = |feed| self.share.query(&self.source, &feed);
         let request = match &scope {
-            Scope::Cluster => of(None, None),
-            Scope::Namespace(namespace) => of(Some(namespace.clone()), None),
+            Scope::Cluster => Request::List { query: query(None), freshness },
+            Scope::Namespace(namespace) => Request::List { query: query(Some(namespace.clone())), freshness },
             Scope::Names => Request::Names { with_version: self.position(&None).is_none() },
-            Scope::Leftovers => of(None, self.lists.names.clone()),
+            Scope::Leftovers => Request::Leftovers { query: query(None), existing: self.lists.names.clone() },
         };
         let serial = self.start(Purpose::List(scope.clone()), delay, request);
         self.lists.sent.insert(scope, List { serial, freshness, ..list });

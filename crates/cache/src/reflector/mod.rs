@@ -56,7 +56,7 @@ impl Reflector {
         Self {
             source,
             coverage,
-            assignment: Assignment::default(),
+            assignment: Assignment { serial: 0, ..Assignment::default() },
             next: None,
             synced_to: 0,
             demands: Demands::default(),
@@ -79,7 +79,7 @@ impl Reflector {
             Input::Assigned(assignment) => self.next = Some(assignment),
             Input::Needed(namespace, completeness) => self.need(namespace, completeness),
             Input::Released => self.set_wanted(false),
-            Input::Review => self.review(),
+            Input::Review => self.review(now),
             Input::Listed(ticket, objects, version) => self.listed(ticket, objects, version, now),
             Input::Named(ticket, names, version) => self.named(ticket, names, version, now),
             Input::Opened { ticket, excludes } => self.opened(ticket, excludes, now),
@@ -164,7 +164,10 @@ impl Reflector {
     fn removed(&mut self, meta: &Meta) {
         match self.store.named(&meta.namespace, &meta.name).filter(|known| known.meta().uid == meta.uid).cloned() {
             // No event will come to lift the tombstone of an object that the filter hides.
-            Some(known) if self.share.hides(&self.source, known.meta()) => self.depart(known.meta(), Change::Deleted),
+            Some(known) if self.share.hides(&self.source, known.meta()) => {
+                let resource_version = Version(known.meta().resource_version.0.saturating_add(1));
+                self.depart(&Meta { resource_version, ..known.meta().clone() }, Change::Deleted);
+            }
             _ => self.store.tombstone(meta, Change::Deleted),
         }
     }

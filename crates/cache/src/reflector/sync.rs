@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, mem, time::Duration};
 
 use shoal_kinds::{Freshness, Text};
+use shoal_seams::Instant;
 use shoal_sharding::{Class, ShardSet};
 
 use super::{Floor, Reflector};
@@ -15,6 +16,9 @@ const MANY_STRAYS: u32 = 20;
 /// namespace on average. Of pods, a newcomer expects many.
 const FEWEST_OBJECTS: usize = 100;
 const FEWEST_PER_NAMESPACE: usize = 5;
+
+/// How long after its list an empty partition is kept. Without it, a key that runs often would list it as often.
+const KEPT_EMPTY: Duration = Duration::from_secs(600);
 
 /// What has been asked for beyond the assignment.
 #[derive(Default)]
@@ -79,7 +83,9 @@ impl Reflector {
         if needed == Completeness::Whole {
             self.widen(namespace);
         }
-        if self.complete_since(namespace, needed).is_none() && self.share.listable(&self.source, namespace) >= needed {
+        let is_coming = self.lists.has_cluster() && self.share.width(&self.source, &None) >= needed;
+        let can_be_met = self.share.listable(&self.source, namespace) >= needed;
+        if self.complete_since(namespace, needed).is_none() && can_be_met && !is_coming {
             self.lists.await_namespace(namespace);
         }
     }
@@ -113,7 +119,7 @@ impl Reflector {
     }
 
     /// Narrowing reopens the main watch, so it is done for many namespaces at once.
-    pub(super) fn review(&mut self) {
+    pub(super) fn review(&mut self, now: Instant) {
         self.demands.strays.clear();
         let widened = self.demands.whole.len();
         self.demands.whole.retain(|_, needed| mem::take(needed));
@@ -127,7 +133,13 @@ impl Reflector {
                 partition.departures.clear();
             }
             let is_ahead = Some(partition.version) > position;
-            !partition.is_empty() || is_ahead || lists.covers(namespace) || share.feed_of(namespace).is_some()
+            let is_recent =
+                partition.state.since(Completeness::Unfiltered).is_some_and(|since| now < since + KEPT_EMPTY);
+            !partition.is_empty()
+                || is_ahead
+                || is_recent
+                || lists.covers(namespace)
+                || share.feed_of(namespace).is_some()
         });
     }
 

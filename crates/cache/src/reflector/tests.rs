@@ -51,7 +51,7 @@ impl Rig {
         rig.gain("shop", None);
         rig.name(Some(5));
         rig.answer(list_of("shop"), [pod("shop/a", 1)], 5);
-        rig.answer(Purpose::List(Scope::Leftovers), [], 5);
+        rig.find_leftovers([]);
         rig.open(MAIN, false);
         assert!(rig.is_synced());
         rig
@@ -87,6 +87,11 @@ impl Rig {
     fn name(&mut self, version: Option<u64>) {
         let ticket = self.take(&Purpose::List(Scope::Names));
         self.step(Input::Named(&ticket, ["blog", "shop", "wiki"].map(Text::from).into(), version.map(Version)));
+    }
+
+    fn find_leftovers<const N: usize>(&mut self, namespaces: [&str; N]) {
+        let ticket = self.take(&Purpose::List(Scope::Leftovers));
+        self.step(Input::Named(&ticket, namespaces.map(Text::from).into(), None));
     }
 
     fn answer<const N: usize>(&mut self, purpose: Purpose, objects: [Stored; N], version: u64) {
@@ -143,8 +148,8 @@ fn a_gain_lists_only_its_namespaces_and_no_older_than_the_last_owners_report() {
     assert_eq!((rig.freshness(list_of("blog")), rig.is_synced()), (Freshness::NotOlderThan(Version(9)), false));
     rig.answer(list_of("blog"), [pod("blog/b", 8)], 9);
     assert!(rig.is_synced());
-    rig.answer(Purpose::List(Scope::Leftovers), [], 9);
-    assert_eq!(rig.paths(), "blog/b shop/a", "the leftovers say nothing of a namespace that exists");
+    rig.find_leftovers(["forced"]);
+    assert_eq!((rig.paths(), rig.lists()), ("blog/b shop/a".to_owned(), vec![list_of("forced")]));
 }
 
 #[test]
@@ -202,6 +207,15 @@ fn a_key_waits_for_an_unfiltered_list_after_each_filtered_one() {
     let slot_labels = [(LABEL, Slot::home("blog").to_string())].into_iter().collect();
     rig.answer(list_of("shop"), [Arc::new(Metadata { meta: Meta { slot_labels, ..meta("shop/a", 20) } })], 30);
     assert_eq!((rig.need("shop", Unfiltered), rig.paths(), rig.strays), (true, "shop/a".to_owned(), 1));
+
+    // No event tells of this deletion, and a list is on its way.
+    let stray = rig.cache.store().all().next().unwrap().clone();
+    rig.need("shop", Whole);
+    rig.step(Input::Review);
+    rig.step(Input::Review);
+    rig.step(Input::Removed(stray.meta()));
+    rig.answer(list_of("shop"), [stray], 30);
+    assert_eq!(rig.paths(), "");
 }
 
 #[test]
@@ -294,6 +308,26 @@ fn an_on_demand_cache_asks_for_nothing_until_it_is_needed() {
 fn namespaces_that_come_and_go_leave_no_partition() {
     let mut rig = Rig::serving(None);
     rig.show(MAIN, Observation::Deleted(pod("shop/a", 6)));
+    rig.now += Duration::from_secs(600);
     rig.step(Input::Review);
     assert!(rig.cache.store.partitions.is_empty());
+}
+
+#[test]
+fn lists_for_keys_go_in_turn_and_a_failing_server_is_sent_no_more() {
+    let mut rig = Rig::serving(Some(LABEL));
+    let ours = (0..).map(|number| format!("n{number}")).filter(|name| Slot::home(name) == Slot::home("shop"));
+    let names = Vec::from_iter(ours.take(40));
+    assert!(!names.iter().rev().any(|name| rig.need(name, Unfiltered)));
+    let first = rig.lists();
+    first.iter().for_each(|list| rig.fail(list.clone(), Failure::Broken));
+    assert_eq!((first.len(), &rig.lists()), (32, &first));
+    rig.answer(list_of(&names[39]), [], 5);
+    assert!(rig.lists().contains(&list_of(&names[7])));
+}
+
+#[test]
+fn a_key_lists_nothing_that_a_list_of_the_cluster_is_bringing() {
+    let mut rig = Rig::new(Some(LABEL), Coverage { everywhere: true, ..Coverage::default() });
+    assert_eq!((rig.need("shop", Whole), rig.lists()), (false, vec![CLUSTER]));
 }

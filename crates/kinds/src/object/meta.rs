@@ -40,9 +40,6 @@ impl Version {
     /// The version of an object that is not stored yet, or whose aggregated server does not count in numbers.
     pub const NONE: Self = Self(0);
 
-    /// As the floor of a list, it asks for whatever the server's cache has.
-    pub const EARLIEST: Self = Self(1);
-
     pub(crate) fn parse(text: &str) -> Self {
         Self(text.parse().unwrap_or(0))
     }

@@ -7,7 +7,7 @@ use shoal_seams::Instant;
 use tokio::sync::oneshot;
 
 use super::Table;
-use crate::{Object, ObjectKey, Text, authority::ControllerId};
+use crate::{Error, Object, ObjectKey, Result, Text, authority::ControllerId, error::Remedy};
 
 /// Those objects of one kind that need the whole of their namespace, as a Service needs all of its pods.
 #[derive(Clone)]
@@ -43,16 +43,25 @@ pub(crate) struct Needs {
 }
 
 impl Needs {
-    /// Asks for what `key` lacks. Unless that is nothing, the result fires when it is worth asking again.
+    /// Asks for what `key` lacks in order to run. Unless that is nothing, the result fires when it is worth asking again.
+    ///
+    /// Where a filtered list has brought pods, most keys find nothing to do. To list them all again would double the cost
+    /// of a handoff, so that is left until some key is about to write.
     pub(crate) fn require(&self, key: &ObjectKey, is_split_home: bool) -> Option<oneshot::Receiver<()>> {
-        let unmet = self.of(key, is_split_home).map(|(table, namespace, needed)| table.require(namespace, needed));
+        let is_empty = |pods: &Arc<Table>| pods.read().store().in_namespace(&key.namespace).next().is_none();
+        let pods_of = self.pods.as_ref().is_some_and(is_empty).then_some(&key.namespace);
+        let unmet =
+            self.of(key, is_split_home, pods_of).map(|(table, namespace, needed)| table.require(namespace, needed));
         unmet.fold(None, Option::or)
     }
 
-    /// Whether `key` has had all that it needs ever since `started`. An anchor or a filtered list may have come since.
-    pub(crate) fn are_met_since(&self, key: &ObjectKey, is_split_home: bool, started: Instant) -> bool {
-        self.of(key, is_split_home).all(|(table, namespace, needed)| {
-            table.read().complete_since(namespace, needed).is_some_and(|since| since <= started)
+    /// Has a reconcile start over, unless it has had all that a write in `namespace` needs ever since it `started`.
+    pub(crate) fn check(&self, key: &ObjectKey, is_split_home: bool, namespace: &Text, started: Instant) -> Result {
+        self.of(key, is_split_home, Some(namespace)).try_for_each(|(table, namespace, needed)| {
+            if table.read().complete_since(namespace, needed).is_some_and(|since| since <= started) {
+                return Ok(());
+            }
+            Err(Error::stale("a cache may lack objects").with_remedy(Remedy::CatchUp(table.require(namespace, needed))))
         })
     }
 
@@ -78,11 +87,12 @@ impl Needs {
         &'a self,
         key: &'a ObjectKey,
         is_split_home: bool,
+        pods_of: Option<&'a Text>,
     ) -> impl Iterator<Item = (&'a Table, &'a Text, Completeness)> {
         let is_anchored = is_split_home && self.anchors.iter().any(|anchor| anchor.is_in(key.territory()));
         let whole = if is_anchored { &self.spread[..] } else { &[] };
         let whole = whole.iter().map(|table| (&**table, key.territory(), Completeness::Whole));
-        let pods = self.pods.iter().filter(|_| !key.namespace.is_empty());
-        whole.chain(pods.map(|table| (&**table, &key.namespace, Completeness::Unfiltered)))
+        let pods = self.pods.as_deref().zip(pods_of.filter(|namespace| !namespace.is_empty()));
+        whole.chain(pods.map(|(table, namespace)| (table, namespace, Completeness::Unfiltered)))
     }
 }

@@ -103,9 +103,10 @@ impl Table {
         if triggers.is_empty() {
             return;
         }
+        let is_everywhere = territory.homes == ShardSet::all_slots();
         let is_shown = |object: &&Stored| {
             let namespace = &object.meta().namespace;
-            namespace.is_empty() || territory.homes.contains(Slot::home(namespace))
+            is_everywhere || namespace.is_empty() || territory.homes.contains(Slot::home(namespace))
         };
         let objects = Vec::from_iter(self.read().store().all().filter(is_shown).cloned());
         for change in objects.into_iter().map(Change::Existing) {

@@ -171,8 +171,8 @@ impl Assembly {
         needs.widen_for_anchors(controller.id);
         for (table, anchors) in &mut self.caches {
             if needs.spread.iter().any(|needed| Arc::ptr_eq(needed, table)) {
-                table
-                    .cover(Coverage { homes: scope == Scope::Home && needs.anchors.is_empty(), ..Coverage::default() });
+                let (homes, coverage) = (scope == Scope::Home && needs.anchors.is_empty(), table.read().coverage);
+                table.cover(Coverage { homes, ..coverage });
                 anchors.extend_from_slice(&needs.anchors);
             }
         }

@@ -155,6 +155,7 @@ impl<C: Controller> Runner<C> {
         if let caught_up @ Some(_) = session.require_partitions() {
             return Report { key, outcome: Outcome::Postponed, agenda: Agenda::default(), caught_up };
         }
+        self.writer.authority.count_reconcile(grant.shard);
         let (stopwatch, mut traced) = (self.inbox.metrics.start(), Span::reconcile(self.name, &key, grant.shard));
         let trace_id = traced.as_ref().and_then(Span::trace).map(tracing::field::display);
         let span = tracing::info_span!("reconcile", controller = self.name, %key, shard = %grant.shard, trace_id);

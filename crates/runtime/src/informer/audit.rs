@@ -13,8 +13,7 @@ use super::{Exclusion, Informer};
 use crate::{
     ApiError, Decode, Meta, Payload, Query, Status, Version, Wire,
     backoff::Backoff,
-    client::Request,
-    kinds::{Freshness, Metadata},
+    kinds::Metadata,
     wire::{EventType, WatchEvent},
 };
 
@@ -39,9 +38,7 @@ impl Informer {
 
     /// It leaves nothing out, since lists by namespace have missed the gained labels in our earlier namespaces too.
     async fn list_labels(&self, query: &Query) -> Result<Version, ApiError> {
-        // The server's cache will do, since the watch goes on from wherever that is.
-        let freshness = self.table.read().handoff_version().map_or(Freshness::ANY, Freshness::NotOlderThan);
-        let request = Request::list(&self.table.source.kind, query, Wire::Metadata, freshness);
+        let request = self.list_of_metadata(query);
         self.items(self.shared.client.send(&request).await?, |payload| drop(self.inspect(&payload))).await
     }
 

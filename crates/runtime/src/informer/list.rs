@@ -1,6 +1,6 @@
 //! Sends lists, and decodes them as they arrive.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::collections::BTreeSet;
 
 use shoal_cache::{Input, MOST_NAMESPACES, Stored, Ticket};
 
@@ -15,14 +15,8 @@ use crate::{
 const NAMESPACES: &Kind = &Kind::cluster_scoped("", "v1", "Namespace", "namespaces");
 
 impl Informer {
-    pub(super) async fn list(
-        &self,
-        ticket: &Ticket,
-        query: &Query,
-        freshness: Freshness,
-        except: Option<Arc<BTreeSet<Text>>>,
-    ) -> Result<(), ApiError> {
-        let (reply, mut kept) = (self.begin_list(query, freshness, except.as_deref()).await?, Vec::new());
+    pub(super) async fn list(&self, ticket: &Ticket, query: &Query, freshness: Freshness) -> Result<(), ApiError> {
+        let (reply, mut kept) = (self.begin_list(query, freshness).await?, Vec::new());
         let collect = |payload: Payload| {
             if let Some(object) = self.decode(&payload).or_else(|| self.last_known(&payload)) {
                 self.count_waste(&object, &payload);
@@ -51,6 +45,27 @@ impl Informer {
         Ok(())
     }
 
+    pub(super) async fn list_leftovers(
+        &self,
+        ticket: &Ticket,
+        query: &Query,
+        existing: &BTreeSet<Text>,
+    ) -> Result<(), ApiError> {
+        let list = |query: &Query| self.list_of_metadata(query);
+        let all = (Some(existing.iter().cloned().collect()), |_: &str| true);
+        let ((reply, _), mut found) = (self.send_excluding(query, &self.exclusion, all, list).await?, BTreeSet::new());
+        self.items(reply, |payload| found.extend(Metadata::decode(&payload).map(|it| it.meta.namespace))).await?;
+        let leftovers = found.difference(existing).filter(|namespace| !self.is_foreign(namespace));
+        self.table.step(Input::Named(ticket, leftovers.cloned().collect(), None));
+        Ok(())
+    }
+
+    /// A list that fills no cache, so that the server's own cache will do.
+    pub(super) fn list_of_metadata(&self, query: &Query) -> Request {
+        let freshness = self.table.read().handoff_version().map_or(Freshness::ANY, Freshness::NotOlderThan);
+        Request::list(self.table.source.served(), query, Wire::Metadata, freshness)
+    }
+
     /// Shows each object of a list to `visitor`, and returns the list's version.
     pub(super) async fn items(&self, reply: Reply, mut visitor: impl FnMut(Payload)) -> Result<Version, ApiError> {
         let received = metrics::LIST_BYTES.with_label_values(&[&self.resource]);
@@ -62,18 +77,11 @@ impl Informer {
     }
 
     /// Begins a list in the newest version of the kind that the server has.
-    async fn begin_list(
-        &self,
-        query: &Query,
-        freshness: Freshness,
-        except: Option<&BTreeSet<Text>>,
-    ) -> Result<Reply, ApiError> {
+    async fn begin_list(&self, query: &Query, freshness: Freshness) -> Result<Reply, ApiError> {
         let source = &self.table.source;
         let ask = async |kind: &Kind| {
-            let unwanted = |name: &str| except.is_some_and(|except| except.contains(name)) || self.is_foreign(name);
-            let existing = except.map(|names| names.iter().cloned().collect());
             let list = |query: &Query| Request::list(kind, query, source.wire, freshness);
-            self.send_excluding(query, &self.exclusion, (existing, unwanted), list).await
+            self.send_excluding(query, &self.exclusion, (None, |it: &str| self.is_foreign(it)), list).await
         };
         let (mut version, mut sent) = (0, ask(&source.kind).await);
         while sent.as_ref().is_err_and(|error| self.means_absent(error))

@@ -1,4 +1,4 @@
-//! Carries out what each cache's reflector asks for, and tells it what comes of that. It decides nothing.
+//! Carries out what each cache's reflector asks for, and tells it what comes of that.
 
 mod audit;
 mod discovery;
@@ -68,16 +68,18 @@ impl Informers {
                     table.step(Input::Assigned(assignment));
                 }
                 effects = table.effects() => for effect in effects {
-                    let replaced = match effect {
+                    let mut replaced = None;
+                    match effect {
                         Effect::Start(ticket, delay, request) => {
-                            requests.insert(ticket.purpose.clone(), tasks.spawn(informer.clone().send(ticket, delay, request)))
+                            let purpose = ticket.purpose.clone();
+                            replaced = requests.insert(purpose, tasks.spawn(informer.clone().send(ticket, delay, request)));
                         }
-                        Effect::Cancel(purpose) => requests.remove(&purpose),
-                        other => {
-                            self.pass_on(&table, other);
-                            None
-                        }
-                    };
+                        Effect::Cancel(purpose) => replaced = requests.remove(&purpose),
+                        Effect::Stray(object) => self.labeler.unlabel(&table, object),
+                        Effect::Synced => self.synced.notify_one(),
+                        // The table has seen to these.
+                        Effect::Changed(_) | Effect::Listed(_) => {}
+                    }
                     replaced.inspect(|task| task.abort());
                 },
                 Some(ended) = tasks.join_next() => match ended {
@@ -93,13 +95,6 @@ impl Informers {
             }
         }
     }
-
-    fn pass_on(&self, table: &Arc<Table>, effect: Effect) {
-        match effect {
-            Effect::Stray(object) => self.labeler.unlabel(table, object),
-            _ => self.synced.notify_one(),
-        }
-    }
 }
 
 impl Informer {
@@ -110,8 +105,9 @@ impl Informer {
         }
         // Boxed, so that a watch which lasts for minutes takes no room for a list.
         let end = match *request {
-            Request::List { query, freshness, except } => {
-                Box::pin(self.list(&ticket, &query, freshness, except)).await.err()
+            Request::List { query, freshness } => Box::pin(self.list(&ticket, &query, freshness)).await.err(),
+            Request::Leftovers { query, existing } => {
+                Box::pin(self.list_leftovers(&ticket, &query, &existing)).await.err()
             }
             Request::Names { with_version } => Box::pin(self.list_names(&ticket, with_version)).await.err(),
             Request::Watch { query, from } => {

@@ -125,11 +125,6 @@ impl Session {
 
     /// Begins a write. Hold the result until the reply is in the cache.
     pub(super) fn begin(&self) -> Result<Tracked<'_>> {
-        if let Some((key, grant)) = &self.grant
-            && !self.actor.needs.are_met_since(key, grant.is_split_home, self.started)
-        {
-            return Err(Error::stale("a cache may have lacked objects when the reconcile began"));
-        }
         // A write that cannot leave must not unsettle a shard that has come to rest.
         self.clearance()?;
         Ok(self.writer.authority.track(self.grant()))
@@ -146,12 +141,14 @@ impl Session {
         let (mut backoff, mut attempts) = (Backoff::new(FIRST_RETRY, LONGEST_RETRY), 0);
         loop {
             let error = match self.send_once(write, request, priority, namespace).await? {
-                Ok(reply) => match Reply::refusal(&reply) {
-                    None => return Ok(Reply::payload(&reply)?),
-                    Some(status) => ApiError::Refused(status),
+                Ok(reply) => match (Reply::refusal(&reply), Reply::payload(&reply)) {
+                    (Some(status), _) => ApiError::Refused(status),
+                    (None, Ok(payload)) => return Ok(payload),
+                    (None, Err(error)) => error.into(),
                 },
                 Err(error) => error,
             };
+            write.in_doubt |= error.leaves_outcome_unknown();
             attempts += 1;
             if attempts == ATTEMPTS || !(error.leaves_outcome_unknown() || error.code() == Some(429)) {
                 return Err(Error::from(error).with_doubt(write.in_doubt));
@@ -172,6 +169,9 @@ impl Session {
         priority: Priority,
         namespace: &Text,
     ) -> Result<Result<Response<Bytes>, ApiError>> {
+        if let Some((key, grant)) = &self.grant {
+            self.actor.needs.check(key, grant.is_split_home, namespace, self.started)?;
+        }
         self.withhold(|| request.outline())?;
         loop {
             let admission = self.admit(&request.method, priority, namespace).await?;
