@@ -14,9 +14,9 @@ mod store;
 
 pub use change::Change;
 pub use ownership::{Assignment, Order, Ownership, Territory, Versions};
-pub use partition::Completeness;
+pub use partition::{Completeness, Stored};
 pub use reflector::{MOST_NAMESPACES, Reflector};
 pub use share::{FeedId, Share, slot_list};
 pub use source::{Coverage, Source};
 pub use step::{Effect, End, Failure, Input, Observation, Purpose, Request, Scope, Ticket};
-pub use store::{Store, Stored};
+pub use store::Store;

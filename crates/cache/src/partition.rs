@@ -1,11 +1,12 @@
 //! The unit of a cache: one kind in one namespace.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use shoal_kinds::{Text, Version};
+use shoal_kinds::{Object, Text, Version};
 use shoal_seams::Instant;
 
-use crate::Stored;
+/// An object of any kind, as a cache holds it.
+pub type Stored = Arc<dyn Object>;
 
 /// How much of a namespace a partition holds, or a watch shows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

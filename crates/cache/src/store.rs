@@ -3,10 +3,7 @@
 //! Watch events, lists and the replies to our own writes all arrive here, in no common order. The invariant is that
 //! nothing goes back: a newer version is never replaced by an older one, and what was deleted does not return.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use shoal_kinds::{Meta, Object, ObjectKey, Selector, Term, Text, Version};
 use shoal_seams::HashMap;
@@ -14,11 +11,8 @@ use slab::Slab;
 
 use crate::{
     Change,
-    partition::{Partition, State},
+    partition::{Partition, State, Stored},
 };
-
-/// An object of any kind, as a cache holds it.
-pub type Stored = Arc<dyn Object>;
 
 /// Why an object leaves: [`Change::Deleted`] or [`Change::Vanished`].
 pub(crate) type Removal = fn(Stored) -> Change<Stored>;
@@ -229,6 +223,8 @@ fn supersedes(new: &Meta, old: &Meta) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use proptest::{prelude::*, test_runner::RngSeed};
     use shoal_kinds::Metadata;
 

@@ -2,7 +2,6 @@
 //!
 //! Everything here is pure. Time and messages are passed in, so that any run can be replayed.
 
-mod fence;
 mod fleet;
 pub mod handoff;
 mod layout;
@@ -17,7 +16,6 @@ mod servers;
 mod shard;
 mod version;
 
-pub use fence::Fence;
 pub use fleet::{FENCE_REFUSAL, FleetName, InvalidFleetName, is_slot_label};
 pub use layout::{Arrangement, Class, Identity, Layout, Location, OwnerIdentity};
 pub use lease::{InvalidTimers, LeaseObserver, LeaseRecord, Timers, Vacancy};
@@ -25,7 +23,9 @@ pub use load::Loads;
 pub use manager_lease::{LeaseInputs, LeaseUpdate, ManagerLeaseKeeper, ManagerLeaseRecord, OutageHistory};
 pub use namespaces::Namespaces;
 pub use orders::{LeaseOrder, Orders};
-pub use plan::{DecodePlanError, Epoch, Instance, MAX_COUNTER, Member, Placement, Plan, SplitRequest, SplitState};
+pub use plan::{
+    DecodePlanError, Epoch, Fence, Instance, MAX_COUNTER, Member, Placement, Plan, SplitRequest, SplitState,
+};
 pub use servers::ServerVersions;
 pub use shard::{ParseShardError, Role, Shard, ShardSet, Slot};
 pub use version::{InvalidVersion, KubeVersion};

@@ -10,6 +10,7 @@ mod inquiry;
 mod link;
 mod load;
 mod metrics;
+mod upgrade;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -128,7 +129,7 @@ impl Worker {
         let result = tokio::select! {
             result = membership => result,
             () = self.leave_after(shutdown, &driver, &link) => Ok(()),
-            error = controller_set::run(&driver, &self.executor, self.timers, successor) => Err(error),
+            error = upgrade::run(&driver, &self.executor, self.timers, successor) => Err(error),
         };
         driver.engine().revoke_permit();
         result

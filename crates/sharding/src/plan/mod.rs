@@ -3,6 +3,8 @@
 //! A worker is told only what a stored plan says. What a newer release wrote and this one does not know is carried
 //! along unchanged.
 
+mod fence;
+mod profile;
 mod splits;
 mod stored;
 
@@ -16,10 +18,12 @@ use serde::{Deserialize, Serialize};
 
 use self::stored::Unknown;
 pub use self::{
+    fence::Fence,
+    profile::Profile,
     splits::{SplitRequest, SplitState},
     stored::DecodePlanError,
 };
-use crate::{Fence, KubeVersion, Layout, Shard, ShardSet, handoff::Profile};
+use crate::{KubeVersion, Layout, Shard, ShardSet};
 
 /// The highest epoch, term or revision that is believed. Every JSON reader holds it exactly, and counting on from it
 /// cannot overflow.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Epoch;
+use super::Epoch;
 
 /// Admits the epochs that are live, and those that are too new to have been heard of. So a join needs no edit.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
 use shoal_sharding::{FENCE_REFUSAL, Fence, MAX_COUNTER};
 
-use crate::{ClusterError, Directory, directory::applying};
+use super::{ClusterError, Directory, applying};
 
 const API: &str = "admissionregistration.k8s.io/v1";
 const POLICIES: (&str, &str) = ("ValidatingAdmissionPolicy", "validatingadmissionpolicies");

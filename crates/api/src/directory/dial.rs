@@ -12,7 +12,7 @@ use tokio::io::DuplexStream;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 use tower::util::BoxCloneSyncService;
 
-use crate::{ClusterError, Directory, root_cause};
+use super::{ClusterError, Directory, root_cause};
 
 /// The name in every coordinator's certificate, whatever its address. Each fleet has its own CA.
 pub const SERVER_NAME: &str = "coordinator.shoal.invalid";

@@ -6,7 +6,7 @@ use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v
 use serde_json::{Value, json};
 use shoal_sharding::{LeaseRecord, LeaseUpdate, ManagerLeaseRecord, OutageHistory};
 
-use crate::{ClusterError, Directory};
+use super::{ClusterError, Directory};
 
 /// Where stock keeps its Lease.
 pub const MANAGER_NAMESPACE: &str = "kube-system";

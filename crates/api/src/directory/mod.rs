@@ -2,6 +2,10 @@
 //!
 //! Every read is consistent, every write is conditional, and every call is bounded in time.
 
+mod dial;
+mod fence;
+mod lease;
+
 use std::{error::Error, fmt::Debug, time::Duration};
 
 use http::{Method, header::CONTENT_TYPE};
@@ -14,8 +18,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use shoal_sharding::{DecodePlanError, FleetName, Orders, Plan};
 
-use crate::{
-    Audience, Connector, FenceHandle, LeaseHandle, MANAGER_NAMESPACE, manager_lease_key, split_manager_lease_key,
+pub use self::{
+    dial::{Audience, Connector, Credentials, DialError, LeaderAddress, SERVER_NAME},
+    fence::{FenceHandle, StoredFence},
+    lease::{LeaseHandle, MANAGER_NAMESPACE, StoredLease, manager_lease_key, split_manager_lease_key},
 };
 
 /// The key of the plan in its ConfigMap.

@@ -1,0 +1,29 @@
+//! What a worker says of itself when it joins.
+
+use super::Instance;
+use crate::{ShardSet, Timers};
+
+/// What a worker is. Only its offers can change while its process lives.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Profile {
+    /// The worker's name, which decides its place on the ring.
+    pub name: String,
+    /// The process.
+    pub instance: Instance,
+    /// The shards that it can run.
+    pub offers: ShardSet,
+    /// Its timers, which may differ from the coordinator's.
+    pub timers: Timers,
+    /// Its share of the load, against the weights of the others.
+    pub weight: u32,
+    /// The Lease that the fleet must hold for it to act.
+    pub manager_lease: String,
+}
+
+impl Profile {
+    /// A worker that can run every shard, with default settings.
+    pub fn new(name: impl Into<String>, instance: Instance) -> Self {
+        let (offers, timers, manager_lease) = (ShardSet::ALL, Timers::default(), "kube-controller-manager".into());
+        Self { name: name.into(), instance, offers, timers, weight: 1, manager_lease }
+    }
+}
