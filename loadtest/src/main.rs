@@ -1,5 +1,7 @@
 //! Load tests that set shoal beside kube-controller-manager.
 
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "it works with real processes, in real time")]
+
 mod balance;
 mod bench;
 mod builtin;

@@ -1,7 +1,5 @@
 //! `shoal demo`: a tour of a real fleet on a local cluster. Every time that it prints was measured just then.
 
-use std::time::Instant;
-
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use shoal_daemon::stop_on_signal;
@@ -9,6 +7,7 @@ use shoal_testbed::{
     Cluster, ClusterOptions, Fleet, FleetOptions, Nodes, NodesOptions, Objects, eventually,
     fixtures::{self, Json},
 };
+use tokio::time::Instant;
 
 /// The first is the one that the tour breaks.
 const NAMESPACES: [&str; 6] = ["shop", "blog", "search", "billing", "chat", "maps"];

@@ -1,6 +1,12 @@
 //! The long-running side of `shoal`: it takes stock's flags, opens the secure port, sets up logs and traces, and starts
 //! a coordinator, a worker or both.
 
+#![allow(
+    clippy::disallowed_methods,
+    clippy::disallowed_types,
+    reason = "no simulation runs the logs, the flags or the secure port"
+)]
+
 pub mod alias;
 mod command;
 mod controller_set;

@@ -17,6 +17,8 @@
 //! # }
 //! ```
 
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "it works with real processes, in real time")]
+
 mod assets;
 mod audit;
 mod chart;

@@ -3,6 +3,8 @@
 //! Each test has a fleet of its own, kept in the test's namespace. Those whose fleets run controllers act on the whole
 //! cluster, and so run alone.
 
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "it works with real processes, in real time")]
+
 mod admin;
 mod bad_input;
 mod batch;

@@ -2,6 +2,8 @@
 //!
 //! A test counts only once it passes against stock. To add an area, add a module and list its tests below.
 
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "it works with real processes, in real time")]
+
 mod api;
 mod batch;
 mod deletion_faults;

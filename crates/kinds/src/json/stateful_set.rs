@@ -1,6 +1,6 @@
 //! The StatefulSet.
 
-use std::{collections::HashSet, ops::Range};
+use std::{collections::BTreeSet, ops::Range};
 
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -37,7 +37,7 @@ pub struct Spec {
 
 /// The server takes two claim templates with one name, but no pod with two such volumes.
 fn last_of_each_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<PersistentVolumeClaim>, D::Error> {
-    let (mut templates, mut names) = (Vec::<PersistentVolumeClaim>::deserialize(deserializer)?, HashSet::new());
+    let (mut templates, mut names) = (Vec::<PersistentVolumeClaim>::deserialize(deserializer)?, BTreeSet::new());
     templates.reverse();
     templates.retain(|template| names.insert(template.meta.name.clone()));
     templates.reverse();

@@ -1,5 +1,7 @@
 //! The terms under which objects are found.
 
+#![allow(clippy::disallowed_types, reason = "the key must stay secret, and no order depends on it")]
+
 use std::{
     hash::{BuildHasher, RandomState},
     sync::LazyLock,
@@ -7,7 +9,6 @@ use std::{
 
 use super::Uid;
 
-#[allow(clippy::disallowed_methods, reason = "no order depends on it")]
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
 /// A key into a cache's index. It is a 64-bit hash under a key that is secret to this process, so an entry costs

@@ -1,5 +1,7 @@
 //! What a pod asks of the cluster. Pods that ask the same share one copy, so each pays only for a pointer.
 
+#![allow(clippy::disallowed_types, reason = "all threads share these tables, and no order depends on them")]
+
 use std::{
     collections::HashMap,
     hash::{BuildHasher, Hash, Hasher, RandomState},

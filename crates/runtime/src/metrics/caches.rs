@@ -79,6 +79,7 @@ fn withdraw<T: MetricVecBuilder>(metrics: &MetricVec<T>, resource: &str) {
         let labels = series.get_label().iter().map(|label| (label.name(), label.value()));
         if labels.clone().any(|label| label == (RESOURCE, resource)) {
             // It fails only for a series that is gone already.
+            #[expect(clippy::disallowed_types, reason = "prometheus takes a map of the standard library")]
             let _ = metrics.remove(&labels.collect::<std::collections::HashMap<_, _>>());
         }
     }

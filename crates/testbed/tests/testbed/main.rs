@@ -1,5 +1,7 @@
 //! The testbed's own tests, on a real cluster with no manager.
 
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "it works with real processes, in real time")]
+
 mod cleanup;
 mod cluster;
 mod nodes;
