@@ -22,7 +22,7 @@ pub use controller::{
     Scope, Setup, Tenure, WithheldWrite,
 };
 pub use engine::{
-    Census, ControllerStatus, Engine, EngineError, EngineOptions, EngineStatus, Handoff, NamespaceCensus, ShardCensus,
+    ControllerStatus, Engine, EngineError, EngineOptions, EngineStatus, Handoff, Load, NamespaceCounts, ShardCounts,
 };
 pub use error::{Error, Result};
 pub use executor::executor;

@@ -21,7 +21,7 @@ pub(crate) struct LoadReporter {
 
 impl LoadReporter {
     pub fn take(&mut self, engine: &Engine, revision: u64, layout: &Layout) -> v1::Load {
-        let (counts, earlier, now) = (engine.census(), std::mem::take(&mut self.reconciles), Instant::now());
+        let (counts, earlier, now) = (engine.load(), std::mem::take(&mut self.reconciles), Instant::now());
         let mut report =
             LoadReport { revision: if engine.is_arranged() { revision } else { 0 }, ..LoadReport::default() };
         for (shard, count) in counts.shards {

@@ -14,11 +14,11 @@ use crate::{
 /// An engine's load. An object counts only where its own slot is served, so sums over workers are exact.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Census {
+pub struct Load {
     /// Every served shard.
-    pub shards: BTreeMap<Shard, ShardCensus>,
+    pub shards: BTreeMap<Shard, ShardCounts>,
     /// Every namespace with objects, in order.
-    pub namespaces: Vec<NamespaceCensus>,
+    pub namespaces: Vec<NamespaceCounts>,
     /// How many objects each namespace has in each slot.
     pub residents: BTreeMap<Slot, BTreeMap<Text, u64>>,
 }
@@ -26,7 +26,7 @@ pub struct Census {
 /// The load of one shard.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct ShardCensus {
+pub struct ShardCounts {
     /// Its objects in the typed caches. A role has none.
     pub objects: u64,
     /// The reconciles that this engine has begun for it, ever.
@@ -36,7 +36,7 @@ pub struct ShardCensus {
 /// The part of one namespace that is in served slots.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct NamespaceCensus {
+pub struct NamespaceCounts {
     /// The namespace.
     pub name: String,
     /// Its pods.
@@ -48,15 +48,15 @@ pub struct NamespaceCensus {
     pub mislabelled: u64,
 }
 
-impl Census {
+impl Load {
     /// Counts those of `tables` that hold the objects of slots.
-    pub(super) fn take(authority: &Authority, tables: &[Arc<Table>]) -> Self {
+    pub(super) fn count(authority: &Authority, tables: &[Arc<Table>]) -> Self {
         let rearranging = authority.ask(Ownership::rearranging);
         let (layout, reconciles) = (authority.layout(), authority.reconciles());
-        let empty = |shard| ShardCensus { objects: 0, reconciles: reconciles.get(&shard).copied().unwrap_or(0) };
+        let empty = |shard| ShardCounts { objects: 0, reconciles: reconciles.get(&shard).copied().unwrap_or(0) };
         let mut shards: BTreeMap<_, _> =
             authority.served(ControllerId::ALL).shards.iter().map(|shard| (shard, empty(shard))).collect();
-        let mut namespaces = BTreeMap::<Text, NamespaceCensus>::new();
+        let mut namespaces = BTreeMap::<Text, NamespaceCounts>::new();
         let mut residents = BTreeMap::<Slot, BTreeMap<Text, u64>>::new();
         for table in tables.iter().filter(|table| table.source.kind.namespaced && table.read().coverage.slots) {
             let (source, state) = (&table.source, table.read());
@@ -71,7 +71,7 @@ impl Census {
                 namespace.mislabelled += u64::from(source.is_stray(meta, &layout));
             }
         }
-        let finish = |(name, counts): (Text, NamespaceCensus)| NamespaceCensus {
+        let finish = |(name, counts): (Text, NamespaceCounts)| NamespaceCounts {
             mislabelled: if rearranging.contains(Slot::home(&name)) { counts.objects } else { counts.mislabelled },
             name: name.into(),
             ..counts

@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures::{FutureExt, future::BoxFuture};
-pub use load::{Census, NamespaceCensus, ShardCensus};
+pub use load::{Load, NamespaceCounts, ShardCounts};
 use parking_lot::Mutex;
 use shoal_cache::{Order, Ownership, Territory, Versions};
 use shoal_sharding::{Arrangement, FleetName, Role, ShardSet};
@@ -320,8 +320,8 @@ impl Engine {
     }
 
     /// Counts the objects and the work of the shards that are served. It looks at every cached object.
-    pub fn census(&self) -> Census {
-        Census::take(&self.0.authority, self.0.tables.typed())
+    pub fn load(&self) -> Load {
+        Load::count(&self.0.authority, self.0.tables.typed())
     }
 
     /// What each controller's queue holds, and what has become of the keys of `objects`. It looks at every queued key.
