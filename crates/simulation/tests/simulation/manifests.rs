@@ -61,9 +61,8 @@ pub fn pod(name: &str) -> Value {
     pod
 }
 
-/// A ConfigMap that only the garbage collector cares about.
-pub fn dependent(name: &str, owner: &Object) -> Value {
-    let mut dependent = object("v1", "ConfigMap", name);
+/// The owner is not its controller.
+pub fn owned_by(owner: &Object, mut dependent: Value) -> Value {
     dependent["metadata"]["ownerReferences"] = json!([{
         "apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": owner.name(), "uid": owner.uid(),
         "blockOwnerDeletion": true,

@@ -12,6 +12,9 @@ use crate::faults::Fault;
 /// Within how many milliseconds the faults begin. Most last for seconds, so they overlap.
 const STORM: u64 = 12_000;
 
+/// In some runs, the last faults wait this many milliseconds: time for bookmarks, and for namespaces to be narrowed.
+const LULL: Range<u64> = 30_000..90_000;
+
 #[derive(Clone, Debug)]
 pub struct Scenario {
     pub seed: u64,
@@ -22,6 +25,8 @@ pub struct Scenario {
     pub split_above: Option<u64>,
     pub label_objects: bool,
     pub size: Size,
+    /// A Namespace was forced away, and has left a pod behind.
+    pub has_leftovers: bool,
     /// Lists are often seconds old when they arrive.
     pub slow_lists: bool,
     /// Writes take long enough for a handoff to meet them.
@@ -55,7 +60,12 @@ impl Scenario {
             n if n % 10 == 7 => Size::ManyPods,
             _ => Size::Small,
         };
-        let faults = (0..rng.usize(2..=5)).map(|_| (millis(&mut rng, 0..STORM), Fault::any(&mut rng))).collect();
+        let mut faults =
+            Vec::from_iter((0..rng.usize(2..=5)).map(|_| (millis(&mut rng, 0..STORM), Fault::any(&mut rng))));
+        if seed % 8 == 5 {
+            let lull = millis(&mut rng, LULL);
+            faults.extend([(); 2].map(|()| (lull + millis(&mut rng, 0..STORM / 2), Fault::any(&mut rng))));
+        }
         let fence = Fencing::Admission { margin: Duration::from_millis(1250) };
         Self {
             seed,
@@ -66,6 +76,7 @@ impl Scenario {
             split_above: (size == Size::ManyPods && rng.bool()).then_some(20),
             label_objects: rng.u8(..10) != 0,
             size,
+            has_leftovers: seed % 3 == 1,
             slow_lists: rng.bool(),
             slow_writes: rng.u8(..3) == 0,
             cache_lag: if rng.bool() { millis(&mut rng, 1..200) } else { Duration::ZERO },

@@ -14,7 +14,9 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Landmark {
     ListAtAVersion,
-    ListOfOneNamespace,
+    HandoffOfPodsByNamespace,
+    HandoffOfAnotherKindByNamespace,
+    UrlRefused,
     WatchOfOneNamespace,
     WatchThatExcludesNamespaces,
     Conflict,
@@ -26,7 +28,9 @@ pub enum Landmark {
 impl Landmark {
     pub const ALL: &[Self] = &[
         Self::ListAtAVersion,
-        Self::ListOfOneNamespace,
+        Self::HandoffOfPodsByNamespace,
+        Self::HandoffOfAnotherKindByNamespace,
+        Self::UrlRefused,
         Self::WatchOfOneNamespace,
         Self::WatchThatExcludesNamespaces,
         Self::Conflict,
@@ -37,7 +41,12 @@ impl Landmark {
 
     fn of(request: &Request, status: StatusCode) -> Option<Self> {
         Some(match (request.verb, &request.namespace) {
-            (Verb::List, Some(_)) => Self::ListOfOneNamespace,
+            _ if status == StatusCode::URI_TOO_LONG => Self::UrlRefused,
+            (Verb::List, Some(_)) if request.asks_for("NotOlderThan") => match &*request.resource {
+                "pods" => Self::HandoffOfPodsByNamespace,
+                "configmaps" => Self::HandoffOfAnotherKindByNamespace,
+                _ => return None,
+            },
             (Verb::List, None) if request.asks_for("NotOlderThan") => Self::ListAtAVersion,
             (Verb::Watch, Some(_)) => Self::WatchOfOneNamespace,
             (Verb::Watch, None) if request.asks_for("metadata.namespace") => Self::WatchThatExcludesNamespaces,

@@ -77,6 +77,20 @@ impl<'a> User<'a> {
         }
     }
 
+    /// Leaves a pod in a namespace that no list of namespaces shows. Returns the pod's owner.
+    pub fn force_a_namespace_away(&self) -> Option<Arc<Object>> {
+        let name = format!("forced-{}", self.cluster.scenario.seed);
+        self.cluster.write(Method::POST, "/api/v1/namespaces", manifests::object("v1", "Namespace", &name));
+        let owner = self.create("secrets", &name, manifests::object("v1", "Secret", "owner"))?;
+        self.create("pods", &name, manifests::owned_by(&owner, manifests::pod("leftover")));
+        let path = format!("/api/v1/namespaces/{name}");
+        let mut namespace = self.cluster.write(Method::DELETE, &path, Value::Null)?.to_json();
+        namespace["spec"]["finalizers"] = json!([]);
+        self.cluster.write(Method::PUT, &format!("{path}/finalize"), namespace);
+        assert!(self.cluster.server.get("namespaces", "", &name).is_none(), "{name} is still there");
+        Some(owner)
+    }
+
     /// Makes a change now and then, and many after [`User::hurry`].
     pub async fn work(&self) -> Infallible {
         loop {
@@ -106,7 +120,7 @@ impl<'a> User<'a> {
     pub fn create_owner(&self, namespace: &str) -> Option<Arc<Object>> {
         let name = format!("owner-{}", self.rng().u16(..));
         let owner = self.create("secrets", namespace, manifests::object("v1", "Secret", &name))?;
-        self.create("configmaps", namespace, manifests::dependent(&name, &owner));
+        self.create("configmaps", namespace, manifests::owned_by(&owner, manifests::object("v1", "ConfigMap", &name)));
         Some(owner)
     }
 
@@ -129,9 +143,13 @@ impl<'a> User<'a> {
     }
 
     /// Deletes a pod that a ReplicaSet or a StatefulSet must replace.
-    pub fn delete_pod(&self) -> Option<()> {
+    fn delete_pod(&self) -> Option<()> {
         let mut pods = self.cluster.server.list("pods");
-        pods.retain(|pod| is_active(pod) && controller(pod).is_none_or(|owner| owner["kind"] != "Job"));
+        pods.retain(|pod| {
+            pod.namespace().starts_with(NAMESPACE_PREFIX)
+                && is_active(pod)
+                && controller(pod).is_none_or(|owner| owner["kind"] != "Job")
+        });
         let options = if self.rng().u8(..3) == 0 { "" } else { "gracePeriodSeconds=0" };
         self.delete("pods", &*self.rng().choice(pods)?, options);
         Some(())

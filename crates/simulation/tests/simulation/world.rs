@@ -35,6 +35,7 @@ async fn play(scenario: &Scenario, cluster: &Arc<Cluster>) -> Result<(), String>
     kubelet::start(cluster);
     let user = User::new(cluster, rng.fork());
     user.populate(scenario.size);
+    let leftover = scenario.has_leftovers.then(|| user.force_a_namespace_away().expect("nothing is in its way"));
     let fleet = Rc::new(Fleet::new(cluster, scenario));
     until(&fleet, Duration::ZERO, || fleet.check_serving()).await?;
 
@@ -49,6 +50,9 @@ async fn play(scenario: &Scenario, cluster: &Arc<Cluster>) -> Result<(), String>
         _ = async { tokio::join!(join_all(faults), sleep(QUIET)) } => {}
         never = user.work() => match never {},
     }
+
+    // Whoever serves its slot by now must know of the pod, to collect it.
+    leftover.inspect(|owner| user.delete("secrets", owner, "propagationPolicy=Background"));
 
     until(&fleet, QUIET, || {
         fleet.check_serving()?;

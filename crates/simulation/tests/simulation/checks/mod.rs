@@ -53,13 +53,14 @@ impl Checker {
             self.workloads.record(commit);
             return Ok(());
         };
-        let verdict = check_label(commit).and_then(|()| match self.ownership.check_write(commit, request)? {
-            Standing::Owner => self.workloads.check(commit, &self.server),
-            Standing::Excused => {
-                self.workloads.excuse(commit);
-                Ok(())
-            }
-        });
+        let verdict =
+            check_label(commit).and_then(|()| match self.ownership.check_write(commit, request, &self.server)? {
+                Standing::Owner => self.workloads.check(commit, &self.server),
+                Standing::Excused => {
+                    self.workloads.excuse(commit);
+                    Ok(())
+                }
+            });
         let object = subject(commit);
         verdict.map_err(|cause| format!("{cause}: {request}, for {} at revision {}", object.name(), commit.revision))
     }

@@ -100,7 +100,7 @@ impl Ownership {
         }
     }
 
-    pub fn check_write(&self, commit: &Commit, request: &Request) -> Result<Standing, String> {
+    pub fn check_write(&self, commit: &Commit, request: &Request, server: &ApiServer) -> Result<Standing, String> {
         // Any worker may correct a slot label.
         if !request.impersonates {
             return check_only_labels_change(commit).map(|()| Standing::Owner);
@@ -125,7 +125,9 @@ impl Ownership {
         }
         let ended = self.ended.get(&epoch).copied().filter(|_| !self.live.contains(&epoch));
         let ended = ended.ok_or_else(|| format!("epoch {epoch} has written for a shard that it does not own"))?;
-        let is_fenced = FENCED.contains(&commit.resource) && matches!(commit.verb, Verb::Create | Verb::Delete);
+        let is_fenced = server.get("namespaces", "", subject(commit).namespace()).is_some()
+            && FENCED.contains(&commit.resource)
+            && matches!(commit.verb, Verb::Create | Verb::Delete);
         let had_fence = self.fence_deleted.is_none_or(|deleted| deleted + timer() < ended);
         if is_fenced && had_fence && !(was_held && ended.elapsed() >= timer()) {
             return Err(format!("epoch {epoch} has ended, its shard has a new owner, and its write was admitted"));
