@@ -62,7 +62,7 @@ impl Workloads {
                 }
             }
             _ => match (self.apply(commit).filter(|family| !family.is_disturbed), deleted) {
-                (Some(family), Some(deleted)) => {
+                (Some(family), Some(deleted)) if has_live_controller(deleted, server) => {
                     family.check_deletion(deleted).map_err(|why| format!("needless: {why}"))
                 }
                 (Some(family), None) if commit.before.is_none() => {
@@ -160,6 +160,10 @@ fn check_garbage(deleted: &Object, server: &ApiServer) -> Verdict {
         None if owners(deleted).is_empty() => Err("no garbage: it has no owner".into()),
         None => Ok(()),
     }
+}
+
+fn has_live_controller(object: &Object, server: &ApiServer) -> bool {
+    controller(object).and_then(|it| find_owner(server, object.namespace(), it)).is_some_and(|it| !it.is_terminating())
 }
 
 fn ends_a_pod(commit: &Commit) -> bool {
