@@ -48,6 +48,8 @@ pub enum Observation {
     Applied(Stored),
     /// The object is gone.
     Deleted(Stored),
+    /// The object may only have left the label filter, but a live read has found it gone by now.
+    NotFound(Stored),
     /// The object has only left the label filter.
     Hidden {
         /// When it left.

@@ -5,8 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use shoal_kinds::{Meta, Object, ObjectKey, Selector, Term, Text, Version};
-use shoal_seams::HashMap;
+use shoal_kinds::{Meta, Object, ObjectKey, Selector, Term, Text, Uid, Version};
+use shoal_seams::{HashMap, HashSet};
 use slab::Slab;
 
 use crate::{
@@ -25,6 +25,8 @@ pub struct Store {
     pub(crate) partitions: BTreeMap<Text, Partition>,
     /// The state of each namespace that has no partition yet.
     pub(crate) rest: State,
+    /// What a reply has shown to be gone, since the last review and before it.
+    gone: [HashSet<Uid>; 2],
     /// The changes that have yet to become effects.
     pub(crate) changes: Vec<Change<Stored>>,
 }
@@ -92,6 +94,9 @@ impl Store {
     /// Takes in a version of an object, unless something newer is known under its name.
     pub(crate) fn observe(&mut self, new: Stored) {
         let meta = new.meta();
+        if self.gone.iter().any(|gone| gone.contains(&meta.uid)) {
+            return;
+        }
         let partition = self.partition(&meta.namespace);
         if partition.departures.get(&meta.name).is_some_and(|&departure| meta.resource_version < departure) {
             return;
@@ -135,6 +140,17 @@ impl Store {
             self.partition(&meta.namespace).tombstones.insert(meta.name.clone(), object.clone());
             self.changes.push(removal(object));
         }
+    }
+
+    /// Keeps out an object that went at an unknown version, which a list from a lagging cache of the server's may still
+    /// have. No event will say when it went, so it is remembered for two reviews. By then the cache has caught up, or a
+    /// write that rests on its absence has raised the floor of every list.
+    pub(crate) fn mark_gone(&mut self, meta: &Meta) {
+        self.gone[0].insert(meta.uid.clone());
+    }
+
+    pub(crate) fn age_gone(&mut self) {
+        self.gone[1] = std::mem::take(&mut self.gone[0]);
     }
 
     /// Takes in a list of one namespace, made at `version`.

@@ -165,8 +165,8 @@ impl Reflector {
         match self.store.named(&meta.namespace, &meta.name).filter(|known| known.meta().uid == meta.uid).cloned() {
             // No event will come to lift the tombstone of an object that the filter hides.
             Some(known) if self.share.hides(&self.source, known.meta()) => {
-                let resource_version = Version(known.meta().resource_version.0.saturating_add(1));
-                self.depart(&Meta { resource_version, ..known.meta().clone() }, Change::Deleted);
+                self.store.mark_gone(meta);
+                self.store.forget(known.meta(), Change::Deleted);
             }
             _ => self.store.tombstone(meta, Change::Deleted),
         }

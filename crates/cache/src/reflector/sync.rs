@@ -121,6 +121,7 @@ impl Reflector {
     /// Narrowing reopens the main watch, so it is done for many namespaces at once.
     pub(super) fn review(&mut self, now: Instant) {
         self.demands.strays.clear();
+        self.store.age_gone();
         let widened = self.demands.whole.len();
         self.demands.whole.retain(|_, needed| mem::take(needed));
         if self.demands.whole.len() < widened {

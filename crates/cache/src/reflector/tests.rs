@@ -164,6 +164,17 @@ fn a_gain_reopens_only_a_watch_that_may_hide_it() {
 }
 
 #[test]
+fn a_list_does_not_revive_what_a_live_read_has_found_gone() {
+    let mut rig = Rig::serving(Some(LABEL));
+    // It left the filter at version 6, and was deleted after version 7.
+    rig.show(MAIN, Observation::NotFound(pod("shop/a", 6)));
+    rig.step(Input::Review);
+    rig.fail(MAIN, Failure::Expired);
+    rig.answer(CLUSTER, [pod("shop/a", 6), pod("shop/b", 7)], 7);
+    assert_eq!(rig.paths(), "shop/b");
+}
+
+#[test]
 fn a_list_does_not_revive_what_the_watch_has_seen_go() {
     let mut rig = Rig::serving(Some(LABEL));
     rig.gain("blog", Some(5));

@@ -176,7 +176,9 @@ impl Reflector {
         let (version, object) = match &observation {
             Observation::Bookmark(version) => return feed.seen = feed.seen.max(*version),
             Observation::Hidden { version, current } => (*version, current),
-            Observation::Applied(it) | Observation::Deleted(it) => (it.meta().resource_version, it),
+            Observation::Applied(it) | Observation::Deleted(it) | Observation::NotFound(it) => {
+                (it.meta().resource_version, it)
+            }
         };
         let (since, meta) = (feed.since, object.meta());
         feed.seen = feed.seen.max(version);
@@ -187,11 +189,14 @@ impl Reflector {
             self.feeds.entry(source).and_modify(|widened| widened.owed = widened.owed.max(version));
         } else if version.known().is_some_and(|version| version <= since.max(self.store.version_of(&meta.namespace))) {
             // A list has shown this, or what came of it.
-        } else if !matches!(observation, Observation::Deleted(_)) {
+        } else if matches!(observation, Observation::Applied(_) | Observation::Hidden { .. }) {
             self.inspect(object);
             self.take_in(object.clone());
             self.widen_if_troubled(&meta.namespace);
         } else if !self.share.is_foreign(&meta.namespace) {
+            if matches!(observation, Observation::NotFound(_)) {
+                self.store.mark_gone(meta);
+            }
             self.depart(meta, Change::Deleted);
         }
     }

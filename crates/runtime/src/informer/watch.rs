@@ -111,9 +111,12 @@ impl Informer {
     async fn confirm_deletion(&self, object: Stored) -> Result<Observation, ApiError> {
         let (source, meta) = (&self.table.source, object.meta());
         let payload = self.shared.client.fetch(&source.kind, source.wire, &meta.key()).await?;
-        Ok(match payload.and_then(|payload| self.decode(&payload)).filter(|current| current.meta().uid == meta.uid) {
-            Some(current) => Observation::Hidden { version: meta.resource_version, current },
-            None => Observation::Deleted(object),
+        Ok(match payload.map(|payload| self.decode(&payload)) {
+            Some(Some(current)) if current.meta().uid == meta.uid => {
+                Observation::Hidden { version: meta.resource_version, current }
+            }
+            Some(None) => Observation::Deleted(object),
+            Some(Some(_)) | None => Observation::NotFound(object),
         })
     }
 }
