@@ -14,6 +14,7 @@ fn balance(line: &str) -> anyhow::Result<Value> {
 }
 
 #[test]
+#[ignore = "it takes long"]
 fn a_newcomer_is_seen_to_take_shards_and_nothing_else_happens() {
     let report = balance("uneven scale steady --namespaces=3 --pods=11 --balance-for=0 --scale-from=2 --steady-for=1");
     let report = report.unwrap();
@@ -27,6 +28,7 @@ fn a_newcomer_is_seen_to_take_shards_and_nothing_else_happens() {
 }
 
 #[test]
+#[ignore = "it takes long"]
 fn a_split_is_seen_to_spread_the_work_and_a_flood_is_probed() {
     let report = balance("skew flood --pods=12 --skew=100 --large-replicas=6").unwrap();
     let busy = |layout: &str| {

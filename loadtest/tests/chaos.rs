@@ -23,6 +23,7 @@ fn survive(faults: &str, flags: &str) -> anyhow::Result<Value> {
 
 /// One test, so that two clusters do not starve each other's timers.
 #[test]
+#[ignore = "it takes long"]
 fn a_fleet_does_no_harm_under_either_fence() {
     let report = survive("held-create,freeze,drain,cut-coordinator,storm-500,lagging-watches", "--seed=1").unwrap();
     assert!(report["harmless"]["fenced"].as_u64() > Some(0), "{report}");

@@ -34,6 +34,7 @@ fn phases(run: &Value) -> Vec<&str> {
 }
 
 #[test]
+#[ignore = "it takes long"]
 fn only_the_managers_writes_are_counted_and_a_threshold_sets_the_exit_code() {
     let (_turn, page) = (CLUSTER.blocking_lock(), tempfile::NamedTempFile::new().unwrap());
     let limits = "--ratio-at-most=roll:writes.create-pods=1 --at-most=create:writes.create-pods=11";

@@ -5,6 +5,7 @@ use std::process::Command;
 use serde_json::Value;
 
 #[test]
+#[ignore = "it takes long"]
 fn only_the_namespaces_that_change_hands_count_as_affected() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let line = "failover --nodes=3 --pods=8 --replicas=1 --namespaces=8 --workers=2 --repeat=1 \

@@ -9,6 +9,7 @@ use crate::rig::{self, Rig};
 pub fn tests() -> Vec<Test> {
     tests![
         #[alone]
+        #[long]
         counts_stay_exact_and_no_run_starts_twice_across_handoffs,
         #[alone]
         a_job_is_followed_across_the_slots_of_a_split_namespace,

@@ -11,6 +11,7 @@ pub fn tests() -> Vec<Test> {
         workers_serve_on_with_every_coordinator_dead,
         a_worker_stops_even_with_nobody_to_hand_off_to,
         #[alone]
+        #[long]
         the_fleet_waits_for_the_api_server,
         #[alone]
         controllers_work_with_every_coordinator_dead,

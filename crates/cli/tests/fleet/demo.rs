@@ -7,6 +7,7 @@ use crate::rig;
 pub fn tests() -> Vec<Test> {
     tests![
         #[alone]
+        #[long]
         the_tour_ends_well
     ]
 }

@@ -31,6 +31,7 @@ pub fn tests() -> Vec<Test> {
         #[alone]
         a_write_that_keeps_failing_holds_no_worker_back_for_good,
         #[alone]
+        #[long]
         the_oldest_server_decides_and_a_skew_is_shown,
     ]
 }

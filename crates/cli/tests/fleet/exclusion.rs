@@ -24,10 +24,13 @@ static POD_CERTIFICATES: Profile = Profile {
 pub fn tests() -> Vec<Test> {
     let mut tests = tests![
         #[alone]
+        #[long]
         eight_workers_share_the_traffic_of_a_cluster_that_stock_built,
         #[alone]
+        #[long]
         an_excluded_namespace_hides_nothing_from_its_owner_or_its_heir,
         #[alone]
+        #[long]
         a_selector_that_a_proxy_refuses_is_shortened,
     ];
     tests.extend(POD_CERTIFICATES.of(tests![a_kind_that_cannot_be_selected_by_namespace_is_listed_at_once]));

@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Test> {
         a_new_fleet_starts_above_the_policy_of_an_old_one,
         without_the_right_to_edit_policies_the_timer_is_the_fence,
         #[alone]
+        #[long]
         a_pod_can_be_deleted_after_its_namespace_also_under_an_inherited_policy,
         #[alone]
         #[slow]

@@ -9,6 +9,7 @@ use crate::rig::{self, Rig};
 pub fn tests() -> Vec<Test> {
     tests![
         #[alone]
+        #[long]
         each_cascade_crosses_the_slots_of_a_split_namespace,
         #[alone]
         a_new_worker_finishes_the_deletions_that_it_never_saw_begin,

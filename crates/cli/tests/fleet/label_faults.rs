@@ -14,6 +14,7 @@ use crate::{
 pub fn tests() -> Vec<Test> {
     tests![
         #[alone]
+        #[long]
         no_label_fault_makes_or_ends_a_pod_or_an_attachment,
         #[alone]
         objects_restored_under_another_name_settle,

@@ -7,6 +7,7 @@ use crate::rig::{Rig, TIMER, expect_repair, options};
 pub fn tests() -> Vec<Test> {
     tests![
         #[alone]
+        #[long]
         pausing_stops_writes_and_loses_no_work_even_with_no_coordinator
     ]
 }

@@ -20,6 +20,7 @@ pub fn tests() -> Vec<Test> {
         #[alone]
         a_namespace_that_grows_is_split,
         #[alone]
+        #[long]
         a_split_that_admission_holds_up_says_so_and_can_be_finished_or_abandoned,
     ]
 }

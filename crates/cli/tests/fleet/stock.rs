@@ -9,10 +9,13 @@ use crate::rig::{Rig, TIMER, TIMER_FLAGS, expect_repair, options, wait_metric};
 pub fn tests() -> Vec<Test> {
     tests![
         #[alone]
+        #[long]
         the_fleet_stands_by_while_stock_lives_and_stock_resumes_when_the_fleet_dies,
         #[alone]
+        #[long]
         takeover_lifeboat_and_handback_never_overlap_with_stock,
         #[alone]
+        #[long]
         a_fleet_that_cannot_serve_lets_go,
         #[alone]
         a_takeover_is_refused_by_the_name_of_each_flag_that_would_change_behaviour,

@@ -11,6 +11,7 @@ pub fn tests() -> Vec<Test> {
         a_flag_is_warned_of_once_or_refused,
         the_master_flag_replaces_the_kubeconfigs_server,
         #[alone]
+        #[long]
         no_more_keys_run_at_once_than_the_syncs_flag_allows,
         #[alone]
         writes_keep_to_the_rate_that_the_flags_allow,

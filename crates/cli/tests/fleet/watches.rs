@@ -24,6 +24,7 @@ pub fn tests() -> Vec<Test> {
         #[alone]
         a_worker_recovers_from_dropped_silent_and_expired_watches,
         #[alone]
+        #[long]
         finished_pods_are_watched_only_while_they_pile_up,
         #[alone]
         a_lagging_cache_makes_no_pod_too_many,

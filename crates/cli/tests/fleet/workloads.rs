@@ -10,6 +10,7 @@ use crate::rig::{Rig, options};
 pub fn tests() -> Vec<Test> {
     tests![
         #[alone]
+        #[long]
         stopping_any_process_in_mid_rollout_makes_no_pod_too_many,
         #[alone]
         each_worker_caches_only_its_share,

@@ -11,6 +11,7 @@ const DEFAULT_SEEDS: &str = "0..3";
 const SEEDS_PER_CLUSTER: usize = 8;
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "it takes long"]
 async fn random_actions_settle_as_under_stock() -> Result<()> {
     let seeds = parse_seeds(&setting("SHOAL_SEEDS").unwrap_or(DEFAULT_SEEDS.into()))
         .context("SHOAL_SEEDS takes numbers and ranges, such as 7,20..30")?;

@@ -44,6 +44,7 @@ enum Target<'a> {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "it takes long"]
 async fn any_one_write_may_fail() -> Result<()> {
     let singly = match setting("SHOAL_SWEEP").as_deref() {
         None => false,

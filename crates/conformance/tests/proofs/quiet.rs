@@ -12,6 +12,7 @@ use crate::scenarios;
 const WATCH: Duration = Duration::from_secs(7);
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "it takes long"]
 async fn a_settled_cluster_gets_only_lease_renewals_even_after_restarts() -> Result<()> {
     let rig = Rig::start().await?;
     let Manager::Shoal(fleet) = rig.start_manager(ManagerKind::Shoal).await? else { bail!("there is no fleet") };
@@ -32,6 +33,7 @@ async fn a_settled_cluster_gets_only_lease_renewals_even_after_restarts() -> Res
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "it takes long"]
 async fn a_cluster_that_stock_settled_gets_only_lease_renewals() -> Result<()> {
     let rig = Rig::start().await?;
     let stock = rig.start_manager(ManagerKind::Stock).await?;

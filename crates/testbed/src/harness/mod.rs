@@ -74,6 +74,8 @@ pub struct Test {
     since: u16,
     stock_since: u16,
     slow: bool,
+    /// What it is listed as, beside its name.
+    kind: &'static str,
     profile: Option<&'static Profile>,
     body: Body,
 }
@@ -91,6 +93,7 @@ impl Test {
             since: 0,
             stock_since: 0,
             slow: false,
+            kind: "",
             profile: None,
             body: Box::new(|context| body(context).boxed_local()),
         }
@@ -124,6 +127,12 @@ impl Test {
     #[must_use]
     pub fn slow(self) -> Self {
         Self { slow: true, ..self }
+    }
+
+    /// Like [`Test::slow`], for one that needs nothing but time. The filter `[long]` picks all of these.
+    #[must_use]
+    pub fn long(self) -> Self {
+        Self { kind: "long", ..self.slow() }
     }
 
     fn fits(&self, manager: Option<ManagerKind>, minor: u16) -> bool {
@@ -179,9 +188,9 @@ fn try_run(setup: Setup, mut tests: Vec<Test>) -> Result<ExitCode> {
         for test in tests.extract_if(.., |test| test.profile().name == suite.profile.name) {
             let (index, suite, runtime) = (trials.len(), suite.clone(), runtime.handle().clone());
             let is_ignored = test.slow || !test.fits(manager, minor);
-            let name = test.name.clone();
+            let (name, kind) = (test.name.clone(), test.kind);
             let trial = Trial::test(name, move || Ok(runtime.block_on(suite.run(index, test))?));
-            trials.push(trial.with_ignored_flag(is_ignored));
+            trials.push(trial.with_kind(kind).with_ignored_flag(is_ignored));
         }
     }
     Ok(libtest_mimic::run(&arguments, trials).exit_code())

@@ -31,8 +31,10 @@ const STRANGE_SECRET: &str = "not-the-fleets";
 pub fn tests() -> Vec<Test> {
     let lives = OWN_CLUSTER.of(tests![
         #[alone]
+        #[long]
         a_release_is_installed_upgraded_rolled_back_and_removed,
         #[alone]
+        #[long]
         a_shadow_reports_what_it_would_write_and_writes_nothing,
         #[alone]
         #[slow]

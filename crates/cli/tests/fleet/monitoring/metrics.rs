@@ -18,6 +18,7 @@ use crate::{
 pub fn tests() -> Vec<Test> {
     tests![
         #[alone]
+        #[long]
         a_fleet_s_metrics_add_up_to_stock_s_wherever_its_shards_are,
     ]
 }

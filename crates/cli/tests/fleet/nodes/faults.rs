@@ -23,10 +23,12 @@ pub fn tests() -> Vec<Test> {
     let mut all = tests![a_mask_size_that_does_not_fit_stops_start_up];
     all.extend(QUICK_HEARTBEATS.of(tests![
         #[alone]
+        #[long]
         lagging_watches_harm_no_healthy_node,
         #[alone]
         a_successor_finishes_the_marking_and_keeps_the_clocks,
         #[alone]
+        #[long]
         a_late_write_gives_no_range_twice,
         #[alone]
         heartbeats_go_to_the_role_and_to_their_own_slot_alone,
