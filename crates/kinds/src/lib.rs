@@ -1,5 +1,8 @@
 //! What shoal knows of Kubernetes objects: their metadata, selectors, each kind, and the API server's encodings.
 
+// The derives name this crate as others do.
+extern crate self as shoal_kinds;
+
 mod json;
 mod object;
 pub mod quantity;
@@ -13,6 +16,7 @@ pub use object::*;
 pub use quantity::Quantity;
 pub use query::{Freshness, Query};
 pub use resource::{Decode, Resource};
+pub use shoal_derive::{Object, Resource};
 pub use slim::*;
 pub use wire::{DecodeError, Payload, Wire};
 

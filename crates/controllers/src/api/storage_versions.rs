@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Deletion, Kind, Meta, Object, ObjectKey, Opaque, Registration, Resource,
-    Result, Scope, Text, Truth, kinds::Lease,
+    Cache, Change, Context, Controller, Deletion, Meta, Object, ObjectKey, Opaque, Registration, Resource, Result,
+    Scope, Text, Truth, kinds::Lease,
 };
 use shoal_sharding::Role;
 
@@ -66,8 +66,9 @@ impl Collector {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(cluster_scoped("internal.apiserver.k8s.io", "v1alpha1", "StorageVersion", "storageversions"), optional)]
 struct StorageVersion {
     metadata: Meta,
     status: Status,
@@ -127,19 +128,8 @@ impl Status {
     }
 }
 
-impl Object for StorageVersion {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for StorageVersion {
-    const KIND: &'static Kind =
-        &Kind::cluster_scoped("internal.apiserver.k8s.io", "v1alpha1", "StorageVersion", "storageversions");
-    const OPTIONAL: bool = true;
-}
-
-#[derive(Deserialize)]
+#[derive(Deserialize, Object, Resource)]
+#[resource(kind = Lease::KIND, field_selector = "metadata.namespace=kube-system")]
 struct SystemLease {
     metadata: Meta,
 }
@@ -148,15 +138,4 @@ impl SystemLease {
     fn is_server(&self) -> bool {
         self.metadata.labels.get("apiserver.kubernetes.io/identity") == Some("kube-apiserver")
     }
-}
-
-impl Object for SystemLease {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for SystemLease {
-    const KIND: &'static Kind = Lease::KIND;
-    const FIELD_SELECTOR: Option<&'static str> = Some("metadata.namespace=kube-system");
 }

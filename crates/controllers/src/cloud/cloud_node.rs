@@ -3,11 +3,13 @@
 use serde::Deserialize;
 use shoal_cloud::v1;
 use shoal_runtime::{
-    Kind, Meta, Object, Resource, Text, Truth,
+    Meta, Object, Resource, Text, Truth,
     kinds::{Node, Taint},
 };
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Object, Resource)]
+// The selector matches every Node, and keeps this cache apart from the slim Nodes' in a handoff report.
+#[resource(kind = Node::KIND, field_selector = "metadata.name!=")]
 pub(super) struct CloudNode {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -72,16 +74,4 @@ impl CloudNode {
             is_ready: self.is_ready(),
         }
     }
-}
-
-impl Object for CloudNode {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for CloudNode {
-    const KIND: &'static Kind = Node::KIND;
-    /// It matches every Node, and keeps this cache apart from the slim Nodes' in a handoff report.
-    const FIELD_SELECTOR: Option<&'static str> = Some("metadata.name!=");
 }

@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
-use shoal_runtime::{Kind, Meta, Object, Registration, Resource};
+use shoal_runtime::{Meta, Object, Registration, Resource};
 
 use super::expiry_cleaner::{self, Expiring};
 use crate::Settings;
@@ -14,7 +14,9 @@ pub(crate) fn register(_: &Settings) -> Registration {
     expiry_cleaner::register::<PodCertificateRequest>()
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Object, Resource)]
+#[resource(namespaced("certificates.k8s.io", "v1", "PodCertificateRequest", "podcertificaterequests"))]
+#[resource(older_versions = &["v1beta1", "v1alpha1"], optional)]
 struct PodCertificateRequest {
     metadata: Meta,
 }
@@ -26,17 +28,4 @@ impl Expiring for PodCertificateRequest {
     fn expiry(&self) -> Option<Timestamp> {
         self.metadata.creation_timestamp?.checked_add(LIFETIME).ok()
     }
-}
-
-impl Object for PodCertificateRequest {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for PodCertificateRequest {
-    const KIND: &'static Kind =
-        &Kind::namespaced("certificates.k8s.io", "v1", "PodCertificateRequest", "podcertificaterequests");
-    const OLDER_VERSIONS: &'static [&'static str] = &["v1beta1", "v1alpha1"];
-    const OPTIONAL: bool = true;
 }

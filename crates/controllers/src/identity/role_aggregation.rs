@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Kind, Meta, Object, ObjectKey, Patch, Registration, Resource, Result, Scope,
+    Cache, Change, Context, Controller, Meta, Object, ObjectKey, Patch, Registration, Resource, Result, Scope,
     Selector, Term,
 };
 use shoal_seams::HashSet;
@@ -51,8 +51,10 @@ impl Controller for Aggregation {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Object, Resource)]
 #[serde(rename_all = "camelCase")]
+#[resource(cluster_scoped("rbac.authorization.k8s.io", "v1", "ClusterRole", "clusterroles"))]
+#[object(index = Self::terms)]
 struct ClusterRole {
     metadata: Meta,
     aggregation_rule: Option<AggregationRule>,
@@ -108,24 +110,14 @@ impl ClusterRole {
         }
         rules
     }
-}
 
-fn aggregates() -> Term {
-    Term::new("aggregates", &[])
-}
-
-impl Object for ClusterRole {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-
-    fn index(&self, terms: &mut Vec<Term>) {
+    fn terms(&self, terms: &mut Vec<Term>) {
         terms.extend(self.aggregation_rule.is_some().then(aggregates));
     }
 }
 
-impl Resource for ClusterRole {
-    const KIND: &'static Kind = &Kind::cluster_scoped("rbac.authorization.k8s.io", "v1", "ClusterRole", "clusterroles");
+fn aggregates() -> Term {
+    Term::new("aggregates", &[])
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde::Deserialize;
-use shoal_runtime::{Context, Kind, Meta, Object, ObjectKey, Resource, Result};
+use shoal_runtime::{Context, Meta, Object, ObjectKey, Resource, Result};
 
 use super::config_map::{CONFIG_MAP, Content};
 use crate::settings::{FlagError, Settings, is_bundle};
@@ -58,7 +58,8 @@ impl RootCa {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Object, Resource)]
+#[resource(kind = CONFIG_MAP, field_selector = "metadata.name=kube-root-ca.crt")]
 pub(super) struct RootCaMap {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -70,17 +71,6 @@ impl RootCaMap {
     pub(super) fn bundle(&self) -> &str {
         self.content.data.get(KEY).unwrap_or_default()
     }
-}
-
-impl Object for RootCaMap {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for RootCaMap {
-    const KIND: &'static Kind = CONFIG_MAP;
-    const FIELD_SELECTOR: Option<&'static str> = Some("metadata.name=kube-root-ca.crt");
 }
 
 #[test]

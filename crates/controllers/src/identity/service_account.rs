@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 use serde_json::json;
-use shoal_runtime::{Context, Controller, Kind, Meta, Object, ObjectKey, Registration, Resource, Result, Scope};
+use shoal_runtime::{Context, Controller, Meta, Object, ObjectKey, Registration, Resource, Result, Scope};
 
 use super::per_namespace::PerNamespace;
 use crate::Settings;
@@ -27,18 +27,8 @@ impl Controller for ServiceAccounts {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Object, Resource)]
+#[resource(namespaced("", "v1", "ServiceAccount", "serviceaccounts"), field_selector = "metadata.name=default")]
 struct DefaultAccount {
     metadata: Meta,
-}
-
-impl Object for DefaultAccount {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for DefaultAccount {
-    const KIND: &'static Kind = &Kind::namespaced("", "v1", "ServiceAccount", "serviceaccounts");
-    const FIELD_SELECTOR: Option<&'static str> = Some("metadata.name=default");
 }

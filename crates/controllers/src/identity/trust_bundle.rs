@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use shoal_runtime::{
-    Cache, Context, Controller, Deletion, Kind, Meta, Object, ObjectKey, Registration, Resource, Result, Scope, Text,
+    Cache, Context, Controller, Deletion, Meta, Object, ObjectKey, Registration, Resource, Result, Scope, Text,
 };
 use shoal_sharding::Role;
 
@@ -81,7 +81,10 @@ fn bundle_name(pem: &str) -> Text {
 }
 
 /// A ClusterTrustBundle, which has the same shape in every version.
-#[derive(Deserialize)]
+#[derive(Deserialize, Object, Resource)]
+#[resource(cluster_scoped("certificates.k8s.io", "v1", "ClusterTrustBundle", "clustertrustbundles"))]
+#[resource(older_versions = &["v1beta1", "v1alpha1"])]
+#[resource(field_selector = "spec.signerName=kubernetes.io/kube-apiserver-serving", optional)]
 struct Bundle {
     metadata: Meta,
     spec: Spec,
@@ -91,18 +94,4 @@ struct Bundle {
 #[serde(rename_all = "camelCase")]
 struct Spec {
     trust_bundle: String,
-}
-
-impl Object for Bundle {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for Bundle {
-    const KIND: &'static Kind =
-        &Kind::cluster_scoped("certificates.k8s.io", "v1", "ClusterTrustBundle", "clustertrustbundles");
-    const OLDER_VERSIONS: &'static [&'static str] = &["v1beta1", "v1alpha1"];
-    const FIELD_SELECTOR: Option<&'static str> = Some("spec.signerName=kubernetes.io/kube-apiserver-serving");
-    const OPTIONAL: bool = true;
 }

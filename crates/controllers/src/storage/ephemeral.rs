@@ -2,8 +2,7 @@
 
 use serde::Deserialize;
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Error, EventType, Kind, Meta, Object, Registration, Resource, Result, Scope,
-    Text,
+    Cache, Change, Context, Controller, Error, EventType, Meta, Object, Registration, Resource, Result, Scope, Text,
     kinds::{ClaimTemplate, PersistentVolumeClaim, Pod},
 };
 
@@ -88,7 +87,8 @@ impl Controller for EphemeralVolumes {
 }
 
 /// A pod as JSON, read when its templates are needed. That is once, so the slim Pod does not keep them.
-#[derive(Deserialize)]
+#[derive(Deserialize, Object, Resource)]
+#[resource(kind = Pod::KIND)]
 struct PodWithTemplates {
     #[serde(rename = "metadata")]
     meta: Meta,
@@ -118,14 +118,4 @@ impl PodWithTemplates {
         let volume = self.spec.volumes.iter().find(|volume| volume.name == name)?;
         Some(&volume.ephemeral.as_ref()?.volume_claim_template)
     }
-}
-
-impl Object for PodWithTemplates {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for PodWithTemplates {
-    const KIND: &'static Kind = Pod::KIND;
 }

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::resource_claim::{Allocation, ResourceClaim};
-use crate::{Kind, Meta, Object, Quantity, Resource, Text};
+use crate::{Meta, Object, Quantity, Resource, Text};
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(kind = ResourceClaim::KIND)]
 pub struct AllocatedClaim {
     metadata: Meta,
     status: Status,
@@ -36,14 +37,4 @@ impl AllocatedClaim {
     pub fn shares(&self) -> &[DeviceShare] {
         self.status.allocation.as_ref().map_or(&[], |allocation| &allocation.devices.results)
     }
-}
-
-impl Object for AllocatedClaim {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for AllocatedClaim {
-    const KIND: &'static Kind = ResourceClaim::KIND;
 }

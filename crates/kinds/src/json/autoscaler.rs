@@ -3,10 +3,11 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 
-use crate::{Kind, Meta, Object, Opaque, Quantity, Resource, Text, Truth};
+use crate::{Meta, Object, Opaque, Quantity, Resource, Text, Truth};
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(namespaced("autoscaling", "v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers"))]
 pub struct Autoscaler {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -155,15 +156,4 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 
 fn null_as_empty<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<Metric>, D::Error> {
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
-}
-
-impl Object for Autoscaler {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for Autoscaler {
-    const KIND: &'static Kind =
-        &Kind::namespaced("autoscaling", "v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers");
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, de::IgnoredAny};
 
-use crate::{Kind, Meta, Object, Opaque, OwnerReference, Pod, Resource};
+use crate::{Meta, Object, Opaque, OwnerReference, Pod, Resource};
 
 /// What an ephemeral volume and a ResourceClaimTemplate both hold.
 #[derive(Debug, Deserialize)]
@@ -25,21 +25,10 @@ impl ClaimTemplate {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, Object, Resource)]
+#[resource(namespaced("resource.k8s.io", "v1", "ResourceClaimTemplate", "resourceclaimtemplates"), optional)]
 pub struct ResourceClaimTemplate {
     #[serde(rename = "metadata")]
     pub meta: Meta,
     pub spec: ClaimTemplate,
-}
-
-impl Object for ResourceClaimTemplate {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for ResourceClaimTemplate {
-    const KIND: &'static Kind =
-        &Kind::namespaced("resource.k8s.io", "v1", "ResourceClaimTemplate", "resourceclaimtemplates");
-    const OPTIONAL: bool = true;
 }

@@ -5,12 +5,13 @@ use serde_json::{Value, json, value::RawValue};
 use sha2::{Digest, Sha256};
 
 use super::PodTemplate;
-use crate::{Kind, Meta, Object, Resource};
+use crate::{Meta, Object, Resource};
 
 /// Marks the template in a revision as replacing the whole of a set's, when the data is applied as a patch.
 const DIRECTIVE: &str = "$patch";
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Object, Resource)]
+#[resource(namespaced("apps", "v1", "ControllerRevision", "controllerrevisions"), labelled)]
 pub struct ControllerRevision {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -130,17 +131,6 @@ fn escaped_for_html(json: &str) -> String {
         }
     }
     escaped
-}
-
-impl Object for ControllerRevision {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for ControllerRevision {
-    const KIND: &'static Kind = &Kind::namespaced("apps", "v1", "ControllerRevision", "controllerrevisions");
-    const LABELLED: bool = true;
 }
 
 #[cfg(test)]

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 
-use crate::{Kind, Meta, Object, Opaque, Resource, Text, Uid};
+use crate::{Meta, Object, Opaque, Resource, Text, Uid};
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
 #[serde(from = "Stored")]
+#[resource(namespaced("batch", "v1", "CronJob", "cronjobs"))]
 pub struct CronJob {
     pub meta: Meta,
     pub spec: CronJobSpec,
@@ -138,16 +139,6 @@ pub struct JobReference {
     pub name: Text,
     pub uid: Uid,
     pub resource_version: Text,
-}
-
-impl Object for CronJob {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for CronJob {
-    const KIND: &'static Kind = &Kind::namespaced("batch", "v1", "CronJob", "cronjobs");
 }
 
 #[cfg(test)]

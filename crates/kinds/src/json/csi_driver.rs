@@ -2,9 +2,10 @@
 
 use serde::Deserialize;
 
-use crate::{Kind, Meta, Object, Resource};
+use crate::{Meta, Object, Resource};
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, Object, Resource)]
+#[resource(cluster_scoped("storage.k8s.io", "v1", "CSIDriver", "csidrivers"))]
 pub struct CsiDriver {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -17,14 +18,4 @@ pub struct CsiDriverSpec {
     pub attach_required: bool,
     #[serde(default)]
     pub se_linux_mount: bool,
-}
-
-impl Object for CsiDriver {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for CsiDriver {
-    const KIND: &'static Kind = &Kind::cluster_scoped("storage.k8s.io", "v1", "CSIDriver", "csidrivers");
 }

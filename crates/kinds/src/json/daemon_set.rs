@@ -4,10 +4,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{IntOrPercent, PodTemplate, scheduling::Constraints};
-use crate::{Kind, Meta, Object, Resource, Selector};
+use crate::{Meta, Object, Resource, Selector};
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(namespaced("apps", "v1", "DaemonSet", "daemonsets"))]
 pub struct DaemonSet {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -62,14 +63,4 @@ pub struct Status {
     /// Only other controllers set any.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Value>,
-}
-
-impl Object for DaemonSet {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for DaemonSet {
-    const KIND: &'static Kind = &Kind::namespaced("apps", "v1", "DaemonSet", "daemonsets");
 }

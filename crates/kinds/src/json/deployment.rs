@@ -5,10 +5,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{IntOrPercent, PodTemplate, WorkloadCondition};
-use crate::{Kind, Meta, Object, Opaque, Resource, Selector};
+use crate::{Meta, Object, Opaque, Resource, Selector};
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(namespaced("apps", "v1", "Deployment", "deployments"))]
 pub struct Deployment {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -85,16 +86,6 @@ impl DeploymentSpec {
         let seconds = self.progress_deadline_seconds.filter(|&seconds| seconds != i32::MAX)?;
         Some(Duration::from_secs(seconds.try_into().ok()?))
     }
-}
-
-impl Object for Deployment {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for Deployment {
-    const KIND: &'static Kind = &Kind::namespaced("apps", "v1", "Deployment", "deployments");
 }
 
 #[cfg(test)]

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::devices::{ResourcePool, ResourceSlice};
-use crate::{Kind, Meta, Object, Quantity, Resource, Taint, Text};
+use crate::{Meta, Object, Quantity, Resource, Taint, Text};
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, Object, Resource)]
+#[resource(kind = ResourceSlice::KIND)]
 pub struct DescribedSlice {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -61,14 +62,4 @@ pub struct CounterSet {
     #[serde(alias = "counterSet")]
     pub name: Text,
     pub counters: BTreeMap<Text, Amount>,
-}
-
-impl Object for DescribedSlice {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for DescribedSlice {
-    const KIND: &'static Kind = ResourceSlice::KIND;
 }

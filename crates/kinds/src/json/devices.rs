@@ -3,12 +3,14 @@
 use serde::Deserialize;
 
 use super::StandardCondition;
-use crate::{Kind, Meta, Object, Resource, Taint, Term, Text};
+use crate::{Meta, Object, Resource, Taint, Term, Text};
 
 const GROUP: &str = "resource.k8s.io";
 
 /// Every worker holds every slice, so this leaves out the bulk of one. See [`super::described_slice`] for that.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, Object, Resource)]
+#[resource(cluster_scoped(GROUP, "v1", "ResourceSlice", "resourceslices"), optional)]
+#[object(index = Self::terms)]
 pub struct ResourceSlice {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -53,22 +55,14 @@ pub fn in_pool(driver: &str, pool: &str) -> Term {
     Term::new("pool", &[driver, pool])
 }
 
-impl Object for ResourceSlice {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-
-    fn index(&self, terms: &mut Vec<Term>) {
+impl ResourceSlice {
+    fn terms(&self, terms: &mut Vec<Term>) {
         terms.push(in_pool(&self.spec.driver, &self.spec.pool.name));
     }
 }
 
-impl Resource for ResourceSlice {
-    const KIND: &'static Kind = &Kind::cluster_scoped(GROUP, "v1", "ResourceSlice", "resourceslices");
-    const OPTIONAL: bool = true;
-}
-
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, Object, Resource)]
+#[resource(cluster_scoped(GROUP, "v1", "DeviceClass", "deviceclasses"), optional)]
 pub struct DeviceClass {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -106,18 +100,9 @@ impl DeviceClass {
     }
 }
 
-impl Object for DeviceClass {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for DeviceClass {
-    const KIND: &'static Kind = &Kind::cluster_scoped(GROUP, "v1", "DeviceClass", "deviceclasses");
-    const OPTIONAL: bool = true;
-}
-
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, Object, Resource)]
+#[resource(cluster_scoped(GROUP, "v1", "DeviceTaintRule", "devicetaintrules"))]
+#[resource(older_versions = &["v1beta2", "v1alpha3"], optional)]
 pub struct DeviceTaintRule {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -159,18 +144,6 @@ impl DeviceTaintRule {
                 .all(|(wanted, name)| wanted.as_ref().is_none_or(|wanted| wanted == name))
         })
     }
-}
-
-impl Object for DeviceTaintRule {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for DeviceTaintRule {
-    const KIND: &'static Kind = &Kind::cluster_scoped(GROUP, "v1", "DeviceTaintRule", "devicetaintrules");
-    const OLDER_VERSIONS: &'static [&'static str] = &["v1beta2", "v1alpha3"];
-    const OPTIONAL: bool = true;
 }
 
 #[cfg(test)]

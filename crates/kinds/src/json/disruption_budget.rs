@@ -6,10 +6,11 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{IntOrPercent, StandardCondition};
-use crate::{Kind, Meta, Object, Opaque, Resource, Selector, Text};
+use crate::{Meta, Object, Opaque, Resource, Selector, Text};
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(namespaced("policy", "v1", "PodDisruptionBudget", "poddisruptionbudgets"))]
 pub struct DisruptionBudget {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -63,14 +64,4 @@ impl DisruptionBudget {
     pub fn selects(&self, pod: &Meta) -> bool {
         self.spec.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
     }
-}
-
-impl Object for DisruptionBudget {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for DisruptionBudget {
-    const KIND: &'static Kind = &Kind::namespaced("policy", "v1", "PodDisruptionBudget", "poddisruptionbudgets");
 }

@@ -3,13 +3,15 @@
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::endpoints::{Identity, Port, Target};
-use crate::{Kind, Meta, Object, ObjectKey, Resource, Term, Text, TextMap};
+use crate::{Meta, Object, ObjectKey, Resource, Term, Text, TextMap};
 
 const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 const MANAGED_BY_LABEL: &str = "endpointslice.kubernetes.io/managed-by";
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, Object, Resource)]
 #[serde(rename_all = "camelCase")]
+#[resource(namespaced("discovery.k8s.io", "v1", "EndpointSlice", "endpointslices"), home_only)]
+#[object(index = Self::terms)]
 pub struct EndpointSlice {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -131,23 +133,12 @@ impl EndpointSlice {
             .into_iter()
             .find_map(|manager| Some(manager.slices_of(&manager.service_of(&self.meta)?)))
     }
-}
 
-fn list_or_null<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
-    Option::deserialize(deserializer).map(Option::unwrap_or_default)
-}
-
-impl Object for EndpointSlice {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-
-    fn index(&self, terms: &mut Vec<Term>) {
+    fn terms(&self, terms: &mut Vec<Term>) {
         terms.extend(self.claim());
     }
 }
 
-impl Resource for EndpointSlice {
-    const KIND: &'static Kind = &Kind::namespaced("discovery.k8s.io", "v1", "EndpointSlice", "endpointslices");
-    const HOME_ONLY: bool = true;
+fn list_or_null<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }

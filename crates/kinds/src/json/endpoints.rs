@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Kind, Meta, Object, Resource, Text};
+use crate::{Meta, Object, Resource, Text};
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, Object, Resource)]
+#[resource(namespaced("", "v1", "Endpoints", "endpoints"), home_only)]
 pub struct Endpoints {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -100,15 +101,4 @@ impl Endpoints {
     pub fn is_election_lock(&self) -> bool {
         self.meta.annotations.contains("control-plane.alpha.kubernetes.io/leader")
     }
-}
-
-impl Object for Endpoints {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for Endpoints {
-    const KIND: &'static Kind = &Kind::namespaced("", "v1", "Endpoints", "endpoints");
-    const HOME_ONLY: bool = true;
 }

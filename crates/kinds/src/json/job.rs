@@ -4,13 +4,14 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 use super::{PodTemplate, WorkloadCondition, pod_group::SchedulingPolicy};
-use crate::{Kind, Meta, Object, Opaque, Resource, Selector, Text, Truth, Uid};
+use crate::{Meta, Object, Opaque, Resource, Selector, Text, Truth, Uid};
 
 /// The value of `managedBy` that means the built-in controller.
 const BUILT_IN_MANAGER: &str = "kubernetes.io/job-controller";
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(namespaced("batch", "v1", "Job", "jobs"), labelled)]
 pub struct Job {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -184,15 +185,4 @@ impl Job {
     pub fn waits_for_terminating_pods(&self) -> bool {
         self.spec.pod_replacement_policy == "Failed" || self.spec.pod_failure_policy.is_some()
     }
-}
-
-impl Object for Job {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for Job {
-    const KIND: &'static Kind = &Kind::namespaced("batch", "v1", "Job", "jobs");
-    const LABELLED: bool = true;
 }

@@ -3,10 +3,11 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Kind, Meta, Object, Resource, Text};
+use crate::{Meta, Object, Resource, Text};
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(cluster_scoped("", "v1", "Namespace", "namespaces"))]
 pub struct Namespace {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -37,14 +38,4 @@ pub struct NamespaceCondition {
     pub message: String,
     #[serde(with = "crate::time")]
     pub last_transition_time: Option<Timestamp>,
-}
-
-impl Object for Namespace {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for Namespace {
-    const KIND: &'static Kind = &Kind::cluster_scoped("", "v1", "Namespace", "namespaces");
 }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
 use super::WorkloadCondition;
-use crate::{Kind, Meta, Object, Opaque, Quantity, Resource, Selector, Term, Text, Truth};
+use crate::{Meta, Object, Opaque, Quantity, Resource, Selector, Term, Text, Truth};
 
 /// Older than `storageClassName`, which it overrides. Volumes bear it too.
 pub const CLASS_ANNOTATION: &str = "volume.beta.kubernetes.io/storage-class";
@@ -15,8 +15,10 @@ pub const BIND_COMPLETED: &str = "pv.kubernetes.io/bind-completed";
 /// The condition that says since when no pod has used a claim.
 pub const UNUSED: &str = "Unused";
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(namespaced("", "v1", "PersistentVolumeClaim", "persistentvolumeclaims"))]
+#[object(index = Self::terms)]
 pub struct PersistentVolumeClaim {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -137,20 +139,10 @@ impl PersistentVolumeClaim {
     pub fn is_looking(&self) -> bool {
         self.spec.volume_name.is_empty() && !self.was_bound()
     }
-}
 
-impl Object for PersistentVolumeClaim {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-
-    fn index(&self, terms: &mut Vec<Term>) {
+    fn terms(&self, terms: &mut Vec<Term>) {
         terms.extend(self.is_looking().then(|| Self::looking_in(self.storage_class())));
         terms.extend((!self.spec.volume_name.is_empty()).then(|| Self::naming_volume(&self.spec.volume_name)));
         terms.extend(self.attributes_classes().map(Self::with_attributes_class));
     }
-}
-
-impl Resource for PersistentVolumeClaim {
-    const KIND: &'static Kind = &Kind::namespaced("", "v1", "PersistentVolumeClaim", "persistentvolumeclaims");
 }

@@ -2,15 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Kind, Meta, Object, Opaque, OwnerReference, Resource, Term, Text};
+use crate::{Meta, Object, Opaque, OwnerReference, Resource, Term, Text};
 
 const GROUP: &str = "scheduling.k8s.io";
 
 /// That of 1.36. The Workloads of 1.35 are of another design, and no controller reads them.
 pub const FIRST_VERSION: &str = "v1alpha2";
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(namespaced(GROUP, "v1beta1", "PodGroup", "podgroups"), older_versions = &["v1alpha3", FIRST_VERSION])]
+#[resource(optional)]
+#[object(index = Self::terms)]
 pub struct PodGroup {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -96,28 +99,18 @@ impl PodGroup {
     pub fn of_workload(namespace: &str, workload: &str) -> Term {
         Term::new("workload", &[namespace, workload])
     }
-}
 
-impl Object for PodGroup {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-
-    fn index(&self, terms: &mut Vec<Term>) {
+    fn terms(&self, terms: &mut Vec<Term>) {
         let former = self.spec.pod_group_template_ref.as_ref().and_then(|it| it.workload.as_ref());
         let reference = self.spec.workload_ref.as_ref().or(former);
         terms.extend(reference.map(|it| Self::of_workload(&self.meta.namespace, &it.workload_name)));
     }
 }
 
-impl Resource for PodGroup {
-    const KIND: &'static Kind = &Kind::namespaced(GROUP, "v1beta1", "PodGroup", "podgroups");
-    const OLDER_VERSIONS: &'static [&'static str] = &["v1alpha3", FIRST_VERSION];
-    const OPTIONAL: bool = true;
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(namespaced(GROUP, "v1beta1", "Workload", "workloads"), older_versions = PodGroup::OLDER_VERSIONS, optional)]
+#[object(index = Self::terms)]
 pub struct Workload {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -157,21 +150,9 @@ impl Workload {
         let is_it = |it: &Subject| it.api_group == object.group() && it.kind == object.kind && it.name == object.name;
         self.spec.controller_ref.as_ref().is_some_and(is_it)
     }
-}
 
-impl Object for Workload {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-
-    fn index(&self, terms: &mut Vec<Term>) {
+    fn terms(&self, terms: &mut Vec<Term>) {
         let term = |it: &Subject| Self::describing(&self.meta.namespace, &it.api_group, &it.kind, &it.name);
         terms.extend(self.spec.controller_ref.as_ref().map(term));
     }
-}
-
-impl Resource for Workload {
-    const KIND: &'static Kind = &Kind::namespaced(GROUP, "v1beta1", "Workload", "workloads");
-    const OLDER_VERSIONS: &'static [&'static str] = PodGroup::OLDER_VERSIONS;
-    const OPTIONAL: bool = true;
 }

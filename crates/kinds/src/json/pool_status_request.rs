@@ -3,9 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::StandardCondition;
-use crate::{Kind, Meta, Object, Quantity, Resource, Text};
+use crate::{Meta, Object, Quantity, Resource, Text};
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, Object, Resource)]
+#[resource(cluster_scoped("resource.k8s.io", "v1alpha3", "ResourcePoolStatusRequest", "resourcepoolstatusrequests"))]
+#[resource(optional)]
 pub struct PoolStatusRequest {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -80,16 +82,4 @@ pub struct CapacityStatus {
     pub total: Quantity,
     pub consumed: Quantity,
     pub available: Quantity,
-}
-
-impl Object for PoolStatusRequest {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for PoolStatusRequest {
-    const KIND: &'static Kind =
-        &Kind::cluster_scoped("resource.k8s.io", "v1alpha3", "ResourcePoolStatusRequest", "resourcepoolstatusrequests");
-    const OPTIONAL: bool = true;
 }

@@ -3,13 +3,14 @@
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{PodTemplate, WorkloadCondition};
-use crate::{Kind, Meta, Object, Resource, Selector, TextMap};
+use crate::{Meta, Object, Resource, Selector, TextMap};
 
 /// The condition of a set that cannot create or delete its pods.
 pub const REPLICA_FAILURE: &str = "ReplicaFailure";
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(namespaced("apps", "v1", "ReplicaSet", "replicasets"), labelled)]
 pub struct ReplicaSet {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -40,19 +41,9 @@ pub struct ReplicaSetStatus {
     pub conditions: Vec<WorkloadCondition>,
 }
 
-impl Object for ReplicaSet {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for ReplicaSet {
-    const KIND: &'static Kind = &Kind::namespaced("apps", "v1", "ReplicaSet", "replicasets");
-    const LABELLED: bool = true;
-}
-
 /// It differs from a ReplicaSet only in the spelling of its selector, so it is read as one.
-#[derive(Debug)]
+#[derive(Debug, Resource)]
+#[resource(namespaced("", "v1", "ReplicationController", "replicationcontrollers"))]
 pub struct ReplicationController(pub ReplicaSet);
 
 impl<'de> Deserialize<'de> for ReplicationController {
@@ -75,8 +66,4 @@ impl Object for ReplicationController {
     fn meta(&self) -> &Meta {
         &self.0.meta
     }
-}
-
-impl Resource for ReplicationController {
-    const KIND: &'static Kind = &Kind::namespaced("", "v1", "ReplicationController", "replicationcontrollers");
 }

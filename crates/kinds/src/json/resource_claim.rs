@@ -8,8 +8,10 @@ use super::{
 };
 use crate::{Kind, Meta, Object, Pod, Resource, Term, Text, Toleration, Uid};
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(namespaced("resource.k8s.io", "v1", "ResourceClaim", "resourceclaims"), optional)]
+#[object(index = Self::terms)]
 pub struct ResourceClaim {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -133,20 +135,9 @@ impl ResourceClaim {
     pub fn reserved_for(consumer: &Uid) -> Term {
         Term::new("consumer", &[consumer.as_str()])
     }
-}
 
-impl Object for ResourceClaim {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-
-    fn index(&self, terms: &mut Vec<Term>) {
+    fn terms(&self, terms: &mut Vec<Term>) {
         terms.extend(self.status.reserved_for.iter().map(|consumer| Self::reserved_for(&consumer.uid)));
         terms.extend(self.devices().iter().map(|held| in_pool(&held.driver, &held.pool)));
     }
-}
-
-impl Resource for ResourceClaim {
-    const KIND: &'static Kind = &Kind::namespaced("resource.k8s.io", "v1", "ResourceClaim", "resourceclaims");
-    const OPTIONAL: bool = true;
 }

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Kind, Meta, Object, Quantity, Resource, Text, TextMap};
+use crate::{Meta, Object, Quantity, Resource, Text, TextMap};
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(namespaced("", "v1", "ResourceQuota", "resourcequotas"))]
 pub struct ResourceQuota {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -43,14 +44,4 @@ pub struct ScopeRequirement {
 pub struct QuotaStatus {
     pub hard: TextMap,
     pub used: BTreeMap<Text, Quantity>,
-}
-
-impl Object for ResourceQuota {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for ResourceQuota {
-    const KIND: &'static Kind = &Kind::namespaced("", "v1", "ResourceQuota", "resourcequotas");
 }

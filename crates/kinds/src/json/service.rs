@@ -4,13 +4,15 @@ use serde::{Deserialize, Serialize};
 use shoal_sharding::is_slot_label;
 
 use super::endpoint_slice::AddressType;
-use crate::{Kind, Meta, Object, Resource, Selector, Term, Text, TextMap};
+use crate::{Meta, Object, Resource, Selector, Term, Text, TextMap};
 
 /// The annotations that ask for topology-aware hints. The deprecated one comes first, as it decides if both are there.
 const TOPOLOGY_ANNOTATIONS: [&str; 2] =
     ["service.kubernetes.io/topology-aware-hints", "service.kubernetes.io/topology-mode"];
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, Object, Resource)]
+#[resource(namespaced("", "v1", "Service", "services"))]
+#[object(index = Self::terms)]
 pub struct Service {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -142,14 +144,8 @@ impl Service {
     pub fn selector_leaf(path: &[&str]) -> Term {
         Term::new("selector", path)
     }
-}
 
-impl Object for Service {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-
-    fn index(&self, terms: &mut Vec<Term>) {
+    fn terms(&self, terms: &mut Vec<Term>) {
         terms.extend(self.wants_load_balancer().then(Self::load_balanced));
         let Some(selector) = self.pod_selector() else { return };
         let mut path = vec![self.meta.namespace.as_str()];
@@ -160,8 +156,4 @@ impl Object for Service {
         terms.push(Self::selector_leaf(&path));
         terms.extend(self.wants_topology_hints().then(Self::topology_aware));
     }
-}
-
-impl Resource for Service {
-    const KIND: &'static Kind = &Kind::namespaced("", "v1", "Service", "services");
 }

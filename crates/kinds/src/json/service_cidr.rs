@@ -4,10 +4,11 @@ use std::net::IpAddr;
 
 use serde::Deserialize;
 
-use crate::{Kind, Meta, Object, Resource, Text, Truth};
+use crate::{Meta, Object, Resource, Text, Truth};
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(cluster_scoped("networking.k8s.io", "v1", "ServiceCIDR", "servicecidrs"))]
 pub struct ServiceCidr {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -37,18 +38,9 @@ pub struct ServiceCidrCondition {
     pub message: Text,
 }
 
-impl Object for ServiceCidr {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for ServiceCidr {
-    const KIND: &'static Kind = &Kind::cluster_scoped("networking.k8s.io", "v1", "ServiceCIDR", "servicecidrs");
-}
-
 /// Its name is the address.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, Object, Resource)]
+#[resource(cluster_scoped("networking.k8s.io", "v1", "IPAddress", "ipaddresses"))]
 pub struct IpAddress {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -60,14 +52,4 @@ impl IpAddress {
         let manager = self.meta.labels.get("ipaddress.kubernetes.io/managed-by");
         self.meta.name.parse().ok().filter(|_| manager == Some("ipallocator.k8s.io"))
     }
-}
-
-impl Object for IpAddress {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for IpAddress {
-    const KIND: &'static Kind = &Kind::cluster_scoped("networking.k8s.io", "v1", "IPAddress", "ipaddresses");
 }

@@ -5,10 +5,12 @@ use std::{collections::BTreeSet, ops::Range};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{IntOrPercent, PersistentVolumeClaim, PodTemplate, WorkloadCondition};
-use crate::{Kind, Meta, Object, Resource, Selector, Term, Text};
+use crate::{Meta, Object, Resource, Selector, Term, Text};
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(namespaced("apps", "v1", "StatefulSet", "statefulsets"))]
+#[object(index = Self::terms)]
 pub struct StatefulSet {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -149,19 +151,9 @@ impl StatefulSet {
     pub fn with_claim_stem(namespace: &str, stem: &str) -> Term {
         Term::new("claim stem", &[namespace, stem])
     }
-}
 
-impl Object for StatefulSet {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-
-    fn index(&self, terms: &mut Vec<Term>) {
+    fn terms(&self, terms: &mut Vec<Term>) {
         let stems = self.spec.volume_claim_templates.iter().map(|template| self.claim_stem(template));
         terms.extend(stems.map(|stem| Self::with_claim_stem(&self.meta.namespace, &stem)));
     }
-}
-
-impl Resource for StatefulSet {
-    const KIND: &'static Kind = &Kind::namespaced("apps", "v1", "StatefulSet", "statefulsets");
 }

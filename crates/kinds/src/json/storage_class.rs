@@ -3,13 +3,14 @@
 use serde::Deserialize;
 
 use super::persistent_volume::ReclaimPolicy;
-use crate::{Kind, Meta, Object, Resource, Text};
+use crate::{Meta, Object, Resource, Text};
 
 const DEFAULT_ANNOTATIONS: [&str; 2] =
     ["storageclass.kubernetes.io/is-default-class", "storageclass.beta.kubernetes.io/is-default-class"];
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, Object, Resource)]
 #[serde(default, rename_all = "camelCase")]
+#[resource(cluster_scoped("storage.k8s.io", "v1", "StorageClass", "storageclasses"))]
 pub struct StorageClass {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -28,14 +29,4 @@ impl StorageClass {
     pub fn delays_binding(&self) -> bool {
         self.volume_binding_mode == "WaitForFirstConsumer"
     }
-}
-
-impl Object for StorageClass {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for StorageClass {
-    const KIND: &'static Kind = &Kind::cluster_scoped("storage.k8s.io", "v1", "StorageClass", "storageclasses");
 }

@@ -4,9 +4,11 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use smol_str::format_smolstr;
 
-use crate::{Csi, Kind, Meta, Object, ObjectKey, Resource, Term, Text};
+use crate::{Csi, Meta, Object, ObjectKey, Resource, Term, Text};
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, Object, Resource)]
+#[resource(cluster_scoped("storage.k8s.io", "v1", "VolumeAttachment", "volumeattachments"), written_by_slots)]
+#[object(index = Self::terms)]
 pub struct VolumeAttachment {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -76,23 +78,12 @@ impl VolumeAttachment {
     pub fn inline_disk(&self) -> Option<Text> {
         self.spec.source.inline_volume_spec.as_ref().map(|spec| spec.csi.name())
     }
-}
 
-impl Object for VolumeAttachment {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-
-    fn index(&self, terms: &mut Vec<Term>) {
+    fn terms(&self, terms: &mut Vec<Term>) {
         terms.push(match self.inline_disk() {
             Some(disk) => Self::of_inline_disk(&disk),
             None => Self::of_volume(&self.spec.source.persistent_volume_name),
         });
         terms.extend(self.meta.is_terminating().then(|| Self::leaving(&self.spec.attacher)));
     }
-}
-
-impl Resource for VolumeAttachment {
-    const KIND: &'static Kind = &Kind::cluster_scoped("storage.k8s.io", "v1", "VolumeAttachment", "volumeattachments");
-    const WRITTEN_BY_SLOTS: bool = true;
 }

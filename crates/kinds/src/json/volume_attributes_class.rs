@@ -3,9 +3,10 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::{Kind, Meta, Object, Resource};
+use crate::{Meta, Object, Resource};
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, Object, Resource)]
+#[resource(cluster_scoped("storage.k8s.io", "v1", "VolumeAttributesClass", "volumeattributesclasses"), optional)]
 pub struct VolumeAttributesClass {
     #[serde(rename = "metadata")]
     pub meta: Meta,
@@ -20,16 +21,4 @@ impl VolumeAttributesClass {
         fields.retain(|field, _| field != "apiVersion" && field != "kind");
         fields
     }
-}
-
-impl Object for VolumeAttributesClass {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for VolumeAttributesClass {
-    const KIND: &'static Kind =
-        &Kind::cluster_scoped("storage.k8s.io", "v1", "VolumeAttributesClass", "volumeattributesclasses");
-    const OPTIONAL: bool = true;
 }

@@ -3,12 +3,13 @@
 use jiff::Timestamp;
 
 use crate::{
-    Decode, Kind, Meta, Object, Resource, Text,
+    Decode, Meta, Object, Resource, Text,
     wire::{DecodeError, Payload, Wire, pb},
 };
 
 /// A Lease.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Object, Resource)]
+#[resource(namespaced("coordination.k8s.io", "v1", "Lease", "leases"))]
 pub struct Lease {
     /// The metadata.
     pub meta: Meta,
@@ -18,16 +19,6 @@ pub struct Lease {
     pub renew_time: Option<Timestamp>,
     /// How long others must see no renewal before they take it.
     pub duration_seconds: Option<i32>,
-}
-
-impl Object for Lease {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for Lease {
-    const KIND: &'static Kind = &Kind::namespaced("coordination.k8s.io", "v1", "Lease", "leases");
 }
 
 impl Decode for Lease {

@@ -8,16 +8,10 @@ use crate::{
 };
 
 /// An object of any kind, with no labels and no annotations. Annotations can hold a copy of a Secret's data.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Object)]
 pub struct Metadata {
     /// The metadata.
     pub meta: Meta,
-}
-
-impl Object for Metadata {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
 }
 
 impl Decode for Metadata {

@@ -5,12 +5,14 @@ use jiff::Timestamp;
 use super::AttachedVolume;
 use super::Taint;
 use crate::{
-    Condition, Decode, Kind, Meta, Object, Resource, Term, Text, Truth,
+    Condition, Decode, Meta, Object, Resource, Term, Text, Truth,
     wire::{DecodeError, Payload, Wire, pb},
 };
 
 /// A Node.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Object, Resource)]
+#[resource(cluster_scoped("", "v1", "Node", "nodes"))]
+#[object(index = Self::terms)]
 pub struct Node {
     /// The metadata.
     pub meta: Meta,
@@ -42,20 +44,10 @@ impl Node {
     pub fn is_ready(&self) -> bool {
         self.condition("Ready").is_some_and(|ready| ready.status == Truth::True)
     }
-}
 
-impl Object for Node {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-
-    fn index(&self, terms: &mut Vec<Term>) {
+    fn terms(&self, terms: &mut Vec<Term>) {
         terms.extend(self.volumes_attached.iter().map(|volume| Self::listing_volume(&volume.name)));
     }
-}
-
-impl Resource for Node {
-    const KIND: &'static Kind = &Kind::cluster_scoped("", "v1", "Node", "nodes");
 }
 
 impl Decode for Node {

@@ -6,12 +6,14 @@ use jiff::Timestamp;
 
 use super::{Demands, InlineVolume, PodResourceClaim};
 use crate::{
-    Condition, Decode, Kind, Meta, Object, Resource, Term, Text, Truth,
+    Condition, Decode, Meta, Object, Resource, Term, Text, Truth,
     wire::{DecodeError, Payload, Wire, pb},
 };
 
 /// A Pod.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Object, Resource)]
+#[resource(namespaced("", "v1", "Pod", "pods"), labelled)]
+#[object(index = Self::terms)]
 pub struct Pod {
     /// The metadata.
     pub meta: Meta,
@@ -174,14 +176,8 @@ impl Pod {
     pub fn sidecars(&self) -> impl Iterator<Item = &Container> + Clone {
         self.init_containers.iter().filter(|container| container.always_restarts)
     }
-}
 
-impl Object for Pod {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-
-    fn index(&self, terms: &mut Vec<Term>) {
+    fn terms(&self, terms: &mut Vec<Term>) {
         if !self.node_name.is_empty() {
             terms.push(Self::on_node(&self.node_name));
         }
@@ -191,11 +187,6 @@ impl Object for Pod {
         self.index_volumes(terms);
         self.index_resource_claims(terms);
     }
-}
-
-impl Resource for Pod {
-    const KIND: &'static Kind = &Kind::namespaced("", "v1", "Pod", "pods");
-    const LABELLED: bool = true;
 }
 
 impl Decode for Pod {

@@ -6,7 +6,7 @@
 
 use serde::Deserialize;
 use serde_json::json;
-use shoal_runtime::{Context, Kind, Meta, Object, Patch, Resource, Result, Text, Truth};
+use shoal_runtime::{Context, Meta, Object, Patch, Resource, Result, Text, Truth};
 
 use super::migration::{Condition, Migration, Target};
 
@@ -41,8 +41,9 @@ async fn apply(definition: &Definition, mark: Condition, stored_versions: &[Text
     cx.api::<Definition>().patch_status(&definition.metadata, Patch::Apply { manager: MANAGER, fields }).await.map(drop)
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(cluster_scoped("apiextensions.k8s.io", "v1", "CustomResourceDefinition", "customresourcedefinitions"))]
 struct Definition {
     metadata: Meta,
     spec: Spec,
@@ -108,17 +109,6 @@ impl Definition {
         };
         Some((self.mark(Truth::False, reason, message.to_owned()), stored_versions))
     }
-}
-
-impl Object for Definition {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for Definition {
-    const KIND: &'static Kind =
-        &Kind::cluster_scoped("apiextensions.k8s.io", "v1", "CustomResourceDefinition", "customresourcedefinitions");
 }
 
 #[cfg(test)]

@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use shoal_runtime::{Kind, Meta, Object, ObjectKey, Resource, Text, Truth, Version};
+use shoal_runtime::{Meta, Object, ObjectKey, Resource, Text, Truth, Version};
 
 pub(super) const RUNNING: &str = "Running";
 pub(super) const SUCCEEDED: &str = "Succeeded";
 pub(super) const FAILED: &str = "Failed";
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(cluster_scoped("storagemigration.k8s.io", "v1", "StorageVersionMigration", "storageversionmigrations"))]
+#[resource(older_versions = &["v1beta1", "v1alpha1"], optional)]
 pub(super) struct Migration {
     pub metadata: Meta,
     pub spec: Spec,
@@ -110,19 +112,6 @@ impl Status {
 pub(super) fn next(all: Vec<Arc<Migration>>, resource: &ObjectKey) -> Option<Arc<Migration>> {
     let open = all.into_iter().filter(|it| it.status.phase() != Phase::Over && it.spec.resource.key() == *resource);
     open.min_by_key(|it| (it.status.phase(), it.metadata.creation_timestamp, it.metadata.name.clone()))
-}
-
-impl Object for Migration {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for Migration {
-    const KIND: &'static Kind =
-        &Kind::cluster_scoped("storagemigration.k8s.io", "v1", "StorageVersionMigration", "storageversionmigrations");
-    const OLDER_VERSIONS: &'static [&'static str] = &["v1beta1", "v1alpha1"];
-    const OPTIONAL: bool = true;
 }
 
 #[cfg(test)]

@@ -9,8 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use shoal_runtime::{
-    Cache, Context, Controller, Discovery, Kind, Meta, Object, ObjectKey, Patch, Registration, Resource, Result, Scope,
-    Text,
+    Cache, Context, Controller, Discovery, Meta, Object, ObjectKey, Patch, Registration, Resource, Result, Scope, Text,
 };
 use shoal_sharding::Role;
 
@@ -111,8 +110,14 @@ fn warnings(validations: &[Validation], objects: &[(&(Api, Text), Type)], parame
     warnings
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(cluster_scoped(
+    "admissionregistration.k8s.io",
+    "v1",
+    "ValidatingAdmissionPolicy",
+    "validatingadmissionpolicies"
+))]
 struct Policy {
     metadata: Meta,
     spec: Spec,
@@ -166,19 +171,4 @@ struct Validation {
 #[serde(default, rename_all = "camelCase")]
 struct Status {
     observed_generation: i64,
-}
-
-impl Object for Policy {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for Policy {
-    const KIND: &'static Kind = &Kind::cluster_scoped(
-        "admissionregistration.k8s.io",
-        "v1",
-        "ValidatingAdmissionPolicy",
-        "validatingadmissionpolicies",
-    );
 }

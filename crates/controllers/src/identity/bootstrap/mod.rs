@@ -4,7 +4,7 @@ pub(crate) mod signer;
 
 use jiff::Timestamp;
 use serde::Deserialize;
-use shoal_runtime::{Kind, Meta, Object, Registration, Resource};
+use shoal_runtime::{Meta, Object, Registration, Resource};
 
 use super::{
     expiry_cleaner::{self, Expiring},
@@ -16,8 +16,9 @@ pub(crate) fn register_cleaner(_: &Settings) -> Registration {
     expiry_cleaner::register::<BootstrapToken>()
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(kind = SECRET, field_selector = "metadata.namespace=kube-system,type=bootstrap.kubernetes.io/token")]
 struct BootstrapToken {
     metadata: Meta,
     data: SecretData,
@@ -45,18 +46,6 @@ fn rfc_3339(text: &[u8]) -> Option<Timestamp> {
     let text = str::from_utf8(text).ok().filter(|_| has(10, b'T') && has(13, b':') && has(16, b':') && zoned)?;
     // The last day of the year 9999, which people write for never, is past the last timestamp.
     text.parse().ok().or(text.starts_with("9999-12-3").then_some(Timestamp::MAX))
-}
-
-impl Object for BootstrapToken {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for BootstrapToken {
-    const KIND: &'static Kind = SECRET;
-    const FIELD_SELECTOR: Option<&'static str> =
-        Some("metadata.namespace=kube-system,type=bootstrap.kubernetes.io/token");
 }
 
 #[cfg(test)]

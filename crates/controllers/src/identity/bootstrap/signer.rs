@@ -5,7 +5,7 @@ use ring::hmac;
 use serde::Deserialize;
 use serde_json::json;
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Kind, Meta, Object, ObjectKey, Registration, Resource, Result, Scope,
+    Cache, Change, Context, Controller, Meta, Object, ObjectKey, Registration, Resource, Result, Scope,
 };
 use shoal_sharding::Role;
 
@@ -78,20 +78,10 @@ fn sign<'a>(token: &'a BootstrapToken, payload: &str) -> Option<(&'a str, String
     Some((id, format!("{header}..{}", BASE64.encode(signature))))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Object, Resource)]
+#[resource(kind = CONFIG_MAP, field_selector = "metadata.namespace=kube-public,metadata.name=cluster-info")]
 struct ClusterInfo {
     metadata: Meta,
     #[serde(flatten)]
     content: Content,
-}
-
-impl Object for ClusterInfo {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for ClusterInfo {
-    const KIND: &'static Kind = CONFIG_MAP;
-    const FIELD_SELECTOR: Option<&'static str> = Some("metadata.namespace=kube-public,metadata.name=cluster-info");
 }

@@ -80,7 +80,8 @@ async fn sender_may(spec: &Spec, subresource: &str, cx: &Context) -> Result<bool
     Ok(cx.api::<AccessReview>().submit(&review).await?.status.allowed)
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Object, Resource)]
+#[resource(cluster_scoped("authorization.k8s.io", "v1", "SubjectAccessReview", "subjectaccessreviews"))]
 struct AccessReview {
     #[serde(default)]
     metadata: Meta,
@@ -90,15 +91,4 @@ struct AccessReview {
 #[derive(Deserialize)]
 struct AccessReviewStatus {
     allowed: bool,
-}
-
-impl Object for AccessReview {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for AccessReview {
-    const KIND: &'static Kind =
-        &Kind::cluster_scoped("authorization.k8s.io", "v1", "SubjectAccessReview", "subjectaccessreviews");
 }

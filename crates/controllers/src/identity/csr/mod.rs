@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use shoal_runtime::{Kind, Meta, Object, Resource, Text, Truth};
+use shoal_runtime::{Meta, Object, Resource, Text, Truth};
 
 use super::pki::Request;
 
@@ -20,8 +20,9 @@ const APPROVED: &str = "Approved";
 const DENIED: &str = "Denied";
 const FAILED: &str = "Failed";
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(cluster_scoped("certificates.k8s.io", "v1", "CertificateSigningRequest", "certificatesigningrequests"))]
 struct Csr {
     metadata: Meta,
     spec: Spec,
@@ -97,15 +98,4 @@ impl Status {
         };
         Self { conditions: [&self.conditions[..], &[condition]].concat(), ..self.clone() }
     }
-}
-
-impl Object for Csr {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for Csr {
-    const KIND: &'static Kind =
-        &Kind::cluster_scoped("certificates.k8s.io", "v1", "CertificateSigningRequest", "certificatesigningrequests");
 }

@@ -10,8 +10,8 @@ use jiff::{SignedDuration, Timestamp, civil::Date, tz::TimeZone};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use shoal_runtime::{
-    Cache, Context, Controller, Deletion, Kind, Meta, Object, ObjectKey, Patch, Query, Registration, Resource, Result,
-    Scope, TextMap, kinds::Pod,
+    Cache, Context, Controller, Deletion, Meta, Object, ObjectKey, Patch, Query, Registration, Resource, Result, Scope,
+    TextMap, kinds::Pod,
 };
 use shoal_sharding::Role;
 
@@ -141,39 +141,22 @@ fn names_secret(value: &Value, secret: &str) -> bool {
 }
 
 /// The ConfigMap in which the API server says since when it has labelled the tokens that are used.
-#[derive(Deserialize)]
+#[derive(Deserialize, Object, Resource)]
+#[resource(kind = CONFIG_MAP)]
+#[resource(
+    field_selector = "metadata.namespace=kube-system,metadata.name=kube-apiserver-legacy-service-account-token-tracking"
+)]
 struct Tracking {
     metadata: Meta,
     #[serde(default)]
     data: TextMap,
 }
 
-impl Object for Tracking {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for Tracking {
-    const KIND: &'static Kind = CONFIG_MAP;
-    const FIELD_SELECTOR: Option<&'static str> =
-        Some("metadata.namespace=kube-system,metadata.name=kube-apiserver-legacy-service-account-token-tracking");
-}
-
-#[derive(Deserialize)]
+#[derive(Deserialize, Object, Resource)]
+#[resource(kind = Pod::KIND)]
 struct PodSpec {
     metadata: Meta,
     spec: Value,
-}
-
-impl Object for PodSpec {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for PodSpec {
-    const KIND: &'static Kind = Pod::KIND;
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ pub(crate) mod tokens_controller;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use shoal_runtime::{Kind, Meta, Object, ObjectKey, Resource, Term, Text};
+use shoal_runtime::{Meta, Object, ObjectKey, Resource, Term, Text};
 
 use super::secret::{SECRET, SecretData};
 
@@ -14,7 +14,9 @@ const ACCOUNT_NAME: &str = "kubernetes.io/service-account.name";
 const ACCOUNT_UID: &str = "kubernetes.io/service-account.uid";
 
 /// A whole Secret of type `kubernetes.io/service-account-token`.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, Object, Resource)]
+#[resource(kind = SECRET, field_selector = "type=kubernetes.io/service-account-token")]
+#[object(index = Self::terms)]
 struct TokenSecret {
     metadata: Meta,
     #[serde(flatten)]
@@ -54,25 +56,15 @@ impl TokenSecret {
     fn held_by(account: &ObjectKey) -> Term {
         Term::new("holder", &[&account.namespace, &account.name])
     }
-}
 
-impl Object for TokenSecret {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-
-    fn index(&self, terms: &mut Vec<Term>) {
+    fn terms(&self, terms: &mut Vec<Term>) {
         terms.push(Self::held_by(&self.account_ref().key));
     }
 }
 
-impl Resource for TokenSecret {
-    const KIND: &'static Kind = SECRET;
-    const FIELD_SELECTOR: Option<&'static str> = Some("type=kubernetes.io/service-account-token");
-}
-
 /// A whole ServiceAccount.
-#[derive(Deserialize)]
+#[derive(Deserialize, Object, Resource)]
+#[resource(namespaced("", "v1", "ServiceAccount", "serviceaccounts"))]
 struct ServiceAccount {
     metadata: Meta,
     #[serde(flatten)]
@@ -92,14 +84,4 @@ impl ServiceAccount {
     fn lists(&self, secret: &str) -> bool {
         self.content.secrets.iter().any(|reference| reference["name"] == secret)
     }
-}
-
-impl Object for ServiceAccount {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for ServiceAccount {
-    const KIND: &'static Kind = &Kind::namespaced("", "v1", "ServiceAccount", "serviceaccounts");
 }

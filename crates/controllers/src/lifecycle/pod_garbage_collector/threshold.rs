@@ -6,8 +6,8 @@
 use std::{sync::Arc, time::Duration};
 
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Decode, DecodeError, Kind, Meta, Object, ObjectKey, Payload, Query,
-    Registration, Resource, Result, Scope, Wire,
+    Cache, Change, Context, Controller, Decode, DecodeError, Meta, Object, ObjectKey, Payload, Query, Registration,
+    Resource, Result, Scope, Wire,
     kinds::{Phase, Pod},
 };
 use shoal_sharding::Role;
@@ -75,6 +75,9 @@ fn surplus(mut pods: Vec<Arc<FinishedPod>>, limit: usize) -> Vec<Arc<FinishedPod
     pods
 }
 
+#[derive(Object, Resource)]
+#[resource(kind = Pod::KIND)]
+#[resource(field_selector = "status.phase!=Pending,status.phase!=Running,status.phase!=Unknown,status.phase!=")]
 struct FinishedPod {
     meta: Meta,
     evicted: bool,
@@ -84,18 +87,6 @@ impl FinishedPod {
     fn rank(&self) -> impl Ord {
         (!self.evicted, self.meta.creation_timestamp, &self.meta.name, &self.meta.namespace)
     }
-}
-
-impl Object for FinishedPod {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for FinishedPod {
-    const KIND: &'static Kind = Pod::KIND;
-    const FIELD_SELECTOR: Option<&'static str> =
-        Some("status.phase!=Pending,status.phase!=Running,status.phase!=Unknown,status.phase!=");
 }
 
 impl Decode for FinishedPod {

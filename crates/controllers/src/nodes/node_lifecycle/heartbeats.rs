@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use shoal_runtime::{
-    Decode, DecodeError, Kind, Meta, Object, ObjectKey, Payload, Resource, Truth, Version, Wire,
+    Decode, DecodeError, Meta, Object, ObjectKey, Payload, Resource, Truth, Version, Wire,
     kinds::{Lease, Node},
 };
 use shoal_seams::Instant;
@@ -14,6 +14,8 @@ use shoal_seams::Instant;
 const REPORTED: [&str; 4] = ["Ready", "MemoryPressure", "DiskPressure", "PIDPressure"];
 
 /// A Node's Lease. Only the worker that holds the role watches these.
+#[derive(Resource)]
+#[resource(kind = Lease::KIND, field_selector = "metadata.namespace=kube-node-lease")]
 pub(super) struct Heartbeat(Lease);
 
 impl Heartbeat {
@@ -26,11 +28,6 @@ impl Object for Heartbeat {
     fn meta(&self) -> &Meta {
         &self.0.meta
     }
-}
-
-impl Resource for Heartbeat {
-    const KIND: &'static Kind = Lease::KIND;
-    const FIELD_SELECTOR: Option<&'static str> = Some("metadata.namespace=kube-node-lease");
 }
 
 impl Decode for Heartbeat {

@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use shoal_runtime::{Context, Kind, Meta, Object, ObjectKey, Priority, Resource, Result, Text};
+use shoal_runtime::{Context, Meta, Object, ObjectKey, Priority, Resource, Result, Text};
 use smol_str::format_smolstr;
 
 /// How long after it has reserved a disk a worker may still send the write that attaches it.
@@ -27,8 +27,9 @@ const NAMESPACE: &str = "kube-system";
 const RESERVE: &str = "Reserve";
 const RELEASE: &str = "Release";
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, Object, Resource)]
 #[serde(default, rename_all = "camelCase")]
+#[resource(namespaced("", "v1", "Event", "events"))]
 pub(super) struct Reservation {
     #[serde(rename = "metadata")]
     meta: Meta,
@@ -48,16 +49,6 @@ pub(super) struct Reservation {
 #[serde(default)]
 struct NodeReference {
     name: Text,
-}
-
-impl Object for Reservation {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for Reservation {
-    const KIND: &'static Kind = &Kind::namespaced("", "v1", "Event", "events");
 }
 
 fn key_of(disk: &str) -> ObjectKey {

@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use shoal_runtime::{
-    Context, Deletion, Error, EventType, Kind, Memory, Meta, Object, ObjectKey, Query, Resource, Result, Text,
+    Context, Deletion, Error, EventType, Memory, Meta, Object, ObjectKey, Query, Resource, Result, Text,
     kinds::{
         PersistentVolume, Pod,
         persistent_volume::{Backend, ClaimReference},
@@ -40,8 +40,9 @@ pub(super) struct Recycler {
 }
 
 /// The slim Pod lacks the message and our annotation.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(kind = Pod::KIND)]
 struct RecyclerPod {
     #[serde(rename = "metadata")]
     meta: Meta,
@@ -53,16 +54,6 @@ struct RecyclerPod {
 struct RecyclerStatus {
     phase: Text,
     message: Option<Text>,
-}
-
-impl Object for RecyclerPod {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Resource for RecyclerPod {
-    const KIND: &'static Kind = Pod::KIND;
 }
 
 /// The key under which a volume's pod is remembered. It has no UID, so that it is still found when the volume is gone.

@@ -2,13 +2,15 @@
 
 use serde::{Deserialize, de::IgnoredAny};
 use shoal_runtime::{
-    Kind, Meta, Object, ObjectKey, Resource, Term, Text, TextMap,
+    Meta, Object, ObjectKey, Resource, Term, Text, TextMap,
     kinds::{FibreChannel, Iscsi, Pod},
 };
 use smol_str::format_smolstr;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Object, Resource)]
 #[serde(from = "Stored")]
+#[resource(kind = Pod::KIND, field_selector = "status.phase!=Succeeded,status.phase!=Failed")]
+#[object(index = Self::terms)]
 pub(super) struct SecuredPod {
     pub meta: Meta,
     /// Those that can be shared, or that have several labels.
@@ -34,24 +36,13 @@ impl SecuredPod {
     pub(super) fn using_disk(disk: &str) -> Term {
         Term::new("disk", &[disk])
     }
-}
 
-impl Object for SecuredPod {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-
-    fn index(&self, terms: &mut Vec<Term>) {
+    fn terms(&self, terms: &mut Vec<Term>) {
         for volume in &self.volumes {
             terms.extend(volume.claim.as_ref().map(|claim| Pod::using_volume_claim(&self.meta.namespace, claim)));
             terms.extend(volume.disk.as_deref().map(Self::using_disk));
         }
     }
-}
-
-impl Resource for SecuredPod {
-    const KIND: &'static Kind = Pod::KIND;
-    const FIELD_SELECTOR: Option<&'static str> = Some("status.phase!=Succeeded,status.phase!=Failed");
 }
 
 #[derive(Deserialize)]

@@ -10,7 +10,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::Deserialize;
 use shoal_runtime::{
-    Context, EventType, Kind, Meta, Object, Query, Resource, Result, Text,
+    Context, EventType, Meta, Object, Query, Resource, Result, Text,
     kinds::{CronJob, ScheduleEdit},
 };
 
@@ -95,21 +95,12 @@ async fn was_skipped(run: Timestamp, cron_job: &CronJob, cx: &Context) -> Result
     Ok(events.iter().any(|event| event.message.contains(&skipping(run))))
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, Object, Resource)]
 #[serde(default)]
+#[resource(namespaced("", "v1", "Event", "events"))]
 pub(super) struct Event {
     metadata: Meta,
     message: String,
-}
-
-impl Object for Event {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for Event {
-    const KIND: &'static Kind = &Kind::namespaced("", "v1", "Event", "events");
 }
 
 #[cfg(test)]

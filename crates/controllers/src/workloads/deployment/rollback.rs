@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use shoal_runtime::{
-    Context, Error, EventType, Kind, Meta, Object, Resource, Result,
+    Context, Error, EventType, Meta, Object, Resource, Result,
     kinds::{Deployment, ReplicaSet},
 };
 
@@ -19,7 +19,8 @@ use super::{
 const PREVIOUS: i64 = 0;
 
 /// A Deployment with all of its spec. Stock's role may replace a Deployment, but not patch one.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, Object, Resource)]
+#[resource(kind = Deployment::KIND)]
 struct WholeDeployment {
     #[serde(skip_serializing)]
     metadata: Meta,
@@ -83,14 +84,4 @@ impl WholeDeployment {
         }
         Ok(())
     }
-}
-
-impl Object for WholeDeployment {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Resource for WholeDeployment {
-    const KIND: &'static Kind = Deployment::KIND;
 }

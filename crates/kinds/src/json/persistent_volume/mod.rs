@@ -6,10 +6,12 @@ pub use backend::{Backend, Disk, driver_replacing};
 use serde::{Deserialize, Serialize};
 
 use super::persistent_volume_claim::{CLASS_ANNOTATION, Size, VolumeMode};
-use crate::{Kind, Meta, Object, ObjectKey, Opaque, Resource, Term, Text, Uid};
+use crate::{Meta, Object, ObjectKey, Opaque, Resource, Term, Text, Uid};
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, Object, Resource)]
 #[serde(try_from = "Stored")]
+#[resource(cluster_scoped("", "v1", "PersistentVolume", "persistentvolumes"))]
+#[object(index = Self::terms)]
 pub struct PersistentVolume {
     pub meta: Meta,
     pub spec: Opaque<VolumeSpec>,
@@ -140,22 +142,12 @@ impl PersistentVolume {
             Backend::HostPath(_) | Backend::Nfs | Backend::Flex | Backend::Other => None,
         }
     }
-}
 
-impl Object for PersistentVolume {
-    fn meta(&self) -> &Meta {
-        &self.meta
-    }
-
-    fn index(&self, terms: &mut Vec<Term>) {
+    fn terms(&self, terms: &mut Vec<Term>) {
         let attributes = &self.spec.volume_attributes_class_name;
         terms.extend(self.is_free().then(|| Self::free_in(self.storage_class())));
         terms.extend(self.spec.claim_ref.as_ref().map(|claim| Self::naming_claim(&claim.key())));
         terms.extend(self.disk().map(|disk| Self::on_disk(&disk.name)));
         terms.extend((!attributes.is_empty()).then(|| Self::with_attributes_class(attributes)));
     }
-}
-
-impl Resource for PersistentVolume {
-    const KIND: &'static Kind = &Kind::cluster_scoped("", "v1", "PersistentVolume", "persistentvolumes");
 }
