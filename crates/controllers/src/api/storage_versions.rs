@@ -4,7 +4,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use shoal_runtime::{
     Cache, Change, Context, Controller, Deletion, Meta, Object, ObjectKey, Opaque, Registration, Resource, Result,
-    Scope, Text, Truth, kinds::Lease,
+    Scope, Text, Truth,
+    kinds::{Lease, StandardCondition},
 };
 use shoal_sharding::Role;
 
@@ -79,7 +80,7 @@ struct StorageVersion {
 struct Status {
     storage_versions: Vec<Opaque<Entry>>,
     common_encoding_version: Option<Text>,
-    conditions: Vec<Condition>,
+    conditions: Vec<StandardCondition>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -88,19 +89,6 @@ struct Entry {
     #[serde(rename = "apiServerID")]
     server: Text,
     encoding_version: Text,
-}
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Condition {
-    #[serde(rename = "type")]
-    name: Text,
-    status: Truth,
-    reason: Text,
-    message: String,
-    observed_generation: i64,
-    #[serde(with = "shoal_runtime::time")]
-    last_transition_time: Option<Timestamp>,
 }
 
 impl Status {
@@ -116,7 +104,7 @@ impl Status {
             self.conditions.iter().cloned().partition(|it| it.name == AGREEMENT);
         let status = Truth::from(common.is_some());
         let unchanged = old.first().filter(|old| old.status == status && common == self.common_encoding_version);
-        conditions.push(Condition {
+        conditions.push(StandardCondition {
             name: AGREEMENT.into(),
             status,
             reason: reason.into(),

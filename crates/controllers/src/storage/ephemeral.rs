@@ -6,10 +6,11 @@ use shoal_runtime::{
     kinds::{ClaimTemplate, PersistentVolumeClaim, Pod},
 };
 
-use super::{WithSpec, beside};
+use super::beside;
 use crate::{
     Settings,
     pods::{SlotKey, has_moved},
+    requests::WithSpec,
 };
 
 pub(crate) fn register(_: &Settings) -> Registration {

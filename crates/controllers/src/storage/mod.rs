@@ -11,22 +11,14 @@ pub(crate) mod selinux;
 #[cfg(test)]
 mod testing;
 
-use std::{sync::Arc, time::Duration};
-
-use serde::Serialize;
 use shoal_runtime::{
     Cache, Meta, ObjectKey, Text,
     kinds::{PersistentVolume, PersistentVolumeClaim, Pod, persistent_volume_claim::ClaimPhase},
 };
+use std::{sync::Arc, time::Duration};
 
 /// A pod that only a live read showed may come and go with no trigger, if a watch is lost meanwhile.
 const RECHECK: Duration = Duration::from_secs(10);
-
-/// The fields of an object that has only a spec to write.
-#[derive(Serialize)]
-struct WithSpec<S> {
-    spec: S,
-}
 
 /// The key of an object in the same namespace as another.
 fn beside(other: &Meta, name: &Text) -> ObjectKey {

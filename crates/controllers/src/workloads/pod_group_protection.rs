@@ -5,16 +5,12 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use serde::Serialize;
 use shoal_runtime::{
-    Cache, Change, Context, Controller, ObjectKey, Opaque, Query, Registration, Result, Scope,
-    kinds::{
-        Pod,
-        pod_group::{PodGroup, PodGroupSpec},
-    },
+    Cache, Change, Context, Controller, ObjectKey, Query, Registration, Result, Scope,
+    kinds::{Pod, pod_group::PodGroup},
 };
 
-use crate::Settings;
+use crate::{Settings, requests::WithSpec};
 
 const FINALIZER: &str = "scheduling.k8s.io/podgroup-protection";
 
@@ -91,11 +87,7 @@ impl PodGroupProtection {
 
 /// Stock's role may update a group, but not patch it.
 async fn release(group: &PodGroup, cx: &Context) -> Result {
-    #[derive(Serialize)]
-    struct Fields<'a> {
-        spec: &'a Opaque<PodGroupSpec>,
-    }
     let mut meta = group.meta.clone();
     meta.finalizers.retain(|finalizer| finalizer != FINALIZER);
-    cx.api::<PodGroup>().update(&meta, &Fields { spec: &group.spec }).await.map(drop)
+    cx.api::<PodGroup>().update(&meta, &WithSpec { spec: &group.spec }).await.map(drop)
 }

@@ -133,7 +133,7 @@ pub struct AutoscalerStatus {
     pub last_scale_time: Option<Timestamp>,
     pub current_replicas: u32,
     pub desired_replicas: u32,
-    #[serde(deserialize_with = "null_as_empty")]
+    #[serde(deserialize_with = "super::list_or_null")]
     pub current_metrics: Vec<Metric>,
     pub conditions: Vec<AutoscalerCondition>,
 }
@@ -152,8 +152,4 @@ pub struct AutoscalerCondition {
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
-}
-
-fn null_as_empty<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<Metric>, D::Error> {
-    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }

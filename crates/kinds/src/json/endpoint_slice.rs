@@ -1,6 +1,6 @@
 //! The EndpointSlice, whole, indexed by its manager and its Service.
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
 use super::endpoints::{Identity, Port, Target};
 use crate::{Meta, Object, ObjectKey, Resource, Term, Text, TextMap};
@@ -16,9 +16,9 @@ pub struct EndpointSlice {
     #[serde(rename = "metadata")]
     pub meta: Meta,
     pub address_type: AddressType,
-    #[serde(default, deserialize_with = "list_or_null")]
+    #[serde(default, deserialize_with = "super::list_or_null")]
     pub endpoints: Vec<Endpoint>,
-    #[serde(default, deserialize_with = "list_or_null")]
+    #[serde(default, deserialize_with = "super::list_or_null")]
     pub ports: Vec<Port>,
 }
 
@@ -137,8 +137,4 @@ impl EndpointSlice {
     fn terms(&self, terms: &mut Vec<Term>) {
         terms.extend(self.claim());
     }
-}
-
-fn list_or_null<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
-    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }

@@ -50,9 +50,14 @@ pub use persistent_volume_claim::PersistentVolumeClaim;
 pub use pod_template::PodTemplate;
 pub use replica_set::{REPLICA_FAILURE, ReplicaSet, ReplicaSetStatus, ReplicationController};
 pub use resource_claim::ResourceClaim;
+use serde::{Deserialize, Deserializer};
 pub use standard_condition::StandardCondition;
 pub use stateful_set::StatefulSet;
 pub use storage_class::StorageClass;
 pub use volume_attachment::VolumeAttachment;
 pub use volume_attributes_class::VolumeAttributesClass;
 pub use workload_condition::WorkloadCondition;
+
+fn list_or_null<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}

@@ -4,7 +4,8 @@ use std::net::IpAddr;
 
 use serde::Deserialize;
 
-use crate::{Meta, Object, Resource, Text, Truth};
+use super::StandardCondition;
+use crate::{Meta, Object, Resource, Text};
 
 #[derive(Debug, Default, Deserialize, Object, Resource)]
 #[serde(default)]
@@ -25,17 +26,7 @@ pub struct ServiceCidrSpec {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct ServiceCidrStatus {
-    pub conditions: Vec<ServiceCidrCondition>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct ServiceCidrCondition {
-    #[serde(rename = "type")]
-    pub name: Text,
-    pub status: Truth,
-    pub reason: Text,
-    pub message: Text,
+    pub conditions: Vec<StandardCondition>,
 }
 
 /// Its name is the address.

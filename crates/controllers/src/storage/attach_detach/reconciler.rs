@@ -26,8 +26,9 @@ use super::{
     reservation::{ATTACH_WINDOW, Reservation},
 };
 use crate::{
+    requests::WithSpec,
     settings::{Features, StorageSettings},
-    storage::{RECHECK, WithSpec},
+    storage::RECHECK,
 };
 
 /// How often to look at another worker's reservation, which no watch follows. Its attachment usually ends the wait.

@@ -18,7 +18,7 @@ use shoal_runtime::{
 use smol_str::format_smolstr;
 
 use super::{BOUND_BY_CONTROLLER, PROVISIONED_BY, migration::IN_TREE_FINALIZER, writes};
-use crate::storage::WithSpec;
+use crate::requests::WithSpec;
 
 /// The provisioner's name in a StorageClass.
 pub(super) const PLUGIN: &str = "kubernetes.io/host-path";

@@ -17,10 +17,7 @@ use shoal_runtime::{
 use smol_str::format_smolstr;
 
 use super::{confirm_release, writes};
-use crate::{
-    settings::StorageSettings,
-    storage::{WithSpec, has_stopped},
-};
+use crate::{requests::WithSpec, settings::StorageSettings, storage::has_stopped};
 
 /// The UID of the claim whose data a pod removes. A pod that ended for an earlier claim proves nothing of this one.
 const CLAIM_ANNOTATION: &str = "shoal.dev/recycles-claim";

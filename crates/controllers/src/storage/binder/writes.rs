@@ -14,7 +14,7 @@ use shoal_runtime::{
 };
 
 use super::{BOUND_BY_CONTROLLER, PROVISIONER, SELECTED_NODE, migration, status};
-use crate::storage::WithSpec;
+use crate::requests::WithSpec;
 
 pub(super) async fn save_claim(
     meta: &Meta,

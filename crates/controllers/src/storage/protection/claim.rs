@@ -12,8 +12,9 @@ use shoal_runtime::{
 use super::{BATCH, CLAIMS_ACCOUNT, FinalizerAction, Protected, settle, unused};
 use crate::{
     Settings,
+    requests::WithSpec,
     settings::Gate,
-    storage::{RECHECK, WithSpec, beside, names_claim, owns_claim},
+    storage::{RECHECK, beside, names_claim, owns_claim},
 };
 
 pub(crate) fn register(settings: &Settings) -> Registration {

@@ -8,7 +8,7 @@ use shoal_runtime::{
 use shoal_sharding::Role;
 
 use super::{Protected, settle};
-use crate::{Settings, storage::WithSpec};
+use crate::{Settings, requests::WithSpec};
 
 pub(crate) fn register(_: &Settings) -> Registration {
     Registration::new(|setup| VolumeProtection { volumes: setup.watch_primary() })

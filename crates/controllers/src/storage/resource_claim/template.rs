@@ -8,8 +8,9 @@ use shoal_runtime::{
 
 use super::ResourceClaims;
 use crate::{
+    requests::WithSpec,
     settings::{Features, Gate},
-    storage::{WithSpec, beside},
+    storage::beside,
 };
 
 /// Stock applies claim statuses under this name.

@@ -8,7 +8,6 @@ use std::sync::{Arc, LazyLock};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use serde::Serialize;
 use shoal_runtime::{
     Cache, Change, Context, Controller, Deletion, Error, EventType, Memory, Meta, ObjectKey, Propagation, Registration,
     Resource, Result, Scope,
@@ -19,7 +18,7 @@ use shoal_seams::HashSet;
 use shoal_sharding::Class;
 
 use self::{reschedule::ScheduleMemo, timetable::Timetable};
-use crate::Settings;
+use crate::{Settings, requests::WithSpec};
 
 static CREATION_SKEW: LazyLock<Histogram> = LazyLock::new(|| {
     let help = "[STABLE] From a run's scheduled time until its Job was created.";
@@ -218,11 +217,8 @@ impl CronJobSync<'_> {
     }
 
     async fn create(&self, meta: Meta, due: Timestamp) -> Result<Arc<Job>> {
-        #[derive(Serialize)]
-        struct Fields<Spec> {
-            spec: Spec,
-        }
-        let created = self.cx.api::<Job>().create(meta, &Fields { spec: &self.cron_job.spec.job_template.spec }).await;
+        let created =
+            self.cx.api::<Job>().create(meta, &WithSpec { spec: &self.cron_job.spec.job_template.spec }).await;
         match &created {
             Ok(job) => {
                 let skew = job.meta.creation_timestamp.unwrap_or(due).duration_since(due);

@@ -2,14 +2,10 @@
 
 use std::sync::Arc;
 
-use serde::Serialize;
 use serde_json::{Value, json};
 use shoal_runtime::{
-    Context, Error, EventType, Meta, ObjectKey, Opaque, Patch, Resource, Result, Text,
-    kinds::{
-        ClaimVolume, ControllerRevision, PersistentVolumeClaim, Phase, Pod, StatefulSet,
-        persistent_volume_claim::ClaimSpec,
-    },
+    Context, Error, EventType, Meta, ObjectKey, Patch, Resource, Result, Text,
+    kinds::{ClaimVolume, ControllerRevision, PersistentVolumeClaim, Phase, Pod, StatefulSet},
 };
 use smol_str::format_smolstr;
 
@@ -19,10 +15,13 @@ use super::{
     plan::{Plan, PodCheck, TargetRevision},
     retention::ClaimRetention,
 };
-use crate::workloads::{
-    controller_ref::confirm_alive,
-    new_pod::{NewPod, REVISION_LABEL},
-    pod_control::{abridge, delete_each, slow_start},
+use crate::{
+    requests::WithSpec,
+    workloads::{
+        controller_ref::confirm_alive,
+        new_pod::{NewPod, REVISION_LABEL},
+        pod_control::{abridge, delete_each, slow_start},
+    },
 };
 
 const NAME_LABEL: &str = "statefulset.kubernetes.io/pod-name";
@@ -46,12 +45,6 @@ const DELETE: Verb =
 
 /// A pod's name, and whether a step changed anything for it.
 type Outcome = (Text, Result<bool>);
-
-/// A claim beside its metadata.
-#[derive(Serialize)]
-struct ClaimFields<'a> {
-    spec: &'a Opaque<ClaimSpec>,
-}
 
 pub(super) struct StatefulPodControl<'a> {
     pub controller: &'a StatefulSets,
@@ -211,7 +204,7 @@ impl StatefulPodControl<'_> {
         if let Some(owners) = claim_retention.corrected_owners(&meta) {
             meta.owner_references = owners;
         }
-        let created = self.cx.api::<PersistentVolumeClaim>().create(meta, &ClaimFields { spec: &template.spec }).await;
+        let created = self.cx.api::<PersistentVolumeClaim>().create(meta, &WithSpec { spec: &template.spec }).await;
         match &created {
             Ok(_) => self.event(EventType::Normal, CREATE.success, format!("{what} {whose} success")),
             Err(error) if deserves_an_event(error) => {
@@ -235,7 +228,7 @@ impl StatefulPodControl<'_> {
                 confirm_alive::<StatefulSet>(self.cx, &self.set.meta).await?;
             }
             let meta = Meta { owner_references, ..claim.meta.clone() };
-            self.cx.api::<PersistentVolumeClaim>().update(&meta, &ClaimFields { spec: &claim.spec }).await?;
+            self.cx.api::<PersistentVolumeClaim>().update(&meta, &WithSpec { spec: &claim.spec }).await?;
             changed = true;
         }
         Ok(changed)
