@@ -21,8 +21,6 @@ mod unlabel;
 mod version;
 mod views;
 
-use std::fmt;
-
 use self::remote::Remote;
 pub use self::{
     doctor::{DoctorFlags, doctor},
@@ -42,13 +40,6 @@ pub use self::{
 };
 
 /// The command did its work, and the answer is no. Scripts tell that from a failure by the exit code.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Unmet(String);
-
-impl fmt::Display for Unmet {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-impl std::error::Error for Unmet {}

@@ -46,7 +46,7 @@ pub trait Show: Serialize {
 pub trait Row: Serialize {
     const COLUMNS: &[&str];
     /// How many of them are shown without `-o wide`.
-    const NARROW: usize;
+    const NARROW: usize = Self::COLUMNS.len();
 
     fn cells(&self) -> Vec<String>;
 }

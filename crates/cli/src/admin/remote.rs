@@ -1,6 +1,6 @@
 //! Calls to the leading coordinator, and waiting for it to finish a change, even across a change of leader.
 
-use std::{fmt, pin::pin, time::Duration};
+use std::{pin::pin, time::Duration};
 
 use anyhow::{Result, anyhow};
 use clap::Args;
@@ -175,16 +175,9 @@ impl Remote {
 }
 
 /// The leader was found, or was being looked for, and no answer came.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 struct Unanswered(String);
-
-impl fmt::Display for Unanswered {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-impl std::error::Error for Unanswered {}
 
 /// Whether a command failed for want of a fleet to talk to.
 pub fn is_out_of_reach(error: &anyhow::Error) -> bool {

@@ -121,7 +121,6 @@ impl Row for Write {
 
 impl Row for Cost {
     const COLUMNS: &[&str] = &["WORKER", "OBJECTS", "CPU", "MEMORY", "WATCHED", "AGE"];
-    const NARROW: usize = Self::COLUMNS.len();
 
     fn cells(&self) -> Vec<String> {
         let mebibytes = |bytes: u64| format!("{}Mi", bytes.div_ceil(1 << 20));

@@ -233,7 +233,6 @@ impl Show for Report {
 
 impl Row for Tally {
     const COLUMNS: &[&str] = &["RESOURCE", "LABELLED", "UNLABELLED"];
-    const NARROW: usize = 3;
 
     fn cells(&self) -> Vec<String> {
         vec![self.resource.clone(), self.labelled.to_string(), self.unlabelled.to_string()]
@@ -242,7 +241,6 @@ impl Row for Tally {
 
 impl Row for Remaining {
     const COLUMNS: &[&str] = &["STILL-LABELLED", "NAMESPACE", "WHY"];
-    const NARROW: usize = 3;
 
     fn cells(&self) -> Vec<String> {
         vec![format!("{}/{}", self.resource, self.name), self.namespace.clone(), self.reason.clone()]

@@ -213,7 +213,6 @@ impl Show for Frame {
 
 impl Row for QueueLine {
     const COLUMNS: &[&str] = &["QUEUE", Work::COLUMNS[0], Work::COLUMNS[1], Work::COLUMNS[2], Work::COLUMNS[3]];
-    const NARROW: usize = 5;
 
     fn cells(&self) -> Vec<String> {
         [self.name.clone()].into_iter().chain(self.work.cells()).collect()
@@ -222,7 +221,6 @@ impl Row for QueueLine {
 
 impl Row for MoveLine {
     const COLUMNS: &[&str] = &["SHARDS", "STATE", "FROM", "TO"];
-    const NARROW: usize = 4;
 
     fn cells(&self) -> Vec<String> {
         vec![self.shards.to_string(), self.state.clone(), self.from.clone(), self.to.clone()]

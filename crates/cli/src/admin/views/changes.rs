@@ -84,7 +84,6 @@ impl Show for RebalanceView {
 
 impl Row for MoveView {
     const COLUMNS: &[&str] = &["SHARD", "FROM", "TO", "LOAD", "NAMESPACES"];
-    const NARROW: usize = 5;
 
     fn cells(&self) -> Vec<String> {
         let Self { shard, from, to, load, namespaces } = self;
@@ -94,7 +93,6 @@ impl Row for MoveView {
 
 impl Row for LoadView {
     const COLUMNS: &[&str] = &["WORKER", "LOAD-BEFORE", "LOAD-AFTER"];
-    const NARROW: usize = 3;
 
     fn cells(&self) -> Vec<String> {
         vec![self.name.clone(), self.before.to_string(), self.after.to_string()]

@@ -32,36 +32,20 @@ pub struct WorkerView {
 
 impl From<v1::WorkerStatus> for WorkerView {
     fn from(worker: v1::WorkerStatus) -> Self {
-        let v1::WorkerStatus {
-            name,
-            epoch,
-            state,
-            shards,
-            serving,
-            roles,
-            objects,
-            version,
-            controllers,
-            load,
-            weight,
-            kubernetes,
-            held_back,
-            ..
-        } = worker;
         Self {
-            name,
-            state,
-            shards,
-            serving,
-            objects,
-            roles,
-            epoch,
-            version,
-            controllers,
-            load,
-            weight,
-            kubernetes,
-            held_back,
+            name: worker.name,
+            state: worker.state,
+            shards: worker.shards,
+            serving: worker.serving,
+            objects: worker.objects,
+            roles: worker.roles,
+            epoch: worker.epoch,
+            version: worker.version,
+            controllers: worker.controllers,
+            load: worker.load,
+            weight: worker.weight,
+            kubernetes: worker.kubernetes,
+            held_back: worker.held_back,
         }
     }
 }
