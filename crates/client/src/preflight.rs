@@ -91,7 +91,6 @@ impl Rule {
 
 /// The API server will not work with us as we are configured.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum PreflightError {
     /// The server does not know who we are.
     #[error(

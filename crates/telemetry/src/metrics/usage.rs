@@ -11,7 +11,6 @@ use rustix::time::{ClockId, clock_gettime};
 
 /// What this process has cost so far.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Usage {
     /// How long it has run, to within a second.
     pub age: Duration,
