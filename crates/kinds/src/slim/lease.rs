@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use crate::{
-    Decode, Meta, Object, Resource, Text,
+    Decode, Meta, Object, Resource,
     wire::{DecodeError, Payload, Wire, pb},
 };
 
@@ -13,12 +13,8 @@ use crate::{
 pub struct Lease {
     /// The metadata.
     pub meta: Meta,
-    /// Who holds it. Empty when it is free.
-    pub holder: Text,
     /// When it was last renewed, by the holder's clock. Compare it only for equality.
     pub renew_time: Option<Timestamp>,
-    /// How long others must see no renewal before they take it.
-    pub duration_seconds: Option<i32>,
 }
 
 impl Decode for Lease {
@@ -27,11 +23,6 @@ impl Decode for Lease {
     fn decode(payload: &Payload) -> Result<Self, DecodeError> {
         let lease: pb::Lease = payload.protobuf()?;
         let spec = lease.spec.unwrap_or_default();
-        Ok(Self {
-            meta: super::meta(lease.metadata),
-            holder: super::text(&spec.holder_identity),
-            renew_time: super::time(spec.renew_time),
-            duration_seconds: spec.lease_duration_seconds,
-        })
+        Ok(Self { meta: super::meta(lease.metadata), renew_time: super::time(spec.renew_time) })
     }
 }
