@@ -51,3 +51,53 @@ pub trait Resource: Decode {
     /// up no shard.
     const OPTIONAL: bool = false;
 }
+
+#[cfg(test)]
+mod tests {
+    use serde::Deserialize;
+
+    use crate::{Kind, Meta, Object, Pod, Resource, Term};
+
+    #[derive(Deserialize, Object, Resource)]
+    #[resource(kind = Pod::KIND)]
+    struct Plain {
+        metadata: Meta,
+    }
+
+    #[derive(Deserialize, Object, Resource)]
+    #[resource(cluster_scoped("example.com", "v2", "Fancy", "fancies"), older_versions = &["v1"])]
+    #[resource(field_selector = "a=b", labelled, home_only, written_by_slots, optional)]
+    #[object(index = Self::terms)]
+    struct Fancy {
+        meta: Meta,
+    }
+
+    impl Fancy {
+        fn terms(&self, terms: &mut Vec<Term>) {
+            terms.push(Term::new("name", &[&self.meta.name]));
+        }
+    }
+
+    #[test]
+    fn each_option_sets_its_constant_and_the_rest_keep_their_defaults() {
+        fn options<R: Resource>() -> (&'static [&'static str], Option<&'static str>, [bool; 4]) {
+            (R::OLDER_VERSIONS, R::FIELD_SELECTOR, [R::LABELLED, R::HOME_ONLY, R::WRITTEN_BY_SLOTS, R::OPTIONAL])
+        }
+        assert_eq!(Plain::KIND, &Kind::namespaced("", "v1", "Pod", "pods"));
+        assert_eq!(options::<Plain>(), (&[][..], None, [false; 4]));
+        assert_eq!(options::<Pod>().2, [true, false, false, false]);
+        assert_eq!(Fancy::KIND, &Kind::cluster_scoped("example.com", "v2", "Fancy", "fancies"));
+        assert_eq!(options::<Fancy>(), (&["v1"][..], Some("a=b"), [true; 4]));
+    }
+
+    #[test]
+    fn a_derived_object_has_its_metadata_and_only_the_terms_that_it_names() {
+        let (meta, mut terms) = (Meta { name: "web".into(), ..Meta::default() }, Vec::new());
+        let objects: [&dyn Object; 2] = [&Plain { metadata: meta.clone() }, &Fancy { meta: meta.clone() }];
+        for object in objects {
+            assert_eq!(object.meta(), &meta);
+            object.index(&mut terms);
+        }
+        assert_eq!(terms, [Term::new("name", &["web"])]);
+    }
+}
