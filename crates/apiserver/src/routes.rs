@@ -37,7 +37,7 @@ impl ApiServer {
                 }
                 Some(verb) => Ok(written(self.write(&request, verb, |write| write.run(body))?, &request, form)),
                 None if !request.name.is_empty() => Ok(form.reply(200, form.object(&*self.read(&request)?))),
-                None if request.flag("watch") => Ok(form.reply(200, self.watch(&request, form).await?)),
+                None if request.flag("watch") => Ok(form.reply(200, self.watch(&request, form)?)),
                 None => Ok(form.reply(200, self.page(&request, form).await?)),
             }
         };
@@ -69,13 +69,14 @@ impl ApiServer {
         Ok(form.list(request.kind, &objects, revision, next).into())
     }
 
-    async fn watch(&self, request: &Request, form: Form) -> Result<Body> {
+    fn watch(&self, request: &Request, form: Form) -> Result<Body> {
         if request.flag("sendInitialEvents") {
             return Err(Status::not_modelled("streaming lists"));
         }
         let start = match request.number("resourceVersion")? {
             Some(version @ 1..) => Start::After(version),
-            version => Start::With(self.revision_to_read(request, version).await?),
+            // Unlike a list, a watch with no version takes the cache as it is.
+            _ => Start::With(self.store().table(request.kind.resource).cached_revision(Instant::now())),
         };
         watch::open(self, request, form, start)
     }
@@ -84,10 +85,10 @@ impl ApiServer {
     /// too slow, a consistent read goes to etcd and any other fails.
     async fn revision_to_read(&self, request: &Request, floor: Option<u64>) -> Result<u64> {
         let (resource, wanted) = (request.kind.resource, floor.unwrap_or_else(|| self.revision()));
-        let catch_up = || {
-            let current = self.revision();
-            self.store().table(resource).catch_up(wanted, current)
-        };
+        if floor.is_none() && !self.store().progress_requests {
+            return Ok(wanted);
+        }
+        let catch_up = || self.store().catch_up(resource, wanted);
         let deadline = Instant::now() + CACHE_PATIENCE;
         wait_until(catch_up().map_or(deadline, |arrival| arrival.min(deadline))).await;
         // etcd may have got there only in the meantime.

@@ -95,6 +95,13 @@ impl ApiServer {
         }
     }
 
+    /// Sets whether etcd answers requests for progress, as it does from 3.4.31 and 3.5.13, and here at first. If not, a
+    /// cache moves only with the writes of its own kind: a list that must be no older than a later revision gets a 504,
+    /// and a consistent list goes straight to etcd.
+    pub fn set_progress_requests(&self, are_answered: bool) {
+        self.store().progress_requests = are_answered;
+    }
+
     /// Sets how long a later write of an admission policy or a binding takes to have effect. At first it takes 1 s.
     pub fn set_policy_lag(&self, lag: Duration) {
         self.store().fences.lag = lag;

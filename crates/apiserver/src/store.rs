@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use shoal_seams::Instant;
+
 use crate::{
     Object, Sender, Verb,
     fence::Fences,
@@ -12,6 +14,8 @@ use crate::{
 
 pub(crate) struct Store {
     pub revision: u64,
+    /// See [`ApiServer::set_progress_requests`](crate::ApiServer::set_progress_requests).
+    pub progress_requests: bool,
     pub fences: Fences,
     /// The writes that observers have yet to see.
     pub unobserved: Vec<Commit>,
@@ -47,7 +51,8 @@ pub struct Snapshot {
 impl Store {
     pub fn new() -> Self {
         let tables = KINDS.iter().map(|kind| (kind.resource, Table::default())).collect();
-        let mut store = Self { revision: 0, fences: Fences::default(), unobserved: Vec::new(), tables };
+        let mut store =
+            Self { revision: 0, progress_requests: true, fences: Fences::default(), unobserved: Vec::new(), tables };
         // An empty etcd is at revision 1, so no object has that version.
         store.restore(&store.snapshot(), 1);
         store
@@ -79,6 +84,14 @@ impl Store {
         let (subresource, sender) = (request.subresource.map(str::to_owned), request.sender.clone());
         self.unobserved.push(Commit { revision, resource, subresource, verb, sender, before, after });
         change
+    }
+
+    /// When the cache of `resource` reaches `wanted`, if it is going to. While a read waits, the real cache asks etcd
+    /// for a progress notice, which takes it past the writes of other kinds.
+    pub fn catch_up(&mut self, resource: &str, wanted: u64) -> Option<Instant> {
+        let (current, is_notified) = (self.revision, self.progress_requests && wanted <= self.revision);
+        let table = self.table(resource);
+        table.arrival_of(wanted).or_else(|| is_notified.then(|| table.record(current, None, None).arrival))
     }
 
     pub fn snapshot(&self) -> Snapshot {

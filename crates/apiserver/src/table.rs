@@ -71,16 +71,12 @@ impl Table {
         change
     }
 
-    /// When the cache reaches `wanted`, unless etcd itself, at `current`, has not. As the real cache does while a read
-    /// waits for it, this asks etcd for a progress notice.
-    pub fn catch_up(&mut self, wanted: u64, current: u64) -> Option<Instant> {
+    /// When the cache reaches `wanted`, if a change that takes it there is on its way.
+    pub fn arrival_of(&self, wanted: u64) -> Option<Instant> {
         if wanted <= self.oldest {
             return Some(Instant::now());
         }
-        match self.log.get(self.log.partition_point(|change| change.revision < wanted)) {
-            Some(change) => Some(change.arrival),
-            None => (wanted <= current).then(|| self.record(current, None, None).arrival),
-        }
+        self.log.get(self.log.partition_point(|change| change.revision < wanted)).map(|change| change.arrival)
     }
 
     /// How far the cache has come at `instant`.

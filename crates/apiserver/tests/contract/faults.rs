@@ -16,11 +16,15 @@ tests![
 async fn a_cache_that_lags_serves_only_what_may_be_stale(mut t: Context) {
     // Longer than the 3 s for which a read waits for the cache.
     const LAG: Duration = Duration::from_secs(5);
-    let old = t.create("configmaps", named("old")).await.unwrap();
+    t.create("configmaps", named("old")).await.unwrap();
     let _process;
     (t.client, _process) = t.server.lagging(LAG).await;
-    let (mut watch, sent) = (t.watch_after("configmaps", &old).await, Instant::now());
+    let cached = t.get("configmaps?resourceVersion=0").await.unwrap();
+    let (mut watch, sent) = (t.watch_after("configmaps", &cached).await, Instant::now());
     let new = t.create("configmaps", named("new")).await.unwrap();
+
+    let mut unversioned = t.watch("configmaps", "").await;
+    unversioned.expect("ADDED old").await;
 
     let fresh = format!("configmaps?resourceVersionMatch=NotOlderThan&resourceVersion={}", version(&new));
     let (stale, got, consistent, refused) = tokio::join!(
@@ -34,6 +38,7 @@ async fn a_cache_that_lags_serves_only_what_may_be_stale(mut t: Context) {
 
     assert_eq!(t.names(&fresh).await, ["new", "old"]);
     watch.expect("ADDED new").await;
+    unversioned.expect("ADDED new").await;
     assert!(sent.elapsed() >= LAG);
 }
 

@@ -4,7 +4,6 @@ use std::fmt::Debug;
 
 use http::Method;
 use serde_json::{Value, json};
-use shoal_apiserver::ApiServer;
 use shoal_client::{Client, Discovery};
 use shoal_kinds::{
     Decode, Lease, Metadata, Node, Payload, Pod, Wire,
@@ -62,7 +61,7 @@ async fn decode_twins<K: Decode + PartialEq + Debug>(
         (with(stored, json!({"metadata": {"resourceVersion": null}})), decoded)
     };
     let (stored, decoded) = store(t, object).await;
-    assert_eq!(store(&t.beside(Server::Memory(ApiServer::new()), "").await, stored).await.1, decoded);
+    assert_eq!(store(&t.beside(Server::in_memory(true), "").await, stored).await.1, decoded);
     decoded
 }
 
@@ -73,7 +72,7 @@ async fn discovery_describes_each_kind_alike(t: Context) {
 
     let discovery = Discovery::new(client);
     let served = discovery.refresh().await.unwrap();
-    let in_memory = Discovery::new(shoals_client(&Server::Memory(ApiServer::new()))).refresh().await.unwrap();
+    let in_memory = Discovery::new(shoals_client(&Server::in_memory(true))).refresh().await.unwrap();
     assert!(in_memory.resolve("apps", "Deployment").is_some() && in_memory.resolve("", "Pod").is_some());
     for resource in &in_memory.resources {
         let kind = &resource.kind;

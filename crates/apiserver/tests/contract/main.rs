@@ -1,5 +1,5 @@
 //! The contract between the API server in memory and the real one. Every test runs on both, as `memory::…` and as
-//! `real::…`, and cannot tell which it has. The real ones share one control plane.
+//! `real::…`. The real ones share one control plane. In memory each runs twice, as on a new etcd and as on an old one.
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
@@ -17,7 +17,6 @@ use std::{process::ExitCode, sync::Arc};
 
 use futures::future::LocalBoxFuture;
 use libtest_mimic::{Arguments, Trial};
-use shoal_apiserver::ApiServer;
 use shoal_testbed::{Cluster, ClusterOptions};
 use tokio::{
     runtime::{Builder, Runtime},
@@ -65,7 +64,9 @@ fn main() -> ExitCode {
             let runtime = Builder::new_current_thread().enable_time().start_paused(true).build()?;
             runtime.block_on(async {
                 shoal_seams::simulate(1, "2030-01-01T00:00:00Z".parse().unwrap());
-                run(Server::Memory(ApiServer::new())).await;
+                for progress_requests in [true, false] {
+                    run(Server::in_memory(progress_requests)).await;
+                }
             });
             Ok(())
         }));

@@ -14,7 +14,7 @@ tests![
     a_watch_with_no_version_begins_with_what_there_is,
     an_object_that_leaves_a_filter_is_deleted_as_it_was,
     a_bookmark_shows_what_the_filter_hid,
-    a_bookmark_comes_only_with_news,
+    a_quiet_cache_moves_only_if_etcd_reports_progress,
     a_watch_from_the_future_is_silent,
 ];
 
@@ -80,13 +80,13 @@ async fn pages_show_one_revision(t: Context) {
 }
 
 async fn a_list_is_as_fresh_as_it_asks(t: Context) {
-    t.create("leases", named("a")).await.unwrap();
+    let written = version(&t.create("leases", named("a")).await.unwrap());
     let of_another_kind = version(&t.create("configmaps", named("b")).await.unwrap());
     let not_older_than = |floor| format!("leases?resourceVersionMatch=NotOlderThan&resourceVersion={floor}");
-    for target in [not_older_than(of_another_kind), "leases".to_owned()] {
+    for (target, floor) in [(not_older_than(written), written), ("leases".to_owned(), of_another_kind)] {
         let list = t.get(&target).await.unwrap();
         assert_has(&list, json!({"items": [named("a")]}));
-        assert!(version(&list) >= of_another_kind);
+        assert!(version(&list) >= floor);
     }
     assert_eq!(refusal(t.get(&not_older_than(1 << 40)).await), "504 Timeout ResourceVersionTooLarge");
 }
@@ -108,8 +108,8 @@ async fn a_watch_replays_what_followed_its_version(t: Context) {
 async fn a_watch_with_no_version_begins_with_what_there_is(t: Context) {
     t.create("configmaps", named("a")).await.unwrap();
     let patched = t.patch(MERGE, "configmaps/a", json!({"data": {"k": "v"}})).await.unwrap();
-    // Brings the cache up to date, since a watch from 0 takes it as it is.
-    t.get("configmaps").await.unwrap();
+    // Such a watch takes the cache as it is, so wait for that.
+    t.get(&format!("configmaps?resourceVersion={}", version(&patched))).await.unwrap();
     for query in ["timeoutSeconds=1", "timeoutSeconds=1&resourceVersion=0"] {
         let mut watch = t.watch("configmaps", query).await;
         assert_eq!(watch.expect("ADDED a").await, patched);
@@ -147,23 +147,23 @@ async fn a_bookmark_shows_what_the_filter_hid(t: Context) {
     assert_eq!(plain.next().await, None);
 }
 
-async fn a_bookmark_comes_only_with_news(t: Context) {
-    // No other test touches Secrets, so their cache moves only when this one makes it.
-    let first = version(&t.create("secrets", named("a")).await.unwrap());
-    t.create("secrets", named("b")).await.unwrap();
-    let query = format!("resourceVersion={first}&timeoutSeconds=4&allowWatchBookmarks=true");
-    // Once the cache has the write, a watch replays it.
-    t.watch("secrets", &query).await.expect("ADDED b").await;
-    let mut quiet = t.watch("secrets", &query).await;
-    quiet.expect("ADDED b").await;
-    assert_eq!(quiet.next().await, None);
+async fn a_quiet_cache_moves_only_if_etcd_reports_progress(t: Context) {
+    // No other test touches Secrets.
+    let last = version(&t.create("secrets", named("a")).await.unwrap());
+    let query = format!("resourceVersion={last}&timeoutSeconds=4&allowWatchBookmarks=true");
+    let elsewhere = version(&t.create("configmaps", named("a")).await.unwrap());
+    assert_eq!(t.watch("secrets", &query).await.next().await, None, "a bookmark came with no news");
 
-    // A consistent list brings the cache up to etcd's revision.
-    let elsewhere = t.create("configmaps", named("a")).await.unwrap();
-    t.get("secrets").await.unwrap();
-    let mut moved = t.watch("secrets", &query).await;
-    moved.expect("ADDED b").await;
-    assert!(version(&moved.expect("BOOKMARK").await) >= version(&elsewhere));
+    assert!(version(&t.get("secrets").await.unwrap()) >= elsewhere);
+    let later = version(&t.create("configmaps", named("b")).await.unwrap());
+    let list = t.get(&format!("secrets?resourceVersionMatch=NotOlderThan&resourceVersion={later}")).await;
+    if t.server.has_progress_requests() {
+        assert!(version(&list.unwrap()) >= later);
+        assert!(version(&t.watch("secrets", &query).await.expect("BOOKMARK").await) >= later);
+    } else {
+        assert_eq!(refusal(list), "504 Timeout ResourceVersionTooLarge");
+        assert_eq!(version(&t.get("secrets?resourceVersion=0").await.unwrap()), last);
+    }
 }
 
 async fn a_watch_from_the_future_is_silent(t: Context) {
