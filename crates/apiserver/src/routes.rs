@@ -37,7 +37,7 @@ impl ApiServer {
                 }
                 Some(verb) => Ok(written(self.write(&request, verb, |write| write.run(body))?, &request, form)),
                 None if !request.name.is_empty() => Ok(form.reply(200, form.object(&*self.read(&request)?))),
-                None if request.flag("watch") => Ok(form.reply(200, self.watch(&request, form)?)),
+                None if request.flag("watch") => Ok(form.reply(200, self.watch(&request, form).await?)),
                 None => Ok(form.reply(200, self.page(&request, form).await?)),
             }
         };
@@ -69,14 +69,17 @@ impl ApiServer {
         Ok(form.list(request.kind, &objects, revision, next).into())
     }
 
-    fn watch(&self, request: &Request, form: Form) -> Result<Body> {
+    async fn watch(&self, request: &Request, form: Form) -> Result<Body> {
         if request.flag("sendInitialEvents") {
             return Err(Status::not_modelled("streaming lists"));
         }
         let start = match request.number("resourceVersion")? {
             Some(version @ 1..) => Start::After(version),
-            // Unlike a list, a watch with no version takes the cache as it is.
-            _ => Start::With(self.store().table(request.kind.resource).cached_revision(Instant::now())),
+            // Unlike a list, a watch with no version cannot turn to etcd.
+            version => match self.revision_to_read(request, version.or(Some(self.revision()))).await {
+                Ok(revision) => Start::With(revision),
+                Err(status) => return Ok(watch::failed(form, &status)),
+            },
         };
         watch::open(self, request, form, start)
     }

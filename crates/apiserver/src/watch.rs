@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use crate::{
-    ApiServer, Body, Object, encoding::Form, kinds::Kind, request::Request, selector::Filter, status::Result,
+    ApiServer, Body, Object, Status, encoding::Form, kinds::Kind, request::Request, selector::Filter, status::Result,
     table::Change,
 };
 
@@ -91,8 +91,7 @@ pub(crate) fn open(server: &ApiServer, request: &Request, form: Form, start: Sta
     let table = store.table(kind.resource);
     let missed = match table.changes_after(after) {
         Ok(missed) => missed,
-        // It is an event, and not the reply's status code.
-        Err(expired) => return Ok(form.event("ERROR", &form.status(&expired.to_json())).into()),
+        Err(expired) => return Ok(failed(form, &expired)),
     };
     if let Start::With(revision) = start {
         for object in table.select(&watcher.filter, revision)? {
@@ -110,6 +109,11 @@ pub(crate) fn open(server: &ApiServer, request: &Request, form: Form, start: Sta
     let watch = Watch { server: server.clone(), kind, form, events, held: None, began_at, next_bookmark, end };
     let frames = stream::unfold(watch, async |mut watch| Some((watch.next_frame().await?, watch)));
     Ok(Body::streaming(frames.take_until(closed)))
+}
+
+/// A watch that cannot begin says so in an event, and not in the reply's status code.
+pub(crate) fn failed(form: Form, status: &Status) -> Body {
+    form.event("ERROR", &form.status(&status.to_json())).into()
 }
 
 impl Watch {

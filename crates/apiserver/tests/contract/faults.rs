@@ -23,22 +23,19 @@ async fn a_cache_that_lags_serves_only_what_may_be_stale(mut t: Context) {
     let (mut watch, sent) = (t.watch_after("configmaps", &cached).await, Instant::now());
     let new = t.create("configmaps", named("new")).await.unwrap();
 
-    let mut unversioned = t.watch("configmaps", "").await;
-    unversioned.expect("ADDED old").await;
-
     let fresh = format!("configmaps?resourceVersionMatch=NotOlderThan&resourceVersion={}", version(&new));
-    let (stale, got, consistent, refused) = tokio::join!(
+    let (stale, got, consistent, refused, unversioned) = tokio::join!(
         t.names("configmaps?resourceVersion=0"),
         t.get("configmaps/new"),
         t.names("configmaps"),
-        t.get(&fresh)
+        t.get(&fresh),
+        async { t.watch("configmaps", "").await.expect("ERROR").await },
     );
     assert_eq!((stale.join(" "), got, consistent.join(" ")), ("old".into(), Ok(new), "new old".into()));
-    assert_eq!(refusal(refused), "504 Timeout ResourceVersionTooLarge");
+    assert_eq!([refused, Err(unversioned)].map(refusal), ["504 Timeout ResourceVersionTooLarge"; 2]);
 
     assert_eq!(t.names(&fresh).await, ["new", "old"]);
     watch.expect("ADDED new").await;
-    unversioned.expect("ADDED new").await;
     assert!(sent.elapsed() >= LAG);
 }
 

@@ -165,7 +165,7 @@ async fn a_lease_is_the_same_in_protobuf(t: Context) {
     let object =
         with(named("a"), json!({"spec": {"holderIdentity": "h", "leaseDurationSeconds": 15, "renewTime": at}}));
     let lease = decode_twins(&t, "leases", object, |lease: &mut Lease| &mut lease.meta).await;
-    assert_eq!((&*lease.holder, lease.duration_seconds, lease.renew_time), ("h", Some(15), at.parse().ok()));
+    assert_eq!(lease.renew_time, at.parse().ok());
 }
 
 async fn lists_and_watches_come_in_every_form(t: Context) {

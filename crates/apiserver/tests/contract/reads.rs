@@ -11,7 +11,7 @@ tests![
     pages_show_one_revision,
     a_list_is_as_fresh_as_it_asks,
     a_watch_replays_what_followed_its_version,
-    a_watch_with_no_version_begins_with_what_there_is,
+    a_watch_from_zero_begins_with_what_there_is,
     an_object_that_leaves_a_filter_is_deleted_as_it_was,
     a_bookmark_shows_what_the_filter_hid,
     a_quiet_cache_moves_only_if_etcd_reports_progress,
@@ -105,16 +105,14 @@ async fn a_watch_replays_what_followed_its_version(t: Context) {
     assert!(version(&patched) < version(&deleted) && version(&deleted) < version(&watch.expect("ADDED b").await));
 }
 
-async fn a_watch_with_no_version_begins_with_what_there_is(t: Context) {
+async fn a_watch_from_zero_begins_with_what_there_is(t: Context) {
     t.create("configmaps", named("a")).await.unwrap();
     let patched = t.patch(MERGE, "configmaps/a", json!({"data": {"k": "v"}})).await.unwrap();
     // Such a watch takes the cache as it is, so wait for that.
     t.get(&format!("configmaps?resourceVersion={}", version(&patched))).await.unwrap();
-    for query in ["timeoutSeconds=1", "timeoutSeconds=1&resourceVersion=0"] {
-        let mut watch = t.watch("configmaps", query).await;
-        assert_eq!(watch.expect("ADDED a").await, patched);
-        assert_eq!(watch.next().await, None);
-    }
+    let mut watch = t.watch("configmaps", "timeoutSeconds=1&resourceVersion=0").await;
+    assert_eq!(watch.expect("ADDED a").await, patched);
+    assert_eq!(watch.next().await, None);
 }
 
 async fn an_object_that_leaves_a_filter_is_deleted_as_it_was(t: Context) {
@@ -156,12 +154,15 @@ async fn a_quiet_cache_moves_only_if_etcd_reports_progress(t: Context) {
 
     assert!(version(&t.get("secrets").await.unwrap()) >= elsewhere);
     let later = version(&t.create("configmaps", named("b")).await.unwrap());
-    let list = t.get(&format!("secrets?resourceVersionMatch=NotOlderThan&resourceVersion={later}")).await;
+    let fresh = format!("secrets?resourceVersionMatch=NotOlderThan&resourceVersion={later}");
+    let (list, mut unversioned) = tokio::join!(t.get(&fresh), t.watch("secrets", ""));
     if t.server.has_progress_requests() {
         assert!(version(&list.unwrap()) >= later);
+        unversioned.expect("ADDED a").await;
         assert!(version(&t.watch("secrets", &query).await.expect("BOOKMARK").await) >= later);
     } else {
         assert_eq!(refusal(list), "504 Timeout ResourceVersionTooLarge");
+        assert_eq!(unversioned.expect("ERROR").await["code"], 504);
         assert_eq!(version(&t.get("secrets?resourceVersion=0").await.unwrap()), last);
     }
 }
