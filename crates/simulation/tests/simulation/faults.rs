@@ -5,7 +5,9 @@ use std::{ops::Range, rc::Rc, sync::Arc, time::Duration};
 use http::Method;
 use serde_json::Value;
 use shoal_api::v1::{NamespaceName, RebalanceRequest, WorkerName};
-use shoal_seams::Rng;
+use shoal_coordinator::STOCK_LEASE;
+use shoal_seams::{Instant, Rng};
+use shoal_sharding::Timers;
 use tokio::{join, time::sleep};
 
 use crate::{
@@ -158,7 +160,7 @@ impl Injector<'_> {
                 network.impair(Some(worker), &Vec::from_iter(routes.iter().copied().map(how)), any_length).await;
             }
             Fault::MembershipStalls => {
-                let (timer, stalls) = (shoal_sharding::Timers::default().permit(), [Stall(Membership), Stall(Grpc)]);
+                let (timer, stalls) = (Timers::default().permit(), [Stall(Membership), Stall(Grpc)]);
                 join!(network.impair(Some(worker), &stalls, timer + brief), async {
                     sleep(timer - brief / 2).await;
                     user.hurry();
@@ -256,7 +258,16 @@ impl Injector<'_> {
         sleep(millis(&mut self.rng, 0..1000)).await;
         let (snapshot, known) = (cluster.server.snapshot(), cluster.checker.lock().snapshot());
         owner.inspect(|owner| user.delete("secrets", owner, "propagationPolicy=Background"));
-        let age = millis(&mut self.rng, 2000..5000);
+        // The fleet notices a restore by its Lease, so it cannot notice one that is newer than the last renewal it has read.
+        let renewal = || cluster.server.get("leases", FLEET_NAMESPACE, STOCK_LEASE).map(|lease| lease.version());
+        let (last, deadline) = (renewal(), Instant::now() + Timers::default().lease());
+        while renewal() == last {
+            if Instant::now() > deadline {
+                return;
+            }
+            sleep(Duration::from_millis(100)).await;
+        }
+        let age = Timers::default().period() + millis(&mut self.rng, 200..2000);
         if self.rng.u8(..3) == 0 {
             self.drain(worker, age).await
         } else {
