@@ -45,7 +45,7 @@ pub enum Size {
     Small,
     /// One namespace has enough pods to be split for its size, or widened for its strays.
     ManyPods,
-    /// Every namespace has enough ConfigMaps for them to be listed by namespace.
+    /// A dozen more namespaces have ConfigMaps, which only namespace exclusion keeps from other workers.
     ManyObjects,
     /// There are too many namespaces to list one by one, or to name in a selector.
     ManyNamespaces,

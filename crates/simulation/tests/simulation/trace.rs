@@ -15,7 +15,6 @@ use crate::{
 pub enum Landmark {
     ListAtAVersion,
     HandoffOfPodsByNamespace,
-    HandoffOfAnotherKindByNamespace,
     UrlRefused,
     WatchOfOneNamespace,
     WatchThatExcludesNamespaces,
@@ -29,7 +28,6 @@ impl Landmark {
     pub const ALL: &[Self] = &[
         Self::ListAtAVersion,
         Self::HandoffOfPodsByNamespace,
-        Self::HandoffOfAnotherKindByNamespace,
         Self::UrlRefused,
         Self::WatchOfOneNamespace,
         Self::WatchThatExcludesNamespaces,
@@ -42,11 +40,9 @@ impl Landmark {
     fn of(request: &Request, status: StatusCode) -> Option<Self> {
         Some(match (request.verb, &request.namespace) {
             _ if status == StatusCode::URI_TOO_LONG => Self::UrlRefused,
-            (Verb::List, Some(_)) if request.asks_for("NotOlderThan") => match &*request.resource {
-                "pods" => Self::HandoffOfPodsByNamespace,
-                "configmaps" => Self::HandoffOfAnotherKindByNamespace,
-                _ => return None,
-            },
+            (Verb::List, Some(_)) if request.resource == "pods" && request.asks_for("NotOlderThan") => {
+                Self::HandoffOfPodsByNamespace
+            }
             (Verb::List, None) if request.asks_for("NotOlderThan") => Self::ListAtAVersion,
             (Verb::Watch, Some(_)) => Self::WatchOfOneNamespace,
             (Verb::Watch, None) if request.asks_for("metadata.namespace") => Self::WatchThatExcludesNamespaces,
