@@ -11,7 +11,6 @@ use crate::{ObjectKey, authority::Authority};
 
 /// The queue of a controller, or of one of its parts.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct QueueReport {
     /// The name of its [`Registration`](crate::Registration).
     pub controller: &'static str,
@@ -33,7 +32,6 @@ pub struct QueueReport {
 
 /// One key of a queue.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct KeyReport {
     /// The object that it is about.
     pub object: ObjectKey,

@@ -19,7 +19,6 @@ const FAILED: &str = "failed";
 
 /// A reconcile that has ended.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct PastReconcile {
     /// When.
     pub ended: Instant,

@@ -14,7 +14,6 @@ use crate::{
 
 /// Which objects of a namespaced kind a worker keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Reach {
     /// Those in its own namespaces, and in the split ones.
     Share,

@@ -7,7 +7,6 @@ use super::Key;
 
 /// A write that a shadow's controller wants.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct WithheldWrite {
     /// The key whose reconcile wants it, as logs spell it.
     pub key: String,

@@ -13,7 +13,6 @@ use crate::{
 
 /// An engine's load. An object counts only where its own slot is served, so sums over workers are exact.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Load {
     /// Every served shard.
     pub shards: BTreeMap<Shard, ShardCounts>,
@@ -25,7 +24,6 @@ pub struct Load {
 
 /// The load of one shard.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct ShardCounts {
     /// Its objects in the typed caches. A role has none.
     pub objects: u64,
@@ -35,7 +33,6 @@ pub struct ShardCounts {
 
 /// The part of one namespace that is in served slots.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct NamespaceCounts {
     /// The namespace.
     pub name: String,

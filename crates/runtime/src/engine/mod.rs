@@ -76,7 +76,6 @@ pub struct EngineStatus {
 
 /// What one of an engine's controllers is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct ControllerStatus {
     /// Its name.
     pub name: &'static str,
