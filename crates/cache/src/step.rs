@@ -99,6 +99,8 @@ pub enum Effect {
     Listed(Text),
     /// The cache has caught up with another assignment.
     Synced,
+    /// A consistent list was older than what the cache had seen, so etcd has been restored.
+    WentBack,
 }
 
 /// Names one request. What comes under the ticket of one that has been replaced is ignored.

@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeMap, sync::LazyLock, time::Duration};
 
-use prometheus::{IntCounter, IntGauge, register_int_counter, register_int_gauge};
+use prometheus::{IntCounter, IntGauge};
 use shoal_api::{split_manager_lease_key, v1};
-use shoal_runtime::metrics::{HistogramVec, IntGaugeVec, gauges, histograms};
+use shoal_runtime::metrics::{HistogramVec, IntGaugeVec, gauges, histograms, register};
 use shoal_seams::Instant;
 use shoal_sharding::{KubeVersion, LeaseOrder, Namespaces, Orders, Shard, ShardSet};
 
@@ -17,14 +17,14 @@ const MOVE: &str = "move";
 const FAILOVER: &str = "failover";
 
 macro_rules! metrics {
-    ($type:ty, $register:ident, $all:ident: $($constant:ident = $name:literal, $help:literal;)*) => {
+    ($type:ty, $all:ident: $($constant:ident = $name:literal, $help:literal;)*) => {
         $(pub(crate) static $constant: LazyLock<$type> =
-            LazyLock::new(|| $register!($name, $help).expect("each metric is registered once"));)*
+            LazyLock::new(|| register(<$type>::new($name, $help)));)*
         static $all: &[&LazyLock<$type>] = &[$(&$constant),*];
     };
 }
 
-metrics! { IntGauge, register_int_gauge, GAUGES:
+metrics! { IntGauge, GAUGES:
     LEADER = "shoal_coordinator_leader", "1 on the leading coordinator.";
     MANAGER_LEASE = "shoal_manager_lease_held", "1 while the fleet holds the manager Lease.";
     LEASE_WANTED = "shoal_manager_lease_wanted", "1 unless the fleet was told to stand by, or to hand back.";
@@ -39,7 +39,7 @@ metrics! { IntGauge, register_int_gauge, GAUGES:
     WAITING = "shoal_shards_waiting", "Shards that are waiting for the fence or the timer to stop a former owner.";
 }
 
-metrics! { IntCounter, register_int_counter, COUNTERS:
+metrics! { IntCounter, COUNTERS:
     PLAN_WRITES = "shoal_plan_writes_total", "Versions of the plan that this coordinator stored.";
     PLAN_REBUILDS = "shoal_plan_rebuilds_total", "Times that this coordinator found the plan missing or damaged.";
     FENCE_WRITES = "shoal_fence_writes_total", "Times that this coordinator tightened or repaired the fence.";

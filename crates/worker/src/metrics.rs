@@ -2,28 +2,25 @@
 
 use std::sync::LazyLock;
 
-use prometheus::{IntCounter, IntGauge, register_int_counter, register_int_gauge};
+use prometheus::{IntCounter, IntGauge};
+use shoal_runtime::metrics::register;
 use shoal_sharding::{Epoch, ShardSet, handoff::Condition};
 
-const ONCE: &str = "each metric is registered once";
-
-static EPOCH: LazyLock<IntGauge> = LazyLock::new(|| {
-    register_int_gauge!("shoal_worker_epoch", "The worker's epoch, or 0 before it joins.").expect(ONCE)
-});
+static EPOCH: LazyLock<IntGauge> =
+    LazyLock::new(|| register(IntGauge::new("shoal_worker_epoch", "The worker's epoch, or 0 before it joins.")));
 
 static ACTIVE: LazyLock<IntGauge> =
-    LazyLock::new(|| register_int_gauge!("shoal_worker_active", "1 while the worker may write.").expect(ONCE));
+    LazyLock::new(|| register(IntGauge::new("shoal_worker_active", "1 while the worker may write.")));
 
 static SHARDS: LazyLock<IntGauge> =
-    LazyLock::new(|| register_int_gauge!("shoal_worker_shards", "Shards that the worker holds.").expect(ONCE));
+    LazyLock::new(|| register(IntGauge::new("shoal_worker_shards", "Shards that the worker holds.")));
 
-static SERVING: LazyLock<IntGauge> = LazyLock::new(|| {
-    register_int_gauge!("shoal_worker_shards_serving", "Shards that the worker reconciles.").expect(ONCE)
-});
+static SERVING: LazyLock<IntGauge> =
+    LazyLock::new(|| register(IntGauge::new("shoal_worker_shards_serving", "Shards that the worker reconciles.")));
 
 pub(crate) static RENEWALS: LazyLock<IntCounter> = LazyLock::new(|| {
     let help = "Renewals of the manager Lease by this worker, in place of a coordinator.";
-    register_int_counter!("shoal_worker_lease_renewals_total", help).expect(ONCE)
+    register(IntCounter::new("shoal_worker_lease_renewals_total", help))
 });
 
 pub(crate) fn publish(epoch: Epoch, condition: Condition, holding: ShardSet, serving: ShardSet) {

@@ -12,6 +12,10 @@ pub(super) struct Floor {
 }
 
 impl Floor {
+    pub(super) fn reachable(&self) -> Version {
+        self.reachable
+    }
+
     pub(super) fn reach(&mut self, version: Version) {
         self.reachable = self.reachable.max(version);
     }

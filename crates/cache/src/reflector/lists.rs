@@ -11,7 +11,7 @@ use shoal_kinds::{Freshness, Text, Version};
 use shoal_seams::Instant;
 use shoal_sharding::{ShardSet, Slot};
 
-use super::{EVERY_NAMESPACE, Reflector, back_off};
+use super::{EVERY_NAMESPACE, Floor, Reflector, back_off};
 use crate::{Effect, Failure, Purpose, Request, Scope, Stored, Ticket};
 
 /// With this many namespaces in the cluster, one long list costs less than many short ones.
@@ -53,13 +53,16 @@ pub(super) struct Lists {
 struct List {
     serial: u64,
     freshness: Freshness,
+    /// The newest version that the cache knew of when it was sent. etcd cannot be behind that, unless it was restored.
+    newest_seen: Version,
     /// Whether the cache is not synced without it.
     is_due: bool,
     failures: u32,
 }
 
 impl List {
-    const DUE: Self = Self { serial: 0, freshness: Freshness::ANY, is_due: true, failures: 0 };
+    const DUE: Self =
+        Self { serial: 0, freshness: Freshness::ANY, newest_seen: Version::NONE, is_due: true, failures: 0 };
     const OPTIONAL: Self = Self { is_due: false, ..Self::DUE };
 }
 
@@ -189,23 +192,24 @@ impl Reflector {
         let Some((scope, list)) = self.lists.take(ticket) else { return };
         let namespace = if let Scope::Namespace(namespace) = &scope { namespace } else { &EVERY_NAMESPACE };
         let feed = self.share.feed_of(namespace);
-        let is_whole_feed = scope == Scope::Cluster || feed.is_some();
-        if version.known().is_some_and(|version| version < self.watched_since(&feed)) {
-            if list.freshness != Freshness::Consistent || !is_whole_feed {
-                // The watch would not show what has happened since.
-                let failures = list.failures + u32::from(list.freshness == Freshness::Consistent);
-                return self.send(
-                    scope,
-                    List { freshness: Freshness::Consistent, failures, ..list },
-                    back_off(failures),
-                );
+        let is_before = |other| version.known().is_some_and(|version| version < other);
+        if list.freshness == Freshness::Consistent && is_before(list.newest_seen) {
+            self.effects.push(Effect::WentBack);
+            if scope != Scope::Cluster {
+                return self.list_cluster(back_off(1));
             }
-            // etcd itself has gone back.
-            self.store.partitions.values_mut().for_each(|partition| partition.version = Version::NONE);
+            // What is newer than this list is from a future that has been lost.
+            self.vanish();
+            self.floor = Floor::default();
+            self.stop_watching(&None);
+        } else if is_before(self.watched_since(&feed)) {
+            // The watch would not show what has happened since. The server's cache is as far behind for the other lists.
+            self.lists.require(Freshness::Consistent);
+            return self.send(scope, list, Duration::ZERO);
         }
         self.floor.listed(version, list.freshness);
         self.fill(&scope, objects, version, now);
-        if is_whole_feed {
+        if scope == Scope::Cluster || feed.is_some() {
             self.watch_from(&feed, version);
         }
         self.absent = false;
@@ -280,7 +284,8 @@ impl Reflector {
             Scope::Leftovers => Request::Leftovers { query: query(None), existing: self.lists.names.clone() },
         };
         let serial = self.start(Purpose::List(scope.clone()), delay, request);
-        self.lists.sent.insert(scope, List { serial, freshness, ..list });
+        let newest_seen = self.floor.reachable().max(self.newest_watched());
+        self.lists.sent.insert(scope, List { serial, freshness, newest_seen, ..list });
     }
 
     fn cancel(&mut self, scope: Scope) {

@@ -92,9 +92,7 @@ impl Reflector {
             Input::Removed(meta) => self.removed(meta),
             Input::Read(object) => self.read(object),
             // Its watch may have ended before the last deletions.
-            Input::Withdrawn => Vec::from_iter(self.store.partitions.keys().cloned())
-                .iter()
-                .for_each(|namespace| self.store.replace(namespace, Vec::new(), Version::NONE)),
+            Input::Withdrawn => self.vanish(),
         }
         if !is_routine {
             self.sync();
@@ -177,6 +175,16 @@ impl Reflector {
         let meta = object.meta();
         if self.share.hides(&self.source, meta) || meta.resource_version > self.horizon(&meta.namespace) {
             self.take_in(object);
+        }
+    }
+
+    /// Drops all that the main watch has brought, and tells the triggers.
+    fn vanish(&mut self) {
+        for namespace in
+            Vec::from_iter(self.store.partitions.keys().filter(|it| self.share.feed_of(it).is_none()).cloned())
+        {
+            self.store.replace(&namespace, Vec::new(), Version::NONE);
+            self.store.partition(&namespace).departures.clear();
         }
     }
 

@@ -33,6 +33,7 @@ struct Rig {
     ownership: Ownership,
     requests: BTreeMap<Purpose, (Ticket, Request)>,
     strays: usize,
+    went_back: bool,
     now: Instant,
 }
 
@@ -40,7 +41,14 @@ impl Rig {
     fn new(label: Option<&str>, coverage: Coverage) -> Self {
         let source = Arc::new(Source::typed::<Pod>(label.map(Text::from).as_ref()));
         let (cache, now) = (Reflector::new(source, coverage), Instant::now());
-        let mut rig = Self { cache, ownership: Ownership::default(), requests: BTreeMap::new(), strays: 0, now };
+        let mut rig = Self {
+            cache,
+            ownership: Ownership::default(),
+            requests: BTreeMap::new(),
+            strays: 0,
+            went_back: false,
+            now,
+        };
         rig.order(Order::Permit(now + Duration::from_secs(10)));
         rig
     }
@@ -65,6 +73,7 @@ impl Rig {
                 }
                 Effect::Cancel(purpose) => drop(self.requests.remove(&purpose)),
                 Effect::Stray(_) => self.strays += 1,
+                Effect::WentBack => self.went_back = true,
                 Effect::Changed(_) | Effect::Listed(_) | Effect::Synced => {}
             }
         }
@@ -341,4 +350,17 @@ fn lists_for_keys_go_in_turn_and_a_failing_server_is_sent_no_more() {
 fn a_key_lists_nothing_that_a_list_of_the_cluster_is_bringing() {
     let mut rig = Rig::new(Some(LABEL), Coverage { everywhere: true, ..Coverage::default() });
     assert_eq!((rig.need("shop", Whole), rig.lists()), (false, vec![CLUSTER]));
+}
+
+#[test]
+fn a_consistent_list_that_is_older_than_the_cache_shows_a_restore() {
+    let mut rig = Rig::serving(Some(LABEL));
+    rig.step(Input::Written(pod("shop/lost", 90)));
+    rig.gain("blog", None);
+    rig.name(None);
+    rig.answer(list_of("blog"), [], 40);
+    assert!(rig.went_back && !rig.is_synced());
+    rig.answer(CLUSTER, [pod("shop/a", 1)], 40);
+    rig.show(MAIN, Observation::Applied(pod("shop/new", 41)));
+    assert_eq!(rig.paths(), "shop/a shop/new");
 }

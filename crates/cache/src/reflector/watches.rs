@@ -83,6 +83,10 @@ impl Reflector {
         self.feeds.get(feed).filter(|feed| !matches!(feed.watch, Watch::Unlisted)).map(|feed| feed.seen)
     }
 
+    pub(super) fn newest_watched(&self) -> Version {
+        self.feeds.values().map(|feed| feed.seen).max().unwrap_or_default()
+    }
+
     pub(super) fn watched_since(&self, feed: &FeedId) -> Version {
         self.feeds.get(feed).map_or(Version::NONE, |feed| feed.since)
     }
@@ -152,7 +156,7 @@ impl Reflector {
     /// Notes that all is known of a feed's objects up to `version`, and watches from there unless it is watching.
     pub(super) fn watch_from(&mut self, id: &FeedId, version: Version) {
         let Some(feed) = self.feeds.get_mut(id) else { return };
-        let goes_on = !matches!(feed.watch, Watch::Unlisted) && version >= feed.since;
+        let goes_on = !matches!(feed.watch, Watch::Unlisted);
         (feed.since, feed.seen) = (version, if goes_on { feed.seen.max(version) } else { version });
         if !goes_on {
             feed.awaited = Version::NONE;

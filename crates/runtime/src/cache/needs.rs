@@ -9,11 +9,13 @@ use tokio::sync::oneshot;
 use super::Table;
 use crate::{Error, Object, ObjectKey, Result, Text, authority::ControllerId, error::Remedy};
 
+type Test = dyn Fn(&dyn Object) -> bool + Send + Sync;
+
 /// Those objects of one kind that need the whole of their namespace, as a Service needs all of its pods.
 #[derive(Clone)]
 pub(crate) struct Anchor {
     pub(crate) table: Arc<Table>,
-    pub(crate) test: Arc<dyn Fn(&dyn Object) -> bool + Send + Sync>,
+    pub(crate) test: Arc<Test>,
 }
 
 impl Anchor {

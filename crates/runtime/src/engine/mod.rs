@@ -149,8 +149,14 @@ impl Engine {
         tables.typed.get_or_init(|| caches.iter().map(|(table, _)| table.clone()).collect());
 
         let (labeler, attention) = (Arc::<Labeler>::default(), Arc::<Notify>::default());
-        let (synced, shared) = (attention.clone(), tables.clone());
-        let informers = Arc::new(Informers { client, tables: shared, labeler: labeler.clone(), synced, watch_silence });
+        let informers = Arc::new(Informers {
+            client,
+            authority: authority.clone(),
+            tables: tables.clone(),
+            labeler: labeler.clone(),
+            synced: attention.clone(),
+            watch_silence,
+        });
         for (table, anchors) in caches {
             if table.source.slot_label.is_some() {
                 labeler.attach(&authority, &table);

@@ -10,7 +10,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use exclusion::{Excluded, Exclusion};
 use parking_lot::Mutex;
-use shoal_cache::{Completeness, Effect, End, Failure, Input, Request, Stored, Ticket};
+use shoal_cache::{Completeness, Effect, End, Failure, Input, Order, Request, Stored, Ticket};
 use shoal_seams::Instant;
 use tokio::{
     sync::Notify,
@@ -20,6 +20,7 @@ use tokio::{
 
 use crate::{
     ApiError, Client, Decode, Payload, Query, Text,
+    authority::Authority,
     cache::{Anchor, Table, Tables},
     client::{self, Reply},
     kinds::Metadata,
@@ -33,6 +34,7 @@ const REVIEW: Duration = Duration::from_secs(30);
 /// What the informers of one engine share.
 pub(crate) struct Informers {
     pub(crate) client: Client,
+    pub(crate) authority: Arc<Authority>,
     pub(crate) tables: Arc<Tables>,
     pub(crate) labeler: Arc<Labeler>,
     /// Is told whenever a cache has synced.
@@ -76,6 +78,7 @@ impl Informers {
                         }
                         Effect::Cancel(purpose) => replaced = requests.remove(&purpose),
                         Effect::Stray(object) => self.labeler.unlabel(&table, object),
+                        Effect::WentBack => self.reset(&table),
                         Effect::Synced => self.synced.notify_one(),
                         // The table has seen to these.
                         Effect::Changed(_) | Effect::Listed(_) => {}
@@ -93,6 +96,17 @@ impl Informers {
                     }
                 }
             }
+        }
+    }
+
+    /// The worker's Lease shows a restore only if the snapshot is older than the last renewal that it has read.
+    fn reset(&self, table: &Table) {
+        // A discovered kind may be an aggregated API's, whose versions say nothing of etcd.
+        let is_typed = self.tables.typed().iter().any(|typed| std::ptr::eq(&**typed, table));
+        let is_under_way = table.read().synced_to() < self.tables.assignment.borrow().reset_at;
+        if is_typed && !is_under_way {
+            tracing::warn!(resource = %table.source.kind, "resourceVersions have gone back: emptying every cache");
+            self.authority.order(Order::Reset);
         }
     }
 }

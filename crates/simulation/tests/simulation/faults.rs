@@ -258,16 +258,8 @@ impl Injector<'_> {
         sleep(millis(&mut self.rng, 0..1000)).await;
         let (snapshot, known) = (cluster.server.snapshot(), cluster.checker.lock().snapshot());
         owner.inspect(|owner| user.delete("secrets", owner, "propagationPolicy=Background"));
-        // The fleet notices a restore by its Lease, so it cannot notice one that is newer than the last renewal it has read.
-        let renewal = || cluster.server.get("leases", FLEET_NAMESPACE, STOCK_LEASE).map(|lease| lease.version());
-        let (last, deadline) = (renewal(), Instant::now() + Timers::default().lease());
-        while renewal() == last {
-            if Instant::now() > deadline {
-                return;
-            }
-            sleep(Duration::from_millis(100)).await;
-        }
-        let age = Timers::default().period() + millis(&mut self.rng, 200..2000);
+        // The youngest snapshots are newer than the last renewal of the Lease that a worker has read.
+        let age = millis(&mut self.rng, 200..6000);
         if self.rng.u8(..3) == 0 {
             self.drain(worker, age).await
         } else {

@@ -10,6 +10,8 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+type Listener = (Process, mpsc::UnboundedSender<DuplexStream>);
+
 /// One life of a coordinator or a worker. The next has the same host.
 #[derive(Clone)]
 pub struct Process {
@@ -69,7 +71,7 @@ type Applied = (Option<String>, Impairment);
 pub struct Network {
     impairments: watch::Sender<Vec<Applied>>,
     /// The coordinators, by host.
-    pub listeners: Mutex<BTreeMap<Arc<str>, (Process, mpsc::UnboundedSender<DuplexStream>)>>,
+    pub listeners: Mutex<BTreeMap<Arc<str>, Listener>>,
 }
 
 impl Network {

@@ -119,7 +119,7 @@ mod tests {
 
     fn lease(version: u64, renewed: i64) -> Heartbeat {
         let meta = Meta { resource_version: Version(version), ..Meta::default() };
-        Heartbeat(Lease { meta, renew_time: Some(second(renewed)), ..Lease::default() })
+        Heartbeat(Lease { meta, renew_time: Some(second(renewed)) })
     }
 
     #[test]
