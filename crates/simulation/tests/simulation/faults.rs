@@ -5,8 +5,7 @@ use std::{ops::Range, rc::Rc, sync::Arc, time::Duration};
 use http::Method;
 use serde_json::Value;
 use shoal_api::v1::{NamespaceName, RebalanceRequest, WorkerName};
-use shoal_coordinator::STOCK_LEASE;
-use shoal_seams::{Instant, Rng};
+use shoal_seams::Rng;
 use shoal_sharding::Timers;
 use tokio::{join, time::sleep};
 
