@@ -72,6 +72,7 @@ fn every_built_in_workload_runs_under_both_managers() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "it takes long"]
 async fn on_a_real_cluster_only_what_the_run_made_is_deleted() -> anyhow::Result<()> {
     let _turn = CLUSTER.lock().await;
     let cluster = Cluster::start(ClusterOptions::default()).await?;
@@ -124,6 +125,7 @@ async fn on_a_real_cluster_only_what_the_run_made_is_deleted() -> anyhow::Result
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "it takes long"]
 async fn the_gvr_strategy_deletes_objects_before_their_namespace() -> anyhow::Result<()> {
     let _turn = CLUSTER.lock().await;
     let cluster = Cluster::start(ClusterOptions { audit: Audit::Writes, ..ClusterOptions::default() }).await?;

@@ -14,6 +14,7 @@ pub fn tests() -> Vec<Test> {
         #[long]
         the_fleet_waits_for_the_api_server,
         #[alone]
+        #[long]
         controllers_work_with_every_coordinator_dead,
     ]
 }

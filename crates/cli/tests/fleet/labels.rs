@@ -8,6 +8,7 @@ use crate::rig::{Rig, options};
 pub fn tests() -> Vec<Test> {
     tests![
         #[alone]
+        #[long]
         only_what_the_fleet_creates_is_labelled,
         #[alone]
         wrong_labels_go_with_no_pod_replaced,

@@ -11,6 +11,7 @@ pub fn tests() -> Vec<Test> {
         a_worker_stays_drained_until_it_is_undrained,
         status_shows_weights_and_the_flags_that_differ,
         #[alone]
+        #[long]
         a_rolling_restart_under_load_makes_no_extra_pod,
         #[alone]
         rebalancing_does_what_its_dry_run_says,

@@ -7,8 +7,10 @@ use crate::rig::{self, Rig};
 pub fn tests() -> Vec<Test> {
     tests![
         #[alone]
+        #[long]
         a_lagging_watch_costs_no_pod_its_volume,
         #[alone]
+        #[long]
         no_late_write_or_lagging_watch_attaches_a_disk_twice,
         #[alone]
         a_disk_with_one_volume_is_attached_while_events_are_refused,

@@ -26,6 +26,7 @@ pub fn tests() -> Vec<Test> {
         #[long]
         lagging_watches_harm_no_healthy_node,
         #[alone]
+        #[long]
         a_successor_finishes_the_marking_and_keeps_the_clocks,
         #[alone]
         #[long]
