@@ -116,7 +116,7 @@ enum Command {
         #[command(flatten)]
         waiting: Waiting,
     },
-    /// Take the cluster from kube-controller-manager, which stays as the lifeboat
+    /// Take the cluster from kube-controller-manager, which takes over again if the fleet fails
     Takeover {
         /// Go ahead even if a controller would go unserved, stock has other flags, or the API server's version is
         /// untested

@@ -243,8 +243,13 @@ fn deserves_a_label(meta: &Meta) -> bool {
 async fn unlabel(session: &Session, table: &Arc<Table>, meta: &Meta) -> Result {
     // A watch that has been reopened with a wider filter repeats labels that were corrected long ago.
     let current = api(session, table, Priority::Normal).get(&meta.key()).await?.filter(|it| it.meta.uid == meta.uid);
-    if current.is_some_and(|current| !table.source.is_stray(&current.meta, &session.writer.authority.layout())) {
-        return Ok(());
+    match current {
+        Some(current) if table.source.is_stray(&current.meta, &session.writer.authority.layout()) => {}
+        Some(_) => return Ok(()),
+        None => {
+            table.step(Input::Removed(meta));
+            return Ok(());
+        }
     }
     // No watch of ours may show this object's newer versions, and removing the label is right for any of them.
     let any_version = Meta { resource_version: Version::NONE, ..meta.clone() };
