@@ -36,6 +36,8 @@ pub enum Input<'a> {
     Written(Stored),
     /// The server has told us that this object is gone.
     Removed(&'a Meta),
+    /// A write of ours in this namespace may have landed, though no reply says so.
+    InDoubt(&'a Text),
     /// A live read has found one of our strays.
     Read(Stored),
     /// The server no longer has the kind, and the cache is about to be dropped.

@@ -12,7 +12,7 @@ use shoal_seams::Instant;
 use shoal_sharding::{ShardSet, Slot};
 
 use super::{EVERY_NAMESPACE, Floor, Reflector, back_off};
-use crate::{Effect, Failure, Purpose, Request, Scope, Stored, Ticket};
+use crate::{Completeness, Effect, Failure, Purpose, Request, Scope, Stored, Ticket};
 
 /// With this many namespaces in the cluster, one long list costs less than many short ones.
 pub const MOST_NAMESPACES: usize = 4096;
@@ -136,6 +136,15 @@ impl Reflector {
             if self.share.feed_of(namespace).is_some() {
                 self.lists.await_namespace(namespace);
             }
+        }
+    }
+
+    /// Has keys that need all of `namespace` wait for a consistent list of it.
+    pub(super) fn list_anew(&mut self, namespace: &Text) {
+        if self.share.listable(&self.source, namespace) > Completeness::Unlisted && !self.share.is_foreign(namespace) {
+            self.store.partition(namespace).state.cap(Completeness::Filtered);
+            let list = List { freshness: Freshness::Consistent, is_due: self.is_syncing(), ..List::DUE };
+            self.send(Scope::Namespace(namespace.clone()), list, Duration::ZERO);
         }
     }
 

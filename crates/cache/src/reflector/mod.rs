@@ -90,6 +90,7 @@ impl Reflector {
             Input::Ended(ticket, end) => self.watch_ended(ticket, end, now),
             Input::Written(object) => self.written(object),
             Input::Removed(meta) => self.removed(meta),
+            Input::InDoubt(namespace) => self.list_anew(namespace),
             Input::Read(object) => self.read(object),
             // Its watch may have ended before the last deletions.
             Input::Withdrawn => self.vanish(),

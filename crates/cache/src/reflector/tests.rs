@@ -364,3 +364,13 @@ fn a_consistent_list_that_is_older_than_the_cache_shows_a_restore() {
     rig.show(MAIN, Observation::Applied(pod("shop/new", 41)));
     assert_eq!(rig.paths(), "shop/a shop/new");
 }
+
+#[test]
+fn a_write_in_doubt_holds_up_its_namespace_until_a_consistent_list() {
+    let mut rig = Rig::serving(Some(LABEL));
+    rig.step(Input::Written(pod("shop/a", 6)));
+    rig.step(Input::InDoubt(&"shop".into()));
+    assert_eq!((rig.need("shop", Unfiltered), rig.freshness(list_of("shop"))), (false, Freshness::Consistent));
+    rig.answer(list_of("shop"), [], 7);
+    assert_eq!((rig.need("shop", Unfiltered), rig.paths()), (true, String::new()));
+}

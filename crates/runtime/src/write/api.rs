@@ -6,6 +6,7 @@ use http::Method;
 use serde::Serialize;
 use serde_json::{Value, json};
 use shoal_cache::Input;
+use shoal_sharding::Class;
 
 use super::{Priority, Session};
 use crate::{
@@ -214,6 +215,11 @@ impl<'a, K: Decode> Api<'a, K> {
         let mut write = self.session.begin()?;
         let _removal = self.table.as_ref().map(|table| table.expect_removal(meta));
         let reply = self.session.send(&mut write, &request, self.priority(Priority::Normal), &meta.namespace).await;
+        // Until the cache shows whether this pod went, its controller could delete another in its place.
+        let is_in_doubt = reply.as_ref().is_err_and(|error| write.in_doubt && !error.is_not_found());
+        if let Some(pods) = self.table.as_ref().filter(|_| is_in_doubt && self.kind.class() == Class::Pod) {
+            pods.step(Input::InDoubt(&meta.namespace));
+        }
         match (reply, &self.table) {
             (Err(error), _) if !error.is_not_found() => return Err(self.explain(error, meta, "")),
             (_, None) => {}
