@@ -57,6 +57,8 @@ pub(crate) struct Partition {
     /// All that happened up to here is known, so a watch that is further behind only repeats it.
     pub(crate) version: Version,
     pub(crate) state: State,
+    /// A write of ours may have landed unseen, and only a consistent list of the namespace will tell.
+    pub(crate) is_in_doubt: bool,
 }
 
 impl Partition {

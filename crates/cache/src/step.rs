@@ -21,6 +21,8 @@ pub enum Input<'a> {
     Listed(&'a Ticket, Vec<Stored>, Version),
     /// The names of namespaces have arrived, and the kind's version if that was asked for.
     Named(&'a Ticket, Vec<Text>, Option<Version>),
+    /// These namespaces are gone, and still have objects.
+    Leftovers(&'a Ticket, Vec<Text>),
     /// A watch has opened.
     Opened {
         /// Which.
@@ -87,18 +89,24 @@ pub enum Failure {
     Broken,
 }
 
-/// Something that the reflector's owner must do.
+/// What has come of an [`Input`].
+pub struct Outcome {
+    /// For the triggers.
+    pub changes: Vec<Change<Stored>>,
+    /// The namespaces whose waiting keys should look again. An empty name stands for all.
+    pub filled: Vec<Text>,
+    /// For the informer.
+    pub effects: Vec<Effect>,
+}
+
+/// Something that the reflector's informer must do.
 pub enum Effect {
-    /// Tell the triggers.
-    Changed(Change<Stored>),
     /// Send a request after about this long, in place of any earlier one with the same purpose.
     Start(Ticket, Duration, Box<Request>),
     /// Drop the request with this purpose.
     Cancel(Purpose),
     /// Have this object's wrong slot label removed.
     Stray(Stored),
-    /// Wake the keys that wait for this namespace, or with an empty name all of them.
-    Listed(Text),
     /// The cache has caught up with another assignment.
     Synced,
     /// A consistent list was older than what the cache had seen, so etcd has been restored.

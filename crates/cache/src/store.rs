@@ -27,7 +27,7 @@ pub struct Store {
     pub(crate) rest: State,
     /// What a reply has shown to be gone, since the last review and before it.
     gone: [HashSet<Uid>; 2],
-    /// The changes that have yet to become effects.
+    /// The changes that the triggers have yet to be told.
     pub(crate) changes: Vec<Change<Stored>>,
 }
 
@@ -84,6 +84,10 @@ impl Store {
     /// The version up to which the partition's own past is known, whatever its watch has shown.
     pub(crate) fn version_of(&self, namespace: &str) -> Version {
         self.partitions.get(namespace).map_or(Version::NONE, |partition| partition.version)
+    }
+
+    pub(crate) fn is_in_doubt(&self, namespace: &str) -> bool {
+        self.partitions.get(namespace).is_some_and(|partition| partition.is_in_doubt)
     }
 
     pub(crate) fn partition(&mut self, namespace: &Text) -> &mut Partition {

@@ -1,6 +1,5 @@
 //! The client of the API server. It sends each request once: what to retry is for the caller to decide.
 
-pub mod backoff;
 mod client;
 mod config;
 mod discovery;

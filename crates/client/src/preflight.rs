@@ -6,10 +6,11 @@ use futures::{StreamExt, TryStreamExt};
 use http::Method;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
+use shoal_seams::backoff::Backoff;
 use shoal_sharding::KubeVersion;
 use shoal_telemetry::Health;
 
-use crate::{ApiError, Client, JSON, Request, backoff::Backoff};
+use crate::{ApiError, Client, JSON, Request};
 
 /// The `/readyz` check that fails until the permissions have been confirmed.
 const CHECK: &str = "permissions";

@@ -27,7 +27,7 @@ pub use engine::{
 pub use error::{Error, Result};
 pub use executor::executor;
 pub use shoal_cache::{Change, Versions};
-use shoal_client::{self as client, backoff};
+use shoal_client as client;
 pub use shoal_client::{
     ApiError, ApiResource, Catalog, Client, ClientOptions, ConnectError, Discovery, Permission, PreflightError, Status,
 };
@@ -36,6 +36,7 @@ pub use shoal_kinds::{
     self as kinds, Condition, Decode, DecodeError, InvalidSelector, Kind, Meta, Object, ObjectKey, Opaque,
     OwnerReference, Payload, Query, Resource, Selector, Term, Text, TextMap, Truth, Uid, Version, Wire, time,
 };
+use shoal_seams::backoff;
 pub use shoal_telemetry::{Health, ops, traces};
 pub use write::{Api, Deletion, EventType, Patch, Priority, Propagation, RateLimit, Relay, Scale};
 

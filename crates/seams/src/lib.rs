@@ -3,6 +3,8 @@
 
 #![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "this crate wraps them")]
 
+pub mod backoff;
+
 use std::{
     cell::{Cell, RefCell},
     hash::{BuildHasher, DefaultHasher, Hasher, RandomState},

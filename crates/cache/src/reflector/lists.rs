@@ -8,10 +8,10 @@ use std::{
 };
 
 use shoal_kinds::{Freshness, Text, Version};
-use shoal_seams::Instant;
+use shoal_seams::{Instant, backoff::Backoff};
 use shoal_sharding::{ShardSet, Slot};
 
-use super::{EVERY_NAMESPACE, Floor, Reflector, back_off};
+use super::{EVERY_NAMESPACE, Floor, Reflector};
 use crate::{Completeness, Effect, Failure, Purpose, Request, Scope, Stored, Ticket};
 
 /// With this many namespaces in the cluster, one long list costs less than many short ones.
@@ -38,15 +38,22 @@ const ABSENCE_CHECK: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub(super) struct Lists {
     sent: BTreeMap<Scope, List>,
-    /// The namespaces that wait their turn, each with whether the cache is not synced without it.
-    waiting: BTreeMap<Text, bool>,
-    /// Those of them that go first, as keys or widened watches need them.
+    waiting: BTreeMap<Text, Waiting>,
+    /// The order of those that are urgent.
     urgent: VecDeque<Text>,
     /// What the lists must be, until all that are due are in.
     required: Option<Freshness>,
     /// The slots that are listed by namespace, and the namespaces that were found for that.
     gained: ShardSet,
     names: Arc<BTreeSet<Text>>,
+}
+
+/// A namespace that waits its turn.
+#[derive(Clone, Copy, Default)]
+struct Waiting {
+    is_due: bool,
+    /// A key or a widened watch needs it.
+    is_urgent: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -73,7 +80,7 @@ impl Lists {
 
     /// Says whether all the lists that are due are in.
     pub(super) fn finish(&mut self) -> bool {
-        let is_done = !self.sent.values().any(|list| list.is_due) && !self.waiting.values().any(|&is_due| is_due);
+        let is_done = !self.sent.values().any(|list| list.is_due) && !self.waiting.values().any(|it| it.is_due);
         if is_done {
             self.required = None;
         }
@@ -82,8 +89,9 @@ impl Lists {
 
     /// Has `namespace` listed soon, unless a list of it is on its way.
     pub(super) fn await_namespace(&mut self, namespace: &Text) {
-        if !self.sent.contains_key(&Scope::Namespace(namespace.clone())) && !self.urgent.contains(namespace) {
-            self.waiting.entry(namespace.clone()).or_default();
+        if !self.sent.contains_key(&Scope::Namespace(namespace.clone()))
+            && !mem::replace(&mut self.waiting.entry(namespace.clone()).or_default().is_urgent, true)
+        {
             self.urgent.push_back(namespace.clone());
         }
     }
@@ -132,7 +140,7 @@ impl Reflector {
         if self.lists.sent.contains_key(&scope) || !delay.is_zero() {
             self.send(scope, list, delay);
         } else {
-            *self.lists.waiting.entry(namespace.clone()).or_default() |= list.is_due;
+            self.lists.waiting.entry(namespace.clone()).or_default().is_due |= list.is_due;
             if self.share.feed_of(namespace).is_some() {
                 self.lists.await_namespace(namespace);
             }
@@ -140,11 +148,13 @@ impl Reflector {
     }
 
     /// Has keys that need all of `namespace` wait for a consistent list of it.
-    pub(super) fn list_anew(&mut self, namespace: &Text) {
+    pub(super) fn doubt(&mut self, namespace: &Text) {
         if self.share.listable(&self.source, namespace) > Completeness::Unlisted && !self.share.is_foreign(namespace) {
-            self.store.partition(namespace).state.cap(Completeness::Filtered);
-            let list = List { freshness: Freshness::Consistent, is_due: self.is_syncing(), ..List::DUE };
-            self.send(Scope::Namespace(namespace.clone()), list, Duration::ZERO);
+            let partition = self.store.partition(namespace);
+            partition.state.cap(Completeness::Filtered);
+            partition.is_in_doubt = true;
+            self.list_namespace(namespace, Duration::ZERO);
+            self.lists.await_namespace(namespace);
         }
     }
 
@@ -169,18 +179,14 @@ impl Reflector {
                 _ => None,
             };
             let Some(namespace) = next else { return };
-            let list = List { is_due: waiting.remove(&namespace) == Some(true), ..List::DUE };
+            let list = List { is_due: waiting.remove(&namespace).is_some_and(|it| it.is_due), ..List::DUE };
             self.send(Scope::Namespace(namespace), list, Duration::ZERO);
         }
     }
 
     /// The main watch shows all that is in a namespace which is made after this.
     pub(super) fn named(&mut self, ticket: &Ticket, names: Vec<Text>, version: Option<Version>, now: Instant) {
-        match self.lists.take(ticket) {
-            Some((Scope::Names, _)) => {}
-            Some(_) => return names.iter().for_each(|leftover| self.list_namespace(leftover, Duration::ZERO)),
-            None => return,
-        }
+        let Some(_) = self.lists.take(ticket) else { return };
         // In a split namespace, any slot may have objects. A widened one is listed for its own watch.
         let is_gained = |name: &&Text| self.lists.gained.contains(Slot::home(name)) || self.share.layout.is_split(name);
         let gained =
@@ -197,6 +203,12 @@ impl Reflector {
         self.send(Scope::Leftovers, List::OPTIONAL, LEFTOVERS_DELAY);
     }
 
+    pub(super) fn found_leftovers(&mut self, ticket: &Ticket, namespaces: &[Text]) {
+        let Some(_) = self.lists.take(ticket) else { return };
+        self.lists.names = Arc::default();
+        namespaces.iter().for_each(|namespace| self.list_namespace(namespace, Duration::ZERO));
+    }
+
     pub(super) fn listed(&mut self, ticket: &Ticket, objects: Vec<Stored>, version: Version, now: Instant) {
         let Some((scope, list)) = self.lists.take(ticket) else { return };
         let namespace = if let Scope::Namespace(namespace) = &scope { namespace } else { &EVERY_NAMESPACE };
@@ -205,7 +217,7 @@ impl Reflector {
         if list.freshness == Freshness::Consistent && is_before(list.newest_seen) {
             self.effects.push(Effect::WentBack);
             if scope != Scope::Cluster {
-                return self.list_cluster(back_off(1));
+                return self.list_cluster(Backoff::reconnect().after(1));
             }
             // What is newer than this list is from a future that has been lost.
             self.vanish();
@@ -222,7 +234,7 @@ impl Reflector {
             self.watch_from(&feed, version);
         }
         self.absent = false;
-        self.effects.push(Effect::Listed(namespace.clone()));
+        self.filled.push(namespace.clone());
         self.widen_if_troubled(namespace);
     }
 
@@ -247,7 +259,9 @@ impl Reflector {
             let is_overtaken = version.known().is_some_and(|version| version < self.store.version_of(&namespace));
             if let Some(completeness) = completeness.filter(|_| !is_overtaken) {
                 self.store.replace(&namespace, objects, version);
-                self.store.partition(&namespace).state.set(completeness, now);
+                let partition = self.store.partition(&namespace);
+                partition.is_in_doubt &= *scope == Scope::Cluster;
+                partition.state.set(if partition.is_in_doubt { Completeness::Filtered } else { completeness }, now);
             }
         }
         if *scope == Scope::Cluster {
@@ -276,15 +290,17 @@ impl Reflector {
             }
             (_, Scope::Namespace(namespace)) if self.share.is_foreign(namespace) => {}
             (_, Scope::Namespace(namespace)) if failures == TRIES_PER_TURN => {
-                self.lists.waiting.insert(namespace.clone(), list.is_due);
+                self.lists.waiting.insert(namespace.clone(), Waiting { is_due: list.is_due, is_urgent: false });
                 self.lists.await_namespace(namespace);
             }
-            _ => self.send(scope, List { failures, ..list }, back_off(failures)),
+            _ => self.send(scope, List { failures, ..list }, Backoff::reconnect().after(failures)),
         }
     }
 
     fn send(&mut self, scope: Scope, list: List, delay: Duration) {
-        let freshness = self.floor.raise(list.freshness.max(self.lists.required.unwrap_or(Freshness::ANY)));
+        let is_in_doubt = matches!(&scope, Scope::Namespace(namespace) if self.store.is_in_doubt(namespace));
+        let required = if is_in_doubt { Freshness::Consistent } else { self.lists.required.unwrap_or(Freshness::ANY) };
+        let freshness = self.floor.raise(list.freshness.max(required));
         let query = |feed| self.share.query(&self.source, &feed);
         let request = match &scope {
             Scope::Cluster => Request::List { query: query(None), freshness },

@@ -10,7 +10,7 @@ mod sync;
 mod tests;
 mod watches;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, mem::take, sync::Arc, time::Duration};
 
 use floor::Floor;
 use lists::Lists;
@@ -21,13 +21,9 @@ use sync::Demands;
 use watches::{Audit, Feed};
 
 use crate::{
-    Assignment, Change, Completeness, Coverage, Effect, End, FeedId, Input, Purpose, Request, Share, Source, Store,
-    Stored, Ticket, store::Removal,
+    Assignment, Change, Completeness, Coverage, Effect, End, FeedId, Input, Outcome, Purpose, Request, Share, Source,
+    Store, Stored, Ticket, store::Removal,
 };
-
-/// The waits before a list or a watch is tried again. The longest is short beside a server's restart.
-const FIRST_RETRY: Duration = Duration::from_millis(100);
-const LONGEST_RETRY: Duration = Duration::from_secs(5);
 
 /// The cache of one kind, and the only writer of its [`Store`].
 pub struct Reflector {
@@ -48,6 +44,7 @@ pub struct Reflector {
     absent: bool,
     tickets: u64,
     effects: Vec<Effect>,
+    filled: Vec<Text>,
 }
 
 impl Reflector {
@@ -69,11 +66,12 @@ impl Reflector {
             absent: false,
             tickets: 0,
             effects: Vec::new(),
+            filled: Vec::new(),
         }
     }
 
     /// Takes in what has happened, and returns what must be done about it.
-    pub fn step(&mut self, input: Input, now: Instant) -> Vec<Effect> {
+    pub fn step(&mut self, input: Input, now: Instant) -> Outcome {
         let is_routine = matches!(input, Input::Observed(..) | Input::Written(_) | Input::Removed(_));
         match input {
             Input::Assigned(assignment) => self.next = Some(assignment),
@@ -82,6 +80,7 @@ impl Reflector {
             Input::Review => self.review(now),
             Input::Listed(ticket, objects, version) => self.listed(ticket, objects, version, now),
             Input::Named(ticket, names, version) => self.named(ticket, names, version, now),
+            Input::Leftovers(ticket, names) => self.found_leftovers(ticket, &names),
             Input::Opened { ticket, excludes } => self.opened(ticket, excludes, now),
             Input::Observed(ticket, observation) => self.observed(ticket, observation),
             Input::Ended(ticket @ Ticket { purpose: Purpose::List(_), .. }, End::Failed(failure)) => {
@@ -90,7 +89,7 @@ impl Reflector {
             Input::Ended(ticket, end) => self.watch_ended(ticket, end, now),
             Input::Written(object) => self.written(object),
             Input::Removed(meta) => self.removed(meta),
-            Input::InDoubt(namespace) => self.list_anew(namespace),
+            Input::InDoubt(namespace) => self.doubt(namespace),
             Input::Read(object) => self.read(object),
             // Its watch may have ended before the last deletions.
             Input::Withdrawn => self.vanish(),
@@ -100,8 +99,11 @@ impl Reflector {
             self.send_lists();
             self.review_audit();
         }
-        self.effects.extend(std::mem::take(&mut self.store.changes).into_iter().map(Effect::Changed));
-        std::mem::take(&mut self.effects)
+        Outcome {
+            changes: take(&mut self.store.changes),
+            filled: take(&mut self.filled),
+            effects: take(&mut self.effects),
+        }
     }
 
     /// The objects.
@@ -217,13 +219,6 @@ impl Reflector {
         self.effects.push(Effect::Start(Ticket { purpose, serial: self.tickets }, delay, Box::new(request)));
         self.tickets
     }
-}
-
-/// The wait before a request whose last `failures` attempts have failed.
-fn back_off(failures: u32) -> Duration {
-    failures
-        .checked_sub(1)
-        .map_or(Duration::ZERO, |doublings| (FIRST_RETRY * (1 << doublings.min(8))).min(LONGEST_RETRY))
 }
 
 /// Stands for the whole cluster.

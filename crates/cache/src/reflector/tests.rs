@@ -66,7 +66,7 @@ impl Rig {
     }
 
     fn step(&mut self, input: Input) {
-        for effect in self.cache.step(input, self.now) {
+        for effect in self.cache.step(input, self.now).effects {
             match effect {
                 Effect::Start(ticket, _, request) => {
                     drop(self.requests.insert(ticket.purpose.clone(), (ticket, *request)))
@@ -74,7 +74,7 @@ impl Rig {
                 Effect::Cancel(purpose) => drop(self.requests.remove(&purpose)),
                 Effect::Stray(_) => self.strays += 1,
                 Effect::WentBack => self.went_back = true,
-                Effect::Changed(_) | Effect::Listed(_) | Effect::Synced => {}
+                Effect::Synced => {}
             }
         }
     }
@@ -100,7 +100,7 @@ impl Rig {
 
     fn find_leftovers<const N: usize>(&mut self, namespaces: [&str; N]) {
         let ticket = self.take(&Purpose::List(Scope::Leftovers));
-        self.step(Input::Named(&ticket, namespaces.map(Text::from).into(), None));
+        self.step(Input::Leftovers(&ticket, namespaces.map(Text::from).into()));
     }
 
     fn answer<const N: usize>(&mut self, purpose: Purpose, objects: [Stored; N], version: u64) {
@@ -371,6 +371,17 @@ fn a_write_in_doubt_holds_up_its_namespace_until_a_consistent_list() {
     rig.step(Input::Written(pod("shop/a", 6)));
     rig.step(Input::InDoubt(&"shop".into()));
     assert_eq!((rig.need("shop", Unfiltered), rig.freshness(list_of("shop"))), (false, Freshness::Consistent));
+    (0..20).for_each(|_| rig.fail(list_of("shop"), Failure::Broken));
+    assert_eq!(rig.freshness(list_of("shop")), Freshness::Consistent);
     rig.answer(list_of("shop"), [], 7);
     assert_eq!((rig.need("shop", Unfiltered), rig.paths()), (true, String::new()));
+}
+
+#[test]
+fn a_list_of_the_cluster_from_before_a_doubt_does_not_end_it() {
+    let mut rig = Rig::serving(None);
+    rig.fail(MAIN, Failure::Expired);
+    rig.step(Input::InDoubt(&"shop".into()));
+    rig.answer(CLUSTER, [pod("shop/a", 1)], 6);
+    assert!(!rig.need("shop", Unfiltered));
 }

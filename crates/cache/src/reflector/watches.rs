@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use shoal_kinds::{Meta, Text, Version};
-use shoal_seams::Instant;
+use shoal_seams::{Instant, backoff::Backoff};
 use shoal_sharding::ShardSet;
 
-use super::{Reflector, back_off};
+use super::Reflector;
 use crate::{Change, Completeness, Effect, End, Failure, FeedId, Observation, Purpose, Request, Ticket};
 
 /// A watch that ends sooner than this did not work, and is reopened only after a back-off.
@@ -210,7 +210,7 @@ impl Reflector {
         let has_worked = end == End::Wasteful || matches!(feed.watch, Watch::Open { at, .. } if now >= at + HEALTHY);
         feed.failures = if has_worked { 0 } else { feed.failures.saturating_add(1) };
         feed.is_failing |= matches!(end, End::Failed(_));
-        let delay = back_off(feed.failures);
+        let delay = Backoff::reconnect().after(feed.failures);
         if !matches!(end, End::Failed(Failure::Expired | Failure::Absent)) {
             return self.open(id, delay);
         }

@@ -4,7 +4,7 @@
 use std::{mem, sync::Arc};
 
 use parking_lot::{MappedRwLockReadGuard, Mutex, RwLock, RwLockReadGuard};
-use shoal_cache::{Change, Completeness, Coverage, Effect, Input, Reflector, Source, Stored, Territory};
+use shoal_cache::{Change, Completeness, Coverage, Effect, Input, Outcome, Reflector, Source, Stored, Territory};
 use shoal_seams::{HashMap, Instant};
 use shoal_sharding::{ShardSet, Slot};
 use tokio::sync::{Notify, oneshot};
@@ -54,28 +54,28 @@ impl Table {
 
     /// The only way to change the cache.
     pub(crate) fn step(&self, input: Input) {
-        let mut changes = Vec::new();
-        {
+        let changes = {
             let State { reflector, effects, lag, waiters } = &mut *self.state.write();
             let written = if let Input::Written(object) = &input { Some(object.clone()) } else { None };
             let before = reflector.store().count();
-            for effect in reflector.step(input, Instant::now()) {
-                match effect {
-                    Effect::Changed(change) => changes.push(change),
-                    Effect::Listed(all) if all.is_empty() => waiters.retain(|key, _| !key.name.is_empty()),
-                    Effect::Listed(namespace) => drop(waiters.remove(&ObjectKey::new(namespace, ""))),
-                    effect => {
-                        effects.push(effect);
-                        self.has_effects.notify_one();
-                    }
+            let Outcome { changes, filled, effects: more } = reflector.step(input, Instant::now());
+            if !more.is_empty() {
+                effects.extend(more);
+                self.has_effects.notify_one();
+            }
+            for namespace in filled {
+                if namespace.is_empty() {
+                    waiters.retain(|key, _| !key.name.is_empty());
                 }
+                waiters.remove(&ObjectKey::new(namespace, ""));
             }
             self.metrics.size.add(reflector.store().count() as i64 - before as i64);
             lag.review(written, reflector, &self.metrics);
             if !waiters.is_empty() {
                 changes.iter().for_each(|change| drop(waiters.remove(&change.clone().latest().meta().key())));
             }
-        }
+            changes
+        };
         // The lock is free by now, as triggers read caches.
         for change in &changes {
             self.triggers.read().iter().for_each(|(_, trigger)| trigger(self, change, ShardSet::ALL));

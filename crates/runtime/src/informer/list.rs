@@ -56,7 +56,7 @@ impl Informer {
         let ((reply, _), mut found) = (self.send_excluding(query, &self.exclusion, all, list).await?, BTreeSet::new());
         self.items(reply, |payload| found.extend(Metadata::decode(&payload).map(|it| it.meta.namespace))).await?;
         let leftovers = found.difference(existing).filter(|namespace| !self.is_foreign(namespace));
-        self.table.step(Input::Named(ticket, leftovers.cloned().collect(), None));
+        self.table.step(Input::Leftovers(ticket, leftovers.cloned().collect()));
         Ok(())
     }
 

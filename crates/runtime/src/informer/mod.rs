@@ -80,8 +80,6 @@ impl Informers {
                         Effect::Stray(object) => self.labeler.unlabel(&table, object),
                         Effect::WentBack => self.reset(&table),
                         Effect::Synced => self.synced.notify_one(),
-                        // The table has seen to these.
-                        Effect::Changed(_) | Effect::Listed(_) => {}
                     }
                     replaced.inspect(|task| task.abort());
                 },

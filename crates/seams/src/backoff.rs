@@ -25,11 +25,15 @@ impl Backoff {
         Self { first, longest, attempts: 0 }
     }
 
+    /// The wait after this many failures in a row, with no jitter.
+    pub fn after(&self, failures: u32) -> Duration {
+        failures.checked_sub(1).map_or(Duration::ZERO, |doublings| doubled(self.first, doublings, self.longest))
+    }
+
     /// Waits, and doubles the next wait.
     pub async fn wait(&mut self) {
-        let wait = doubled(self.first, self.attempts, self.longest);
         self.attempts = self.attempts.saturating_add(1);
-        tokio::time::sleep(wait.mul_f64(0.5 + shoal_seams::rng().f64() / 2.0)).await;
+        tokio::time::sleep(self.after(self.attempts).mul_f64(0.5 + crate::rng().f64() / 2.0)).await;
     }
 
     /// Starts again from the first wait.
