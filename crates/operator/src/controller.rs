@@ -7,7 +7,7 @@ use shoal_runtime::{Change, Keys, Object, ObjectKey, Reach, Setup};
 
 use crate::objects::{Child, Watchable, Watched, Whole, kind_of};
 
-type Watch = Box<dyn FnOnce(&mut Setup<ObjectKey>) + Send>;
+type Watch = Box<dyn FnOnce(&mut Setup) + Send>;
 
 /// Says what wakes the reconciler of `K`, as [`kube::runtime::Controller`] does. Give it to [`Fleet::with`](crate::Fleet::with).
 #[must_use]
@@ -34,7 +34,7 @@ impl<K: Watchable> Controller<K> {
     /// Also when a `C` that it owns changes. Only their metadata is kept.
     pub fn owns<C: Watchable>(mut self) -> Self {
         let (kind, is_namespaced) = (kind_of::<C>(), kind_of::<K>().namespaced);
-        let trigger = move |change: Change<&Child<K, C>>, keys: &Keys<ObjectKey>| {
+        let trigger = move |change: Change<&Child<K, C>>, keys: &Keys| {
             for child in change.versions() {
                 let namespace = if is_namespaced { child.meta().namespace.clone() } else { Default::default() };
                 keys.add_all(child.owners().map(|owner| ObjectKey::new(namespace.clone(), owner.name.clone())));
@@ -52,7 +52,7 @@ impl<K: Watchable> Controller<K> {
         I: IntoIterator<Item = ObjectRef<K>>,
     {
         let is_namespaced = kind_of::<K>().namespaced;
-        let trigger = move |change: Change<&Whole<W, Watched>>, keys: &Keys<ObjectKey>| {
+        let trigger = move |change: Change<&Whole<W, Watched>>, keys: &Keys| {
             let key = |found: ObjectRef<K>| {
                 ObjectKey::new(found.namespace.filter(|_| is_namespaced).unwrap_or_default(), found.name)
             };

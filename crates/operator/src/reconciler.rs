@@ -66,7 +66,6 @@ impl<K: Watchable> shoal_runtime::Controller for Reconciler<K> {
     const SCOPE: Scope = Scope::Home;
     /// Enough that a few reconciles which hang hold up no other.
     const CONCURRENCY: usize = 128;
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(cached) = self.objects.get(key) else { return Ok(()) };

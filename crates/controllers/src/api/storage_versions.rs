@@ -37,7 +37,6 @@ impl Controller for Collector {
     const NAME: &'static str = "storageversion-garbage-collector";
     const ACCOUNT: Option<&'static str> = Some("storage-version-garbage-collector");
     const SCOPE: Scope = Scope::Role(Role::Housekeeping);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(version) = self.versions.get(key) else { return Ok(()) };

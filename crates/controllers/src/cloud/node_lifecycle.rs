@@ -41,7 +41,6 @@ impl Controller for CloudNodeLifecycle {
     const ACCOUNT: Option<&'static str> = Some("node-controller");
     const COMPONENT: &'static str = "cloud-node-lifecycle-controller";
     const SCOPE: Scope = Scope::Role(Role::Cloud);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(node) = self.nodes.get(key) else { return Ok(()) };

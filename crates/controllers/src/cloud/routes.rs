@@ -58,7 +58,6 @@ impl Controller for Routes {
     const ACCOUNT: Option<&'static str> = Some("route-controller");
     const COMPONENT: &'static str = "route_controller";
     const SCOPE: Scope = Scope::Role(Role::Cloud);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, _: &ObjectKey, cx: &Context) -> Result {
         cx.wake_after(self.period);

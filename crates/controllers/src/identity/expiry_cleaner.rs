@@ -29,7 +29,6 @@ impl<R: Expiring> Controller for ExpiryCleaner<R> {
     const SCOPE: Scope = Scope::Role(Role::Housekeeping);
     /// The shortest period of stock's cleaners.
     const LONGEST_RETRY: Duration = Duration::from_secs(300);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(object) = self.0.get(key).filter(|object| !object.meta().is_terminating()) else { return Ok(()) };

@@ -13,7 +13,7 @@ pub(super) struct PerNamespace<R> {
 }
 
 impl<R: Resource> PerNamespace<R> {
-    pub(super) fn watch(setup: &mut Setup<ObjectKey>, name: &'static str) -> Self {
+    pub(super) fn watch(setup: &mut Setup, name: &'static str) -> Self {
         let namespaces = setup.watch_primary();
         let objects = setup.watch(|change: Change<&R>, keys| {
             keys.add(ObjectKey::cluster_scoped(change.latest().meta().namespace.clone()));

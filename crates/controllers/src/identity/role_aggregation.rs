@@ -37,7 +37,6 @@ impl Controller for Aggregation {
     const NAME: &'static str = "clusterrole-aggregation";
     const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
     const SCOPE: Scope = Scope::Role(Role::Housekeeping);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(role) = self.0.get(key).filter(|role| role.aggregation_rule.is_some()) else { return Ok(()) };

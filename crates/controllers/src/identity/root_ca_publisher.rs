@@ -30,7 +30,6 @@ impl Controller for RootCaPublisher {
     const NAME: &'static str = "root-ca-certificate-publisher";
     const ACCOUNT: Option<&'static str> = Some("root-ca-cert-publisher");
     const SCOPE: Scope = Scope::Home;
-    type Key = ObjectKey;
 
     async fn reconcile(&self, namespace: &ObjectKey, cx: &Context) -> Result {
         let Some(map) = self.published.get(namespace) else {

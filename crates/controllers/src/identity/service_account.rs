@@ -17,7 +17,6 @@ impl Controller for ServiceAccounts {
     const NAME: &'static str = "serviceaccount";
     const ACCOUNT: Option<&'static str> = Some("service-account-controller");
     const SCOPE: Scope = Scope::Home;
-    type Key = ObjectKey;
 
     async fn reconcile(&self, namespace: &ObjectKey, cx: &Context) -> Result {
         match self.0.get(namespace) {

@@ -36,7 +36,6 @@ impl Controller for Publisher {
     const NAME: &'static str = "kube-apiserver-serving-clustertrustbundle-publisher";
     const ACCOUNT: Option<&'static str> = Some(Self::NAME);
     const SCOPE: Scope = Scope::Role(Role::Housekeeping);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, _: &ObjectKey, cx: &Context) -> Result {
         if !self.bundles.is_offered() {

@@ -25,7 +25,7 @@ const BATCH_WAIT: Duration = Duration::from_millis(100);
 
 /// The cache of pods. A change that could show in a Service's addresses queues that Service, after
 /// `batch_period`.
-pub(super) fn watch_pods(setup: &mut Setup<ObjectKey>, batch_period: Duration) -> Cache<Pod> {
+pub(super) fn watch_pods(setup: &mut Setup, batch_period: Duration) -> Cache<Pod> {
     setup.widen_for(|service: &Service| service.pod_selector().is_some());
     let (services, pods) = (setup.cache::<Service>(), setup.cache::<Pod>());
     setup.watch(move |change: Change<&Pod>, keys| {

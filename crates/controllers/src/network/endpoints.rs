@@ -61,7 +61,6 @@ impl Controller for EndpointsController {
     const SCOPE: Scope = Scope::Home;
     /// Stock's last wait, before it gives a key up.
     const LONGEST_RETRY: Duration = Duration::from_secs(82);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let current = self.endpoints.get(key);

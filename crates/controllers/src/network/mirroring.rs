@@ -109,7 +109,6 @@ impl Controller for Mirroring {
     const COMPONENT: &'static str = "endpoint-slice-mirroring-controller";
     const SCOPE: Scope = Scope::Home;
     const LONGEST_RETRY: Duration = Duration::from_secs(100);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let started = Instant::now();

@@ -65,7 +65,7 @@ fn is_needed<'a>(cidr: &ServiceCidr, all: &[Arc<ServiceCidr>], addresses: impl I
 }
 
 impl ServiceCidrs {
-    fn reconsider_deletions(&self, keys: &Keys<ObjectKey>) {
+    fn reconsider_deletions(&self, keys: &Keys) {
         keys.add_all(self.cidrs.all().iter().map(|cidr| &cidr.meta).filter(|it| it.is_terminating()).map(Meta::key));
     }
 
@@ -108,7 +108,6 @@ impl Controller for ServiceCidrs {
     const LONGEST_RETRY: Duration = Duration::from_secs(82);
     /// Two deleted ranges must not each go because the other covers their addresses.
     const CONCURRENCY: usize = 1;
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(mut cidr) = self.cidrs.get(key) else { return Ok(()) };

@@ -97,7 +97,6 @@ impl<K: Unlabelled> Controller for Remover<K> {
     const SCOPE: Scope = Scope::Home;
     /// Thousands may be due at once, and none is urgent.
     const CONCURRENCY: usize = 1;
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         if let Some(object) = self.objects.get(key)

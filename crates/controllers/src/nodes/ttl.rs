@@ -46,7 +46,6 @@ impl Controller for Ttl {
     const NAME: &'static str = "ttl";
     const ACCOUNT: Option<&'static str> = Some("ttl-controller");
     const SCOPE: Scope = Scope::Role(Role::NodeLifecycle);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, _: &ObjectKey, cx: &Context) -> Result {
         // A new node's taints and ranges go first, and would conflict with this.

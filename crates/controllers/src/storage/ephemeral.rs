@@ -41,12 +41,11 @@ struct EphemeralVolumes {
     claims: Cache<PersistentVolumeClaim>,
 }
 
-impl Controller for EphemeralVolumes {
+impl Controller<SlotKey> for EphemeralVolumes {
     const NAME: &'static str = "ephemeral-volume";
     const ACCOUNT: Option<&'static str> = Some("ephemeral-volume-controller");
     const COMPONENT: &'static str = "ephemeral_volume";
     const SCOPE: Scope = Scope::Keyed(None);
-    type Key = SlotKey;
 
     async fn reconcile(&self, SlotKey { object: key, .. }: &SlotKey, cx: &Context) -> Result {
         let Some(pod) = self.pods.get(key).filter(|pod| !pod.meta.is_terminating()) else { return Ok(()) };

@@ -43,7 +43,6 @@ impl Controller for Expander {
     const ACCOUNT: Option<&'static str> = Some("expand-controller");
     const COMPONENT: &'static str = "volume_expand";
     const SCOPE: Scope = Scope::Home;
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(claim) = self.claims.get(key).filter(|claim| wants_more(claim)) else { return Ok(()) };

@@ -55,7 +55,6 @@ impl Controller for PodGroupProtection {
     const NAME: &'static str = "podgroup-protection";
     const ACCOUNT: Option<&'static str> = Some("podgroup-protection-controller");
     const SCOPE: Scope = Scope::Home;
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let mut due = self.groups.in_namespace(&key.name);

@@ -24,7 +24,6 @@ impl Controller for TtlAfterFinished {
     const NAME: &'static str = "ttl-after-finished";
     const ACCOUNT: Option<&'static str> = Some("ttl-after-finished-controller");
     const SCOPE: Scope = Scope::Slot(Class::Job);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(job) = self.jobs.get(key) else { return Ok(()) };

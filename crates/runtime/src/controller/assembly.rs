@@ -11,7 +11,7 @@ use shoal_cache::{Coverage, Source};
 use shoal_sharding::{Role, ShardSet};
 
 use super::{
-    Controller, Inspector, Scope, Setup,
+    Controller, Inspector, Key, Scope, Setup,
     runner::{Inbox, Runner},
 };
 use crate::{
@@ -32,14 +32,14 @@ type Install = Box<dyn FnOnce(&mut Assembly, Option<NonZeroUsize>) + Send>;
 
 impl Registration {
     /// `build` makes the controller, and declares its caches and triggers.
-    pub fn new<C: Controller>(build: impl FnOnce(&mut Setup<C::Key>) -> C + Send + 'static) -> Self {
+    pub fn new<K: Key, C: Controller<K>>(build: impl FnOnce(&mut Setup<K>) -> C + Send + 'static) -> Self {
         Self::named(C::NAME, build)
     }
 
     /// The same under a name that replaces [`Controller::NAME`], for a type that serves several kinds.
-    pub fn named<C: Controller>(
+    pub fn named<K: Key, C: Controller<K>>(
         name: &'static str,
-        build: impl FnOnce(&mut Setup<C::Key>) -> C + Send + 'static,
+        build: impl FnOnce(&mut Setup<K>) -> C + Send + 'static,
     ) -> Self {
         let install = move |assembly: &mut Assembly, concurrency: Option<NonZeroUsize>| {
             let (id, own_name) = (assembly.installing().id, assembly.installing);

@@ -33,7 +33,7 @@ use crate::{ObjectKey, Result};
 /// A reconcile reads caches, decides, and writes through its [`Context`]. It runs only while this worker serves the
 /// key's shard, and never twice at once for one key. It may run on another worker next time, so it keeps no state
 /// that the outcome depends on.
-pub trait Controller: Send + Sync + Sized + 'static {
+pub trait Controller<K: Key = ObjectKey>: Send + Sync + Sized + 'static {
     /// The name in logs, metrics and `--controllers`.
     const NAME: &'static str;
 
@@ -56,11 +56,8 @@ pub trait Controller: Send + Sync + Sized + 'static {
     /// Where stock's controller has another limit, or a period at which it looks at everything anew, that belongs here.
     const LONGEST_RETRY: Duration = Duration::from_secs(1000);
 
-    /// What it reconciles, usually an [`ObjectKey`].
-    type Key: Key;
-
     /// Reconciles one key. A panic counts as a failure of this key alone.
-    fn reconcile(&self, key: &Self::Key, cx: &Context) -> impl Future<Output = Result> + Send;
+    fn reconcile(&self, key: &K, cx: &Context) -> impl Future<Output = Result> + Send;
 }
 
 /// Where a controller runs.

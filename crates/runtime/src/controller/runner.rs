@@ -76,13 +76,13 @@ impl<K: Key> Inbox<K> {
     }
 }
 
-pub(super) struct Runner<C: Controller> {
+pub(super) struct Runner<K, C> {
     pub(super) name: &'static str,
     pub(super) controller: C,
     pub(super) writer: Arc<Writer>,
     pub(super) tables: Arc<Tables>,
     pub(super) actor: Arc<Actor>,
-    pub(super) inbox: Arc<Inbox<C::Key>>,
+    pub(super) inbox: Arc<Inbox<K>>,
 }
 
 struct Report<K> {
@@ -93,7 +93,7 @@ struct Report<K> {
     caught_up: Option<oneshot::Receiver<()>>,
 }
 
-impl<C: Controller> Runner<C> {
+impl<K: Key, C: Controller<K>> Runner<K, C> {
     /// Runs for ever. Reconciles are polled by this one task, so dropping it stops them all.
     pub(super) async fn run(self, concurrency: usize) {
         let (mut running, mut held) = (FuturesUnordered::new(), FuturesUnordered::new());
@@ -138,11 +138,11 @@ impl<C: Controller> Runner<C> {
         }
     }
 
-    fn finish(&self, Report { key, outcome, agenda, .. }: Report<C::Key>) {
+    fn finish(&self, Report { key, outcome, agenda, .. }: Report<K>) {
         self.inbox.queue.lock().finish(key, outcome, agenda, Instant::now());
     }
 
-    async fn reconcile(&self, key: C::Key, deferring_since: Option<Instant>) -> Report<C::Key> {
+    async fn reconcile(&self, key: K, deferring_since: Option<Instant>) -> Report<K> {
         let Some(grant) =
             self.writer.authority.grant(self.inbox.controller, key.object(), |layout| C::SCOPE.shard(&key, layout))
         else {
@@ -188,7 +188,7 @@ impl<C: Controller> Runner<C> {
     }
 
     /// Records what a shadow's reconcile would write. To withhold that is all that it can do, so it counts as done.
-    fn note_withheld(&self, key: &C::Key, cx: &Context, result: Result) -> Result {
+    fn note_withheld(&self, key: &K, cx: &Context, result: Result) -> Result {
         let mut withheld = self.inbox.withheld.lock();
         let Some(request) = cx.session.withheld.get() else {
             if result.is_ok() && cx.agenda().deferring_since.is_none() {

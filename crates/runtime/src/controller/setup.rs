@@ -25,7 +25,7 @@ pub enum Reach {
 ///
 /// A trigger maps a change to the keys that it may affect. It is called for our own writes too, and for every object
 /// when shards are gained. It may read caches, and must be quick.
-pub struct Setup<'a, K> {
+pub struct Setup<'a, K = ObjectKey> {
     pub(super) assembly: &'a mut Assembly,
     pub(super) inbox: Arc<Inbox<K>>,
     pub(super) needs: Needs,
@@ -158,7 +158,7 @@ impl<K: Key> Setup<'_, K> {
     }
 }
 
-impl Setup<'_, ObjectKey> {
+impl Setup<'_> {
     /// The cache of the kind that the keys name. Each change to an object queues its own key.
     pub fn watch_primary<R: Resource>(&mut self) -> Cache<R> {
         self.watch(|change: Change<&R>, keys| keys.add(change.latest().meta().key()))
@@ -179,7 +179,7 @@ impl<K> KeySink<K> {
 }
 
 /// Where a trigger puts keys.
-pub struct Keys<'a, K> {
+pub struct Keys<'a, K = ObjectKey> {
     inbox: &'a Inbox<K>,
     shards: ShardSet,
     layout: Arc<Layout>,

@@ -67,7 +67,6 @@ impl Controller for Migrator {
     const ACCOUNT: Option<&'static str> = Some("storage-version-migrator-controller");
     const SCOPE: Scope = Scope::Role(Role::Housekeeping);
     const CONCURRENCY: usize = 5;
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(mut migration) = migration::next(self.migrations.all(), key) else { return Ok(()) };

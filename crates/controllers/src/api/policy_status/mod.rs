@@ -37,7 +37,6 @@ impl Controller for PolicyStatus {
     const SCOPE: Scope = Scope::Role(Role::Housekeeping);
     /// Each may be reading a large schema.
     const CONCURRENCY: usize = 2;
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let unchecked = |policy: &Policy| policy.metadata.generation > policy.status.observed_generation;

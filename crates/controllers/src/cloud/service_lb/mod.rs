@@ -94,7 +94,6 @@ impl Controller for LoadBalancers {
     const ACCOUNT: Option<&'static str> = Some("service-controller");
     const SCOPE: Scope = Scope::Home;
     const LONGEST_RETRY: Duration = Duration::from_secs(300);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let orphans: Vec<_> = self.orphans.lock().iter().filter(|orphan| orphan.key() == *key).cloned().collect();

@@ -39,7 +39,6 @@ impl Controller for Sweeper {
     const NAME: &'static str = "service-lb-sweeper";
     const ACCOUNT: Option<&'static str> = Some("service-controller");
     const SCOPE: Scope = Scope::Role(Role::Cloud);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, _: &ObjectKey, cx: &Context) -> Result {
         cx.wake_after(self.period);

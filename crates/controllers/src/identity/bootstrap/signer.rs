@@ -37,7 +37,6 @@ impl Controller for BootstrapSigner {
     const NAME: &'static str = "bootstrap-signer";
     const ACCOUNT: Option<&'static str> = Some(Self::NAME);
     const SCOPE: Scope = Scope::Role(Role::Housekeeping);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(info) = self.info.get(key) else { return Ok(()) };

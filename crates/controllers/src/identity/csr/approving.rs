@@ -30,7 +30,6 @@ impl Controller for Approving {
     const NAME: &'static str = "certificatesigningrequest-approving";
     const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
     const SCOPE: Scope = Scope::Role(Role::Housekeeping);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(csr) = self.0.get(key) else { return Ok(()) };

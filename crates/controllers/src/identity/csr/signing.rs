@@ -116,7 +116,6 @@ impl<const N: usize> Controller for Signing<N> {
     const NAME: &'static str = Self::SIGNER.queue();
     const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
     const SCOPE: Scope = Scope::Role(Self::SIGNER.role());
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(csr) = self.requests.get(key).filter(|csr| awaits(Self::SIGNER, csr)) else { return Ok(()) };

@@ -45,7 +45,6 @@ impl Controller for Cleaner {
     const NAME: &'static str = "legacy-serviceaccount-token-cleaner";
     const ACCOUNT: Option<&'static str> = Some("legacy-service-account-token-cleaner");
     const SCOPE: Scope = Scope::Role(Role::Housekeeping);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         cx.wake_after(SWEEP_PERIOD);

@@ -72,12 +72,11 @@ struct TokensController {
     accounts: Cache<ServiceAccount>,
 }
 
-impl Controller for TokensController {
+impl Controller<Token> for TokensController {
     const NAME: &'static str = "serviceaccount-token";
     // Stock has no account for this either: it is the controller that accounts used to depend on.
     const ACCOUNT: Option<&'static str> = None;
     const SCOPE: Scope = Scope::Role(Role::TokenSigner);
-    type Key = Token;
 
     async fn reconcile(&self, token: &Token, cx: &Context) -> Result {
         let cached = self.accounts.get(&token.account_ref.key).filter(|account| token.account_ref.is(account));

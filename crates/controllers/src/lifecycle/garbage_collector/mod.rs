@@ -52,14 +52,13 @@ struct GarbageCollector {
     invalid_namespaces: InvalidNamespaceReporter,
 }
 
-impl Controller for GarbageCollector {
+impl Controller<Task> for GarbageCollector {
     const NAME: &'static str = "garbage-collector";
     const ACCOUNT: Option<&'static str> = Some("generic-garbage-collector");
     const COMPONENT: &'static str = "garbage-collector-controller";
     const SCOPE: Scope = Scope::Keyed(Some(Role::GarbageCollector));
     /// Most reconciles are one deletion, and they come in thousands.
     const CONCURRENCY: usize = 32;
-    type Key = Task;
 
     async fn reconcile(&self, task: &Task, cx: &Context) -> Result {
         let Some(object) = self.view.objects.get(&task.kind, &task.object) else { return Ok(()) };

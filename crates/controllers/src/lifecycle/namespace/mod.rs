@@ -67,7 +67,6 @@ impl Controller for Namespaces {
     const LONGEST_RETRY: Duration = Duration::from_secs(60);
     /// Stock's figure. Each reconcile makes many requests at once.
     const CONCURRENCY: usize = 10;
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let is_due = |it: &Namespace| it.meta.is_terminating() && !it.spec.finalizers.is_empty();

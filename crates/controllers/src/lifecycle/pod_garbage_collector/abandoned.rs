@@ -118,13 +118,12 @@ impl AbandonedPods {
     }
 }
 
-impl Controller for AbandonedPods {
+impl Controller<SlotKey> for AbandonedPods {
     const NAME: &'static str = "pod-garbage-collector";
     const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
     const SCOPE: Scope = Scope::Keyed(None);
     /// Stock's period.
     const LONGEST_RETRY: Duration = Duration::from_secs(20);
-    type Key = SlotKey;
 
     async fn reconcile(&self, key: &SlotKey, cx: &Context) -> Result {
         let Some(mut pod) = self.pods.get(&key.object) else { return Ok(()) };

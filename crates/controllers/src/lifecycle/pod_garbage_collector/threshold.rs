@@ -44,7 +44,6 @@ impl Controller for Threshold {
     const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
     const SCOPE: Scope = Scope::Role(Role::PodGarbageCollector);
     const LONGEST_RETRY: Duration = PERIOD;
-    type Key = ObjectKey;
 
     async fn reconcile(&self, _: &ObjectKey, cx: &Context) -> Result {
         // One count serves all the pods that finish at about the same time.

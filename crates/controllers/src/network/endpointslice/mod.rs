@@ -69,7 +69,7 @@ pub(crate) fn register(settings: &Settings) -> Registration {
     .and(slot_labels::register::<Service>())
 }
 
-fn on_node_change(change: Change<&Node>, services: &Cache<Service>, pods: &Cache<Pod>, keys: &Keys<ObjectKey>) {
+fn on_node_change(change: Change<&Node>, services: &Cache<Service>, pods: &Cache<Pod>, keys: &Keys) {
     if matches!(change, Change::Existing(_)) {
         return;
     }
@@ -88,7 +88,6 @@ impl Controller for EndpointSliceController {
     const ACCOUNT: Option<&'static str> = Some("endpointslice-controller");
     const COMPONENT: &'static str = "endpoint-slice-controller";
     const SCOPE: Scope = Scope::Home;
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let result = self.publish(key, cx).await;

@@ -86,7 +86,7 @@ impl Writes {
 
 impl Slices {
     /// Has a Service queued, after `batch_period`, when someone else changes the content or the labels of its slices.
-    pub fn watch(setup: &mut Setup<ObjectKey>, manager: Manager, batch_period: Duration) -> Self {
+    pub fn watch(setup: &mut Setup, manager: Manager, batch_period: Duration) -> Self {
         let writing: Arc<Mutex<HashSet<ObjectKey>>> = Arc::default();
         let busy = writing.clone();
         let cache = setup.watch(move |change: Change<&EndpointSlice>, keys| {

@@ -234,11 +234,10 @@ async fn confirm<K: Resource>(object: Option<&K>, cx: &Context) -> Result {
     }
 }
 
-impl Controller for DeviceTaintEviction {
+impl Controller<SlotKey> for DeviceTaintEviction {
     const NAME: &'static str = "device-taint-eviction";
     const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
     const SCOPE: Scope = Scope::Keyed(None);
-    type Key = SlotKey;
 
     async fn reconcile(&self, key: &SlotKey, cx: &Context) -> Result {
         let is_ours = |pod: &Arc<Pod>| slot_of(pod, &cx.layout()) == key.slot && !self.is_settled(pod);

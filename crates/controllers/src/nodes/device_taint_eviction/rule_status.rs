@@ -65,7 +65,6 @@ impl Controller for RuleStatus {
     const NAME: &'static str = "device-taint-rule-status";
     const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
     const SCOPE: Scope = Scope::Role(Role::Housekeeping);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(rule) = self.rules.get(key) else {

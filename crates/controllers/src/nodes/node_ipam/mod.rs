@@ -81,7 +81,6 @@ impl Controller for NodeIpam {
     const ACCOUNT: Option<&'static str> = ACCOUNT;
     const COMPONENT: &'static str = "cidrAllocator";
     const SCOPE: Scope = Scope::Role(Role::NodeIpam);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, _: &ObjectKey, cx: &Context) -> Result {
         let mut progress = self.progress.enter(cx).await;

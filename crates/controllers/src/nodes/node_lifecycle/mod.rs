@@ -35,7 +35,6 @@ impl Controller for NodeLifecycle {
     const NAME: &'static str = "node-lifecycle";
     const ACCOUNT: Option<&'static str> = ACCOUNT;
     const SCOPE: Scope = Scope::Role(Role::NodeLifecycle);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         if let Some(node) = self.nodes.get(key)

@@ -84,7 +84,6 @@ impl Controller for Monitor {
     const SCOPE: Scope = Scope::Role(Role::NodeLifecycle);
     /// Stock's period.
     const LONGEST_RETRY: Duration = Duration::from_secs(5);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, _: &ObjectKey, cx: &Context) -> Result {
         let (mut state, now) = (self.state.enter(cx).await, Instant::now());

@@ -79,13 +79,12 @@ impl Readiness {
     }
 }
 
-impl Controller for Readiness {
+impl Controller<SlotKey> for Readiness {
     const NAME: &'static str = "node-pod-readiness";
     const ACCOUNT: Option<&'static str> = ACCOUNT;
     const SCOPE: Scope = Scope::Keyed(None);
     /// Stock tries again each time that it looks at the nodes.
     const LONGEST_RETRY: Duration = Duration::from_secs(5);
-    type Key = SlotKey;
 
     async fn reconcile(&self, key: &SlotKey, cx: &Context) -> Result {
         let Some(node) = self.nodes.get(&key.object) else { return Ok(()) };

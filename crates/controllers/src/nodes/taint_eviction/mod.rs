@@ -89,12 +89,11 @@ impl TaintEviction {
     }
 }
 
-impl Controller for TaintEviction {
+impl Controller<SlotKey> for TaintEviction {
     const NAME: &'static str = "taint-eviction";
     const ACCOUNT: Option<&'static str> = super::ACCOUNT;
     const COMPONENT: &'static str = "taint-eviction-controller";
     const SCOPE: Scope = Scope::Keyed(None);
-    type Key = SlotKey;
 
     async fn reconcile(&self, key: &SlotKey, cx: &Context) -> Result {
         let is_ours = |pod: &Arc<Pod>| slot_of(pod, &cx.layout()) == key.slot && !is_evicted(pod);

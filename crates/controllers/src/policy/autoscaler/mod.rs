@@ -41,7 +41,7 @@ const BELOW_MINIMUM: &str = "Current number of replicas below Spec.MinReplicas";
 
 pub(crate) fn register(settings: &Settings) -> Registration {
     let (features, settings) = (settings.features, settings.policy.clone());
-    Registration::new(move |setup: &mut Setup<ObjectKey>| {
+    Registration::new(move |setup: &mut Setup| {
         setup.widen_for::<Autoscaler>(|_| true);
         Autoscalers {
             autoscalers: setup.watch(|change: Change<&Autoscaler>, keys| {
@@ -82,7 +82,6 @@ impl Controller for Autoscalers {
     const ACCOUNT: Option<&'static str> = Some("horizontal-pod-autoscaler");
     const SCOPE: Scope = Scope::Home;
     const CONCURRENCY: usize = super::CONCURRENT_PASSES;
-    type Key = ObjectKey;
 
     /// What goes wrong with the target or its metrics is told in the status, and tried again in the next period.
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {

@@ -28,7 +28,7 @@ const ACCOUNT: Option<&str> = Some("disruption-controller");
 const OWNER_RETRY: Duration = Duration::from_secs(30);
 
 pub(crate) fn register(_: &Settings) -> Registration {
-    let budgets = Registration::new(|setup: &mut Setup<ObjectKey>| {
+    let budgets = Registration::new(|setup: &mut Setup| {
         setup.widen_for::<DisruptionBudget>(|_| true);
         let budgets = setup.watch_primary::<DisruptionBudget>();
         let pods = setup.watch({
@@ -73,7 +73,6 @@ impl Controller for Budgets {
     const COMPONENT: &'static str = "controllermanager";
     const SCOPE: Scope = Scope::Home;
     const CONCURRENCY: usize = super::CONCURRENT_PASSES;
-    type Key = ObjectKey;
 
     /// Events go with a change of status, so that a budget at rest causes no writes.
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {

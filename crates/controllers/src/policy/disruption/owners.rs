@@ -32,7 +32,7 @@ struct Scales<R> {
 }
 
 impl<R: Resource> Scales<R> {
-    fn watch(setup: &mut Setup<ObjectKey>, budgets: &Cache<DisruptionBudget>, replicas: fn(&R) -> u32) -> Self {
+    fn watch(setup: &mut Setup, budgets: &Cache<DisruptionBudget>, replicas: fn(&R) -> u32) -> Self {
         let budgets = budgets.clone();
         let cache = setup.watch(move |change: Change<&R>, keys| {
             let [before, after] = [change.before(), change.after()]
@@ -55,7 +55,7 @@ impl<R: Resource> Scales<R> {
 }
 
 impl Owners {
-    pub(super) fn watch(setup: &mut Setup<ObjectKey>, budgets: &Cache<DisruptionBudget>) -> Self {
+    pub(super) fn watch(setup: &mut Setup, budgets: &Cache<DisruptionBudget>) -> Self {
         Self {
             deployments: Scales::watch(setup, budgets, |it| it.spec.replicas),
             replica_sets: Scales::watch(setup, budgets, |it| it.spec.replicas),

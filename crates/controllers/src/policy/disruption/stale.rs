@@ -32,11 +32,10 @@ struct StaleTargets {
     pods: Cache<Pod>,
 }
 
-impl Controller for StaleTargets {
+impl Controller<SlotKey> for StaleTargets {
     const NAME: &'static str = "stale-pod-disruption";
     const ACCOUNT: Option<&'static str> = super::ACCOUNT;
     const SCOPE: Scope = Scope::Keyed(None);
-    type Key = SlotKey;
 
     async fn reconcile(&self, SlotKey { object: key, .. }: &SlotKey, cx: &Context) -> Result {
         let Some((stale_at, pod)) = self.pods.get(key).and_then(|pod| Some((stale_at(&pod)?, pod))) else {

@@ -37,7 +37,7 @@ const SECOND_LOOK: Duration = Duration::from_secs(5);
 pub(crate) fn register(settings: &Settings) -> Registration {
     let recount = Some(settings.policy.resource_quota_sync_period).filter(|period| !period.is_zero());
     let features = settings.features;
-    Registration::new(move |setup: &mut Setup<ObjectKey>| {
+    Registration::new(move |setup: &mut Setup| {
         setup.widen_for::<ResourceQuota>(|_| true);
         let charges = Arc::new(Charges::default());
         let quotas = setup.watch({
@@ -85,7 +85,7 @@ struct Replenisher {
 
 impl Replenisher {
     /// The cache of a kind whose objects can change what they use.
-    fn watch_updates<R: Resource>(&self, setup: &mut Setup<ObjectKey>, has_changed: fn(&R, &R) -> bool) -> Cache<R> {
+    fn watch_updates<R: Resource>(&self, setup: &mut Setup, has_changed: fn(&R, &R) -> bool) -> Cache<R> {
         let this = self.clone();
         setup.watch(move |change: Change<&R>, keys| {
             if let Change::Updated { old, new } = change
@@ -97,7 +97,7 @@ impl Replenisher {
     }
 
     /// The classes decide which extended resources a claim adds to.
-    fn watch_device_classes(&self, setup: &mut Setup<ObjectKey>) -> Cache<DeviceClass> {
+    fn watch_device_classes(&self, setup: &mut Setup) -> Cache<DeviceClass> {
         let this = self.clone();
         setup.watch(move |change: Change<&DeviceClass>, keys| {
             let is_provided = |resource: &str| change.versions().any(|class| class.provides(resource));
@@ -109,11 +109,11 @@ impl Replenisher {
     }
 
     /// Queues the quotas of a namespace to which objects of `kind` add.
-    fn wake(&self, namespace: &Text, kind: &Kind, keys: &Keys<ObjectKey>) {
+    fn wake(&self, namespace: &Text, kind: &Kind, keys: &Keys) {
         self.wake_among(self.quotas.in_namespace(namespace), keys, |item| item.concerns(kind));
     }
 
-    fn wake_among(&self, quotas: Vec<Arc<ResourceQuota>>, keys: &Keys<ObjectKey>, affected: impl Fn(Item) -> bool) {
+    fn wake_among(&self, quotas: Vec<Arc<ResourceQuota>>, keys: &Keys, affected: impl Fn(Item) -> bool) {
         for quota in quotas {
             if quota.spec.hard.iter().filter_map(|(name, _)| Item::named(name, self.features)).any(&affected) {
                 keys.add(quota.meta.key());
@@ -145,7 +145,6 @@ impl Controller for Quotas {
     const SCOPE: Scope = Scope::Home;
     /// Stock's period for a full count.
     const LONGEST_RETRY: Duration = Duration::from_secs(300);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(quota) = self.quotas.get(key) else {

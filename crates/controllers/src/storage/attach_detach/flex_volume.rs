@@ -33,11 +33,10 @@ fn is_starting(pod: &Pod) -> bool {
     has_volumes && pod.phase == Phase::Pending && scheduled_node(pod).is_some()
 }
 
-impl Controller for FlexVolumeWarnings {
+impl Controller<SlotKey> for FlexVolumeWarnings {
     const NAME: &'static str = "persistentvolume-attach-detach-limits";
     const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
     const SCOPE: Scope = Scope::Keyed(None);
-    type Key = SlotKey;
 
     async fn reconcile(&self, SlotKey { object: key, .. }: &SlotKey, cx: &Context) -> Result {
         let Some(pod) = self.pods.get(key) else { return Ok(()) };

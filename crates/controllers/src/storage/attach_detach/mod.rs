@@ -62,13 +62,12 @@ struct Attacher {
     desired: DesiredState,
 }
 
-impl Controller for Attacher {
+impl Controller<SlotKey> for Attacher {
     const NAME: &'static str = "persistentvolume-attach-detach";
     const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
     const SCOPE: Scope = Scope::Keyed(None);
     /// The longest back-off of stock's volume operations.
     const LONGEST_RETRY: Duration = Duration::from_secs(122);
-    type Key = SlotKey;
 
     async fn reconcile(&self, SlotKey { object: key, .. }: &SlotKey, cx: &Context) -> Result {
         self.reconciler.reconcile(key, self.desired.users(key), cx).await
@@ -85,7 +84,6 @@ impl Controller for UnclaimedDetacher {
     const SCOPE: Scope = Scope::Role(Role::Storage);
     /// The longest back-off of stock's volume operations.
     const LONGEST_RETRY: Duration = Duration::from_secs(122);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         match self.reconciler.actual.is_unclaimed(&key.name) {

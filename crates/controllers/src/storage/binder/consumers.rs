@@ -47,7 +47,6 @@ impl Controller for Consumers {
     const SCOPE: Scope = Scope::Home;
     /// Stock's period.
     const LONGEST_RETRY: Duration = Duration::from_secs(15);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(claim) = self.inventory.claims.get(key) else { return Ok(()) };

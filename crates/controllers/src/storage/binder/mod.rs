@@ -270,14 +270,13 @@ fn warn_of_wrong_mode(volume: &PersistentVolume, claim: &PersistentVolumeClaim, 
     cx.event(PersistentVolumeClaim::KIND, &claim.meta, EventType::Warning, "VolumeMismatch", message(&volume_name, ""));
 }
 
-impl Controller for Binder {
+impl Controller<SyncKey> for Binder {
     const NAME: &'static str = "persistentvolume-binder";
     const ACCOUNT: Option<&'static str> = Some(ACCOUNT);
     const COMPONENT: &'static str = COMPONENT;
     const SCOPE: Scope = Scope::Role(Role::Storage);
     /// Stock's period.
     const LONGEST_RETRY: Duration = Duration::from_secs(15);
-    type Key = SyncKey;
 
     async fn reconcile(&self, subject: &SyncKey, cx: &Context) -> Result {
         match subject {

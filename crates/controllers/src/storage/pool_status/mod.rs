@@ -60,7 +60,6 @@ impl Controller for PoolStatusRequests {
     const CONCURRENCY: usize = 1;
     /// Nothing says when a pool has become complete, and somebody may be waiting.
     const LONGEST_RETRY: Duration = Duration::from_secs(60);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(request) = self.requests.get(key).filter(|it| !it.meta.is_terminating()) else { return Ok(()) };

@@ -42,7 +42,6 @@ impl Controller for AttributesClassProtection {
     const NAME: &'static str = "volumeattributesclass-protection";
     const ACCOUNT: Option<&'static str> = Some("volumeattributesclass-protection-controller");
     const SCOPE: Scope = Scope::Role(Role::Storage);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(class) = self.classes.get(key) else { return Ok(()) };

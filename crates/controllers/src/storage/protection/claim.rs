@@ -71,7 +71,6 @@ impl Controller for ClaimProtection {
     const NAME: &'static str = "persistentvolumeclaim-protection";
     const ACCOUNT: Option<&'static str> = Some(CLAIMS_ACCOUNT);
     const SCOPE: Scope = Scope::Home;
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let mut due = self.claims.in_namespace(&key.name);

@@ -31,7 +31,7 @@ type IsTracked = fn(&PersistentVolumeClaim) -> bool;
 
 pub(super) fn register(features: Features) -> Registration {
     let is_tracked = tracking(features);
-    let wake = |about: &Meta, keys: &Keys<ObjectKey>| {
+    let wake = |about: &Meta, keys: &Keys| {
         keys.add_after(ObjectKey::cluster_scoped(about.namespace.clone()), BATCH_PERIOD);
     };
     Registration::new(move |setup| {
@@ -86,7 +86,6 @@ impl Controller for ClaimUse {
     const NAME: &'static str = "persistentvolumeclaim-protection-unused";
     const ACCOUNT: Option<&'static str> = Some(CLAIMS_ACCOUNT);
     const SCOPE: Scope = Scope::Home;
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let mut due = Vec::new();

@@ -30,7 +30,6 @@ impl Controller for VolumeProtection {
     const NAME: &'static str = "persistentvolume-protection";
     const ACCOUNT: Option<&'static str> = Some("pv-protection-controller");
     const SCOPE: Scope = Scope::Role(Role::Storage);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(volume) = self.volumes.get(key) else { return Ok(()) };

@@ -116,12 +116,11 @@ fn queue_claims(claims: &[Arc<ResourceClaim>], keys: &Keys<SyncKey>) {
     keys.add_all(claims.iter().map(|claim| SyncKey::Claim(claim.meta.key())));
 }
 
-impl Controller for ResourceClaims {
+impl Controller<SyncKey> for ResourceClaims {
     const NAME: &'static str = "resourceclaim";
     const ACCOUNT: Option<&'static str> = Some("resource-claim-controller");
     const COMPONENT: &'static str = "resource_claim";
     const SCOPE: Scope = Scope::Keyed(None);
-    type Key = SyncKey;
 
     async fn reconcile(&self, subject: &SyncKey, cx: &Context) -> Result {
         match subject {

@@ -69,7 +69,7 @@ struct Mounts {
 }
 
 impl Mounts {
-    fn wake_users(&self, claim: &ObjectKey, keys: &Keys<ObjectKey>) {
+    fn wake_users(&self, claim: &ObjectKey, keys: &Keys) {
         keys.add_all(self.pods.indexed(SecuredPod::using_claim(claim)).iter().map(|pod| pod.meta.key()));
     }
 
@@ -106,7 +106,6 @@ impl Controller for SeLinuxWarnings {
     const ACCOUNT: Option<&'static str> = Some("selinux-warning-controller");
     const COMPONENT: &'static str = "selinux_warning";
     const SCOPE: Scope = Scope::Role(Role::Storage);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(pod) = self.mounts.pods.get(key) else { return Ok(()) };

@@ -75,7 +75,6 @@ impl Controller for CronJobs {
     const NAME: &'static str = "cronjob";
     const ACCOUNT: Option<&'static str> = Some("cronjob-controller");
     const SCOPE: Scope = Scope::Slot(Class::Workload);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let set_while_suspended = self.set_while_suspended.lock().remove(key);

@@ -51,7 +51,7 @@ pub(crate) fn register(settings: &Settings) -> Registration {
 }
 
 /// A reconcile looks at every node, so a set is queued only if the change alters whether its pod belongs on that node.
-fn wake_for_node(change: Change<&Node>, keys: &Keys<ObjectKey>, sets: &Cache<DaemonSet>, operators: Operators) {
+fn wake_for_node(change: Change<&Node>, keys: &Keys, sets: &Cache<DaemonSet>, operators: Operators) {
     if may_matter(change) {
         keys.add_all(sets.all().iter().filter(|set| is_affected(set, change, operators)).map(|set| set.meta.key()));
     }
@@ -88,7 +88,6 @@ impl Controller for DaemonSets {
     const ACCOUNT: Option<&'static str> = Some("daemon-set-controller");
     const COMPONENT: &'static str = "daemonset-controller";
     const SCOPE: Scope = Scope::Slot(Class::Workload);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         // The revisions of a terminating set are being deleted, and its status cannot be calculated without them.

@@ -49,12 +49,7 @@ pub(crate) fn register(settings: &Settings) -> Registration {
 }
 
 /// A Recreate waits for terminating pods too, which a ReplicaSet's status counts late or not at all.
-fn wake_for_recreate(
-    change: Change<&Pod>,
-    keys: &Keys<ObjectKey>,
-    sets: &Cache<ReplicaSet>,
-    deployments: &Cache<Deployment>,
-) {
+fn wake_for_recreate(change: Change<&Pod>, keys: &Keys, sets: &Cache<ReplicaSet>, deployments: &Cache<Deployment>) {
     let runs = |pod: &&Pod| !pod.is_finished();
     if let Some(pod) = change.before().filter(runs)
         && change.after().filter(runs).is_none_or(|after| after.meta.controller() != pod.meta.controller())
@@ -80,7 +75,6 @@ impl Controller for Deployments {
     const SCOPE: Scope = Scope::Slot(Class::Workload);
     /// Stock's last wait, before it gives a key up.
     const LONGEST_RETRY: Duration = Duration::from_secs(82);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(deployment) = self.deployments.get(key) else {

@@ -123,7 +123,6 @@ impl Controller for Jobs {
     const ACCOUNT: Option<&'static str> = Some("job-controller");
     const SCOPE: Scope = Scope::Slot(Class::Job);
     const LONGEST_RETRY: Duration = Duration::from_secs(60);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(job) = self.jobs.get(key).filter(|job| self.filter.runs(job)) else {

@@ -85,12 +85,11 @@ struct Orphans {
     pods: Cache<Pod>,
 }
 
-impl Controller for Orphans {
+impl Controller<OrphanKey> for Orphans {
     const NAME: &'static str = "job-orphan-pod";
     const ACCOUNT: Option<&'static str> = Jobs::ACCOUNT;
     const SCOPE: Scope = Scope::Keyed(None);
     const LONGEST_RETRY: Duration = Duration::from_secs(60);
-    type Key = OrphanKey;
 
     async fn reconcile(&self, OrphanKey { key, job, .. }: &OrphanKey, cx: &Context) -> Result {
         let namespace = key.namespace.clone();

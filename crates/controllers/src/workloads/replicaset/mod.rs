@@ -56,7 +56,6 @@ impl<W: ReplicaSetLike> Controller for ReplicaSetController<W> {
     const NAME: &'static str = W::CONTROLLER;
     const ACCOUNT: Option<&'static str> = Some(W::ACCOUNT);
     const SCOPE: Scope = Scope::Slot(W::CLASS);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(owner) = self.sets.get(key) else {

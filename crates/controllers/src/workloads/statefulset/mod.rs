@@ -50,7 +50,7 @@ pub(crate) fn register(settings: &Settings) -> Registration {
 }
 
 /// A set may be waiting for the name of a pod that is not its own.
-fn wake_for_free_name(change: Change<&Pod>, keys: &Keys<ObjectKey>, sets: &Cache<StatefulSet>) {
+fn wake_for_free_name(change: Change<&Pod>, keys: &Keys, sets: &Cache<StatefulSet>) {
     if let Change::Deleted(pod) | Change::Vanished(pod) = change
         && let Some((stem, _)) = split_ordinal(&pod.meta.name)
     {
@@ -59,7 +59,7 @@ fn wake_for_free_name(change: Change<&Pod>, keys: &Keys<ObjectKey>, sets: &Cache
 }
 
 /// A set cares only whether its claims exist, and who owns them.
-fn wake_for_claim(change: Change<&PersistentVolumeClaim>, keys: &Keys<ObjectKey>, sets: &Cache<StatefulSet>) {
+fn wake_for_claim(change: Change<&PersistentVolumeClaim>, keys: &Keys, sets: &Cache<StatefulSet>) {
     let claim = match change {
         Change::Existing(_) => return,
         Change::Updated { old, new } if old.meta.owner_references == new.meta.owner_references => return,
@@ -84,7 +84,6 @@ impl Controller for StatefulSets {
     const NAME: &'static str = "statefulset";
     const ACCOUNT: Option<&'static str> = Some("statefulset-controller");
     const SCOPE: Scope = Scope::Slot(Class::Workload);
-    type Key = ObjectKey;
 
     async fn reconcile(&self, key: &ObjectKey, cx: &Context) -> Result {
         let Some(set) = self.sets.get(key) else {
