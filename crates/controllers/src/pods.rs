@@ -1,7 +1,5 @@
 //! What the controllers share that act on single pods, whoever owns them.
 
-use std::fmt;
-
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use shoal_runtime::{
@@ -13,7 +11,8 @@ use shoal_sharding::{Layout, Shard, Slot};
 use crate::settings::{Features, Gate};
 
 /// A key that names its own slot, which for a pod does not follow from its name.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash, derive_more::Display)]
+#[display("{object}")]
 pub(crate) struct SlotKey {
     pub object: ObjectKey,
     pub slot: Slot,
@@ -37,12 +36,6 @@ impl Key for SlotKey {
 
     fn shard(&self) -> Option<Shard> {
         Some(self.slot.into())
-    }
-}
-
-impl fmt::Display for SlotKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.object.fmt(f)
     }
 }
 

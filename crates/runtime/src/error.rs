@@ -11,14 +11,15 @@ pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
 /// Why a reconcile ended early. Pass it up with `?`: the runtime knows from it whether to wait for a cache, to back
 /// off, or to let the key go.
-#[derive(Debug)]
+#[derive(Debug, derive_more::Display)]
+#[display("{cause}")]
 pub struct Error {
     cause: Cause,
     pub(crate) remedy: Remedy,
     in_doubt: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, derive_more::Display)]
 enum Cause {
     Api(Box<ApiError>),
     Other(String),
@@ -120,15 +121,6 @@ impl From<DecodeError> for Error {
 impl From<serde_json::Error> for Error {
     fn from(error: serde_json::Error) -> Self {
         Self::failed(error)
-    }
-}
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.cause {
-            Cause::Api(error) => error.fmt(f),
-            Cause::Other(reason) => reason.fmt(f),
-        }
     }
 }
 

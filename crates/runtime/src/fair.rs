@@ -7,16 +7,12 @@ use shoal_seams::HashMap;
 use crate::Text;
 
 /// First in, first out within a namespace, and round robin between namespaces.
+#[derive(educe::Educe)]
+#[educe(Default(bound(false)))]
 pub(crate) struct FairQueue<T> {
     turns: VecDeque<Text>,
     lines: HashMap<Text, VecDeque<T>>,
     len: usize,
-}
-
-impl<T> Default for FairQueue<T> {
-    fn default() -> Self {
-        Self { turns: VecDeque::new(), lines: HashMap::default(), len: 0 }
-    }
 }
 
 impl<T> FairQueue<T> {

@@ -57,6 +57,8 @@ enum Correction {
 }
 
 /// Objects in the order in which they are due, each once.
+#[derive(educe::Educe)]
+#[educe(Default(bound(false)))]
 struct Backlog<T> {
     chores: VecDeque<Chore<T>>,
     queued: HashSet<Uid>,
@@ -67,12 +69,6 @@ struct Chore<T> {
     table: Arc<Table>,
     uid: Uid,
     object: T,
-}
-
-impl<T> Default for Backlog<T> {
-    fn default() -> Self {
-        Self { chores: VecDeque::new(), queued: HashSet::default() }
-    }
 }
 
 impl<T> Backlog<T> {

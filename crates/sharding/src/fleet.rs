@@ -2,7 +2,7 @@
 //!
 //! All of them are stored in the cluster, so none may change between releases.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{str::FromStr, sync::Arc};
 
 const DEFAULT: &str = "shoal";
 const DOMAIN: &str = "shoal.dev";
@@ -14,7 +14,7 @@ const MAX_LENGTH: usize = 40;
 pub const FENCE_REFUSAL: &str = "shoal's fence admits only";
 
 /// The name of a fleet. Fleets with different names share nothing, even in one namespace.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, derive_more::Display)]
 pub struct FleetName(Arc<str>);
 
 /// The text cannot name a fleet.
@@ -72,12 +72,6 @@ impl FromStr for FleetName {
             && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
             && name.trim_matches('-') == name;
         if valid { Ok(Self(name.into())) } else { Err(InvalidFleetName(name.to_owned())) }
-    }
-}
-
-impl fmt::Display for FleetName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use xxhash_rust::xxh3::xxh3_64;
 
 /// One of the 256 parts into which namespaces and workloads are hashed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Display)]
 pub struct Slot(pub u8);
 
 impl Slot {
@@ -36,12 +36,6 @@ impl Slot {
 
     pub(crate) fn of(bytes: &[u8]) -> Self {
         Self(xxh3_64(bytes).to_le_bytes()[0])
-    }
-}
-
-impl fmt::Display for Slot {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
     }
 }
 
@@ -95,7 +89,7 @@ roles! {
 }
 
 /// The unit of ownership: at most one worker acts for a shard.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::From)]
 pub enum Shard {
     /// The objects that hash to a slot.
     Slot(Slot),
@@ -124,18 +118,6 @@ impl Shard {
             Self::Slot(slot) => slot.0.into(),
             Self::Role(role) => Slot::COUNT + role as usize,
         }
-    }
-}
-
-impl From<Slot> for Shard {
-    fn from(slot: Slot) -> Self {
-        Self::Slot(slot)
-    }
-}
-
-impl From<Role> for Shard {
-    fn from(role: Role) -> Self {
-        Self::Role(role)
     }
 }
 

@@ -1,12 +1,13 @@
 //! A minor version of Kubernetes.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
 /// A minor version of Kubernetes, such as 1.36.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, derive_more::Display)]
 #[serde(into = "String", try_from = "String")]
+#[display("{major}.{minor}")]
 pub struct KubeVersion {
     major: u16,
     minor: u16,
@@ -56,12 +57,6 @@ impl KubeVersion {
     /// Whether upstream's skew policy lets a manager of this version work with API servers of that one.
     pub fn suits(self, servers: Self) -> bool {
         self.major == servers.major && matches!(servers.minor.checked_sub(self.minor), Some(0 | 1))
-    }
-}
-
-impl fmt::Display for KubeVersion {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.major, self.minor)
     }
 }
 

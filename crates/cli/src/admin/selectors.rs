@@ -3,8 +3,6 @@
 //! shoal ignores such a requirement, and a fleet at work takes it out of a Service. Stock and network plugins
 //! heed it, and the label changes or goes.
 
-use std::fmt;
-
 use futures::future::try_join_all;
 use serde_json::Value;
 use shoal_api::ClusterError;
@@ -25,6 +23,8 @@ const SELECTING: [Resource; 10] = [
 ];
 
 /// An object with such a selector.
+#[derive(derive_more::Display)]
+#[display("{plural}/{name} in {namespace}")]
 pub struct Dependent {
     plural: &'static str,
     namespace: String,
@@ -44,12 +44,6 @@ impl Dependent {
             }
             _ => format!("take {label} out of its manifest; if it is in spec.selector, delete and create the object"),
         }
-    }
-}
-
-impl fmt::Display for Dependent {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{} in {}", self.plural, self.name, self.namespace)
     }
 }
 

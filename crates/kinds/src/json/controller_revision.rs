@@ -31,7 +31,8 @@ pub struct RevisionData {
 }
 
 /// Equal for templates that mean the same, whichever manager or release has spelled them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{_0:032x}")]
 pub struct Fingerprint(u128);
 
 impl RevisionData {
@@ -85,12 +86,6 @@ impl Fingerprint {
         patch.sort_all_objects();
         let digest = Sha256::digest(patch.to_string());
         Self(digest.iter().take(size_of::<u128>()).fold(0, |bits, &byte| bits << 8 | u128::from(byte)))
-    }
-}
-
-impl std::fmt::Display for Fingerprint {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:032x}", self.0)
     }
 }
 

@@ -9,8 +9,22 @@ use shoal_sharding::{Class, Identity, Layout, Location, OwnerIdentity, Slot, is_
 use super::{Kind, Text, TextMap};
 
 /// Tells an object from every other that has had, or will have, its name.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    derive_more::Display,
+    derive_more::From,
+)]
 #[serde(transparent)]
+#[from(&str)]
 pub struct Uid(pub Text);
 
 impl Uid {
@@ -20,20 +34,8 @@ impl Uid {
     }
 }
 
-impl From<&str> for Uid {
-    fn from(uid: &str) -> Self {
-        Self(uid.into())
-    }
-}
-
-impl fmt::Display for Uid {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
 /// A resourceVersion. Within one kind, a later write has a greater one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Display)]
 pub struct Version(pub u64);
 
 impl Version {
@@ -47,12 +49,6 @@ impl Version {
     /// `None` for [`Version::NONE`].
     pub fn known(self) -> Option<Self> {
         (self != Self::NONE).then_some(self)
-    }
-}
-
-impl fmt::Display for Version {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
     }
 }
 

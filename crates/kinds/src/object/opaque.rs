@@ -1,14 +1,15 @@
 //! JSON that is read in part, and written back whole.
 
-use std::{fmt, ops::Deref};
+use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_json::value::RawValue;
 
 /// A value as the server sent it, with a typed view `T` of the fields that we read. It serialises as the original,
 /// so fields that this release has never heard of survive. Pod templates are the main use.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Deref)]
 pub struct Opaque<T> {
+    #[deref]
     view: T,
     raw: Box<RawValue>,
 }
@@ -22,14 +23,6 @@ impl<T> Opaque<T> {
     /// The original as a tree, to edit or to compare.
     pub fn to_value(&self) -> serde_json::Result<serde_json::Value> {
         serde_json::from_str(self.raw.get())
-    }
-}
-
-impl<T> Deref for Opaque<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.view
     }
 }
 

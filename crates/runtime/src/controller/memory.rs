@@ -11,18 +11,14 @@ use crate::{Meta, ObjectKey, Uid, authority::Grant};
 
 /// A note about each object. A note is lost when the object is replaced, or its shard leaves this worker for however
 /// short a time, so a controller must be safe without it.
+#[derive(educe::Educe)]
+#[educe(Default(bound(false)))]
 pub struct Memory<T>(Mutex<HashMap<ObjectKey, Note<T>>>);
 
 struct Note<T> {
     uid: Uid,
     grant: Grant,
     content: Arc<T>,
-}
-
-impl<T> Default for Memory<T> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
 }
 
 impl<T> Memory<T> {

@@ -17,13 +17,9 @@ pub struct WithheldWrite {
 }
 
 /// The first write of each key's last reconcile. A reconcile goes no further, as the rest would depend on the reply.
+#[derive(educe::Educe)]
+#[educe(Default(bound(false)))]
 pub(super) struct Withheld<K>(HashMap<K, (String, Instant)>);
-
-impl<K> Default for Withheld<K> {
-    fn default() -> Self {
-        Self(HashMap::default())
-    }
-}
 
 impl<K: Key> Withheld<K> {
     /// Returns since when the key has wanted this write, unless it is news.

@@ -9,13 +9,9 @@ use prometheus::GaugeVec;
 ///
 /// A worker builds new controllers for each version of Kubernetes. So a source counts only while its controller keeps
 /// it, and the gauges keep none alive.
+#[derive(educe::Educe)]
+#[educe(Default(bound(false)))]
 pub struct Sampler<S>(Arc<Mutex<Vec<Weak<S>>>>);
-
-impl<S> Default for Sampler<S> {
-    fn default() -> Self {
-        Self(Arc::default())
-    }
-}
 
 impl<S: Send + Sync + 'static> Sampler<S> {
     /// Exports a family that starts each scrape empty, and to which `sample` adds what one source holds. Call it once

@@ -1,7 +1,5 @@
 //! Fills token Secrets, and deletes them with their ServiceAccounts. It runs only on a worker that has the key.
 
-use std::fmt;
-
 use shoal_runtime::{
     Cache, Change, Context, Controller, Deletion, Key, ObjectKey, Registration, Resource, Result, Scope,
 };
@@ -41,7 +39,8 @@ pub(crate) fn register(settings: &Settings) -> Result<Registration, FlagError> {
 }
 
 /// Names a Secret, and the account that may still list it once it has gone.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash, derive_more::Display)]
+#[display("{secret}")]
 struct Token {
     secret: ObjectKey,
     account_ref: AccountRef,
@@ -56,12 +55,6 @@ impl Token {
 impl Key for Token {
     fn object(&self) -> &ObjectKey {
         &self.secret
-    }
-}
-
-impl fmt::Display for Token {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.secret.fmt(f)
     }
 }
 

@@ -26,15 +26,11 @@ impl<T: Default> UntilRestore<T> {
 }
 
 /// A map of the latest entries. When the newer half is full, the older is dropped.
+#[derive(educe::Educe)]
+#[educe(Default(bound(false)))]
 pub(super) struct Recent<K, V> {
     newer: HashMap<K, V>,
     older: HashMap<K, V>,
-}
-
-impl<K, V> Default for Recent<K, V> {
-    fn default() -> Self {
-        Self { newer: HashMap::default(), older: HashMap::default() }
-    }
 }
 
 impl<K: Eq + Hash, V: Copy> Recent<K, V> {

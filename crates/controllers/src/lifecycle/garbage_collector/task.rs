@@ -1,12 +1,13 @@
 //! The collector's keys, and which shard acts for each.
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 use shoal_runtime::{AnyObject, Key, Kind, Meta, ObjectKey, OwnerReference};
 use shoal_sharding::{Class, Layout, Role, Shard};
 
 /// Something to do about one object. Two shards may judge the same object, as each write names its version.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, derive_more::Display)]
+#[display("{kind} {object}")]
 pub(super) struct Task {
     pub action: Action,
     pub kind: Arc<Kind>,
@@ -35,12 +36,6 @@ impl Key for Task {
 
     fn shard(&self) -> Option<Shard> {
         Some(self.shard)
-    }
-}
-
-impl fmt::Display for Task {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.kind, self.object)
     }
 }
 

@@ -1,7 +1,6 @@
 //! One IP family's part of `--cluster-cidr`, cut into equal blocks that are known by number.
 
 use std::{
-    fmt,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
     ops::Range,
 };
@@ -13,7 +12,8 @@ use crate::settings::{FlagError, NodeSettings};
 /// Stock's bound on the number of IPv6 blocks, as a power of two. A cluster must be able to go back to it.
 const MAX_IPV6_BITS: u8 = 16;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, derive_more::Display)]
+#[display("{range}")]
 pub(super) struct Pool {
     range: IpNet,
     /// The prefix length of a block.
@@ -85,12 +85,6 @@ fn bits(address: IpAddr) -> u128 {
     match address {
         IpAddr::V4(address) => address.to_bits().into(),
         IpAddr::V6(address) => address.to_bits(),
-    }
-}
-
-impl fmt::Display for Pool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.range.fmt(f)
     }
 }
 

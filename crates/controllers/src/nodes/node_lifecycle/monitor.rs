@@ -52,7 +52,10 @@ struct Monitor {
     state: Tenure<MonitorState>,
 }
 
+#[derive(educe::Educe)]
+#[educe(Default)]
 struct MonitorState {
+    #[educe(Default = Instant::now())]
     began: Instant,
     last_round: Option<Instant>,
     /// From the start of one round to that of the next.
@@ -62,20 +65,6 @@ struct MonitorState {
     turns: HashMap<String, Instant>,
     is_outage: bool,
     gauges: Gauges,
-}
-
-impl Default for MonitorState {
-    fn default() -> Self {
-        Self {
-            began: Instant::now(),
-            last_round: None,
-            pause: Duration::ZERO,
-            nodes: HashMap::default(),
-            turns: HashMap::default(),
-            is_outage: false,
-            gauges: Gauges::default(),
-        }
-    }
 }
 
 impl Controller for Monitor {

@@ -1,6 +1,6 @@
 //! Turns one metric of a spec into the number of replicas that it asks for, and into its entry in the status.
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 use shoal_runtime::{
     Error, Result, Scale, Selector,
@@ -43,17 +43,13 @@ pub(super) struct Proposal {
     pub reading: Metric,
 }
 
+#[derive(derive_more::Display)]
+#[display("{preamble}{cause}")]
 pub(super) struct Failure {
     pub reason: &'static str,
     pub cause: Error,
     /// What the summary of all failures says before the cause.
     preamble: String,
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.preamble, self.cause)
-    }
 }
 
 /// What a source of any type comes to.

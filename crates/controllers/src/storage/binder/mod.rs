@@ -14,7 +14,7 @@ mod status;
 mod volume;
 mod writes;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use shoal_runtime::{
     Cache, Change, Context, Controller, Error, EventType, Key, Keys, ObjectKey, Registration, Resource, Result, Scope,
@@ -292,7 +292,7 @@ impl Controller<SyncKey> for Binder {
     }
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash, derive_more::Display)]
 enum SyncKey {
     Claim(ObjectKey),
     Volume(ObjectKey),
@@ -302,11 +302,5 @@ impl Key for SyncKey {
     fn object(&self) -> &ObjectKey {
         let (Self::Claim(key) | Self::Volume(key)) = self;
         key
-    }
-}
-
-impl fmt::Display for SyncKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.object().fmt(f)
     }
 }

@@ -6,7 +6,7 @@ mod group;
 mod pod;
 mod template;
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 use shoal_runtime::{
     Cache, Change, Context, Controller, Key, Keys, ObjectKey, Registration, Resource, Result, Scope,
@@ -131,13 +131,16 @@ impl Controller<SyncKey> for ResourceClaims {
     }
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash, derive_more::Display)]
 enum SyncKey {
     /// In the pod's own slot, since no claim need exist yet for which to widen its namespace.
+    #[display("pod {_0}")]
     Pod(SlotKey),
     /// In the home slot.
+    #[display("podgroup {_0}")]
     Group(ObjectKey),
     /// In the home slot.
+    #[display("claim {_0}")]
     Claim(ObjectKey),
 }
 
@@ -151,16 +154,6 @@ impl Key for SyncKey {
         match self {
             Self::Pod(key) => key.shard(),
             Self::Group(key) | Self::Claim(key) => Some(Slot::home(&key.namespace).into()),
-        }
-    }
-}
-
-impl fmt::Display for SyncKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Pod(key) => write!(f, "pod {key}"),
-            Self::Group(key) => write!(f, "podgroup {key}"),
-            Self::Claim(key) => write!(f, "claim {key}"),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Removes the tracking finalizer from pods that no Job is going to count: their Job has finished or is gone, or they
 //! have no controller.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use shoal_runtime::{
     Cache, Change, Context, Controller, Error, Key, Keys, Meta, ObjectKey, Registration, Resource, Result, Scope, Uid,
@@ -39,7 +39,8 @@ pub(super) fn register(filter: JobFilter) -> Registration {
 }
 
 /// The pods of one Job, or those of a namespace that have no controller.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, derive_more::Display)]
+#[display("{key}")]
 struct OrphanKey {
     key: ObjectKey,
     job: Option<Uid>,
@@ -70,12 +71,6 @@ impl Key for OrphanKey {
 
     fn shard(&self) -> Option<Shard> {
         Some(self.slot.into())
-    }
-}
-
-impl fmt::Display for OrphanKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.key.fmt(f)
     }
 }
 

@@ -65,15 +65,11 @@ impl History {
 }
 
 /// A map that forgets what has not been used for a while, by keeping two generations.
+#[derive(educe::Educe)]
+#[educe(Default(bound(false)))]
 struct Recent<K, V> {
     young: HashMap<K, V>,
     old: HashMap<K, V>,
-}
-
-impl<K, V> Default for Recent<K, V> {
-    fn default() -> Self {
-        Self { young: HashMap::default(), old: HashMap::default() }
-    }
 }
 
 impl<K: Eq + Hash, V> Recent<K, V> {

@@ -2,7 +2,7 @@
 
 mod partitions;
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use shoal_runtime::{
     Text,
@@ -32,6 +32,8 @@ pub(super) enum Accounting<'a> {
 }
 
 /// The newest generation of a pool, and what claims hold of it.
+#[derive(derive_more::Display)]
+#[display("{driver}/{name}")]
 pub(super) struct Pool<'a> {
     pub driver: &'a Text,
     name: &'a Text,
@@ -152,12 +154,6 @@ impl<'a> Pool<'a> {
             partially_available_devices: used,
             capacity: totals.into_iter().map(capacity).collect(),
         }))
-    }
-}
-
-impl fmt::Display for Pool<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.driver, self.name)
     }
 }
 
