@@ -8,12 +8,7 @@ use shoal_api::v1;
 use shoal_daemon::FleetFlags;
 use tokio::time::sleep;
 
-use super::{
-    Format, Remote, Unmet, emit,
-    output::Show,
-    printable,
-    views::{ShardView, StatusView, WorkerView},
-};
+use super::{Format, Remote, Unmet, emit, output::Show, printable, views::StatusView};
 
 /// The leader answers from memory.
 const POLL: Duration = Duration::from_millis(250);
@@ -37,8 +32,7 @@ pub async fn status(fleet: &FleetFlags, watching: Watching, check: bool) -> Resu
 }
 
 pub async fn workers(fleet: &FleetFlags, watching: Watching) -> Result<()> {
-    let view = |status: v1::FleetStatus| status.workers.into_iter().map(WorkerView::from).collect::<Vec<_>>();
-    show(fleet, watching, view).await.map(drop)
+    show(fleet, watching, |status| status.workers).await.map(drop)
 }
 
 pub async fn shards(fleet: &FleetFlags, watching: Watching) -> Result<()> {
@@ -47,7 +41,7 @@ pub async fn shards(fleet: &FleetFlags, watching: Watching) -> Result<()> {
         if watching.format.is_for_people() {
             shards.sort_by_key(|shard| Reverse(shard.load));
         }
-        shards.into_iter().map(ShardView::from).collect::<Vec<_>>()
+        shards
     };
     show(fleet, watching, view).await.map(drop)
 }

@@ -33,17 +33,8 @@ pub struct KeyView {
     pub state: String,
     pub failures: u32,
     pub next_run_ms: Option<u64>,
-    pub last: Option<ReconcileView>,
-    last_failure: Option<ReconcileView>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct ReconcileView {
-    ago_ms: u64,
-    took_ms: u64,
-    pub outcome: String,
-    pub error: String,
+    pub last: Option<v1::Reconcile>,
+    last_failure: Option<v1::Reconcile>,
 }
 
 impl Explanation {
@@ -56,8 +47,6 @@ impl Explanation {
 impl KeyView {
     pub fn new(worker: &str, queue: &v1::Queue, key: &v1::Key) -> Self {
         let v1::Key { key, state, next_run_ms, failures, last, last_failure, .. } = key.clone();
-        let view =
-            |v1::Reconcile { ago_ms, took_ms, outcome, error }| ReconcileView { ago_ms, took_ms, outcome, error };
         Self {
             controller: queue.controller.clone(),
             queue: queue.name.clone(),
@@ -67,8 +56,8 @@ impl KeyView {
             state,
             failures,
             next_run_ms,
-            last: last.map(view),
-            last_failure: last_failure.map(view),
+            last,
+            last_failure,
         }
     }
 }
@@ -87,7 +76,7 @@ impl Show for Explanation {
         }));
         facts.extend(self.diagnosis.iter().map(|cause| ("Diagnosis:", cause.clone())));
         facts.extend(self.keys.iter().filter_map(|key| {
-            let ReconcileView { ago_ms, error, .. } = key.last_failure.as_ref()?;
+            let v1::Reconcile { ago_ms, error, .. } = key.last_failure.as_ref()?;
             Some(("Last error:", format!("{}, {} ago: {error}", key.queue, millis(*ago_ms))))
         }));
         let keys = if self.keys.is_empty() { String::new() } else { rows(&self.keys, wide) };
@@ -101,7 +90,7 @@ impl Row for KeyView {
     const NARROW: usize = 8;
 
     fn cells(&self) -> Vec<String> {
-        let of_last = |cell: fn(&ReconcileView) -> String| self.last.as_ref().map(cell).unwrap_or_default();
+        let of_last = |cell: fn(&v1::Reconcile) -> String| self.last.as_ref().map(cell).unwrap_or_default();
         vec![
             self.queue.clone(),
             self.key.clone(),

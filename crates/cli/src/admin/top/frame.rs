@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use crate::admin::{
     output::{Cell, Row, Show, counted, rows, style_of, table},
     printable,
-    views::{ShardView, StatusView},
+    views::StatusView,
 };
 
 /// From an empty slot to the heaviest. The steps are even on a logarithmic scale, as loads are very uneven.
@@ -44,7 +44,7 @@ pub struct Frame {
     workers: Vec<WorkerLine>,
     queues: Vec<QueueLine>,
     moves: Vec<MoveLine>,
-    slots: Vec<ShardView>,
+    slots: Vec<v1::ShardStatus>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize)]
@@ -135,7 +135,7 @@ impl Frame {
             workers: status.workers.iter().map(worker).collect(),
             queues,
             moves: moves.into_iter().map(|((state, from, to), shards)| MoveLine { state, from, to, shards }).collect(),
-            slots: status.shards.iter().take(Slot::COUNT).cloned().map(ShardView::from).collect(),
+            slots: status.shards.iter().take(Slot::COUNT).cloned().collect(),
         }
     }
 
@@ -158,7 +158,7 @@ impl Frame {
     fn heat_map(&self) -> String {
         let heaviest = self.slots.iter().map(|slot| slot.load).max().unwrap_or(0);
         let lightest = self.slots.iter().map(|slot| slot.load).min().unwrap_or(0);
-        let cell = |slot: &ShardView| {
+        let cell = |slot: &v1::ShardStatus| {
             let (style, glyph) = match slot.state.as_str() {
                 "Serving" | "Granted" => (self.colour(&slot.worker), shade(slot.load - lightest, heaviest - lightest)),
                 "Moving" => (self.colour(&slot.worker), MOVING),

@@ -37,7 +37,7 @@ impl Show for Outcome {
 pub struct RebalanceView {
     dry_run: bool,
     moves: Vec<MoveView>,
-    workers: Vec<LoadView>,
+    workers: Vec<v1::LoadChange>,
 }
 
 #[derive(Serialize)]
@@ -49,13 +49,6 @@ struct MoveView {
     namespaces: Vec<String>,
 }
 
-#[derive(Serialize)]
-struct LoadView {
-    name: String,
-    before: u64,
-    after: u64,
-}
-
 impl RebalanceView {
     pub fn new(v1::Rebalancing { moves, workers }: v1::Rebalancing, dry_run: bool) -> Self {
         let a_move = |v1::ShardStatus { shard, worker, moving_to, load, namespaces, .. }| MoveView {
@@ -65,12 +58,7 @@ impl RebalanceView {
             load,
             namespaces,
         };
-        let a_load = |v1::LoadChange { name, before, after }| LoadView { name, before, after };
-        Self {
-            dry_run,
-            moves: moves.into_iter().map(a_move).collect(),
-            workers: workers.into_iter().map(a_load).collect(),
-        }
+        Self { dry_run, moves: moves.into_iter().map(a_move).collect(), workers }
     }
 }
 
@@ -91,7 +79,7 @@ impl Row for MoveView {
     }
 }
 
-impl Row for LoadView {
+impl Row for v1::LoadChange {
     const COLUMNS: &[&str] = &["WORKER", "LOAD-BEFORE", "LOAD-AFTER"];
 
     fn cells(&self) -> Vec<String> {

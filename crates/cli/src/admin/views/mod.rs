@@ -12,45 +12,7 @@ pub use self::{
 };
 use super::output::{Row, Show, rows};
 
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct WorkerView {
-    name: String,
-    state: String,
-    shards: u32,
-    serving: u32,
-    objects: u64,
-    roles: Vec<String>,
-    epoch: u64,
-    version: String,
-    controllers: Vec<String>,
-    load: u64,
-    weight: u32,
-    kubernetes: String,
-    held_back: String,
-}
-
-impl From<v1::WorkerStatus> for WorkerView {
-    fn from(worker: v1::WorkerStatus) -> Self {
-        Self {
-            name: worker.name,
-            state: worker.state,
-            shards: worker.shards,
-            serving: worker.serving,
-            objects: worker.objects,
-            roles: worker.roles,
-            epoch: worker.epoch,
-            version: worker.version,
-            controllers: worker.controllers,
-            load: worker.load,
-            weight: worker.weight,
-            kubernetes: worker.kubernetes,
-            held_back: worker.held_back,
-        }
-    }
-}
-
-impl Row for WorkerView {
+impl Row for v1::WorkerStatus {
     const COLUMNS: &[&str] = &[
         "NAME",
         "STATE",
@@ -87,25 +49,7 @@ impl Row for WorkerView {
     }
 }
 
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct ShardView {
-    shard: String,
-    pub state: String,
-    pub worker: String,
-    objects: u64,
-    moving_to: String,
-    pub load: u64,
-    namespaces: Vec<String>,
-}
-
-impl From<v1::ShardStatus> for ShardView {
-    fn from(v1::ShardStatus { shard, state, worker, moving_to, objects, load, namespaces }: v1::ShardStatus) -> Self {
-        Self { shard, state, worker, objects, moving_to, load, namespaces }
-    }
-}
-
-impl Row for ShardView {
+impl Row for v1::ShardStatus {
     const COLUMNS: &[&str] = &["SHARD", "STATE", "WORKER", "OBJECTS", "LOAD", "NAMESPACES", "MOVING-TO"];
     const NARROW: usize = 6;
 

@@ -4,7 +4,6 @@ use anstyle::Style;
 use serde::Serialize;
 use shoal_api::v1;
 
-use super::WorkerView;
 use crate::admin::{
     output::{Cell, Show, rows, style_of, table},
     skew::{self, Skew},
@@ -22,19 +21,19 @@ pub struct StatusView {
     shadow: bool,
     served: usize,
     unserved: u32,
-    manager_leases: Vec<LeaseView>,
+    manager_leases: Vec<v1::ManagerLease>,
     lease_order: String,
     fence: String,
     fence_reason: String,
     paused: Vec<String>,
     drained: Vec<String>,
     split_namespaces: Vec<String>,
-    reshaping: Vec<ReshapingView>,
-    differences: Vec<DifferenceView>,
-    vacant_roles: Vec<VacancyView>,
+    reshaping: Vec<v1::Reshaping>,
+    differences: Vec<v1::FlagDifference>,
+    vacant_roles: Vec<v1::VacantRole>,
     kubernetes: KubernetesView,
-    shortfalls: Vec<ShortfallView>,
-    workers: Vec<WorkerView>,
+    shortfalls: Vec<v1::Shortfall>,
+    workers: Vec<v1::WorkerStatus>,
 }
 
 #[derive(Serialize)]
@@ -66,56 +65,12 @@ impl KubernetesView {
     }
 }
 
-#[derive(Serialize)]
-struct ShortfallView {
-    controller: String,
-    reason: String,
-}
-
-#[derive(Serialize)]
-struct LeaseView {
-    name: String,
-    holder: String,
-    held: bool,
-}
-
-#[derive(Serialize)]
-struct VacancyView {
-    role: String,
-    reason: String,
-}
-
-#[derive(Serialize)]
-struct ReshapingView {
-    namespace: String,
-    split: bool,
-    step: String,
-    mislabelled: u64,
-}
-
-#[derive(Serialize)]
-struct DifferenceView {
-    flag: String,
-    value: Option<String>,
-    workers: Vec<String>,
-}
-
 impl StatusView {
     pub fn new(fleet: String, status: v1::FleetStatus) -> Self {
-        let lease = |v1::ManagerLease { name, holder, held }| LeaseView { name, holder, held };
-        let vacancy = |v1::VacantRole { role, reason }| VacancyView { role, reason };
-        let reshaping = |v1::Reshaping { namespace, split, step, mislabelled }| ReshapingView {
-            namespace,
-            split,
-            step,
-            mislabelled,
-        };
-        let difference = |v1::FlagDifference { flag, value, workers }| DifferenceView { flag, value, workers };
-        let shortfall = |v1::Shortfall { controller, reason }| ShortfallView { controller, reason };
         Self {
             fleet,
             kubernetes: KubernetesView::new(&status),
-            shortfalls: status.shortfalls.into_iter().map(shortfall).collect(),
+            shortfalls: status.shortfalls,
             leader: status.leader,
             version: status.version,
             term: status.term,
@@ -124,17 +79,17 @@ impl StatusView {
             shadow: status.shadow,
             served: status.workers.iter().map(|worker| worker.serving as usize).sum(),
             unserved: status.unserved,
-            manager_leases: status.manager_leases.into_iter().map(lease).collect(),
+            manager_leases: status.manager_leases,
             lease_order: status.lease_order,
             fence: status.fence,
             fence_reason: status.fence_reason,
             paused: status.paused,
             drained: status.drained,
             split_namespaces: status.split_namespaces,
-            reshaping: status.reshaping.into_iter().map(reshaping).collect(),
-            differences: status.differences.into_iter().map(difference).collect(),
-            vacant_roles: status.vacant_roles.into_iter().map(vacancy).collect(),
-            workers: status.workers.into_iter().map(WorkerView::from).collect(),
+            reshaping: status.reshaping,
+            differences: status.differences,
+            vacant_roles: status.vacant_roles,
+            workers: status.workers,
         }
     }
 
@@ -171,7 +126,7 @@ impl Show for StatusView {
             ("Shards:", shards),
         ];
         facts.extend(self.shadow.then(|| ("Shadow:", "it writes nothing; see `shoal shadow`".into())));
-        facts.extend(self.manager_leases.iter().map(|LeaseView { name, holder, held }| match holder.as_str() {
+        facts.extend(self.manager_leases.iter().map(|v1::ManagerLease { name, holder, held }| match holder.as_str() {
             _ if *held => ("Lease:", format!("{name} is held by the fleet")),
             "" => ("Lease:", format!("{name} is not held yet")),
             _ => ("Lease:", format!("{name} is held by {holder}")),
@@ -194,14 +149,14 @@ impl Show for StatusView {
         for (label, names) in lists.into_iter().filter(|(_, names)| !names.is_empty()) {
             facts.push((label, if names.iter().any(|name| name == "*") { "all".into() } else { names.join(", ") }));
         }
-        facts.extend(self.reshaping.iter().map(|ReshapingView { namespace, split, step, mislabelled }| {
+        facts.extend(self.reshaping.iter().map(|v1::Reshaping { namespace, split, step, mislabelled }| {
             (
                 if *split { "Splitting:" } else { "Merging:" },
                 format!("{namespace} ({step}, {mislabelled} labels to correct)"),
             )
         }));
         for values in self.differences.chunk_by(|a, b| a.flag == b.flag) {
-            let said = |it: &DifferenceView| {
+            let said = |it: &v1::FlagDifference| {
                 format!("{} on {}", it.value.as_deref().unwrap_or("not given"), it.workers.join(", "))
             };
             facts.push((
