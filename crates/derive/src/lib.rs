@@ -1,9 +1,43 @@
-//! The derives of `Object` and `Resource`. `shoal-kinds` exports each with its trait.
+//! The macros with which kinds are declared. `shoal-kinds` exports them.
 
 use proc_macro::TokenStream;
 use proc_macro2::TokenStream as Tokens;
-use quote::quote;
-use syn::{Error, Expr, ExprTuple, ItemStruct, meta::ParseNestedMeta, parse_macro_input};
+use quote::{ToTokens, quote};
+use syn::{Error, Expr, ExprTuple, ItemStruct, meta::ParseNestedMeta, parse_macro_input, parse_quote};
+
+/// Derives `Default` and `Deserialize` for an object or a part of one, by the conventions of the API's JSON.
+///
+/// Names are in camel case, and a missing field has its default. The field `meta` is `metadata`, and an
+/// `Option<Timestamp>` goes through `shoal_kinds::time`. A field may still have `#[serde(...)]` options of its own.
+///
+/// `derive(...)` names further traits. With `omit_none`, a field that is `None` is not written as `null`, but left out.
+#[proc_macro_attribute]
+pub fn api_struct(options: TokenStream, input: TokenStream) -> TokenStream {
+    let (mut traits, mut omit_none) = (Tokens::new(), false);
+    let parser = syn::meta::parser(|option| {
+        match option.path.require_ident()?.to_string().as_str() {
+            "derive" => traits = option.input.parse::<proc_macro2::Group>()?.stream(),
+            "omit_none" => omit_none = true,
+            _ => return Err(option.error("the options are `derive(...)` and `omit_none`")),
+        }
+        Ok(())
+    });
+    parse_macro_input!(options with parser);
+    let mut input: ItemStruct = parse_macro_input!(input);
+    for field in &mut input.fields {
+        let field_type = field.ty.to_token_stream().to_string().replace(char::is_whitespace, "");
+        if field.ident.as_ref().is_some_and(|name| name == "meta") {
+            field.attrs.push(parse_quote!(#[serde(rename = "metadata")]));
+        }
+        if matches!(field_type.as_str(), "Option<Timestamp>" | "Option<jiff::Timestamp>") {
+            field.attrs.push(parse_quote!(#[serde(with = "shoal_kinds::time")]));
+        }
+        if omit_none && field_type.starts_with("Option<") {
+            field.attrs.push(parse_quote!(#[serde(skip_serializing_if = "Option::is_none")]));
+        }
+    }
+    quote! { #[derive(Default, serde::Deserialize, #traits)] #[serde(default, rename_all = "camelCase")] #input }.into()
+}
 
 /// Implements `Object` for a struct that has a field `meta` or `metadata`.
 ///

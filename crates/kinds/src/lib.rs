@@ -16,7 +16,7 @@ pub use object::*;
 pub use quantity::Quantity;
 pub use query::{Freshness, Query};
 pub use resource::{Decode, Resource};
-pub use shoal_derive::{Object, Resource};
+pub use shoal_derive::{Object, Resource, api_struct};
 pub use slim::*;
 pub use wire::{DecodeError, Payload, Wire};
 

@@ -34,7 +34,8 @@ pub use shoal_client::{
 use shoal_kinds::wire;
 pub use shoal_kinds::{
     self as kinds, Condition, Decode, DecodeError, InvalidSelector, Kind, Meta, Object, ObjectKey, Opaque,
-    OwnerReference, Payload, Query, Resource, Selector, Term, Text, TextMap, Truth, Uid, Version, Wire, time,
+    OwnerReference, Payload, Query, Resource, Selector, Term, Text, TextMap, Truth, Uid, Version, Wire, api_struct,
+    time,
 };
 use shoal_seams::backoff;
 pub use shoal_telemetry::{Health, ops, traces};

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use shoal_runtime::{
     Cache, Change, Context, Controller, Deletion, Meta, Object, ObjectKey, Opaque, Registration, Resource, Result,
-    Scope, Text, Truth,
+    Scope, Text, Truth, api_struct,
     kinds::{Lease, StandardCondition},
 };
 use shoal_sharding::Role;
@@ -66,24 +66,21 @@ impl Collector {
     }
 }
 
-#[derive(Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Object, Resource))]
 #[resource(cluster_scoped("internal.apiserver.k8s.io", "v1alpha1", "StorageVersion", "storageversions"), optional)]
 struct StorageVersion {
     metadata: Meta,
     status: Status,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Serialize))]
 struct Status {
     storage_versions: Vec<Opaque<Entry>>,
     common_encoding_version: Option<Text>,
     conditions: Vec<StandardCondition>,
 }
 
-#[derive(Clone, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone))]
 struct Entry {
     #[serde(rename = "apiServerID")]
     server: Text,

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use shoal_cloud::v1;
 use shoal_runtime::{
-    Meta, Object, Resource, Text, Truth,
+    Meta, Object, Resource, Text, Truth, api_struct,
     kinds::{Node, Taint},
 };
 
@@ -19,8 +19,7 @@ pub(super) struct CloudNode {
     status: Status,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[api_struct]
 pub(super) struct Spec {
     #[serde(rename = "providerID")]
     provider_id: Text,
@@ -29,22 +28,19 @@ pub(super) struct Spec {
     pub taints: Vec<Taint>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[api_struct]
 struct Status {
     addresses: Vec<Address>,
     conditions: Vec<Condition>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[api_struct]
 struct Address {
     r#type: Text,
     address: Text,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[api_struct]
 pub(super) struct Condition {
     r#type: Text,
     pub status: Truth,

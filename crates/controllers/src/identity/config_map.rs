@@ -1,13 +1,12 @@
 //! A ConfigMap's content, for the controllers that each watch one by name.
 
-use serde::{Deserialize, Serialize};
-use shoal_runtime::{Kind, TextMap};
+use serde::Serialize;
+use shoal_runtime::{Kind, TextMap, api_struct};
 
 pub(super) const CONFIG_MAP: &Kind = &Kind::namespaced("", "v1", "ConfigMap", "configmaps");
 
 /// All of a ConfigMap beside its metadata.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Serialize))]
 pub(super) struct Content {
     pub data: TextMap,
     binary_data: TextMap,

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use shoal_runtime::{
     Cache, Change, Context, Controller, Meta, Object, ObjectKey, Patch, Registration, Resource, Result, Scope,
-    Selector, Term,
+    Selector, Term, api_struct,
 };
 use shoal_seams::HashSet;
 use shoal_sharding::{Role, is_slot_label};
@@ -61,8 +61,7 @@ struct ClusterRole {
     rules: Option<Vec<Value>>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct]
 struct AggregationRule {
     cluster_role_selectors: Vec<RoleSelector>,
 }

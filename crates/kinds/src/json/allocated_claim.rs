@@ -2,28 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
-
 use super::resource_claim::{Allocation, ResourceClaim};
-use crate::{Meta, Object, Quantity, Resource, Text};
+use crate::{Meta, Object, Quantity, Resource, Text, api_struct};
 
-#[derive(Debug, Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Debug, Object, Resource))]
 #[resource(kind = ResourceClaim::KIND)]
 pub struct AllocatedClaim {
     metadata: Meta,
     status: Status,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Debug))]
 struct Status {
     allocation: Option<Allocation<DeviceShare>>,
 }
 
 /// A claim's hold on one device.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Debug))]
 pub struct DeviceShare {
     pub driver: Text,
     pub pool: Text,

@@ -3,20 +3,17 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 
-use crate::{Meta, Object, Opaque, Quantity, Resource, Text, Truth};
+use crate::{Meta, Object, Opaque, Quantity, Resource, Text, Truth, api_struct};
 
-#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug, Object, Resource))]
 #[resource(namespaced("autoscaling", "v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers"))]
 pub struct Autoscaler {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
     pub spec: AutoscalerSpec,
     pub status: AutoscalerStatus,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq))]
 pub struct AutoscalerSpec {
     pub scale_target_ref: Reference,
     pub min_replicas: Option<u32>,
@@ -25,8 +22,7 @@ pub struct AutoscalerSpec {
     pub behavior: Option<Behavior>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize))]
 pub struct Reference {
     pub api_version: Text,
     pub kind: Text,
@@ -34,8 +30,7 @@ pub struct Reference {
 }
 
 /// A metric in the spec, or its reading in the status. The field that `source_type` names is set.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Serialize))]
 pub struct Metric {
     #[serde(rename = "type")]
     pub source_type: Text,
@@ -47,8 +42,7 @@ pub struct Metric {
 }
 
 /// The fields of all five types of source. Each type has only some.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Serialize))]
 pub struct MetricSource {
     /// The resource.
     #[serde(skip_serializing_if = "str::is_empty")]
@@ -64,16 +58,14 @@ pub struct MetricSource {
     pub current: MetricValue,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug, PartialEq, Serialize))]
 pub struct MetricName {
     pub name: Text,
     /// The API server does not check it, so it is decoded when it is used.
     pub selector: Option<Opaque<IgnoredAny>>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize))]
 pub struct MetricValue {
     /// Only a target has one.
     #[serde(rename = "type", skip_serializing)]
@@ -84,15 +76,13 @@ pub struct MetricValue {
 }
 
 /// The API server fills in both directions.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq))]
 pub struct Behavior {
     pub scale_up: ScalingRules,
     pub scale_down: ScalingRules,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq))]
 pub struct ScalingRules {
     pub stabilization_window_seconds: Option<u32>,
     pub select_policy: PolicyChoice,
@@ -124,12 +114,10 @@ pub enum PolicyUnit {
     Percent,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Serialize))]
 pub struct AutoscalerStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    #[serde(with = "crate::time")]
     pub last_scale_time: Option<Timestamp>,
     pub current_replicas: u32,
     pub desired_replicas: u32,
@@ -138,13 +126,11 @@ pub struct AutoscalerStatus {
     pub conditions: Vec<AutoscalerCondition>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize))]
 pub struct AutoscalerCondition {
     #[serde(rename = "type")]
     pub name: Text,
     pub status: Truth,
-    #[serde(with = "crate::time")]
     pub last_transition_time: Option<Timestamp>,
     pub reason: Text,
     pub message: String,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 
-use crate::{Meta, Object, Opaque, Resource, Text, Uid};
+use crate::{Meta, Object, Opaque, Resource, Text, Uid, api_struct};
 
 #[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
 #[serde(from = "Stored")]
@@ -28,8 +28,7 @@ pub enum ScheduleEdit {
     Possibly(Timestamp),
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[api_struct]
 struct Stored {
     metadata: StoredMeta,
     spec: CronJobSpec,
@@ -45,10 +44,8 @@ struct StoredMeta {
     managed_fields: Vec<ManagedFields>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct]
 struct ManagedFields {
-    #[serde(with = "crate::time")]
     time: Option<Timestamp>,
     /// The first two levels, such as `f:spec` and `f:schedule`.
     fields_v1: BTreeMap<Text, BTreeMap<Text, IgnoredAny>>,
@@ -89,8 +86,7 @@ impl ScheduleEdit {
     }
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct CronJobSpec {
     pub schedule: Text,
     pub time_zone: Option<Text>,
@@ -111,27 +107,21 @@ pub enum ConcurrencyPolicy {
     Allow,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug))]
 pub struct JobTemplate {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
     pub spec: Opaque<IgnoredAny>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize))]
 pub struct CronJobStatus {
     pub active: Vec<JobReference>,
-    #[serde(with = "crate::time")]
     pub last_schedule_time: Option<Timestamp>,
-    #[serde(with = "crate::time")]
     pub last_successful_time: Option<Timestamp>,
 }
 
 /// An entry of `status.active`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize))]
 pub struct JobReference {
     pub api_version: Text,
     pub kind: Text,

@@ -4,20 +4,17 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{IntOrPercent, PodTemplate, scheduling::Constraints};
-use crate::{Meta, Object, Resource, Selector};
+use crate::{Meta, Object, Resource, Selector, api_struct};
 
-#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug, Object, Resource))]
 #[resource(namespaced("apps", "v1", "DaemonSet", "daemonsets"))]
 pub struct DaemonSet {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
     pub spec: Spec,
     pub status: Status,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct Spec {
     pub selector: Selector,
     pub template: PodTemplate<Constraints>,
@@ -40,15 +37,13 @@ pub enum Strategy {
 }
 
 /// Each is a number of nodes, or a share of those that should run a pod.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct Limits {
     pub max_unavailable: IntOrPercent,
     pub max_surge: IntOrPercent,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize), omit_none)]
 pub struct Status {
     pub observed_generation: i64,
     pub desired_number_scheduled: i32,
@@ -58,7 +53,6 @@ pub struct Status {
     pub number_ready: i32,
     pub number_available: i32,
     pub number_unavailable: i32,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub collision_count: Option<i32>,
     /// Only other controllers set any.
     #[serde(skip_serializing_if = "Vec::is_empty")]

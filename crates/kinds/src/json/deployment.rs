@@ -2,23 +2,20 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::{IntOrPercent, PodTemplate, WorkloadCondition};
-use crate::{Meta, Object, Opaque, Resource, Selector};
+use crate::{Meta, Object, Opaque, Resource, Selector, api_struct};
 
-#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug, Object, Resource))]
 #[resource(namespaced("apps", "v1", "Deployment", "deployments"))]
 pub struct Deployment {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
     pub spec: DeploymentSpec,
     pub status: DeploymentStatus,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct DeploymentSpec {
     pub replicas: u32,
     pub selector: Opaque<Selector>,
@@ -31,21 +28,18 @@ pub struct DeploymentSpec {
 }
 
 /// Validation ties `rollingUpdate` to the type of that name, so its absence means Recreate.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Copy, Debug))]
 struct Strategy {
     rolling_update: Option<RollingUpdate>,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Copy, Debug))]
 struct RollingUpdate {
     max_surge: IntOrPercent,
     max_unavailable: IntOrPercent,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize), omit_none)]
 pub struct DeploymentStatus {
     pub observed_generation: i64,
     pub replicas: u32,
@@ -53,10 +47,8 @@ pub struct DeploymentStatus {
     pub ready_replicas: u32,
     pub available_replicas: u32,
     pub unavailable_replicas: u32,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub terminating_replicas: Option<u32>,
     pub conditions: Vec<WorkloadCondition>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub collision_count: Option<i32>,
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::devices::{ResourcePool, ResourceSlice};
-use crate::{Meta, Object, Quantity, Resource, Taint, Text};
+use crate::{Meta, Object, Quantity, Resource, Taint, Text, api_struct};
 
 #[derive(Debug, Deserialize, Object, Resource)]
 #[resource(kind = ResourceSlice::KIND)]
@@ -15,8 +15,7 @@ pub struct DescribedSlice {
     pub spec: DescribedSliceSpec,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Debug))]
 pub struct DescribedSliceSpec {
     pub pool: ResourcePool,
     pub node_name: Option<Text>,
@@ -28,8 +27,7 @@ pub struct DescribedSliceSpec {
 }
 
 /// The names of attributes and capacities are `DOMAIN/NAME`, or a bare `NAME` in the driver's domain.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Debug))]
 pub struct DescribedDevice {
     pub name: Text,
     pub attributes: BTreeMap<Text, Attribute>,
@@ -40,8 +38,7 @@ pub struct DescribedDevice {
 }
 
 /// At most one of these is set.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Debug))]
 pub struct Attribute {
     pub bool: Option<bool>,
     pub int: Option<i64>,
@@ -49,15 +46,13 @@ pub struct Attribute {
     pub version: Option<Text>,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Debug))]
 pub struct Amount {
     pub value: Quantity,
 }
 
 /// What a set of counters holds, or what a device takes from it.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Debug))]
 pub struct CounterSet {
     #[serde(alias = "counterSet")]
     pub name: Text,

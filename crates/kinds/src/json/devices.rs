@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::StandardCondition;
-use crate::{Meta, Object, Resource, Taint, Term, Text};
+use crate::{Meta, Object, Resource, Taint, Term, Text, api_struct};
 
 const GROUP: &str = "resource.k8s.io";
 
@@ -17,16 +17,14 @@ pub struct ResourceSlice {
     pub spec: ResourceSliceSpec,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Debug))]
 pub struct ResourceSliceSpec {
     pub driver: Text,
     pub pool: ResourcePool,
     pub devices: Box<[Device]>,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Debug))]
 pub struct ResourcePool {
     pub name: Text,
     /// Only the slices of a pool's highest generation count.
@@ -35,8 +33,7 @@ pub struct ResourcePool {
     pub resource_slice_count: usize,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Debug))]
 pub struct Device {
     pub name: Text,
     pub taints: Box<[Taint]>,
@@ -70,21 +67,18 @@ pub struct DeviceClass {
     pub spec: DeviceClassSpec,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Debug))]
 pub struct DeviceClassSpec {
     pub selectors: Vec<DeviceSelector>,
     pub extended_resource_name: Option<Text>,
 }
 
-#[derive(Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Debug, PartialEq))]
 pub struct DeviceSelector {
     pub cel: CelSelector,
 }
 
-#[derive(Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Debug, PartialEq))]
 pub struct CelSelector {
     pub expression: Text,
 }
@@ -111,16 +105,14 @@ pub struct DeviceTaintRule {
     pub status: DeviceTaintRuleStatus,
 }
 
-#[derive(Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Debug, PartialEq))]
 pub struct DeviceTaintRuleSpec {
     pub device_selector: Option<DeviceFilter>,
     pub taint: Taint,
 }
 
 /// A device must pass all that is set. Only 1.34 has the class and the selectors.
-#[derive(Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Debug, PartialEq))]
 pub struct DeviceFilter {
     pub driver: Option<Text>,
     pub pool: Option<Text>,
@@ -129,8 +121,7 @@ pub struct DeviceFilter {
     pub selectors: Vec<DeviceSelector>,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Debug))]
 pub struct DeviceTaintRuleStatus {
     pub conditions: Vec<StandardCondition>,
 }

@@ -6,20 +6,17 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{IntOrPercent, StandardCondition};
-use crate::{Meta, Object, Opaque, Resource, Selector, Text};
+use crate::{Meta, Object, Opaque, Resource, Selector, Text, api_struct};
 
-#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug, Object, Resource))]
 #[resource(namespaced("policy", "v1", "PodDisruptionBudget", "poddisruptionbudgets"))]
 pub struct DisruptionBudget {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
     pub spec: BudgetSpec,
     pub status: BudgetStatus,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct BudgetSpec {
     /// An empty one selects every pod, and a missing one none.
     pub selector: Option<Opaque<Selector>>,
@@ -27,8 +24,7 @@ pub struct BudgetSpec {
     pub max_unavailable: Option<IntOrPercent>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize))]
 pub struct BudgetStatus {
     pub observed_generation: i64,
     /// The pods whose eviction the API server has granted, and when.

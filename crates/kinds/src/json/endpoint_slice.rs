@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::endpoints::{Identity, Port, Target};
-use crate::{Meta, Object, ObjectKey, Resource, Term, Text, TextMap};
+use crate::{Meta, Object, ObjectKey, Resource, Term, Text, TextMap, api_struct};
 
 const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 const MANAGED_BY_LABEL: &str = "endpointslice.kubernetes.io/managed-by";
@@ -30,20 +30,14 @@ pub enum AddressType {
     Fqdn,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize), omit_none)]
 pub struct Endpoint {
     pub addresses: Vec<Text>,
     pub conditions: Conditions,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub hostname: Option<Text>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub target_ref: Option<Target>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub node_name: Option<Text>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub zone: Option<Text>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub hints: Option<Hints>,
 }
 
@@ -55,8 +49,7 @@ pub struct Conditions {
 }
 
 /// Whose traffic an endpoint should take.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize))]
 pub struct Hints {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub for_zones: Vec<Hint>,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Meta, Object, Resource, Text};
+use crate::{Meta, Object, Resource, Text, api_struct};
 
 #[derive(Debug, Deserialize, Object, Resource)]
 #[resource(namespaced("", "v1", "Endpoints", "endpoints"), home_only)]
@@ -14,39 +14,31 @@ pub struct Endpoints {
 }
 
 /// Each of the addresses offers each of the ports.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize))]
 pub struct Subset {
     pub addresses: Vec<Address>,
     pub not_ready_addresses: Vec<Address>,
     pub ports: Vec<Port>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize), omit_none)]
 pub struct Address {
     pub ip: Text,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub hostname: Option<Text>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub node_name: Option<Text>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub target_ref: Option<Target>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize), omit_none)]
 pub struct Port {
     pub name: Text,
     pub port: i32,
     pub protocol: Text,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub app_protocol: Option<Text>,
 }
 
 /// The object behind an address, which is usually a pod.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize))]
 pub struct Target {
     #[serde(skip_serializing_if = "Text::is_empty")]
     pub api_version: Text,

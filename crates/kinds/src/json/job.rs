@@ -4,23 +4,20 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 use super::{PodTemplate, WorkloadCondition, pod_group::SchedulingPolicy};
-use crate::{Meta, Object, Opaque, Resource, Selector, Text, Truth, Uid};
+use crate::{Meta, Object, Opaque, Resource, Selector, Text, Truth, Uid, api_struct};
 
 /// The value of `managedBy` that means the built-in controller.
 const BUILT_IN_MANAGER: &str = "kubernetes.io/job-controller";
 
-#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug, Object, Resource))]
 #[resource(namespaced("batch", "v1", "Job", "jobs"), labelled)]
 pub struct Job {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
     pub spec: JobSpec,
     pub status: JobStatus,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct JobSpec {
     pub parallelism: u32,
     /// Without a number, the pods share a work queue, and the first success means that it is empty.
@@ -42,15 +39,13 @@ pub struct JobSpec {
 }
 
 /// Whether a template names its pods' group itself.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Copy, Debug))]
 pub struct Membership {
     pub scheduling_group: Option<IgnoredAny>,
 }
 
 /// What a Job asks of its pods' group.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Copy, Debug))]
 pub struct Scheduling {
     pub scheduling_policy: SchedulingPolicy,
 }
@@ -71,8 +66,7 @@ pub struct Policy<Rule> {
     pub rules: Option<Vec<Rule>>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct FailureRule {
     pub action: FailureAction,
     pub on_exit_codes: Option<ExitCodes>,
@@ -91,36 +85,30 @@ pub enum FailureAction {
     Unknown,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct ExitCodes {
     pub container_name: Option<Text>,
     pub operator: Text,
     pub values: Vec<i32>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug))]
 pub struct ConditionPattern {
     #[serde(rename = "type")]
     pub name: Text,
     pub status: Truth,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct SuccessRule {
     pub succeeded_indexes: Option<String>,
     pub succeeded_count: Option<u32>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize))]
 pub struct JobStatus {
     pub conditions: Vec<WorkloadCondition>,
-    #[serde(with = "crate::time")]
     pub start_time: Option<Timestamp>,
-    #[serde(with = "crate::time")]
     pub completion_time: Option<Timestamp>,
     pub active: u32,
     pub ready: Option<u32>,
@@ -133,8 +121,7 @@ pub struct JobStatus {
 }
 
 /// Pods that have ended, and join the counters once they have lost their finalizer.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize))]
 pub struct Uncounted {
     pub succeeded: Vec<Uid>,
     pub failed: Vec<Uid>,

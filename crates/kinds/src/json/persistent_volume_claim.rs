@@ -4,7 +4,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
 use super::WorkloadCondition;
-use crate::{Meta, Object, Opaque, Quantity, Resource, Selector, Term, Text, Truth};
+use crate::{Meta, Object, Opaque, Quantity, Resource, Selector, Term, Text, Truth, api_struct};
 
 /// Older than `storageClassName`, which it overrides. Volumes bear it too.
 pub const CLASS_ANNOTATION: &str = "volume.beta.kubernetes.io/storage-class";
@@ -15,19 +15,16 @@ pub const BIND_COMPLETED: &str = "pv.kubernetes.io/bind-completed";
 /// The condition that says since when no pod has used a claim.
 pub const UNUSED: &str = "Unused";
 
-#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug, Object, Resource))]
 #[resource(namespaced("", "v1", "PersistentVolumeClaim", "persistentvolumeclaims"))]
 #[object(index = Self::terms)]
 pub struct PersistentVolumeClaim {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
     pub spec: Opaque<ClaimSpec>,
     pub status: Opaque<ClaimStatus>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct ClaimSpec {
     pub access_modes: Vec<Text>,
     pub selector: Option<Box<Selector>>,
@@ -39,15 +36,13 @@ pub struct ClaimSpec {
     pub volume_attributes_class_name: Text,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug))]
 pub struct ClaimResources {
     pub requests: Size,
 }
 
 /// A list of resources, of which only one means anything for a volume.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
-#[serde(default)]
+#[api_struct(derive(Clone, Copy, Debug, Serialize))]
 pub struct Size {
     pub storage: Quantity,
 }
@@ -61,8 +56,7 @@ pub enum VolumeMode {
     Filesystem,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct ClaimStatus {
     pub phase: ClaimPhase,
     pub access_modes: Vec<Text>,
@@ -89,8 +83,7 @@ pub enum ClaimPhase {
     Pending,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct Modification {
     pub target_volume_attributes_class_name: Text,
 }

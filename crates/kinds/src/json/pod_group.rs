@@ -2,27 +2,24 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Meta, Object, Opaque, OwnerReference, Resource, Term, Text};
+use crate::{Meta, Object, Opaque, OwnerReference, Resource, Term, Text, api_struct};
 
 const GROUP: &str = "scheduling.k8s.io";
 
 /// That of 1.36. The Workloads of 1.35 are of another design, and no controller reads them.
 pub const FIRST_VERSION: &str = "v1alpha2";
 
-#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug, Object, Resource))]
 #[resource(namespaced(GROUP, "v1beta1", "PodGroup", "podgroups"), older_versions = &["v1alpha3", FIRST_VERSION])]
 #[resource(optional)]
 #[object(index = Self::terms)]
 pub struct PodGroup {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
     pub spec: Opaque<PodGroupSpec>,
     pub status: PodGroupStatus,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct PodGroupSpec {
     pub resource_claims: Vec<GroupClaim>,
     pub scheduling_policy: SchedulingPolicy,
@@ -31,8 +28,7 @@ pub struct PodGroupSpec {
     pod_group_template_ref: Option<TemplateReference>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 struct WorkloadReference {
     workload_name: Text,
 }
@@ -68,29 +64,23 @@ impl SchedulingPolicy {
 }
 
 /// A claim that the group's pods share. A pod uses it through an equal entry in its own spec.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize), omit_none)]
 pub struct GroupClaim {
     pub name: Text,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub resource_claim_name: Option<Text>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub resource_claim_template_name: Option<Text>,
 }
 
 /// The conditions are the scheduler's and are not kept, so this cannot be written back whole.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct PodGroupStatus {
     pub resource_claim_statuses: Vec<GroupClaimStatus>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize), omit_none)]
 pub struct GroupClaimStatus {
     pub name: Text,
     /// The claim that was made from the entry's template. `None` says that none is needed.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub resource_claim_name: Option<Text>,
 }
 
@@ -107,34 +97,29 @@ impl PodGroup {
     }
 }
 
-#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug, Object, Resource))]
 #[resource(namespaced(GROUP, "v1beta1", "Workload", "workloads"), older_versions = PodGroup::OLDER_VERSIONS, optional)]
 #[object(index = Self::terms)]
 pub struct Workload {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
     pub spec: WorkloadSpec,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct WorkloadSpec {
     controller_ref: Option<Subject>,
     pub pod_group_templates: Vec<Opaque<GroupTemplate>>,
 }
 
 /// The object whose pods a Workload describes. It need not be the Workload's owner.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 struct Subject {
     api_group: Text,
     kind: Text,
     name: Text,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct GroupTemplate {
     pub name: Text,
     pub scheduling_policy: SchedulingPolicy,

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::StandardCondition;
-use crate::{Meta, Object, Quantity, Resource, Text};
+use crate::{Meta, Object, Quantity, Resource, Text, api_struct};
 
 #[derive(Debug, Deserialize, Object, Resource)]
 #[resource(cluster_scoped("resource.k8s.io", "v1alpha3", "ResourcePoolStatusRequest", "resourcepoolstatusrequests"))]
@@ -16,8 +16,7 @@ pub struct PoolStatusRequest {
     pub status: Option<PoolReport>,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Debug))]
 pub struct PoolQuery {
     pub driver: Text,
     pub pool_name: Option<Text>,
@@ -27,8 +26,7 @@ pub struct PoolQuery {
     pub default_partition_type_attribute: Option<Text>,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Debug, Serialize))]
 pub struct PoolReport {
     /// With those beyond the limit.
     pub pool_count: usize,

@@ -3,23 +3,20 @@
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{PodTemplate, WorkloadCondition};
-use crate::{Meta, Object, Resource, Selector, TextMap};
+use crate::{Meta, Object, Resource, Selector, TextMap, api_struct};
 
 /// The condition of a set that cannot create or delete its pods.
 pub const REPLICA_FAILURE: &str = "ReplicaFailure";
 
-#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug, Object, Resource))]
 #[resource(namespaced("apps", "v1", "ReplicaSet", "replicasets"), labelled)]
 pub struct ReplicaSet {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
     pub spec: ReplicaSetSpec,
     pub status: ReplicaSetStatus,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct ReplicaSetSpec<S = Selector> {
     pub replicas: u32,
     pub min_ready_seconds: u32,
@@ -27,8 +24,7 @@ pub struct ReplicaSetSpec<S = Selector> {
     pub template: PodTemplate,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize), omit_none)]
 pub struct ReplicaSetStatus {
     pub observed_generation: i64,
     pub replicas: u32,
@@ -36,7 +32,6 @@ pub struct ReplicaSetStatus {
     pub ready_replicas: u32,
     pub available_replicas: u32,
     /// `None` if they are not counted, as a ReplicationController's never are.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub terminating_replicas: Option<u32>,
     pub conditions: Vec<WorkloadCondition>,
 }

@@ -6,48 +6,41 @@ use super::{
     devices::{DeviceId, in_pool},
     pod_group::PodGroup,
 };
-use crate::{Kind, Meta, Object, Pod, Resource, Term, Text, Toleration, Uid};
+use crate::{Kind, Meta, Object, Pod, Resource, Term, Text, Toleration, Uid, api_struct};
 
-#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug, Object, Resource))]
 #[resource(namespaced("resource.k8s.io", "v1", "ResourceClaim", "resourceclaims"), optional)]
 #[object(index = Self::terms)]
 pub struct ResourceClaim {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
     pub spec: ResourceClaimSpec,
     pub status: ResourceClaimStatus,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug))]
 pub struct ResourceClaimSpec {
     pub devices: DeviceClaim,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug))]
 pub struct DeviceClaim {
     pub requests: Vec<DeviceRequest>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct DeviceRequest {
     pub exactly: Option<DeviceChoice>,
     pub first_available: Vec<DeviceChoice>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct DeviceChoice {
     pub device_class_name: Text,
     pub allocation_mode: Text,
     pub count: i64,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct ResourceClaimStatus {
     pub allocation: Option<Allocation>,
     pub reserved_for: Vec<Consumer>,
@@ -59,14 +52,12 @@ pub struct Allocation<D = AllocatedDevice> {
     pub devices: DeviceAllocation<D>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug))]
 pub struct DeviceAllocation<D> {
     pub results: Vec<D>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug))]
 pub struct AllocatedDevice {
     pub driver: Text,
     pub pool: Text,
@@ -81,8 +72,7 @@ impl AllocatedDevice {
 }
 
 /// An entry of `status.reservedFor`. It can be written back without loss.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Serialize))]
 pub struct Consumer {
     #[serde(skip_serializing_if = "Text::is_empty")]
     pub api_group: Text,

@@ -2,22 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::{Meta, Object, Quantity, Resource, Text, TextMap};
+use crate::{Meta, Object, Quantity, Resource, Text, TextMap, api_struct};
 
-#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug, Object, Resource))]
 #[resource(namespaced("", "v1", "ResourceQuota", "resourcequotas"))]
 pub struct ResourceQuota {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
     pub spec: QuotaSpec,
     pub status: QuotaStatus,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq))]
 pub struct QuotaSpec {
     /// Kept as text, so that the status spells each limit as the spec does.
     pub hard: TextMap,
@@ -25,22 +22,19 @@ pub struct QuotaSpec {
     pub scope_selector: ScopeSelector,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq))]
 pub struct ScopeSelector {
     pub match_expressions: Vec<ScopeRequirement>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq))]
 pub struct ScopeRequirement {
     pub scope_name: Text,
     pub operator: Text,
     pub values: Vec<Text>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize))]
 pub struct QuotaStatus {
     pub hard: TextMap,
     pub used: BTreeMap<Text, Quantity>,

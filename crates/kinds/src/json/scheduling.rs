@@ -4,10 +4,9 @@ use std::cmp::Ordering;
 
 use serde::Deserialize;
 
-use crate::{Node, Text, TextMap, Toleration};
+use crate::{Node, Text, TextMap, Toleration, api_struct};
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct Constraints {
     node_name: Text,
     node_selector: TextMap,
@@ -16,8 +15,7 @@ pub struct Constraints {
     pub host_network: bool,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 struct Affinity {
     node_affinity: NodeAffinity,
 }
@@ -34,16 +32,14 @@ struct NodeSelector {
     alternatives: Option<Vec<NodeTerm>>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 struct NodeTerm {
     match_expressions: Vec<Requirement>,
     /// The server admits only `metadata.name` here.
     match_fields: Vec<Requirement>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug))]
 struct Requirement {
     key: Text,
     operator: Text,

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use shoal_sharding::is_slot_label;
 
 use super::endpoint_slice::AddressType;
-use crate::{Meta, Object, Resource, Selector, Term, Text, TextMap};
+use crate::{Meta, Object, Resource, Selector, Term, Text, TextMap, api_struct};
 
 /// The annotations that ask for topology-aware hints. The deprecated one comes first, as it decides if both are there.
 const TOPOLOGY_ANNOTATIONS: [&str; 2] =
@@ -22,20 +22,17 @@ pub struct Service {
     pub status: ServiceStatus,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Debug))]
 pub struct ServiceStatus {
     pub load_balancer: LoadBalancerStatus,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Debug))]
 pub struct LoadBalancerStatus {
     pub ingress: Vec<Ingress>,
 }
 
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Debug, PartialEq, Serialize))]
 pub struct Ingress {
     #[serde(skip_serializing_if = "Text::is_empty")]
     pub ip: Text,
@@ -45,8 +42,7 @@ pub struct Ingress {
     pub ip_mode: Text,
 }
 
-#[derive(Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Debug, PartialEq))]
 pub struct ServiceSpec {
     #[serde(rename = "type")]
     pub service_type: Text,

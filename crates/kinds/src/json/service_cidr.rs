@@ -5,26 +5,22 @@ use std::net::IpAddr;
 use serde::Deserialize;
 
 use super::StandardCondition;
-use crate::{Meta, Object, Resource, Text};
+use crate::{Meta, Object, Resource, Text, api_struct};
 
-#[derive(Debug, Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Debug, Object, Resource))]
 #[resource(cluster_scoped("networking.k8s.io", "v1", "ServiceCIDR", "servicecidrs"))]
 pub struct ServiceCidr {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
     pub spec: ServiceCidrSpec,
     pub status: ServiceCidrStatus,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Debug))]
 pub struct ServiceCidrSpec {
     pub cidrs: Vec<Text>,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Debug))]
 pub struct ServiceCidrStatus {
     pub conditions: Vec<StandardCondition>,
 }

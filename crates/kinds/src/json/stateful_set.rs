@@ -5,21 +5,18 @@ use std::{collections::BTreeSet, ops::Range};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{IntOrPercent, PersistentVolumeClaim, PodTemplate, WorkloadCondition};
-use crate::{Meta, Object, Resource, Selector, Term, Text};
+use crate::{Meta, Object, Resource, Selector, Term, Text, api_struct};
 
-#[derive(Clone, Debug, Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug, Object, Resource))]
 #[resource(namespaced("apps", "v1", "StatefulSet", "statefulsets"))]
 #[object(index = Self::terms)]
 pub struct StatefulSet {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
     pub spec: Spec,
     pub status: Status,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct Spec {
     pub replicas: u32,
     pub ordinals: Ordinals,
@@ -46,8 +43,7 @@ fn last_of_each_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<P
     Ok(templates)
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Clone, Copy, Debug))]
 pub struct Ordinals {
     pub start: u32,
 }
@@ -77,16 +73,14 @@ impl Default for Strategy {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Copy, Debug))]
 pub struct RollingUpdate {
     /// How many pods, from the first ordinal, are left out of an update.
     pub partition: u32,
     pub max_unavailable: Option<IntOrPercent>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Copy, Debug, PartialEq, Eq))]
 pub struct RetentionPolicy {
     pub when_deleted: Retention,
     pub when_scaled: Retention,
@@ -100,8 +94,7 @@ pub enum Retention {
     Retain,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize))]
 pub struct Status {
     pub observed_generation: i64,
     pub replicas: i32,

@@ -1,18 +1,14 @@
 //! The StorageClass.
 
-use serde::Deserialize;
-
 use super::persistent_volume::ReclaimPolicy;
-use crate::{Meta, Object, Resource, Text};
+use crate::{Meta, Object, Resource, Text, api_struct};
 
 const DEFAULT_ANNOTATIONS: [&str; 2] =
     ["storageclass.kubernetes.io/is-default-class", "storageclass.beta.kubernetes.io/is-default-class"];
 
-#[derive(Debug, Default, Deserialize, Object, Resource)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Debug, Object, Resource))]
 #[resource(cluster_scoped("storage.k8s.io", "v1", "StorageClass", "storageclasses"))]
 pub struct StorageClass {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
     pub provisioner: Text,
     pub reclaim_policy: ReclaimPolicy,

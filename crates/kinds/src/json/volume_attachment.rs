@@ -4,7 +4,7 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use smol_str::format_smolstr;
 
-use crate::{Csi, Meta, Object, ObjectKey, Resource, Term, Text};
+use crate::{Csi, Meta, Object, ObjectKey, Resource, Term, Text, api_struct};
 
 #[derive(Debug, Deserialize, Object, Resource)]
 #[resource(cluster_scoped("storage.k8s.io", "v1", "VolumeAttachment", "volumeattachments"), written_by_slots)]
@@ -25,8 +25,7 @@ pub struct AttachmentSpec {
     pub source: AttachmentSource,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Debug))]
 pub struct AttachmentSource {
     /// Empty for a volume that is described in its pod.
     pub persistent_volume_name: Text,
@@ -38,16 +37,14 @@ struct InlineSource {
     csi: Csi,
 }
 
-#[derive(Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Debug, PartialEq))]
 pub struct AttachmentStatus {
     pub attached: bool,
     pub attach_error: Option<AttachmentError>,
     pub detach_error: Option<AttachmentError>,
 }
 
-#[derive(Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Debug, PartialEq))]
 pub struct AttachmentError {
     pub message: Text,
 }

@@ -1,13 +1,12 @@
 //! The status condition of any workload.
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::{Text, Truth};
+use crate::{Text, Truth, api_struct};
 
 /// It has the fields of every workload kind's condition, so other people's conditions are written back whole.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize), omit_none)]
 pub struct WorkloadCondition {
     #[serde(rename = "type")]
     pub name: Text,
@@ -16,13 +15,10 @@ pub struct WorkloadCondition {
     pub reason: Text,
     #[serde(skip_serializing_if = "Text::is_empty")]
     pub message: Text,
-    #[serde(with = "crate::time", skip_serializing_if = "Option::is_none")]
     pub last_transition_time: Option<Timestamp>,
     /// Only a Deployment's has this.
-    #[serde(with = "crate::time", skip_serializing_if = "Option::is_none")]
     pub last_update_time: Option<Timestamp>,
     /// Only a Job's has this.
-    #[serde(with = "crate::time", skip_serializing_if = "Option::is_none")]
     pub last_probe_time: Option<Timestamp>,
 }
 

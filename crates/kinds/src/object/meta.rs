@@ -7,6 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, ser::SerializeMap}
 use shoal_sharding::{Class, Identity, Layout, Location, OwnerIdentity, Slot, is_slot_label};
 
 use super::{Kind, Text, TextMap};
+use crate::api_struct;
 
 /// Tells an object from every other that has had, or will have, its name.
 #[derive(
@@ -110,8 +111,7 @@ impl fmt::Display for ObjectKey {
 }
 
 /// An entry of `metadata.ownerReferences`. It can be written back without loss.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Hash, Serialize), omit_none)]
 pub struct OwnerReference {
     /// The owner's `apiVersion`.
     pub api_version: Text,
@@ -122,10 +122,8 @@ pub struct OwnerReference {
     /// The owner's UID.
     pub uid: Uid,
     /// Whether this owner is the one that manages the object.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub controller: Option<bool>,
     /// Whether a foreground deletion of the owner waits for the object.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub block_owner_deletion: Option<bool>,
 }
 

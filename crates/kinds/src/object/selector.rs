@@ -9,6 +9,7 @@ use serde::Deserialize;
 use shoal_sharding::is_slot_label;
 
 use super::{Text, TextMap};
+use crate::api_struct;
 
 /// A label selector. It deserialises from a `LabelSelector`, parses from text, and converts from the plain map of a
 /// Service.
@@ -21,8 +22,7 @@ pub struct Selector {
     expressions: Vec<Expression>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct]
 struct LabelSelector {
     match_labels: TextMap,
     match_expressions: Vec<Expression>,

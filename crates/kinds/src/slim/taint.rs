@@ -6,9 +6,9 @@ use std::{
 };
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::{Text, wire::pb};
+use crate::{Text, api_struct, wire::pb};
 
 /// What admission gives nearly every pod, and so what nearly all of them can share.
 static USUAL_TOLERATIONS: LazyLock<Arc<[Toleration]>> = LazyLock::new(|| {
@@ -23,8 +23,7 @@ static USUAL_TOLERATIONS: LazyLock<Arc<[Toleration]>> = LazyLock::new(|| {
 });
 
 /// A taint. It can be written back without loss.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize), omit_none)]
 pub struct Taint {
     /// The key.
     pub key: Text,
@@ -34,7 +33,6 @@ pub struct Taint {
     /// `NoSchedule`, `PreferNoSchedule` or `NoExecute`.
     pub effect: Text,
     /// When the taint was added.
-    #[serde(with = "crate::time", skip_serializing_if = "Option::is_none")]
     pub time_added: Option<Timestamp>,
 }
 
@@ -53,8 +51,7 @@ impl Taint {
 }
 
 /// A toleration. It can be written back without loss.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize))]
 pub struct Toleration {
     /// The key of the taints that it applies to.
     pub key: Text,
@@ -119,6 +116,7 @@ pub(super) fn eviction_tolerations(all: &[pb::Toleration]) -> Arc<[Toleration]> 
 
 #[cfg(test)]
 mod tests {
+    use serde::Deserialize;
     use serde_json::json;
 
     use super::*;

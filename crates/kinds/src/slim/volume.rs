@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::format_smolstr;
 
 use super::{InlineVolumeSpec, Node, Pod, text};
-use crate::{Term, Text, wire::pb};
+use crate::{Term, Text, api_struct, wire::pb};
 
 /// A volume that is described in its pod, and needs something of a controller.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,8 +46,7 @@ pub struct Csi {
 }
 
 /// An iSCSI disk.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug))]
 pub struct Iscsi {
     target_portal: Text,
     iqn: Text,
@@ -55,8 +54,7 @@ pub struct Iscsi {
 }
 
 /// A Fibre Channel disk.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Clone, Debug))]
 pub struct FibreChannel {
     #[serde(rename = "targetWWNs")]
     target_wwns: Vec<Text>,

@@ -4,9 +4,8 @@
 //! The mark holds the definition's generation. If that has moved on, so may have the storage version, and objects may
 //! be stored in any.
 
-use serde::Deserialize;
 use serde_json::json;
-use shoal_runtime::{Context, Meta, Object, Patch, Resource, Result, Text, Truth};
+use shoal_runtime::{Context, Meta, Object, Patch, Resource, Result, Text, Truth, api_struct};
 
 use super::migration::{Condition, Migration, Target};
 
@@ -41,8 +40,7 @@ async fn apply(definition: &Definition, mark: Condition, stored_versions: &[Text
     cx.api::<Definition>().patch_status(&definition.metadata, Patch::Apply { manager: MANAGER, fields }).await.map(drop)
 }
 
-#[derive(Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Object, Resource))]
 #[resource(cluster_scoped("apiextensions.k8s.io", "v1", "CustomResourceDefinition", "customresourcedefinitions"))]
 struct Definition {
     metadata: Meta,
@@ -50,22 +48,19 @@ struct Definition {
     status: Status,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[api_struct]
 struct Spec {
     versions: Vec<DefinedVersion>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[api_struct]
 struct DefinedVersion {
     name: Text,
     storage: bool,
 }
 
 /// The server sends `null` for an empty list.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct]
 struct Status {
     conditions: Option<Vec<Condition>>,
     stored_versions: Option<Vec<Text>>,
@@ -113,6 +108,8 @@ impl Definition {
 
 #[cfg(test)]
 mod tests {
+    use serde::Deserialize;
+
     use super::*;
 
     #[test]

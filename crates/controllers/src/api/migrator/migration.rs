@@ -3,15 +3,14 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
-use shoal_runtime::{Meta, Object, ObjectKey, Resource, Text, Truth, Version};
+use serde::Serialize;
+use shoal_runtime::{Meta, Object, ObjectKey, Resource, Text, Truth, Version, api_struct};
 
 pub(super) const RUNNING: &str = "Running";
 pub(super) const SUCCEEDED: &str = "Succeeded";
 pub(super) const FAILED: &str = "Failed";
 
-#[derive(Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Object, Resource))]
 #[resource(cluster_scoped("storagemigration.k8s.io", "v1", "StorageVersionMigration", "storageversionmigrations"))]
 #[resource(older_versions = &["v1beta1", "v1alpha1"], optional)]
 pub(super) struct Migration {
@@ -20,14 +19,12 @@ pub(super) struct Migration {
     pub status: Status,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[api_struct]
 pub(super) struct Spec {
     pub resource: Target,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[api_struct]
 pub(super) struct Target {
     pub group: Text,
     /// Only `v1alpha1` names one.
@@ -36,8 +33,7 @@ pub(super) struct Target {
 }
 
 /// It can be written back without loss.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize))]
 pub(super) struct Status {
     pub conditions: Vec<Condition>,
     /// The checkpoint: what was written after it needs no migration. The server lets it be set only once.
@@ -45,20 +41,16 @@ pub(super) struct Status {
 }
 
 /// A condition of a migration or of a CustomResourceDefinition.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Debug, PartialEq, Eq, Serialize), omit_none)]
 pub(super) struct Condition {
     #[serde(rename = "type")]
     pub name: Text,
     pub status: Truth,
     pub reason: Text,
     pub message: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    #[serde(with = "shoal_runtime::time", skip_serializing_if = "Option::is_none")]
     pub last_transition_time: Option<Timestamp>,
     /// `v1alpha1` has this time instead.
-    #[serde(with = "shoal_runtime::time", skip_serializing_if = "Option::is_none")]
     pub last_update_time: Option<Timestamp>,
 }
 
@@ -116,6 +108,7 @@ pub(super) fn next(all: Vec<Arc<Migration>>, resource: &ObjectKey) -> Option<Arc
 
 #[cfg(test)]
 mod tests {
+    use serde::Deserialize;
     use serde_json::json;
 
     use super::*;

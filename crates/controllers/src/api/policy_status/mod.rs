@@ -6,10 +6,10 @@ mod schema;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Deserialize;
 use serde_json::{Value, json};
 use shoal_runtime::{
     Cache, Context, Controller, Discovery, Meta, Object, ObjectKey, Patch, Registration, Resource, Result, Scope, Text,
+    api_struct,
 };
 use shoal_sharding::Role;
 
@@ -109,8 +109,7 @@ fn warnings(validations: &[Validation], objects: &[(&(Api, Text), Type)], parame
     warnings
 }
 
-#[derive(Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Object, Resource))]
 #[resource(cluster_scoped(
     "admissionregistration.k8s.io",
     "v1",
@@ -123,30 +122,26 @@ struct Policy {
     status: Status,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct]
 struct Spec {
     match_constraints: Constraints,
     param_kind: Option<ParamKind>,
     validations: Vec<Validation>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct]
 struct Constraints {
     resource_rules: Vec<Rule>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct]
 struct Rule {
     api_groups: Vec<Text>,
     api_versions: Vec<Text>,
     resources: Vec<Text>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct]
 struct ParamKind {
     api_version: Text,
     kind: Text,
@@ -159,15 +154,13 @@ impl ParamKind {
     }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct]
 struct Validation {
     expression: String,
     message_expression: String,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct]
 struct Status {
     observed_generation: i64,
 }

@@ -3,8 +3,7 @@
 pub(crate) mod signer;
 
 use jiff::Timestamp;
-use serde::Deserialize;
-use shoal_runtime::{Meta, Object, Registration, Resource};
+use shoal_runtime::{Meta, Object, Registration, Resource, api_struct};
 
 use super::{
     expiry_cleaner::{self, Expiring},
@@ -16,8 +15,7 @@ pub(crate) fn register_cleaner(_: &Settings) -> Registration {
     expiry_cleaner::register::<BootstrapToken>()
 }
 
-#[derive(Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Object, Resource))]
 #[resource(kind = SECRET, field_selector = "metadata.namespace=kube-system,type=bootstrap.kubernetes.io/token")]
 struct BootstrapToken {
     metadata: Meta,

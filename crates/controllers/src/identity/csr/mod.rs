@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
-use shoal_runtime::{Meta, Object, Resource, Text, Truth};
+use serde::Serialize;
+use shoal_runtime::{Meta, Object, Resource, Text, Truth, api_struct};
 
 use super::pki::Request;
 
@@ -20,8 +20,7 @@ const APPROVED: &str = "Approved";
 const DENIED: &str = "Denied";
 const FAILED: &str = "Failed";
 
-#[derive(Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Object, Resource))]
 #[resource(cluster_scoped("certificates.k8s.io", "v1", "CertificateSigningRequest", "certificatesigningrequests"))]
 struct Csr {
     metadata: Meta,
@@ -29,8 +28,7 @@ struct Csr {
     status: Status,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct]
 struct Spec {
     /// PEM, in base64.
     request: String,
@@ -44,8 +42,7 @@ struct Spec {
 }
 
 /// It can be written back without loss.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Clone, Serialize))]
 struct Status {
     conditions: Vec<Condition>,
     /// PEM, in base64.
@@ -53,17 +50,14 @@ struct Status {
     certificate: String,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Serialize))]
 struct Condition {
     #[serde(rename = "type")]
     name: Text,
     status: Truth,
     reason: Text,
     message: String,
-    #[serde(with = "shoal_runtime::time")]
     last_update_time: Option<Timestamp>,
-    #[serde(with = "shoal_runtime::time")]
     last_transition_time: Option<Timestamp>,
 }
 

@@ -6,7 +6,7 @@ pub(crate) mod tokens_controller;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use shoal_runtime::{Meta, Object, ObjectKey, Resource, Term, Text};
+use shoal_runtime::{Meta, Object, ObjectKey, Resource, Term, Text, api_struct};
 
 use super::secret::{SECRET, SecretData};
 
@@ -23,8 +23,7 @@ struct TokenSecret {
     content: SecretContent,
 }
 
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Clone, PartialEq, Serialize))]
 struct SecretContent {
     #[serde(rename = "type")]
     secret_type: Text,
@@ -71,8 +70,7 @@ struct ServiceAccount {
     content: AccountContent,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Clone, Serialize))]
 struct AccountContent {
     secrets: Vec<Value>,
     image_pull_secrets: Vec<Value>,

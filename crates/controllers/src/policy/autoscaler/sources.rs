@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, de::DeserializeOwned};
 use shoal_runtime::{
-    Context, Discovery, Error, Kind, Meta, ObjectKey, Result, Selector, Text,
+    Context, Discovery, Error, Kind, Meta, ObjectKey, Result, Selector, Text, api_struct,
     kinds::{
         Quantity,
         autoscaler::{MetricName, Reference},
@@ -45,25 +45,21 @@ struct List<T> {
     items: Option<Vec<T>>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[api_struct]
 struct PodMetrics {
     metadata: Meta,
-    #[serde(with = "shoal_runtime::time")]
     timestamp: Option<Timestamp>,
     window: Text,
     containers: Option<Vec<ContainerMetrics>>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[api_struct]
 struct ContainerMetrics {
     name: Text,
     usage: Option<BTreeMap<Text, Quantity>>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct]
 struct MetricValue {
     described_object: Reference,
     value: Quantity,

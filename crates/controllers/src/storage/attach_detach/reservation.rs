@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use shoal_runtime::{Context, Meta, Object, ObjectKey, Priority, Resource, Result, Text};
+use shoal_runtime::{Context, Meta, Object, ObjectKey, Priority, Resource, Result, Text, api_struct};
 use smol_str::format_smolstr;
 
 /// How long after it has reserved a disk a worker may still send the write that attaches it.
@@ -45,8 +45,7 @@ pub(super) struct Reservation {
     pub is_in_doubt: bool,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Debug))]
 struct NodeReference {
     name: Text,
 }

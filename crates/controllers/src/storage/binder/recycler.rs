@@ -5,10 +5,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use serde::Deserialize;
 use serde_json::{Value, json};
 use shoal_runtime::{
-    Context, Deletion, Error, EventType, Memory, Meta, Object, ObjectKey, Query, Resource, Result, Text,
+    Context, Deletion, Error, EventType, Memory, Meta, Object, ObjectKey, Query, Resource, Result, Text, api_struct,
     kinds::{
         PersistentVolume, Pod,
         persistent_volume::{Backend, ClaimReference},
@@ -37,17 +36,14 @@ pub(super) struct Recycler {
 }
 
 /// The slim Pod lacks the message and our annotation.
-#[derive(Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Object, Resource))]
 #[resource(kind = Pod::KIND)]
 struct RecyclerPod {
-    #[serde(rename = "metadata")]
     meta: Meta,
     status: RecyclerStatus,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[api_struct]
 struct RecyclerStatus {
     phase: Text,
     message: Option<Text>,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, de::IgnoredAny};
 use shoal_runtime::{
-    Meta, Object, ObjectKey, Resource, Term, Text, TextMap,
+    Meta, Object, ObjectKey, Resource, Term, Text, TextMap, api_struct,
     kinds::{FibreChannel, Iscsi, Pod},
 };
 use smol_str::format_smolstr;
@@ -51,8 +51,7 @@ struct Stored {
     spec: Spec,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct]
 struct Spec {
     security_context: SecurityContext,
     containers: Vec<Container>,
@@ -61,15 +60,13 @@ struct Spec {
     volumes: Vec<StoredVolume>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct]
 struct SecurityContext {
     se_linux_options: Option<TextMap>,
     se_linux_change_policy: Text,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct]
 struct Container {
     security_context: SecurityContext,
     volume_mounts: Vec<VolumeMount>,

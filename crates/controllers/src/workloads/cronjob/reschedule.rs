@@ -8,9 +8,8 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use serde::Deserialize;
 use shoal_runtime::{
-    Context, EventType, Meta, Object, Query, Resource, Result, Text,
+    Context, EventType, Meta, Object, Query, Resource, Result, Text, api_struct,
     kinds::{CronJob, ScheduleEdit},
 };
 
@@ -95,8 +94,7 @@ async fn was_skipped(run: Timestamp, cron_job: &CronJob, cx: &Context) -> Result
     Ok(events.iter().any(|event| event.message.contains(&skipping(run))))
 }
 
-#[derive(Default, Deserialize, Object, Resource)]
-#[serde(default)]
+#[api_struct(derive(Object, Resource))]
 #[resource(namespaced("", "v1", "Event", "events"))]
 pub(super) struct Event {
     metadata: Meta,

@@ -6,7 +6,7 @@ pub use backend::{Backend, Disk, driver_replacing};
 use serde::{Deserialize, Serialize};
 
 use super::persistent_volume_claim::{CLASS_ANNOTATION, Size, VolumeMode};
-use crate::{Meta, Object, ObjectKey, Opaque, Resource, Term, Text, Uid};
+use crate::{Meta, Object, ObjectKey, Opaque, Resource, Term, Text, Uid, api_struct};
 
 #[derive(Debug, Deserialize, Object, Resource)]
 #[serde(try_from = "Stored")]
@@ -35,8 +35,7 @@ impl TryFrom<Stored> for PersistentVolume {
     }
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[api_struct(derive(Debug))]
 pub struct VolumeSpec {
     pub capacity: Size,
     pub access_modes: Vec<Text>,
@@ -48,8 +47,7 @@ pub struct VolumeSpec {
     pub volume_attributes_class_name: Text,
 }
 
-#[derive(Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Debug, PartialEq))]
 pub struct ClaimReference {
     pub namespace: Text,
     pub name: Text,
@@ -66,8 +64,7 @@ pub enum ReclaimPolicy {
     Retain,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[api_struct(derive(Debug))]
 pub struct VolumeStatus {
     pub phase: VolumePhase,
     pub reason: Text,
