@@ -1,21 +1,17 @@
 //! A Node as a provider sees it. The slim Node has no addresses, and clusters with no provider should not pay for them.
 
-use serde::Deserialize;
 use shoal_cloud::v1;
 use shoal_runtime::{
     Meta, Object, Resource, Text, Truth, api_struct,
     kinds::{Node, Taint},
 };
 
-#[derive(Deserialize, Object, Resource)]
+#[api_struct(derive(Object, Resource))]
 // The selector matches every Node, and keeps this cache apart from the slim Nodes' in a handoff report.
 #[resource(kind = Node::KIND, field_selector = "metadata.name!=")]
 pub(super) struct CloudNode {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
-    #[serde(default)]
     pub spec: Spec,
-    #[serde(default)]
     status: Status,
 }
 

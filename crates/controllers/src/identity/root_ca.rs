@@ -1,8 +1,7 @@
 //! The CA bundle that pods verify the API server with, and when a worker may overwrite another bundle with its own.
 
 use rustls::pki_types::{CertificateDer, pem::PemObject};
-use serde::Deserialize;
-use shoal_runtime::{Context, Meta, Object, ObjectKey, Resource, Result};
+use shoal_runtime::{Context, Meta, Object, ObjectKey, Resource, Result, api_struct};
 
 use super::config_map::{CONFIG_MAP, Content};
 use crate::settings::{FlagError, Settings, is_bundle};
@@ -58,10 +57,9 @@ impl RootCa {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, Object, Resource)]
+#[api_struct(derive(Clone, Debug, PartialEq, Object, Resource))]
 #[resource(kind = CONFIG_MAP, field_selector = "metadata.name=kube-root-ca.crt")]
 pub(super) struct RootCaMap {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
     #[serde(flatten)]
     pub content: Content,

@@ -5,17 +5,15 @@ use serde_json::{Value, json, value::RawValue};
 use sha2::{Digest, Sha256};
 
 use super::PodTemplate;
-use crate::{Meta, Object, Resource};
+use crate::{Meta, Object, Resource, api_struct};
 
 /// Marks the template in a revision as replacing the whole of a set's, when the data is applied as a patch.
 const DIRECTIVE: &str = "$patch";
 
-#[derive(Clone, Debug, Deserialize, Object, Resource)]
+#[api_struct(derive(Clone, Debug, Object, Resource))]
 #[resource(namespaced("apps", "v1", "ControllerRevision", "controllerrevisions"), labelled)]
 pub struct ControllerRevision {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
-    #[serde(default)]
     pub revision: i64,
     /// Other controllers keep revisions too, with anything at all in here.
     pub data: Option<RevisionData>,

@@ -58,12 +58,10 @@ impl ResourceSlice {
     }
 }
 
-#[derive(Debug, Deserialize, Object, Resource)]
+#[api_struct(derive(Debug, Object, Resource))]
 #[resource(cluster_scoped(GROUP, "v1", "DeviceClass", "deviceclasses"), optional)]
 pub struct DeviceClass {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
-    #[serde(default)]
     pub spec: DeviceClassSpec,
 }
 

@@ -1,15 +1,13 @@
 //! Endpoints, whole, and the parts that they share with EndpointSlices.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use crate::{Meta, Object, Resource, Text, api_struct};
 
-#[derive(Debug, Deserialize, Object, Resource)]
+#[api_struct(derive(Debug, Object, Resource))]
 #[resource(namespaced("", "v1", "Endpoints", "endpoints"), home_only)]
 pub struct Endpoints {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
-    #[serde(default)]
     pub subsets: Vec<Subset>,
 }
 

@@ -43,8 +43,7 @@ pub struct ReplicationController(pub ReplicaSet);
 
 impl<'de> Deserialize<'de> for ReplicationController {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Default, Deserialize)]
-        #[serde(default)]
+        #[api_struct]
         struct Stored {
             metadata: Meta,
             spec: ReplicaSetSpec<TextMap>,

@@ -10,15 +10,12 @@ use crate::{Meta, Object, Resource, Selector, Term, Text, TextMap, api_struct};
 const TOPOLOGY_ANNOTATIONS: [&str; 2] =
     ["service.kubernetes.io/topology-aware-hints", "service.kubernetes.io/topology-mode"];
 
-#[derive(Debug, Deserialize, Object, Resource)]
+#[api_struct(derive(Debug, Object, Resource))]
 #[resource(namespaced("", "v1", "Service", "services"))]
 #[object(index = Self::terms)]
 pub struct Service {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
-    #[serde(default)]
     pub spec: ServiceSpec,
-    #[serde(default)]
     pub status: ServiceStatus,
 }
 

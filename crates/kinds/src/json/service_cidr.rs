@@ -2,8 +2,6 @@
 
 use std::net::IpAddr;
 
-use serde::Deserialize;
-
 use super::StandardCondition;
 use crate::{Meta, Object, Resource, Text, api_struct};
 
@@ -26,10 +24,9 @@ pub struct ServiceCidrStatus {
 }
 
 /// Its name is the address.
-#[derive(Debug, Deserialize, Object, Resource)]
+#[api_struct(derive(Debug, Object, Resource))]
 #[resource(cluster_scoped("networking.k8s.io", "v1", "IPAddress", "ipaddresses"))]
 pub struct IpAddress {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
 }
 

@@ -1,14 +1,12 @@
 //! The VolumeAttributesClass, kept whole to be written back.
 
-use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::{Meta, Object, Resource};
+use crate::{Meta, Object, Resource, api_struct};
 
-#[derive(Debug, Deserialize, Object, Resource)]
+#[api_struct(derive(Debug, Object, Resource))]
 #[resource(cluster_scoped("storage.k8s.io", "v1", "VolumeAttributesClass", "volumeattributesclasses"), optional)]
 pub struct VolumeAttributesClass {
-    #[serde(rename = "metadata")]
     pub meta: Meta,
     #[serde(flatten)]
     rest: Map<String, Value>,

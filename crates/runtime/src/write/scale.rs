@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use http::Method;
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use super::{Api, Priority};
 use crate::{
-    Decode, Error, Meta, ObjectKey, Result, Text,
+    Decode, Error, Meta, ObjectKey, Result, Text, api_struct,
     client::{JSON, Request},
 };
 
@@ -55,15 +55,13 @@ impl<K: Decode> Api<'_, K> {
 
     /// Reads an object's scale as it is now.
     pub async fn scale(&self, key: &ObjectKey) -> Result<Scale> {
-        #[derive(Default, Deserialize)]
-        #[serde(default)]
+        #[api_struct]
         struct Stored {
             metadata: Meta,
             spec: Replicas,
             status: Replicas,
         }
-        #[derive(Default, Deserialize)]
-        #[serde(default)]
+        #[api_struct]
         struct Replicas {
             replicas: u32,
             selector: Text,
