@@ -38,6 +38,7 @@ pub use shoal_kinds::{
     time,
 };
 use shoal_seams::backoff;
+pub use shoal_sharding::{Class, Role};
 pub use shoal_telemetry::{Health, ops, traces};
 pub use write::{Api, Deletion, EventType, Patch, Priority, Propagation, RateLimit, Relay, Scale};
 

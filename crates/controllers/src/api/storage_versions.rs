@@ -4,16 +4,13 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use shoal_runtime::{
     Cache, Change, Context, Controller, Deletion, Meta, Object, ObjectKey, Opaque, Registration, Resource, Result,
-    Scope, Text, Truth, api_struct,
+    Role, Scope, Text, Truth, api_struct,
     kinds::{Lease, StandardCondition},
 };
-use shoal_sharding::Role;
-
-use crate::Settings;
 
 const AGREEMENT: &str = "AllEncodingVersionsEqual";
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     Registration::new(|setup| {
         let versions = setup.watch_primary::<StorageVersion>();
         let all = versions.clone();

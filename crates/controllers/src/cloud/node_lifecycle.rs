@@ -6,9 +6,8 @@ use serde_json::json;
 use shoal_cloud::{CallError, Provider, v1::machine::State};
 use shoal_runtime::{
     Cache, Change, Context, Controller, Deletion, Error, EventType, ObjectKey, Patch, Registration, Resource, Result,
-    Scope, kinds::Taint,
+    Role, Scope, kinds::Taint,
 };
-use shoal_sharding::Role;
 
 use super::cloud_node::CloudNode;
 use crate::{Settings, settings::FlagError};

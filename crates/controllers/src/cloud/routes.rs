@@ -7,11 +7,10 @@ use ipnet::IpNet;
 use serde_json::json;
 use shoal_cloud::{CallError, Provider, v1};
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Error, EventType, ObjectKey, Patch, Registration, Resource, Result, Scope,
-    Truth,
+    Cache, Change, Context, Controller, Error, EventType, ObjectKey, Patch, Registration, Resource, Result, Role,
+    Scope, Truth,
 };
 use shoal_seams::{HashMap, HashSet};
-use shoal_sharding::Role;
 
 use super::cloud_node::CloudNode;
 use crate::{Settings, requests::try_all, settings::FlagError, startup::wake_on_grant};

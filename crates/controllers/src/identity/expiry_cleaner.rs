@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use shoal_runtime::{Cache, Context, Controller, Deletion, ObjectKey, Registration, Resource, Result, Scope};
-use shoal_sharding::Role;
+use shoal_runtime::{Cache, Context, Controller, Deletion, ObjectKey, Registration, Resource, Result, Role, Scope};
 
 /// A kind whose objects expire.
 pub(super) trait Expiring: Resource {

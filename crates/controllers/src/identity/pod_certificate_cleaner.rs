@@ -5,12 +5,11 @@ use serde::Deserialize;
 use shoal_runtime::{Meta, Object, Registration, Resource};
 
 use super::expiry_cleaner::{self, Expiring};
-use crate::Settings;
 
 /// Stock's limit, whatever has become of the request.
 const LIFETIME: SignedDuration = SignedDuration::from_mins(15);
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     expiry_cleaner::register::<PodCertificateRequest>()
 }
 

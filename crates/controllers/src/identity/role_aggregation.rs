@@ -11,11 +11,9 @@ use shoal_runtime::{
 use shoal_seams::HashSet;
 use shoal_sharding::{Role, is_slot_label};
 
-use crate::Settings;
-
 const ACCOUNT: &str = "clusterrole-aggregation-controller";
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     Registration::new(|setup| {
         let roles = setup.cache::<ClusterRole>();
         Aggregation(setup.watch(move |change: Change<&ClusterRole>, keys| {

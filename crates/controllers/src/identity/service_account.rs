@@ -5,9 +5,8 @@ use serde_json::json;
 use shoal_runtime::{Context, Controller, Meta, Object, ObjectKey, Registration, Resource, Result, Scope};
 
 use super::per_namespace::PerNamespace;
-use crate::Settings;
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     Registration::new(|setup| ServiceAccounts(PerNamespace::watch(setup, "default")))
 }
 

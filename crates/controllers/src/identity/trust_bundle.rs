@@ -6,9 +6,8 @@ use serde::Deserialize;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use shoal_runtime::{
-    Cache, Context, Controller, Deletion, Meta, Object, ObjectKey, Registration, Resource, Result, Scope, Text,
+    Cache, Context, Controller, Deletion, Meta, Object, ObjectKey, Registration, Resource, Result, Role, Scope, Text,
 };
-use shoal_sharding::Role;
 
 use super::root_ca::RootCa;
 use crate::{Settings, settings::FlagError, startup::wake_on_grant};

@@ -7,13 +7,11 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 use shoal_runtime::{
     Cache, Change, Context, Controller, Error, EventType, Keys, Meta, ObjectKey, Patch, Query, Registration, Resource,
-    Result, Scope, Truth,
+    Result, Role, Scope, Truth,
     kinds::service_cidr::{IpAddress, ServiceCidr},
 };
-use shoal_sharding::Role;
 
 use super::ip::parse_range;
-use crate::Settings;
 
 const FINALIZER: &str = "networking.k8s.io/service-cidr-finalizer";
 
@@ -33,7 +31,7 @@ struct Readiness {
     message: &'static str,
 }
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     Registration::new(|setup| {
         let this = ServiceCidrs { cidrs: setup.watch_primary(), addresses: setup.cache() };
         let (for_cidrs, for_addresses) = (this.clone(), this.clone());

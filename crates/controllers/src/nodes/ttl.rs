@@ -4,11 +4,10 @@ use std::ops::RangeInclusive;
 
 use serde_json::json;
 use shoal_runtime::{
-    Cache, Change, Context, Controller, ObjectKey, Patch, Priority, Registration, Result, Scope, kinds::Node,
+    Cache, Change, Context, Controller, ObjectKey, Patch, Priority, Registration, Result, Role, Scope, kinds::Node,
 };
-use shoal_sharding::Role;
 
-use crate::{Settings, requests::try_all};
+use crate::requests::try_all;
 
 const ANNOTATION: &str = "node.alpha.kubernetes.io/ttl";
 
@@ -16,7 +15,7 @@ const ANNOTATION: &str = "node.alpha.kubernetes.io/ttl";
 const STEPS: [(RangeInclusive<usize>, &str); 5] =
     [(0..=100, "0"), (90..=500, "15"), (450..=1000, "30"), (900..=2000, "60"), (1800..=usize::MAX, "300")];
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     Registration::new(|setup| Ttl {
         nodes: setup.watch(|change: Change<&Node>, keys| {
             if change.before().map(ttl) != change.after().map(ttl) {

@@ -8,12 +8,11 @@ use shoal_runtime::{
 
 use super::beside;
 use crate::{
-    Settings,
     pods::{SlotKey, has_moved},
     requests::WithSpec,
 };
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     Registration::new(|setup| {
         // A pod's volumes never change.
         let pods = setup.watch(|change: Change<&Pod>, keys| {

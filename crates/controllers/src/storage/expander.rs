@@ -11,12 +11,11 @@ use shoal_runtime::{
 };
 
 use super::volume_of;
-use crate::Settings;
 
 /// Names the driver whose resizer is to expand a volume of an in-tree kind.
 const RESIZER: &str = "volume.kubernetes.io/storage-resizer";
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     Registration::new(|setup| Expander {
         volumes: setup.cache(),
         claims: setup.watch(|change: Change<&PersistentVolumeClaim>, keys| {

@@ -10,7 +10,7 @@ use shoal_runtime::{
     kinds::{Pod, pod_group::PodGroup},
 };
 
-use crate::{Settings, requests::WithSpec};
+use crate::requests::WithSpec;
 
 const FINALIZER: &str = "scheduling.k8s.io/podgroup-protection";
 
@@ -20,7 +20,7 @@ const BATCH: usize = 128;
 /// A pod that only the live list showed may come and go with no trigger, if a watch is lost meanwhile.
 const RECHECK: Duration = Duration::from_secs(10);
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     Registration::new(|setup| {
         setup.widen_for(is_waiting);
         let groups = setup.watch(|change: Change<&PodGroup>, keys| {

@@ -2,13 +2,11 @@
 
 use jiff::{SignedDuration, Timestamp};
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Deletion, ObjectKey, Propagation, Registration, Result, Scope, kinds::Job,
+    Cache, Change, Class, Context, Controller, Deletion, ObjectKey, Propagation, Registration, Result, Scope,
+    kinds::Job,
 };
-use shoal_sharding::Class;
 
-use crate::Settings;
-
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     Registration::new(|setup| TtlAfterFinished {
         jobs: setup.watch(|change: Change<&Job>, keys| {
             keys.add_all(change.after().filter(|job| expiry(job).is_some()).map(|job| job.meta.key()));

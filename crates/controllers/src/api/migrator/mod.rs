@@ -14,9 +14,8 @@ use futures::{StreamExt, stream};
 use serde_json::json;
 use shoal_runtime::{
     Api, Cache, Change, Context, Controller, Discovery, Error, Kind, ObjectKey, Patch, Priority, Query, Registration,
-    Result, Scope, Version, kinds::Metadata,
+    Result, Role, Scope, Version, kinds::Metadata,
 };
-use shoal_sharding::Role;
 
 use self::{
     migration::{Migration, Phase, Status, Target},

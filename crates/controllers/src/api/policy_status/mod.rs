@@ -8,18 +8,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 use shoal_runtime::{
-    Cache, Context, Controller, Discovery, Meta, Object, ObjectKey, Patch, Registration, Resource, Result, Scope, Text,
-    api_struct,
+    Cache, Context, Controller, Discovery, Meta, Object, ObjectKey, Patch, Registration, Resource, Result, Role, Scope,
+    Text, api_struct,
 };
-use shoal_sharding::Role;
 
 use self::schema::{OpenApi, Type};
-use crate::Settings;
 
 /// Stock's bound on the work for one policy.
 const MAX_KINDS: usize = 10;
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     Registration::new(|setup| PolicyStatus { policies: setup.watch_primary(), discovery: setup.discovery() })
 }
 

@@ -7,10 +7,9 @@ use std::time::Duration;
 
 use shoal_cloud::{CallError, Provider, v1};
 use shoal_runtime::{
-    Cache, Context, Controller, Error, ObjectKey, Registration, Result, Scope,
+    Cache, Context, Controller, Error, ObjectKey, Registration, Result, Role, Scope,
     kinds::{Namespace, service::Service},
 };
-use shoal_sharding::Role;
 
 use super::{add_finalizer, cluster_uid, delete, needs_clean_up};
 use crate::{settings::CloudSettings, startup::wake_on_grant};

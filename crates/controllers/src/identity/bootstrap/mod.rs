@@ -9,9 +9,8 @@ use super::{
     expiry_cleaner::{self, Expiring},
     secret::{SECRET, SecretData},
 };
-use crate::Settings;
 
-pub(crate) fn register_cleaner(_: &Settings) -> Registration {
+pub(crate) fn register_cleaner() -> Registration {
     expiry_cleaner::register::<BootstrapToken>()
 }
 

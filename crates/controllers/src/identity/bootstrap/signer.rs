@@ -5,23 +5,19 @@ use ring::hmac;
 use serde::Deserialize;
 use serde_json::json;
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Meta, Object, ObjectKey, Registration, Resource, Result, Scope,
+    Cache, Change, Context, Controller, Meta, Object, ObjectKey, Registration, Resource, Result, Role, Scope,
 };
-use shoal_sharding::Role;
 
 use super::BootstrapToken;
-use crate::{
-    Settings,
-    identity::{
-        config_map::{CONFIG_MAP, Content},
-        expiry_cleaner::Expiring,
-    },
+use crate::identity::{
+    config_map::{CONFIG_MAP, Content},
+    expiry_cleaner::Expiring,
 };
 
 /// The token's id follows.
 const SIGNATURE_PREFIX: &str = "jws-kubeconfig-";
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     Registration::new(|setup| BootstrapSigner {
         info: setup.watch_primary(),
         tokens: setup.watch(|_: Change<&BootstrapToken>, keys| keys.add(ObjectKey::new("kube-public", "cluster-info"))),

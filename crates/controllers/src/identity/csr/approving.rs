@@ -4,17 +4,17 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::json;
-use shoal_runtime::{Cache, Context, Controller, Kind, Meta, Object, ObjectKey, Registration, Resource, Result, Scope};
-use shoal_sharding::Role;
+use shoal_runtime::{
+    Cache, Context, Controller, Kind, Meta, Object, ObjectKey, Registration, Resource, Result, Role, Scope,
+};
 
 use super::{ACCOUNT, APPROVED, Csr, DENIED, Spec, signer::Signer};
-use crate::Settings;
 
 /// The right may be granted after the request is made, and nothing tells us of that. So we ask again after as long
 /// as the request has waited, within these bounds. The longer one is stock's.
 const RECHECK: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(1000)];
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     Registration::new(|setup| Approving(setup.watch_primary()))
 }
 

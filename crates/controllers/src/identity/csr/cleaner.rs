@@ -5,12 +5,9 @@ use jiff::{SignedDuration, Timestamp};
 use shoal_runtime::Registration;
 
 use super::{ACCOUNT, APPROVED, Csr, DENIED, FAILED};
-use crate::{
-    Settings,
-    identity::{
-        expiry_cleaner::{self, Expiring},
-        pki::expiry_of,
-    },
+use crate::identity::{
+    expiry_cleaner::{self, Expiring},
+    pki::expiry_of,
 };
 
 /// Stock's time for the sender to collect the outcome.
@@ -18,7 +15,7 @@ const AFTER_OUTCOME: SignedDuration = SignedDuration::from_hours(1);
 /// Stock's time for somebody to decide, and again for a signer to issue.
 const PENDING: SignedDuration = SignedDuration::from_hours(24);
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     expiry_cleaner::register::<Csr>()
 }
 

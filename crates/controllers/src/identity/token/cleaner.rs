@@ -10,10 +10,9 @@ use jiff::{SignedDuration, Timestamp, civil::Date, tz::TimeZone};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use shoal_runtime::{
-    Cache, Context, Controller, Deletion, Meta, Object, ObjectKey, Patch, Query, Registration, Resource, Result, Scope,
-    TextMap, kinds::Pod,
+    Cache, Context, Controller, Deletion, Meta, Object, ObjectKey, Patch, Query, Registration, Resource, Result, Role,
+    Scope, TextMap, kinds::Pod,
 };
-use shoal_sharding::Role;
 
 use super::{ServiceAccount, TokenSecret};
 use crate::{Settings, identity::config_map::CONFIG_MAP, settings::FlagError};

@@ -1,9 +1,8 @@
 //! Fills token Secrets, and deletes them with their ServiceAccounts. It runs only on a worker that has the key.
 
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Deletion, Key, ObjectKey, Registration, Resource, Result, Scope,
+    Cache, Change, Context, Controller, Deletion, Key, ObjectKey, Registration, Resource, Result, Role, Scope,
 };
-use shoal_sharding::Role;
 
 use super::{ACCOUNT_UID, AccountRef, ServiceAccount, TokenSecret, jwt::TokenSigner};
 use crate::{

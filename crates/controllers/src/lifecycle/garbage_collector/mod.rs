@@ -17,9 +17,8 @@ use std::sync::Arc;
 
 use shoal_runtime::{
     AllKinds, AnyObject, ApiResource, Catalog, Context, Controller, Discovery, Kind, Meta, ObjectKey, OwnerReference,
-    Registration, Result, Scope,
+    Registration, Result, Role, Scope,
 };
-use shoal_sharding::Role;
 
 use self::{
     dependent_search::DependentSearch,

@@ -18,7 +18,6 @@ use shoal_seams::{HashSet, Instant};
 
 use self::{conditions::Report, sweep::sweep};
 use super::gather;
-use crate::Settings;
 
 /// The finalizer in a Namespace's spec that stands for its content.
 const FINALIZER: &str = "kubernetes";
@@ -31,7 +30,7 @@ const DELETION_GRACE_PERIOD: Duration = Duration::from_secs(5);
 const MIN_POLL: Duration = Duration::from_millis(500);
 const MAX_POLL: Duration = Duration::from_secs(8);
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     Registration::new(|setup| {
         let progress = Arc::<Memory<Progress>>::default();
         let namespaces = setup.watch({

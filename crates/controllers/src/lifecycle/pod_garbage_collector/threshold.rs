@@ -7,10 +7,9 @@ use std::{sync::Arc, time::Duration};
 
 use shoal_runtime::{
     Cache, Change, Context, Controller, Decode, DecodeError, Meta, Object, ObjectKey, Payload, Query, Registration,
-    Resource, Result, Scope, Wire,
+    Resource, Result, Role, Scope, Wire,
     kinds::{Phase, Pod},
 };
-use shoal_sharding::Role;
 
 use super::{ACCOUNT, AT_ONCE, awaits_only_finalizers};
 use crate::lifecycle::try_all;

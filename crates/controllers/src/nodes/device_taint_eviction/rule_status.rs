@@ -8,14 +8,14 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use jiff::Timestamp;
 use serde_json::json;
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Memory, ObjectKey, Patch, Query, Registration, Resource, Result, Scope, Text,
+    Cache, Change, Context, Controller, Memory, ObjectKey, Patch, Query, Registration, Resource, Result, Role, Scope,
+    Text,
     kinds::{
         Pod, ResourceClaim, StandardCondition, Taint,
         devices::{DeviceId, DeviceTaintRule, ResourceSlice, in_pool},
         resource_claim::GroupSharing,
     },
 };
-use shoal_sharding::Role;
 
 use super::{
     ACCOUNT, EVICTOR,

@@ -13,10 +13,9 @@ use metrics::Occupancy;
 use pool::Pool;
 use serde_json::json;
 use shoal_runtime::{
-    Cache, Change, Context, Controller, ObjectKey, Patch, Registration, Result, Scope, Tenure, Uid, kinds::Node,
+    Cache, Change, Context, Controller, ObjectKey, Patch, Registration, Result, Role, Scope, Tenure, Uid, kinds::Node,
 };
 use shoal_seams::{HashMap, Instant};
-use shoal_sharding::Role;
 
 use super::{ACCOUNT, all_nodes, announce_status};
 use crate::{Settings, network::ip::parse_range, settings::FlagError};

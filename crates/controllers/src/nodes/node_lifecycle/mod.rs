@@ -13,8 +13,9 @@ mod zones;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use shoal_runtime::{Cache, Change, Context, Controller, ObjectKey, Patch, Registration, Result, Scope, kinds::Node};
-use shoal_sharding::Role;
+use shoal_runtime::{
+    Cache, Change, Context, Controller, ObjectKey, Patch, Registration, Result, Role, Scope, kinds::Node,
+};
 
 use super::ACCOUNT;
 use crate::Settings;

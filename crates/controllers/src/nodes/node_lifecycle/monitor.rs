@@ -8,11 +8,10 @@ use std::{sync::Arc, time::Duration};
 use serde_json::json;
 use shoal_runtime::{
     Cache, Change, Context, Controller, EventType, Meta, ObjectKey, Patch, Priority, Registration, Resource, Result,
-    Scope, Tenure, Uid,
+    Role, Scope, Tenure, Uid,
     kinds::{Node, Taint},
 };
 use shoal_seams::{HashMap, Instant};
-use shoal_sharding::Role;
 
 use super::{
     arrivals::Arrivals,

@@ -17,7 +17,7 @@ use std::{cmp::Ordering, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Discovery, Memory, ObjectKey, Registration, Result, Scope, Selector, Setup,
+    Cache, Change, Context, Controller, Discovery, Memory, ObjectKey, Registration, Result, Scope, Selector,
     kinds::{
         Pod,
         autoscaler::{Autoscaler, AutoscalerSpec},
@@ -41,7 +41,7 @@ const BELOW_MINIMUM: &str = "Current number of replicas below Spec.MinReplicas";
 
 pub(crate) fn register(settings: &Settings) -> Registration {
     let (features, settings) = (settings.features, settings.policy.clone());
-    Registration::new(move |setup: &mut Setup| {
+    Registration::new(move |setup| {
         setup.widen_for::<Autoscaler>(|_| true);
         Autoscalers {
             autoscalers: setup.watch(|change: Change<&Autoscaler>, keys| {

@@ -9,8 +9,7 @@ mod status;
 use std::{sync::Arc, time::Duration};
 
 use shoal_runtime::{
-    Cache, Change, Context, Controller, EventType, Memory, ObjectKey, Registration, Resource, Result, Scope, Setup,
-    Uid,
+    Cache, Change, Context, Controller, EventType, Memory, ObjectKey, Registration, Resource, Result, Scope, Uid,
     kinds::{
         Pod,
         disruption_budget::{BudgetStatus, DisruptionBudget},
@@ -20,15 +19,14 @@ use shoal_seams::HashSet;
 
 use self::owners::{Expected, Owners};
 use super::in_go_syntax;
-use crate::Settings;
 
 const ACCOUNT: Option<&str> = Some("disruption-controller");
 
 /// How soon to look again for a controller that is missing or has no scale. Stock's period for finding new kinds.
 const OWNER_RETRY: Duration = Duration::from_secs(30);
 
-pub(crate) fn register(_: &Settings) -> Registration {
-    let budgets = Registration::new(|setup: &mut Setup| {
+pub(crate) fn register() -> Registration {
+    let budgets = Registration::new(|setup| {
         setup.widen_for::<DisruptionBudget>(|_| true);
         let budgets = setup.watch_primary::<DisruptionBudget>();
         let pods = setup.watch({

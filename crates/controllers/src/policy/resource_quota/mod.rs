@@ -37,7 +37,7 @@ const SECOND_LOOK: Duration = Duration::from_secs(5);
 pub(crate) fn register(settings: &Settings) -> Registration {
     let recount = Some(settings.policy.resource_quota_sync_period).filter(|period| !period.is_zero());
     let features = settings.features;
-    Registration::new(move |setup: &mut Setup| {
+    Registration::new(move |setup| {
         setup.widen_for::<ResourceQuota>(|_| true);
         let charges = Arc::new(Charges::default());
         let quotas = setup.watch({

@@ -18,10 +18,9 @@ mod reservation;
 use std::time::Duration;
 
 use shoal_runtime::{
-    Context, Controller, ObjectKey, Registration, Resource, Result, Scope,
+    Context, Controller, ObjectKey, Registration, Resource, Result, Role, Scope,
     kinds::{PersistentVolumeClaim, Pod},
 };
-use shoal_sharding::Role;
 
 use self::{
     actual_state::ActualState,

@@ -17,13 +17,13 @@ mod writes;
 use std::{sync::Arc, time::Duration};
 
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Error, EventType, Key, Keys, ObjectKey, Registration, Resource, Result, Scope,
+    Cache, Change, Context, Controller, Error, EventType, Key, Keys, ObjectKey, Registration, Resource, Result, Role,
+    Scope,
     kinds::{
         PersistentVolume, PersistentVolumeClaim, Pod, StorageClass, persistent_volume::VolumePhase,
         persistent_volume_claim::ClaimPhase,
     },
 };
-use shoal_sharding::Role;
 use tokio::sync::Mutex;
 
 use self::{

@@ -9,7 +9,8 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 use shoal_runtime::{
-    Cache, Context, Controller, Deletion, Error, ObjectKey, Patch, Query, Registration, Resource, Result, Scope, Truth,
+    Cache, Context, Controller, Deletion, Error, ObjectKey, Patch, Query, Registration, Resource, Result, Role, Scope,
+    Truth,
     kinds::{
         StandardCondition,
         allocated_claim::AllocatedClaim,
@@ -18,7 +19,6 @@ use shoal_runtime::{
         pool_status_request::{PoolQuery, PoolReport, PoolStatus, PoolStatusRequest},
     },
 };
-use shoal_sharding::Role;
 
 use self::pool::{Accounting, Pool};
 use crate::{

@@ -2,15 +2,13 @@
 
 use serde::Serialize;
 use shoal_runtime::{
-    Cache, Change, Context, Controller, ObjectKey, Registration, Result, Scope,
+    Cache, Change, Context, Controller, ObjectKey, Registration, Result, Role, Scope,
     kinds::{PersistentVolume, PersistentVolumeClaim, VolumeAttributesClass},
 };
-use shoal_sharding::Role;
 
 use super::{Protected, settle};
-use crate::Settings;
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     Registration::new(|setup| AttributesClassProtection {
         classes: setup.watch_primary(),
         claims: setup.watch(|change: Change<&PersistentVolumeClaim>, keys| {

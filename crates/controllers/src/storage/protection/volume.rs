@@ -2,15 +2,14 @@
 
 use serde::Serialize;
 use shoal_runtime::{
-    Cache, Context, Controller, ObjectKey, Registration, Result, Scope,
+    Cache, Context, Controller, ObjectKey, Registration, Result, Role, Scope,
     kinds::{PersistentVolume, persistent_volume::VolumePhase},
 };
-use shoal_sharding::Role;
 
 use super::{Protected, settle};
-use crate::{Settings, requests::WithSpec};
+use crate::requests::WithSpec;
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     Registration::new(|setup| VolumeProtection { volumes: setup.watch_primary() })
 }
 

@@ -11,10 +11,9 @@ mod pod;
 use std::sync::Arc;
 
 use shoal_runtime::{
-    Cache, Change, Context, Controller, EventType, Keys, ObjectKey, Registration, Resource, Result, Scope, Text,
+    Cache, Change, Context, Controller, EventType, Keys, ObjectKey, Registration, Resource, Result, Role, Scope, Text,
     kinds::{CsiDriver, PersistentVolume, PersistentVolumeClaim, persistent_volume::Disk},
 };
-use shoal_sharding::Role;
 
 use self::{
     conflict::Labelling,

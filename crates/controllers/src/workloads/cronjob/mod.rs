@@ -9,23 +9,22 @@ use std::sync::{Arc, LazyLock};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Deletion, Error, EventType, Memory, Meta, ObjectKey, Propagation, Registration,
-    Resource, Result, Scope,
+    Cache, Change, Class, Context, Controller, Deletion, Error, EventType, Memory, Meta, ObjectKey, Propagation,
+    Registration, Resource, Result, Scope,
     kinds::{ConcurrencyPolicy, CronJob, CronJobStatus, Job},
     metrics::{Histogram, doubling, histogram},
 };
 use shoal_seams::HashSet;
-use shoal_sharding::Class;
 
 use self::{reschedule::ScheduleMemo, timetable::Timetable};
-use crate::{Settings, requests::WithSpec};
+use crate::requests::WithSpec;
 
 static CREATION_SKEW: LazyLock<Histogram> = LazyLock::new(|| {
     let help = "[STABLE] From a run's scheduled time until its Job was created.";
     histogram("cronjob_controller_job_creation_skew_duration_seconds", help, &doubling(1.0, 10))
 });
 
-pub(crate) fn register(_: &Settings) -> Registration {
+pub(crate) fn register() -> Registration {
     Registration::new(|setup| {
         // Exported from the start, as in stock.
         LazyLock::force(&CREATION_SKEW);

@@ -9,11 +9,10 @@ mod revisions;
 use std::sync::Arc;
 
 use shoal_runtime::{
-    Cache, Change, Context, Controller, EventType, Keys, Meta, ObjectKey, Registration, Resource, Result, Scope,
+    Cache, Change, Class, Context, Controller, EventType, Keys, Meta, ObjectKey, Registration, Resource, Result, Scope,
     Selector, Text,
     kinds::{ControllerRevision, DaemonSet, Node, Operators, Phase, Pod, RevisionData, daemon_set::Status},
 };
-use shoal_sharding::Class;
 
 use self::{
     backoff::FailureBackoff,

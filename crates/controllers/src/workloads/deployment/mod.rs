@@ -16,11 +16,10 @@ use std::{sync::Arc, time::Duration};
 
 use serde_json::json;
 use shoal_runtime::{
-    Cache, Change, Context, Controller, Deletion, EventType, Keys, Meta, ObjectKey, Patch, Priority, Query,
+    Cache, Change, Class, Context, Controller, Deletion, EventType, Keys, Meta, ObjectKey, Patch, Priority, Query,
     Registration, Resource, Result, Scope, Selector,
     kinds::{Deployment, DeploymentStatus, Pod, ReplicaSet},
 };
-use shoal_sharding::Class;
 
 use self::{
     progress::SyncKind,

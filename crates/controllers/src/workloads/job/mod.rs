@@ -24,11 +24,11 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use serde_json::json;
 use shoal_runtime::{
-    Cache, Change, Context, Controller, EventType, ObjectKey, Registration, Resource, Result, Scope, Selector, Text,
+    Cache, Change, Class, Context, Controller, EventType, ObjectKey, Registration, Resource, Result, Scope, Selector,
+    Text,
     kinds::{CompletionMode, FailureAction, Job, JobStatus, Pod},
 };
 use shoal_seams::Instant;
-use shoal_sharding::Class;
 
 use self::{
     backoff::BackoffStore,

@@ -6,10 +6,9 @@ mod victims;
 use std::sync::Arc;
 
 use shoal_runtime::{
-    Cache, Context, Controller, Meta, ObjectKey, Query, Registration, Result, Scope, Selector, Text,
+    Cache, Class, Context, Controller, Meta, ObjectKey, Query, Registration, Result, Scope, Selector, Text,
     kinds::{Pod, ReplicaSet, ReplicaSetStatus, ReplicationController},
 };
-use shoal_sharding::Class;
 
 use self::status::Scaling;
 use super::{
@@ -31,7 +30,7 @@ pub(crate) fn register(settings: &Settings) -> Registration {
     ReplicaSetController::<ReplicaSet>::registration(counts_terminating)
 }
 
-pub(crate) fn register_replication_controllers(_: &Settings) -> Registration {
+pub(crate) fn register_replication_controllers() -> Registration {
     let counts_terminating = false;
     ReplicaSetController::<ReplicationController>::registration(counts_terminating)
 }

@@ -8,12 +8,11 @@ mod retention;
 use std::sync::Arc;
 
 use shoal_runtime::{
-    Cache, Change, Context, Controller, EventType, Keys, Meta, ObjectKey, Registration, Resource, Result, Scope,
+    Cache, Change, Class, Context, Controller, EventType, Keys, Meta, ObjectKey, Registration, Resource, Result, Scope,
     Selector, Text,
     kinds::{ControllerRevision, PersistentVolumeClaim, Pod, RevisionData, StatefulSet, stateful_set::Strategy},
 };
 use shoal_seams::HashSet;
-use shoal_sharding::Class;
 
 use self::{
     members::{Members, Revisions, ordinal_in, revision_of, split_ordinal},

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use serde_json::json;
 use shoal_runtime::{
-    Cache, Change, Context, Error, EventType, Meta, Object, ObjectKey, Opaque, OwnerReference, Patch, Query, Resource,
-    Result, Setup, Text,
+    Cache, Change, Context, Error, EventType, Meta, Object, Opaque, OwnerReference, Patch, Query, Resource, Result,
+    Setup, Text,
     kinds::{
         Job,
         pod_group::{GroupTemplate, PodGroup, Workload},
@@ -26,7 +26,7 @@ pub(super) struct Gangs {
 }
 
 impl Gangs {
-    pub fn new(setup: &mut Setup<'_, ObjectKey>) -> Self {
+    pub fn new(setup: &mut Setup) -> Self {
         let groups = setup.watch(|change: Change<&PodGroup>, keys| {
             if change.after().is_none() {
                 keys.add_all(change.latest().meta.controller_key(Job::KIND));
