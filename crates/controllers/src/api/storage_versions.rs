@@ -13,12 +13,11 @@ const AGREEMENT: &str = "AllEncodingVersionsEqual";
 pub(crate) fn register() -> Registration {
     Registration::new(|setup| {
         let versions = setup.watch_primary::<StorageVersion>();
-        let all = versions.clone();
-        let leases = setup.watch(move |change: Change<&SystemLease>, keys| {
+        let leases = setup.watch_with(&versions, |versions, change: Change<&SystemLease>, keys| {
             if change.before().is_some_and(SystemLease::is_server)
                 && !change.after().is_some_and(SystemLease::is_server)
             {
-                keys.add_all(all.all().iter().map(|version| version.metadata.key()));
+                keys.add_all(versions.all().iter().map(|version| version.metadata.key()));
             }
         });
         Collector { versions, leases }

@@ -18,11 +18,9 @@ pub(crate) fn register(settings: &Settings) -> Result<Option<Registration>, Flag
     let period = settings.nodes.node_monitor_period;
     Ok(super::provider(&settings.cloud)?.map(|provider| {
         Registration::new(move |setup| {
-            let state = |node: &CloudNode| (node.is_ready(), is_tainted(node));
-            let nodes = setup.watch(move |change: Change<&CloudNode>, keys| {
-                if !matches!(change, Change::Updated { old, new } if state(old) == state(new)) {
-                    keys.add(change.latest().meta.key());
-                }
+            let nodes = setup.watch_primary_if(|change: Change<&CloudNode>| {
+                let state = |node: &CloudNode| (node.is_ready(), is_tainted(node));
+                !matches!(change, Change::Updated { old, new } if state(old) == state(new))
             });
             CloudNodeLifecycle { nodes, provider, period }
         })

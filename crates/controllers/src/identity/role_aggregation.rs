@@ -16,7 +16,7 @@ const ACCOUNT: &str = "clusterrole-aggregation-controller";
 pub(crate) fn register() -> Registration {
     Registration::new(|setup| {
         let roles = setup.cache::<ClusterRole>();
-        Aggregation(setup.watch(move |change: Change<&ClusterRole>, keys| {
+        Aggregation(setup.watch_with(&roles, |roles, change: Change<&ClusterRole>, keys| {
             for aggregate in roles.indexed(aggregates()) {
                 if change
                     .versions()

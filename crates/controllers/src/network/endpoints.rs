@@ -35,18 +35,13 @@ struct EndpointsController {
 pub(crate) fn register(settings: &Settings) -> Registration {
     let batch_period = settings.network.endpoint_updates_batch_period;
     Registration::new(move |setup| {
-        let services = setup.watch(|change: Change<&Service>, keys| {
-            if backends::service_matters(change) {
-                keys.add(change.latest().meta.key());
-            }
-        });
-        let known = services.clone();
+        let services = setup.watch_primary_if(backends::service_matters);
         // Users write Endpoints before their Service, and a key with no Service deletes them. So, as in stock, only
         // those that were there at the start count as leftovers.
-        let endpoints = setup.watch(move |change: Change<&Endpoints>, keys| match change {
+        let endpoints = setup.watch_with(&services, |services, change: Change<&Endpoints>, keys| match change {
             Change::Existing(it) if !it.is_election_lock() => keys.add(it.meta.key()),
             Change::Deleted(it) | Change::Vanished(it) => {
-                keys.add_all(known.get(&it.meta.key()).map(|_| it.meta.key()))
+                keys.add_all(services.get(&it.meta.key()).map(|_| it.meta.key()))
             }
             _ => {}
         });

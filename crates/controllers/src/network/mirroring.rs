@@ -50,15 +50,12 @@ pub(crate) fn register(settings: &Settings) -> Registration {
     let capacity = settings.network.mirroring_max_endpoints_per_subset;
     let batch_period = settings.network.mirroring_endpointslice_updates_batch_period;
     Registration::new(move |setup| {
-        let services = setup.watch(|change: Change<&Service>, keys| {
-            if change.before().is_some_and(is_manual) != change.after().is_some_and(is_manual) {
-                keys.add(change.latest().meta.key());
-            }
+        let services = setup.watch_primary_if(|change: Change<&Service>| {
+            change.before().is_some_and(is_manual) != change.after().is_some_and(is_manual)
         });
-        let known = services.clone();
-        let endpoints = setup.watch(move |change: Change<&Endpoints>, keys| {
+        let endpoints = setup.watch_with(&services, |services, change: Change<&Endpoints>, keys| {
             let key = change.latest().meta.key();
-            if known.get(&key).is_some_and(|service| is_manual(&service)) {
+            if services.get(&key).is_some_and(|service| is_manual(&service)) {
                 keys.add(key);
             }
         });

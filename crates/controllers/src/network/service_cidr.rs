@@ -34,9 +34,8 @@ struct Readiness {
 pub(crate) fn register() -> Registration {
     Registration::new(|setup| {
         let this = ServiceCidrs { cidrs: setup.watch_primary(), addresses: setup.cache() };
-        let (for_cidrs, for_addresses) = (this.clone(), this.clone());
-        setup.watch(move |_: Change<&ServiceCidr>, keys| for_cidrs.reconsider_deletions(keys));
-        setup.watch(move |_: Change<&IpAddress>, keys| for_addresses.reconsider_deletions(keys));
+        setup.watch_with(&this, |this, _: Change<&ServiceCidr>, keys| this.reconsider_deletions(keys));
+        setup.watch_with(&this, |this, _: Change<&IpAddress>, keys| this.reconsider_deletions(keys));
         this
     })
 }

@@ -81,10 +81,9 @@ pub(super) fn register<K: Unlabelled>() -> Registration {
     Registration::named(K::QUEUE, |setup| {
         setup.require(&["patch"], K::KIND);
         let removed = Arc::<Memory<()>>::default();
-        let noted = removed.clone();
-        let objects = setup.watch(move |change: Change<&K>, keys| match change.after() {
+        let objects = setup.watch_with(&removed, |removed, change: Change<&K>, keys| match change.after() {
             Some(object) => keys.add_all(object.removal().map(|_| object.meta().key())),
-            None => noted.forget(&change.latest().meta().key()),
+            None => removed.forget(&change.latest().meta().key()),
         });
         Remover { objects, removed }
     })

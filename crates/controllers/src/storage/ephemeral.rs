@@ -22,13 +22,12 @@ pub(crate) fn register() -> Registration {
                     .map(|pod| SlotKey::of_pod(pod, keys.layout())),
             );
         });
-        let users = pods.clone();
-        let claims = setup.watch(move |change: Change<&PersistentVolumeClaim>, keys| {
+        let claims = setup.watch_with(&pods, |pods, change: Change<&PersistentVolumeClaim>, keys| {
             if let Some(old) = change.before()
                 && change.after().is_none_or(|new| new.meta.controller() != old.meta.controller())
             {
-                let users = users.indexed(Pod::using_volume_claim(&old.meta.namespace, &old.meta.name));
-                keys.add_all(users.iter().map(|pod| SlotKey::of_pod(pod, keys.layout())));
+                let pods = pods.indexed(Pod::using_volume_claim(&old.meta.namespace, &old.meta.name));
+                keys.add_all(pods.iter().map(|pod| SlotKey::of_pod(pod, keys.layout())));
             }
         });
         EphemeralVolumes { pods, claims }

@@ -48,7 +48,7 @@ pub(super) async fn claim_if<W: Workload, C: Resource>(
 }
 
 /// A trigger's work for a change to a child: queues its controller, or each workload that might adopt it.
-pub(super) fn wake_owners<W: Workload, C: Object>(change: Change<&C>, keys: &Keys, owners: &Cache<W>) {
+pub(super) fn wake_owners<W: Workload, C: Object>(owners: &Cache<W>, change: Change<&C>, keys: &Keys) {
     let (before, after) = match change {
         // After a handoff the owners are replayed too, and queue themselves.
         Change::Existing(_) => return,
@@ -68,13 +68,13 @@ pub(super) fn wake_owners<W: Workload, C: Object>(change: Change<&C>, keys: &Key
 }
 
 /// Like [`wake_owners`], but not for a change that no workload reads, such as a new address.
-pub(super) fn wake_for_pod<W: Workload>(change: Change<&Pod>, keys: &Keys, owners: &Cache<W>) {
+pub(super) fn wake_for_pod<W: Workload>(owners: &Cache<W>, change: Change<&Pod>, keys: &Keys) {
     fn standing(pod: &Pod) -> impl PartialEq {
         let Meta { labels, owner_references, .. } = &pod.meta;
         (labels, owner_references, pod.meta.is_terminating(), pod.phase, pod.ready_condition(), node_of(pod))
     }
     if !matches!(change, Change::Updated { old, new } if standing(old) == standing(new)) {
-        wake_owners(change, keys, owners);
+        wake_owners(owners, change, keys);
     }
 }
 

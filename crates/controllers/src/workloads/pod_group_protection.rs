@@ -28,11 +28,10 @@ pub(crate) fn register() -> Registration {
                 keys.add(ObjectKey::cluster_scoped(change.latest().meta.namespace.clone()));
             }
         });
-        let known = groups.clone();
-        let pods = setup.watch(move |change: Change<&Pod>, keys| {
+        let pods = setup.watch_with(&groups, |groups, change: Change<&Pod>, keys| {
             if let Some(pod) = change.before().filter(|pod| !pod.pod_group.is_empty() && !pod.is_finished())
                 && change.after().is_none_or(Pod::is_finished)
-                && let Some(group) = known.get(&ObjectKey::new(pod.meta.namespace.clone(), pod.pod_group.clone()))
+                && let Some(group) = groups.get(&ObjectKey::new(pod.meta.namespace.clone(), pod.pod_group.clone()))
                 && is_waiting(&group)
             {
                 keys.add(ObjectKey::cluster_scoped(pod.meta.namespace.clone()));

@@ -2,15 +2,12 @@
 
 use jiff::{SignedDuration, Timestamp};
 use shoal_runtime::{
-    Cache, Change, Class, Context, Controller, Deletion, ObjectKey, Propagation, Registration, Result, Scope,
-    kinds::Job,
+    Cache, Class, Context, Controller, Deletion, ObjectKey, Propagation, Registration, Result, Scope, kinds::Job,
 };
 
 pub(crate) fn register() -> Registration {
     Registration::new(|setup| TtlAfterFinished {
-        jobs: setup.watch(|change: Change<&Job>, keys| {
-            keys.add_all(change.after().filter(|job| expiry(job).is_some()).map(|job| job.meta.key()));
-        }),
+        jobs: setup.watch_primary_if(|change| change.after().and_then(expiry).is_some()),
     })
 }
 

@@ -68,6 +68,16 @@ impl<K: Key> Setup<'_, K> {
         self.attach(cache, trigger)
     }
 
+    /// Like [`Setup::watch`], for a trigger that reads `state`, such as another cache. It is lent a clone of its own.
+    pub fn watch_with<R: Resource, S: Clone + Send + Sync + 'static>(
+        &mut self,
+        state: &S,
+        trigger: impl Fn(&S, Change<&R>, &Keys<K>) + Send + Sync + 'static,
+    ) -> Cache<R> {
+        let state = state.clone();
+        self.watch(move |change, keys| trigger(&state, change, keys))
+    }
+
     /// Queues `key` whenever its shard begins to be served.
     pub fn start_with(&mut self, key: K) {
         let sink = self.key_sink();
@@ -161,7 +171,12 @@ impl<K: Key> Setup<'_, K> {
 impl Setup<'_> {
     /// The cache of the kind that the keys name. Each change to an object queues its own key.
     pub fn watch_primary<R: Resource>(&mut self) -> Cache<R> {
-        self.watch(|change: Change<&R>, keys| keys.add(change.latest().meta().key()))
+        self.watch_primary_if(|_| true)
+    }
+
+    /// Like [`Setup::watch_primary`], for only the changes that `matter`.
+    pub fn watch_primary_if<R: Resource>(&mut self, matter: fn(Change<&R>) -> bool) -> Cache<R> {
+        self.watch(move |change, keys| keys.add_all(matter(change).then(|| change.latest().meta().key())))
     }
 }
 

@@ -41,23 +41,21 @@ pub(crate) fn register(settings: &Settings) -> Result<Option<Registration>, Flag
         let sweeper = sweeper::register(provider.clone(), &settings.cloud);
         let balancers = Registration::new(move |setup| {
             let orphans: Arc<Mutex<Vec<Meta>>> = Arc::default();
-            let noted = orphans.clone();
-            let services = setup.watch(move |change: Change<&Service>, keys| {
+            let services = setup.watch_with(&orphans, |orphans, change: Change<&Service>, keys| {
                 if let Change::Deleted(service) = change
                     && service.wants_load_balancer()
                 {
-                    noted.lock().push(service.meta.clone());
+                    orphans.lock().push(service.meta.clone());
                 }
                 if change.versions().any(|service| service.wants_load_balancer() || needs_clean_up(service)) {
                     keys.add(change.latest().meta.key());
                 }
             });
-            let known = services.clone();
-            let nodes = setup.watch(move |change: Change<&CloudNode>, keys| {
+            let nodes = setup.watch_with(&services, |services, change: Change<&CloudNode>, keys| {
                 if !matches!(change, Change::Existing(_))
                     && change.before().and_then(backend) != change.after().and_then(backend)
                 {
-                    let balanced = known.indexed(Service::load_balanced());
+                    let balanced = services.indexed(Service::load_balanced());
                     balanced.iter().for_each(|service| keys.add_after(service.meta.key(), BATCH_PERIOD));
                 }
             });

@@ -26,8 +26,7 @@ pub(crate) fn register(settings: &Settings) -> Result<Registration, FlagError> {
         setup.require(&["update", "delete"], TokenSecret::KIND);
         setup.require(&["update"], ServiceAccount::KIND);
         let secrets = setup.watch(|change: Change<&TokenSecret>, keys| keys.add(Token::of(change.latest())));
-        let held = secrets.clone();
-        let accounts = setup.watch(move |change: Change<&ServiceAccount>, keys| {
+        let accounts = setup.watch_with(&secrets, |held, change: Change<&ServiceAccount>, keys| {
             if let Change::Added(account) | Change::Deleted(account) | Change::Vanished(account) = change {
                 let secrets = held.indexed(TokenSecret::held_by(&account.metadata.key()));
                 keys.add_all(secrets.iter().map(|secret| Token::of(secret)));

@@ -33,14 +33,11 @@ const MAX_POLL: Duration = Duration::from_secs(8);
 pub(crate) fn register() -> Registration {
     Registration::new(|setup| {
         let progress = Arc::<Memory<Progress>>::default();
-        let namespaces = setup.watch({
-            let progress = progress.clone();
-            move |change: Change<&Namespace>, keys| match change {
-                Change::Deleted(it) | Change::Vanished(it) => progress.forget(&it.meta.key()),
-                Change::Updated { old, .. } if old.meta.is_terminating() => {}
-                _ if change.latest().meta.is_terminating() => keys.add(change.latest().meta.key()),
-                _ => {}
-            }
+        let namespaces = setup.watch_with(&progress, |progress, change: Change<&Namespace>, keys| match change {
+            Change::Deleted(it) | Change::Vanished(it) => progress.forget(&it.meta.key()),
+            Change::Updated { old, .. } if old.meta.is_terminating() => {}
+            _ if change.latest().meta.is_terminating() => keys.add(change.latest().meta.key()),
+            _ => {}
         });
         Namespaces { namespaces, discovery: setup.discovery(), progress }
     })

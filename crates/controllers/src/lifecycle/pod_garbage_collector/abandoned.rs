@@ -26,12 +26,11 @@ const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 pub(super) fn register() -> Registration {
     Registration::new(|setup| {
         let this = AbandonedPods { pods: setup.cache(), nodes: setup.cache(), missing_since: Arc::default() };
-        let (for_pods, for_nodes) = (this.clone(), this.clone());
-        setup.watch(move |change: Change<&Pod>, keys| match change.after() {
-            Some(pod) => for_pods.inspect(pod, keys),
-            None => for_pods.missing_since.forget(&change.latest().meta.key()),
+        setup.watch_with(&this, |this, change: Change<&Pod>, keys| match change.after() {
+            Some(pod) => this.inspect(pod, keys),
+            None => this.missing_since.forget(&change.latest().meta.key()),
         });
-        setup.watch(move |change: Change<&Node>, keys| for_nodes.on_node_change(change, keys));
+        setup.watch_with(&this, AbandonedPods::on_node_change);
         this
     })
 }

@@ -45,13 +45,12 @@ pub(crate) fn register(settings: &Settings) -> Registration {
     let batch_period = settings.network.endpointslice_updates_batch_period;
     Registration::new(move |setup| {
         let toggled: Arc<Mutex<HashSet<ObjectKey>>> = Arc::default();
-        let noted = toggled.clone();
-        let services = setup.watch(move |change: Change<&Service>, keys| {
+        let services = setup.watch_with(&toggled, |toggled, change: Change<&Service>, keys| {
             let key = change.latest().meta.key();
             match change {
-                Change::Deleted(_) | Change::Vanished(_) => drop(noted.lock().remove(&key)),
+                Change::Deleted(_) | Change::Vanished(_) => drop(toggled.lock().remove(&key)),
                 Change::Updated { old, new } if old.wants_topology_hints() != new.wants_topology_hints() => {
-                    noted.lock().insert(key.clone());
+                    toggled.lock().insert(key.clone());
                     keys.add(key);
                 }
                 _ => keys.add_all(backends::service_matters(change).then_some(key)),

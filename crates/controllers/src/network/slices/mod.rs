@@ -88,12 +88,11 @@ impl Slices {
     /// Has a Service queued, after `batch_period`, when someone else changes the content or the labels of its slices.
     pub fn watch(setup: &mut Setup, manager: Manager, batch_period: Duration) -> Self {
         let writing: Arc<Mutex<HashSet<ObjectKey>>> = Arc::default();
-        let busy = writing.clone();
-        let cache = setup.watch(move |change: Change<&EndpointSlice>, keys| {
+        let cache = setup.watch_with(&writing, move |writing, change: Change<&EndpointSlice>, keys| {
             let state = |meta: &Meta| (meta.generation, meta.is_terminating());
             if !matches!(change, Change::Updated { old, new } if state(&old.meta) == state(&new.meta)) {
                 let services = change.versions().filter_map(|slice| manager.service_of(&slice.meta));
-                services.filter(|key| !busy.lock().contains(key)).for_each(|key| keys.add_after(key, batch_period));
+                services.filter(|key| !writing.lock().contains(key)).for_each(|key| keys.add_after(key, batch_period));
             }
         });
         let metrics = Metrics::of(manager);

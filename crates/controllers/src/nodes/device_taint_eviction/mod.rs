@@ -103,21 +103,20 @@ impl DeviceTaintEviction {
             pending: Arc::default(),
             features,
         };
-        let [for_pods, for_claims, for_slices, for_rules, for_classes] = std::array::from_fn(|_| this.clone());
-        setup.watch(move |change: Change<&Pod>, keys| for_pods.on_pod(change, keys));
-        setup.watch(move |change: Change<&ResourceClaim>, keys| for_claims.queue_users(change.versions(), keys));
-        setup.watch(move |change: Change<&ResourceSlice>, keys| {
+        setup.watch_with(&this, Self::on_pod);
+        setup.watch_with(&this, |this, change: Change<&ResourceClaim>, keys| this.queue_users(change.versions(), keys));
+        setup.watch_with(&this, |this, change: Change<&ResourceSlice>, keys| {
             let spec = &change.latest().spec;
-            for_slices.queue_users(for_slices.claims.indexed(in_pool(&spec.driver, &spec.pool.name)), keys);
+            this.queue_users(this.claims.indexed(in_pool(&spec.driver, &spec.pool.name)), keys);
         });
         if this.rules.is_some() {
-            setup.watch(move |change: Change<&DeviceTaintRule>, keys| for_rules.on_rule(change, keys));
+            setup.watch_with(&this, Self::on_rule);
         }
         if this.classes.is_some() {
-            setup.watch(move |change: Change<&DeviceClass>, keys| {
+            setup.watch_with(&this, |this, change: Change<&DeviceClass>, keys| {
                 // After a handoff the claims are replayed too, and queue the same keys.
                 if !matches!(change, Change::Existing(_)) {
-                    for_classes.queue_users(for_classes.claims.all(), keys);
+                    this.queue_users(this.claims.all(), keys);
                 }
             });
         }

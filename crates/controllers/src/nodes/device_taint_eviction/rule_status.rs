@@ -35,14 +35,11 @@ const MAX_PAUSE: Duration = Duration::from_secs(60);
 pub(super) fn register(sharing: GroupSharing) -> Registration {
     Registration::new(move |setup| {
         let rules = setup.watch_primary::<DeviceTaintRule>();
-        let claims = setup.watch({
-            let rules = rules.clone();
-            move |change: Change<&ResourceClaim>, keys| {
-                let held = || change.versions().flat_map(ResourceClaim::devices);
-                for rule in rules.all() {
-                    if rule.spec.taint.evicts() && held().any(|held| rule.names(held.id())) {
-                        keys.add_after(rule.meta.key(), PERIOD);
-                    }
+        let claims = setup.watch_with(&rules, |rules, change: Change<&ResourceClaim>, keys| {
+            let held = || change.versions().flat_map(ResourceClaim::devices);
+            for rule in rules.all() {
+                if rule.spec.taint.evicts() && held().any(|held| rule.names(held.id())) {
+                    keys.add_after(rule.meta.key(), PERIOD);
                 }
             }
         });

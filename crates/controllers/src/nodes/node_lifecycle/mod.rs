@@ -13,19 +13,15 @@ mod zones;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use shoal_runtime::{
-    Cache, Change, Context, Controller, ObjectKey, Patch, Registration, Result, Role, Scope, kinds::Node,
-};
+use shoal_runtime::{Cache, Context, Controller, ObjectKey, Patch, Registration, Result, Role, Scope, kinds::Node};
 
 use super::ACCOUNT;
 use crate::Settings;
 
 pub(crate) fn register(settings: &Settings) -> Registration {
-    Registration::new(|setup| NodeLifecycle {
-        nodes: setup.watch(|change: Change<&Node>, keys| keys.add_all(change.after().map(|node| node.meta.key()))),
-    })
-    .and(monitor::register(settings.nodes.clone()))
-    .and(readiness::register())
+    Registration::new(|setup| NodeLifecycle { nodes: setup.watch_primary_if(|change| change.after().is_some()) })
+        .and(monitor::register(settings.nodes.clone()))
+        .and(readiness::register())
 }
 
 struct NodeLifecycle {

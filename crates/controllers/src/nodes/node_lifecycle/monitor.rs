@@ -32,10 +32,9 @@ pub(super) fn register(settings: NodeSettings) -> Registration {
     Registration::new(move |setup| {
         let arrivals =
             Arc::new(Arrivals::new(settings.node_monitor_period.saturating_add(settings.node_monitor_grace_period)));
-        let for_trigger = arrivals.clone();
-        let nodes = setup.watch(move |change: Change<&Node>, keys| {
+        let nodes = setup.watch_with(&arrivals, |arrivals, change: Change<&Node>, keys| {
             if let Change::Added(node) = change {
-                for_trigger.add(node.meta.clone());
+                arrivals.add(node.meta.clone());
             }
             keys.add_all(change.before().is_none().then(all_nodes));
         });

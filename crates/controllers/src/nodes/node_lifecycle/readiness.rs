@@ -22,18 +22,13 @@ use crate::{
 pub(super) fn register() -> Registration {
     Registration::new(|setup| {
         let this = Readiness { pods: setup.cache(), nodes: setup.cache(), marked: Arc::default() };
-        let (for_pods, for_nodes) = (this.clone(), this.clone());
-        setup.watch(move |change: Change<&Pod>, keys| match change.after() {
-            Some(pod) => for_pods.inspect(pod, keys),
-            None => for_pods.marked.forget(&change.latest().meta.key()),
+        setup.watch_with(&this, |this, change: Change<&Pod>, keys| match change.after() {
+            Some(pod) => this.inspect(pod, keys),
+            None => this.marked.forget(&change.latest().meta.key()),
         });
-        setup.watch(move |change: Change<&Node>, keys| {
+        setup.watch_with(&this, |this, change: Change<&Node>, keys| {
             if let Some(node) = change.after().filter(|node| is_unknown(node)) {
-                for_nodes
-                    .pods
-                    .indexed(Pod::on_node(&node.meta.name))
-                    .iter()
-                    .for_each(|pod| for_nodes.inspect(pod, keys));
+                this.pods.indexed(Pod::on_node(&node.meta.name)).iter().for_each(|pod| this.inspect(pod, keys));
             }
         });
         this

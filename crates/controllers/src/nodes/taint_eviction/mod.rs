@@ -35,9 +35,8 @@ pub(crate) fn register(settings: &Settings) -> Registration {
         Rules { operators: toleration_operators(settings.features), grace: settings.nodes.node_monitor_grace_period };
     Registration::new(move |setup| {
         let this = TaintEviction { pods: setup.cache(), nodes: setup.cache(), countdowns: Arc::default(), rules };
-        let (for_pods, for_nodes) = (this.clone(), this.clone());
-        setup.watch(move |change: Change<&Pod>, keys| for_pods.on_pod_change(change, keys));
-        setup.watch(move |change: Change<&Node>, keys| for_nodes.on_node_change(change, keys));
+        setup.watch_with(&this, TaintEviction::on_pod_change);
+        setup.watch_with(&this, TaintEviction::on_node_change);
         this
     })
 }

@@ -44,11 +44,9 @@ pub(crate) fn register(settings: &Settings) -> Registration {
     Registration::new(move |setup| {
         setup.widen_for::<Autoscaler>(|_| true);
         Autoscalers {
-            autoscalers: setup.watch(|change: Change<&Autoscaler>, keys| {
-                if !matches!(change, Change::Updated { old, new } if old.spec == new.spec) {
-                    keys.add(change.latest().meta.key());
-                }
-            }),
+            autoscalers: setup.watch_primary_if(
+                |change: Change<&Autoscaler>| !matches!(change, Change::Updated { old, new } if old.spec == new.spec),
+            ),
             pods: setup.cache(),
             discovery: setup.discovery(),
             histories: Memory::default(),

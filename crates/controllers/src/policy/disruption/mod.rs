@@ -29,14 +29,11 @@ pub(crate) fn register() -> Registration {
     let budgets = Registration::new(|setup| {
         setup.widen_for::<DisruptionBudget>(|_| true);
         let budgets = setup.watch_primary::<DisruptionBudget>();
-        let pods = setup.watch({
-            let budgets = budgets.clone();
-            move |change: Change<&Pod>, keys| {
-                if concerns_budgets(change) {
-                    let budgets = budgets.in_namespace(&change.latest().meta.namespace);
-                    let affected = budgets.iter().filter(|it| change.versions().any(|pod| it.selects(&pod.meta)));
-                    keys.add_all(affected.map(|budget| budget.meta.key()));
-                }
+        let pods = setup.watch_with(&budgets, move |budgets, change: Change<&Pod>, keys| {
+            if concerns_budgets(change) {
+                let budgets = budgets.in_namespace(&change.latest().meta.namespace);
+                let affected = budgets.iter().filter(|it| change.versions().any(|pod| it.selects(&pod.meta)));
+                keys.add_all(affected.map(|budget| budget.meta.key()));
             }
         });
         Budgets { owners: Owners::watch(setup, &budgets), budgets, pods, warned: Memory::default() }

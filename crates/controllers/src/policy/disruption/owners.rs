@@ -33,8 +33,7 @@ struct Scales<R> {
 
 impl<R: Resource> Scales<R> {
     fn watch(setup: &mut Setup, budgets: &Cache<DisruptionBudget>, replicas: fn(&R) -> u32) -> Self {
-        let budgets = budgets.clone();
-        let cache = setup.watch(move |change: Change<&R>, keys| {
+        let cache = setup.watch_with(budgets, move |budgets, change: Change<&R>, keys| {
             let [before, after] = [change.before(), change.after()]
                 .map(|it| it.map(|it| (replicas(it), it.meta().controller().map(|controller| &controller.uid))));
             if before != after && !matches!(change, Change::Existing(_)) {

@@ -40,14 +40,11 @@ pub(crate) fn register(settings: &Settings) -> Registration {
     Registration::new(move |setup| {
         setup.widen_for::<ResourceQuota>(|_| true);
         let charges = Arc::new(Charges::default());
-        let quotas = setup.watch({
-            let charges = charges.clone();
-            move |change: Change<&ResourceQuota>, keys| match change {
-                Change::Updated { old, new } if old.spec == new.spec && old.status.hard == new.status.hard => {
-                    charges.note(new.meta.key(), &old.status.used, &new.status.used, Instant::now());
-                }
-                _ => keys.add(change.latest().meta.key()),
+        let quotas = setup.watch_with(&charges, |charges, change: Change<&ResourceQuota>, keys| match change {
+            Change::Updated { old, new } if old.spec == new.spec && old.status.hard == new.status.hard => {
+                charges.note(new.meta.key(), &old.status.used, &new.status.used, Instant::now());
             }
+            _ => keys.add(change.latest().meta.key()),
         });
         let replenisher = Replenisher { quotas: quotas.clone(), features };
         let all_kinds = setup.watch_all_kinds({
@@ -86,8 +83,7 @@ struct Replenisher {
 impl Replenisher {
     /// The cache of a kind whose objects can change what they use.
     fn watch_updates<R: Resource>(&self, setup: &mut Setup, has_changed: fn(&R, &R) -> bool) -> Cache<R> {
-        let this = self.clone();
-        setup.watch(move |change: Change<&R>, keys| {
+        setup.watch_with(self, move |this, change: Change<&R>, keys| {
             if let Change::Updated { old, new } = change
                 && has_changed(old, new)
             {
@@ -98,8 +94,7 @@ impl Replenisher {
 
     /// The classes decide which extended resources a claim adds to.
     fn watch_device_classes(&self, setup: &mut Setup) -> Cache<DeviceClass> {
-        let this = self.clone();
-        setup.watch(move |change: Change<&DeviceClass>, keys| {
+        setup.watch_with(self, |this, change: Change<&DeviceClass>, keys| {
             let is_provided = |resource: &str| change.versions().any(|class| class.provides(resource));
             // After a handoff the quotas are replayed too, and queue themselves.
             if !matches!(change, Change::Existing(_)) {

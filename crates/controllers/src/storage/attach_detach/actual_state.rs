@@ -94,9 +94,8 @@ impl ActualState {
         wake: impl Fn(&Self, &Text, &Keys<K>) + Send + Sync + 'static,
         affected: fn(&Self, Change<&R>) -> Vec<Text>,
     ) {
-        let this = self.clone();
-        setup.watch(move |change: Change<&R>, keys| {
-            affected(&this, change).iter().for_each(|disk| wake(&this, disk, keys));
+        setup.watch_with(self, move |this, change: Change<&R>, keys| {
+            affected(this, change).iter().for_each(|disk| wake(this, disk, keys));
         });
     }
 

@@ -53,34 +53,33 @@ pub(super) fn scheduled_node(pod: &Pod) -> Option<&Text> {
 impl DesiredState {
     pub(super) fn watch(setup: &mut Setup<SlotKey>, volumes: Cache<PersistentVolume>) -> Self {
         let this = Self { pods: setup.cache(), claims: setup.cache(), volumes };
-        let [for_pods, for_claims, for_nodes, for_drivers] = [(); 4].map(|()| this.clone());
-        setup.watch(move |change: Change<&Pod>, keys| {
+        setup.watch_with(&this, |this, change: Change<&Pod>, keys| {
             if change.before().and_then(scheduled_node) != change.after().and_then(scheduled_node)
                 || has_moved(change, keys.layout())
             {
-                for_pods.wake_for_pod(change.latest(), keys);
+                this.wake_for_pod(change.latest(), keys);
             }
         });
-        setup.watch(move |change: Change<&PersistentVolumeClaim>, keys| {
+        setup.watch_with(&this, |this, change: Change<&PersistentVolumeClaim>, keys| {
             if change.before().map(|old| old.status.phase) != change.after().map(|new| new.status.phase) {
-                for_claims.wake_for_claim(&change.latest().meta.key(), keys);
+                this.wake_for_claim(&change.latest().meta.key(), keys);
             }
         });
-        setup.watch(move |change: Change<&Node>, keys| {
+        setup.watch_with(&this, |this, change: Change<&Node>, keys| {
             let matters = match change {
                 Change::Added(_) => true,
                 Change::Updated { old, new } => is_managed(old) != is_managed(new),
                 Change::Existing(_) | Change::Deleted(_) | Change::Vanished(_) => false,
             };
             if matters {
-                let pods = for_nodes.pods.indexed(Pod::on_node(&change.latest().meta.name));
-                pods.iter().for_each(|pod| for_nodes.wake_for_pod(pod, keys));
+                let pods = this.pods.indexed(Pod::on_node(&change.latest().meta.name));
+                pods.iter().for_each(|pod| this.wake_for_pod(pod, keys));
             }
         });
-        setup.watch(move |change: Change<&CsiDriver>, keys| {
+        setup.watch_with(&this, |this, change: Change<&CsiDriver>, keys| {
             // Whether a driver attaches at all is fixed for as long as its CSIDriver exists.
             if !matches!(change, Change::Existing(_) | Change::Updated { .. }) {
-                for_drivers.pods.all().iter().for_each(|pod| wake_for_inline_disks(pod, keys));
+                this.pods.all().iter().for_each(|pod| wake_for_inline_disks(pod, keys));
             }
         });
         this

@@ -17,13 +17,10 @@ use crate::storage::{beside, has_stopped};
 pub(super) fn register(reminder: Duration) -> Registration {
     Registration::new(move |setup| {
         setup.widen_for(PersistentVolumeClaim::is_looking);
-        let claims = setup.watch(|change: Change<&PersistentVolumeClaim>, keys| {
-            keys.add_all(change.after().filter(|claim| claim.is_looking()).map(|claim| claim.meta.key()));
-        });
+        let claims = setup.watch_primary_if(|change| change.after().is_some_and(PersistentVolumeClaim::is_looking));
         let inventory = Inventory { claims, volumes: setup.cache(), classes: setup.cache() };
-        let for_classes = inventory.clone();
-        setup.watch(move |change: Change<&StorageClass>, keys| {
-            keys.add_all(for_classes.claims_concerned(change.latest()))
+        setup.watch_with(&inventory, |inventory, change: Change<&StorageClass>, keys| {
+            keys.add_all(inventory.claims_concerned(change.latest()))
         });
         let pods = setup.watch(|change: Change<&Pod>, keys| {
             if let Change::Added(pod) = change {

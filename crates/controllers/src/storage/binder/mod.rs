@@ -56,11 +56,10 @@ pub(crate) fn register(settings: &Settings) -> Registration {
     let recycler = Recycler::new(settings.storage.clone());
     let binder = Registration::new(move |setup| {
         let inventory = Inventory { claims: setup.cache(), volumes: setup.cache(), classes: setup.cache() };
-        let [for_claims, for_volumes, for_classes] = [(); 3].map(|()| inventory.clone());
-        setup.watch(move |change: Change<&PersistentVolumeClaim>, keys| for_claims.on_claim(change.latest(), keys));
-        setup.watch(move |change: Change<&PersistentVolume>, keys| for_volumes.on_volume(change, keys));
-        setup.watch(move |change: Change<&StorageClass>, keys| {
-            keys.add_all(for_classes.claims_concerned(change.latest()).map(SyncKey::Claim));
+        setup.watch_with(&inventory, Inventory::on_claim);
+        setup.watch_with(&inventory, Inventory::on_volume);
+        setup.watch_with(&inventory, |inventory, change: Change<&StorageClass>, keys| {
+            keys.add_all(inventory.claims_concerned(change.latest()).map(SyncKey::Claim));
         });
         setup.require(&["get", "list"], Pod::KIND);
         Binder { inventory, recycler, provisions, provisions_host_paths, reminder, choosing: Mutex::default() }
@@ -109,7 +108,8 @@ impl Inventory {
         classes.flat_map(|class| self.claims.indexed(PersistentVolumeClaim::looking_in(class))).map(|it| it.meta.key())
     }
 
-    fn on_claim(&self, claim: &PersistentVolumeClaim, keys: &Keys<SyncKey>) {
+    fn on_claim(&self, change: Change<&PersistentVolumeClaim>, keys: &Keys<SyncKey>) {
+        let claim = change.latest();
         let volumes = self.volumes.indexed(PersistentVolume::naming_claim(&claim.meta.key()));
         keys.add_all(volumes.iter().map(|volume| SyncKey::Volume(volume.meta.key())));
         keys.add(SyncKey::Claim(claim.meta.key()));

@@ -25,8 +25,7 @@ pub(crate) fn register(settings: &Settings) -> Registration {
                 keys.add(ObjectKey::cluster_scoped(change.latest().meta.namespace.clone()));
             }
         });
-        let known = claims.clone();
-        let pods = setup.watch(move |change: Change<&Pod>, keys| {
+        let pods = setup.watch_with(&claims, |known, change: Change<&Pod>, keys| {
             let Some(old) = change.before() else { return };
             let mut claims = old.volume_claims().filter_map(|name| known.get(&beside(&old.meta, &name)));
             if claims.any(|claim| claim.duty().is_some() && change.after().is_none_or(|new| !holds(new, &claim.meta))) {

@@ -31,12 +31,11 @@ pub(crate) fn register(settings: &Settings) -> Registration {
             groups: (group::is_heeded(features) && features.has(Gate::GenericWorkload)).then(|| setup.cache()),
             features,
         };
-        let [for_pods, for_claims, for_templates, for_groups] = std::array::from_fn(|_| this.clone());
-        setup.watch(move |change: Change<&Pod>, keys| for_pods.on_pod(change, keys));
-        setup.watch(move |change: Change<&ResourceClaim>, keys| for_claims.on_claim(change, keys));
-        setup.watch(move |change: Change<&ResourceClaimTemplate>, keys| for_templates.on_template(change, keys));
+        setup.watch_with(&this, ResourceClaims::on_pod);
+        setup.watch_with(&this, ResourceClaims::on_claim);
+        setup.watch_with(&this, ResourceClaims::on_template);
         if this.groups.is_some() {
-            setup.watch(move |change: Change<&PodGroup>, keys| for_groups.on_group(change, keys));
+            setup.watch_with(&this, ResourceClaims::on_group);
         }
         this
     })

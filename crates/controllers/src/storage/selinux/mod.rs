@@ -34,20 +34,19 @@ fn registration() -> Registration {
             keys.add_all(changed.map(|pod| pod.meta.key()));
         });
         let this = Mounts { pods, claims: setup.cache(), volumes: setup.cache(), drivers: setup.cache() };
-        let [for_claims, for_volumes, for_drivers] = [(); 3].map(|()| this.clone());
-        setup.watch(move |change: Change<&PersistentVolumeClaim>, keys| {
+        setup.watch_with(&this, |this, change: Change<&PersistentVolumeClaim>, keys| {
             if is_news(change, |claim| claim.status.phase) {
-                for_claims.wake_users(&change.latest().meta.key(), keys);
+                this.wake_users(&change.latest().meta.key(), keys);
             }
         });
-        setup.watch(move |change: Change<&PersistentVolume>, keys| {
+        setup.watch_with(&this, |this, change: Change<&PersistentVolume>, keys| {
             if is_news(change, |volume| volume.status.phase) {
-                change.latest().spec.claim_ref.iter().for_each(|claim| for_volumes.wake_users(&claim.key(), keys));
+                change.latest().spec.claim_ref.iter().for_each(|claim| this.wake_users(&claim.key(), keys));
             }
         });
-        setup.watch(move |change: Change<&CsiDriver>, keys| {
+        setup.watch_with(&this, |this, change: Change<&CsiDriver>, keys| {
             if is_news(change, |driver| driver.spec.se_linux_mount) {
-                keys.add_all(for_drivers.pods.all().iter().map(|pod| pod.meta.key()));
+                keys.add_all(this.pods.all().iter().map(|pod| pod.meta.key()));
             }
         });
         SeLinuxWarnings { mounts: metric::publish(this) }

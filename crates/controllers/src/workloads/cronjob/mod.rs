@@ -30,8 +30,7 @@ pub(crate) fn register() -> Registration {
         LazyLock::force(&CREATION_SKEW);
         setup.require(&["list"], reschedule::Event::KIND);
         let set_while_suspended = SetWhileSuspended::default();
-        let edits = set_while_suspended.clone();
-        let cron_jobs = setup.watch(move |change: Change<&CronJob>, keys| {
+        let cron_jobs = setup.watch_with(&set_while_suspended, |edits, change: Change<&CronJob>, keys| {
             let key = change.latest().meta.key();
             match change {
                 Change::Updated { old, new }

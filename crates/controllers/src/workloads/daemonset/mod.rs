@@ -36,12 +36,11 @@ pub(crate) fn register(settings: &Settings) -> Registration {
     let operators = toleration_operators(settings.features);
     Registration::new(move |setup| {
         let sets: Cache<DaemonSet> = setup.watch_primary();
-        let [for_pods, for_revisions, for_nodes] = [(); 3].map(|()| sets.clone());
         DaemonSets {
+            pods: setup.watch_with(&sets, wake_for_pod),
+            revisions: setup.watch_with(&sets, wake_owners),
+            nodes: setup.watch_with(&sets, move |sets, change, keys| wake_for_node(sets, change, keys, operators)),
             sets,
-            pods: setup.watch(move |change, keys| wake_for_pod(change, keys, &for_pods)),
-            revisions: setup.watch(move |change, keys| wake_owners(change, keys, &for_revisions)),
-            nodes: setup.watch(move |change, keys| wake_for_node(change, keys, &for_nodes, operators)),
             control: PodControl::new(setup.cache()),
             backoff: FailureBackoff::default(),
             operators,
@@ -50,7 +49,7 @@ pub(crate) fn register(settings: &Settings) -> Registration {
 }
 
 /// A reconcile looks at every node, so a set is queued only if the change alters whether its pod belongs on that node.
-fn wake_for_node(change: Change<&Node>, keys: &Keys, sets: &Cache<DaemonSet>, operators: Operators) {
+fn wake_for_node(sets: &Cache<DaemonSet>, change: Change<&Node>, keys: &Keys, operators: Operators) {
     if may_matter(change) {
         keys.add_all(sets.all().iter().filter(|set| is_affected(set, change, operators)).map(|set| set.meta.key()));
     }

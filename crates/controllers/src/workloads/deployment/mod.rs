@@ -39,8 +39,7 @@ pub(crate) fn register(settings: &Settings) -> Registration {
     let counts_terminating = settings.features.has(Gate::DeploymentReplicaSetTerminatingReplicas);
     Registration::new(move |setup| {
         let deployments: Cache<Deployment> = setup.watch_primary();
-        let owners = deployments.clone();
-        let sets = setup.watch(move |change, keys| wake_owners(change, keys, &owners));
+        let sets = setup.watch_with(&deployments, wake_owners);
         let (owners, parents) = (deployments.clone(), sets.clone());
         let pods = setup.watch(move |change, keys| wake_for_recreate(change, keys, &parents, &owners));
         Deployments { deployments, sets, pods, holds: Holds::default(), counts_terminating }

@@ -60,8 +60,7 @@ pub(crate) fn register(settings: &Settings) -> Registration {
         let jobs = setup.watch(move |change: Change<&Job>, keys| {
             keys.add_all(change.versions().find(|job| filter.runs(job)).map(|job| job.meta.key()));
         });
-        let owners = jobs.clone();
-        let pods = setup.watch(move |change: Change<&Pod>, keys| controller_ref::wake_owners(change, keys, &owners));
+        let pods = setup.watch_with(&jobs, controller_ref::wake_owners);
         let gangs = features.has(Gate::WorkloadWithJob).then(|| Gangs::new(setup));
         Jobs {
             features,

@@ -19,14 +19,13 @@ pub(super) fn register(filter: JobFilter) -> Registration {
             Change::Added(job) | Change::Updated { new: job, .. } if !filter.has_finished(job) => {}
             _ => keys.add(OrphanKey::of_job(change.latest().meta.key(), &change.latest().meta.uid, keys)),
         });
-        let owners = jobs.clone();
-        let pods = setup.watch(move |change: Change<&Pod>, keys| {
+        let pods = setup.watch_with(&jobs, move |jobs, change: Change<&Pod>, keys| {
             metrics::pod_changed(change, || keys.serves(&OrphanKey::of_pod(&change.latest().meta, keys)));
             let Some(Pod { meta, .. }) = change.after().filter(|pod| is_tracked(pod)) else { return };
             match (meta.controller(), meta.controller_key(Job::KIND)) {
                 (None, _) => keys.add(OrphanKey::uncontrolled(&meta.namespace)),
                 (Some(owner), Some(key)) => {
-                    if owners.get(&key).is_none_or(|job| job.meta.uid != owner.uid || filter.has_finished(&job)) {
+                    if jobs.get(&key).is_none_or(|job| job.meta.uid != owner.uid || filter.has_finished(&job)) {
                         keys.add(OrphanKey::of_job(key, &owner.uid, keys));
                     }
                 }

@@ -89,8 +89,7 @@ impl<W: ReplicaSetLike> ReplicaSetController<W> {
     fn registration(counts_terminating: bool) -> Registration {
         Registration::new(move |setup| {
             let sets: Cache<W> = setup.watch_primary();
-            let owners = sets.clone();
-            let pods = setup.watch(move |change, keys| wake_for_pod(change, keys, &owners));
+            let pods = setup.watch_with(&sets, wake_for_pod);
             Self { sets, control: PodControl::new(pods.clone()), pods, counts_terminating }
         })
     }

@@ -33,23 +33,22 @@ pub(crate) fn register(settings: &Settings) -> Registration {
     let features = settings.features;
     Registration::new(move |setup| {
         let sets: Cache<StatefulSet> = setup.watch_primary();
-        let [for_pods, for_revisions, for_claims] = [(); 3].map(|()| sets.clone());
         StatefulSets {
             features,
-            sets,
-            pods: setup.watch(move |change, keys| {
-                wake_for_pod(change, keys, &for_pods);
-                wake_for_free_name(change, keys, &for_pods);
+            pods: setup.watch_with(&sets, |sets, change, keys| {
+                wake_for_pod(sets, change, keys);
+                wake_for_free_name(sets, change, keys);
             }),
-            revisions: setup.watch(move |change, keys| wake_owners(change, keys, &for_revisions)),
-            claims: setup.watch(move |change, keys| wake_for_claim(change, keys, &for_claims)),
+            revisions: setup.watch_with(&sets, wake_owners),
+            claims: setup.watch_with(&sets, wake_for_claim),
+            sets,
             control: PodControl::new(setup.cache()),
         }
     })
 }
 
 /// A set may be waiting for the name of a pod that is not its own.
-fn wake_for_free_name(change: Change<&Pod>, keys: &Keys, sets: &Cache<StatefulSet>) {
+fn wake_for_free_name(sets: &Cache<StatefulSet>, change: Change<&Pod>, keys: &Keys) {
     if let Change::Deleted(pod) | Change::Vanished(pod) = change
         && let Some((stem, _)) = split_ordinal(&pod.meta.name)
     {
@@ -58,7 +57,7 @@ fn wake_for_free_name(change: Change<&Pod>, keys: &Keys, sets: &Cache<StatefulSe
 }
 
 /// A set cares only whether its claims exist, and who owns them.
-fn wake_for_claim(change: Change<&PersistentVolumeClaim>, keys: &Keys, sets: &Cache<StatefulSet>) {
+fn wake_for_claim(sets: &Cache<StatefulSet>, change: Change<&PersistentVolumeClaim>, keys: &Keys) {
     let claim = match change {
         Change::Existing(_) => return,
         Change::Updated { old, new } if old.meta.owner_references == new.meta.owner_references => return,

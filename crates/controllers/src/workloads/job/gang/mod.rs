@@ -32,8 +32,7 @@ impl Gangs {
                 keys.add_all(change.latest().meta.controller_key(Job::KIND));
             }
         });
-        let known = groups.clone();
-        let workloads = setup.watch(move |change: Change<&Workload>, keys| {
+        let workloads = setup.watch_with(&groups, |known, change: Change<&Workload>, keys| {
             if let Change::Updated { new, .. } = change {
                 let groups = known.indexed(PodGroup::of_workload(&new.meta.namespace, &new.meta.name));
                 keys.add_all(groups.iter().filter_map(|group| group.meta.controller_key(Job::KIND)));
