@@ -42,13 +42,14 @@ pub trait Show: Serialize {
     }
 }
 
+/// A column's heading, and how a row fills it.
+pub type Column<R> = (&'static str, fn(&R) -> String);
+
 /// A line of a table.
-pub trait Row: Serialize {
-    const COLUMNS: &[&str];
+pub trait Row: Serialize + Sized + 'static {
+    const COLUMNS: &[Column<Self>];
     /// How many of them are shown without `-o wide`.
     const NARROW: usize = Self::COLUMNS.len();
-
-    fn cells(&self) -> Vec<String>;
 }
 
 /// The first cell names a row, and the second is its state.
@@ -63,21 +64,25 @@ impl<R: Row> Show for Vec<R> {
         let gone = gone.map(|old| vec![old[0].clone(), "Gone".to_owned()]);
         let news: Vec<_> = now.iter().filter(|row| !before.contains(row)).cloned().chain(gone).collect();
         // The earlier rows take part in the layout, so that the columns stay under their headings.
-        let table = headed(&R::COLUMNS[..width::<R>(wide)], before.iter().chain(&news).cloned());
+        let table = headed(&headings::<R>(wide), before.iter().chain(&news).cloned());
         (!news.is_empty()).then(|| table.lines().skip(1 + before.len()).collect::<Vec<_>>().join("\n"))
     }
 }
 
-fn width<R: Row>(wide: bool) -> usize {
-    if wide { R::COLUMNS.len() } else { R::NARROW }
+fn columns<R: Row>(wide: bool) -> &'static [Column<R>] {
+    if wide { R::COLUMNS } else { &R::COLUMNS[..R::NARROW] }
+}
+
+fn headings<R: Row>(wide: bool) -> Vec<&'static str> {
+    columns::<R>(wide).iter().map(|(heading, _)| *heading).collect()
 }
 
 fn visible<R: Row>(row: &R, wide: bool) -> Vec<String> {
-    row.cells().into_iter().take(width::<R>(wide)).collect()
+    columns(wide).iter().map(|(_, cell)| cell(row)).collect()
 }
 
 pub fn rows<R: Row>(rows: &[R], wide: bool) -> String {
-    headed(&R::COLUMNS[..width::<R>(wide)], rows.iter().map(|row| visible(row, wide)))
+    headed(&headings::<R>(wide), rows.iter().map(|row| visible(row, wide)))
 }
 
 /// A table with headings, whose states are in colour.
@@ -227,12 +232,7 @@ mod tests {
     struct Pair(&'static str, &'static str);
 
     impl Row for Pair {
-        const COLUMNS: &[&str] = &["NAME", "STATE"];
-        const NARROW: usize = 2;
-
-        fn cells(&self) -> Vec<String> {
-            vec![self.0.into(), self.1.into()]
-        }
+        const COLUMNS: &[Column<Self>] = &[("NAME", |it| it.0.into()), ("STATE", |it| it.1.into())];
     }
 
     #[test]

@@ -9,7 +9,7 @@ use shoal_daemon::FleetFlags;
 
 use super::{
     Format, Remote,
-    output::{Row, Show, counted, rows, span},
+    output::{Column, Row, Show, counted, rows, span},
 };
 
 #[derive(Serialize)]
@@ -110,29 +110,25 @@ impl Show for Report {
 }
 
 impl Row for Write {
-    const COLUMNS: &[&str] = &["CONTROLLER", "FOR", "AGE", "REQUEST", "WORKER"];
+    const COLUMNS: &[Column<Self>] = &[
+        ("CONTROLLER", |it| it.controller.clone()),
+        ("FOR", |it| it.key.clone()),
+        ("AGE", |it| span(Duration::from_millis(it.age_ms))),
+        ("REQUEST", |it| it.request.clone()),
+        ("WORKER", |it| it.worker.clone()),
+    ];
     const NARROW: usize = 4;
-
-    fn cells(&self) -> Vec<String> {
-        let age = span(Duration::from_millis(self.age_ms));
-        vec![self.controller.clone(), self.key.clone(), age, self.request.clone(), self.worker.clone()]
-    }
 }
 
 impl Row for Cost {
-    const COLUMNS: &[&str] = &["WORKER", "OBJECTS", "CPU", "MEMORY", "WATCHED", "AGE"];
-
-    fn cells(&self) -> Vec<String> {
-        let mebibytes = |bytes: u64| format!("{}Mi", bytes.div_ceil(1 << 20));
-        vec![
-            self.name.clone(),
-            self.objects.to_string(),
-            format!("{}m", self.cpu_ms.saturating_mul(1000) / self.age_ms.max(1)),
-            mebibytes(self.resident_bytes),
-            mebibytes(self.watch_bytes),
-            span(Duration::from_millis(self.age_ms)),
-        ]
-    }
+    const COLUMNS: &[Column<Self>] = &[
+        ("WORKER", |it| it.name.clone()),
+        ("OBJECTS", |it| it.objects.to_string()),
+        ("CPU", |it| format!("{}m", it.cpu_ms.saturating_mul(1000) / it.age_ms.max(1))),
+        ("MEMORY", |it| format!("{}Mi", it.resident_bytes.div_ceil(1 << 20))),
+        ("WATCHED", |it| format!("{}Mi", it.watch_bytes.div_ceil(1 << 20))),
+        ("AGE", |it| span(Duration::from_millis(it.age_ms))),
+    ];
 }
 
 #[test]

@@ -16,7 +16,7 @@ use super::{
     Format, Remote, Unmet,
     cluster::{Cluster, Filter, Resource, text},
     lease::{self, Holder},
-    output::{Row, Show, counted, rows},
+    output::{Column, Row, Show, counted, rows},
     printable, selectors, subject,
 };
 
@@ -232,17 +232,17 @@ impl Show for Report {
 }
 
 impl Row for Tally {
-    const COLUMNS: &[&str] = &["RESOURCE", "LABELLED", "UNLABELLED"];
-
-    fn cells(&self) -> Vec<String> {
-        vec![self.resource.clone(), self.labelled.to_string(), self.unlabelled.to_string()]
-    }
+    const COLUMNS: &[Column<Self>] = &[
+        ("RESOURCE", |it| it.resource.clone()),
+        ("LABELLED", |it| it.labelled.to_string()),
+        ("UNLABELLED", |it| it.unlabelled.to_string()),
+    ];
 }
 
 impl Row for Remaining {
-    const COLUMNS: &[&str] = &["STILL-LABELLED", "NAMESPACE", "WHY"];
-
-    fn cells(&self) -> Vec<String> {
-        vec![format!("{}/{}", self.resource, self.name), self.namespace.clone(), self.reason.clone()]
-    }
+    const COLUMNS: &[Column<Self>] = &[
+        ("STILL-LABELLED", |it| format!("{}/{}", it.resource, it.name)),
+        ("NAMESPACE", |it| it.namespace.clone()),
+        ("WHY", |it| it.reason.clone()),
+    ];
 }

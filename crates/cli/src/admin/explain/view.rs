@@ -6,7 +6,7 @@ use serde::Serialize;
 use shoal_api::v1;
 
 use crate::admin::{
-    output::{Row, Show, rows, span, table},
+    output::{Column, Row, Show, rows, span, table},
     subject::Object,
     views::LocationView,
 };
@@ -85,22 +85,16 @@ impl Show for Explanation {
 }
 
 impl Row for KeyView {
-    const COLUMNS: &[&str] =
-        &["CONTROLLER", "KEY", "STATE", "LAST-RUN", "OUTCOME", "FAILURES", "NEXT-RUN", "WORKER", "TOOK"];
+    const COLUMNS: &[Column<Self>] = &[
+        ("CONTROLLER", |it| it.queue.clone()),
+        ("KEY", |it| it.key.clone()),
+        ("STATE", |it| it.state.clone()),
+        ("LAST-RUN", |it| it.last.as_ref().map(|last| format!("{} ago", millis(last.ago_ms))).unwrap_or_default()),
+        ("OUTCOME", |it| it.last.as_ref().map(|last| last.outcome.clone()).unwrap_or_default()),
+        ("FAILURES", |it| it.failures.to_string()),
+        ("NEXT-RUN", |it| it.next_run_ms.map(|wait| format!("in {}", millis(wait))).unwrap_or_default()),
+        ("WORKER", |it| it.worker.clone()),
+        ("TOOK", |it| it.last.as_ref().map(|last| millis(last.took_ms)).unwrap_or_default()),
+    ];
     const NARROW: usize = 8;
-
-    fn cells(&self) -> Vec<String> {
-        let of_last = |cell: fn(&v1::Reconcile) -> String| self.last.as_ref().map(cell).unwrap_or_default();
-        vec![
-            self.queue.clone(),
-            self.key.clone(),
-            self.state.clone(),
-            of_last(|last| format!("{} ago", millis(last.ago_ms))),
-            of_last(|last| last.outcome.clone()),
-            self.failures.to_string(),
-            self.next_run_ms.map(|wait| format!("in {}", millis(wait))).unwrap_or_default(),
-            self.worker.clone(),
-            of_last(|last| millis(last.took_ms)),
-        ]
-    }
 }

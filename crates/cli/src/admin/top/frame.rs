@@ -9,7 +9,7 @@ use shoal_sharding::Slot;
 use tokio::time::Instant;
 
 use crate::admin::{
-    output::{Cell, Row, Show, counted, rows, style_of, table},
+    output::{Cell, Column, Row, Show, counted, headed, rows, style_of, table},
     printable,
     views::StatusView,
 };
@@ -204,27 +204,23 @@ impl Show for Frame {
         let busy = self.queues.iter().take_while(|queue| queue.work != Work::default()).count();
         let queues = match &self.queues[..if wide { self.queues.len() } else { busy.min(MAX_QUEUES) }] {
             [] => "No queue has work.".to_owned(),
-            queues => rows(queues, wide),
+            queues => {
+                let cells = |queue: &QueueLine| [queue.name.clone()].into_iter().chain(queue.work.cells()).collect();
+                headed(&[&["QUEUE"][..], &Work::COLUMNS].concat(), queues.iter().map(cells))
+            }
         };
         let moves = if self.moves.is_empty() { "No shard is moving.".to_owned() } else { rows(&self.moves, wide) };
         [self.headline.clone(), self.worker_table(), self.heat_map(), moves, queues].join("\n\n")
     }
 }
 
-impl Row for QueueLine {
-    const COLUMNS: &[&str] = &["QUEUE", Work::COLUMNS[0], Work::COLUMNS[1], Work::COLUMNS[2], Work::COLUMNS[3]];
-
-    fn cells(&self) -> Vec<String> {
-        [self.name.clone()].into_iter().chain(self.work.cells()).collect()
-    }
-}
-
 impl Row for MoveLine {
-    const COLUMNS: &[&str] = &["SHARDS", "STATE", "FROM", "TO"];
-
-    fn cells(&self) -> Vec<String> {
-        vec![self.shards.to_string(), self.state.clone(), self.from.clone(), self.to.clone()]
-    }
+    const COLUMNS: &[Column<Self>] = &[
+        ("SHARDS", |it| it.shards.to_string()),
+        ("STATE", |it| it.state.clone()),
+        ("FROM", |it| it.from.clone()),
+        ("TO", |it| it.to.clone()),
+    ];
 }
 
 #[test]

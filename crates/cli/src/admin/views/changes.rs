@@ -4,7 +4,7 @@ use serde::Serialize;
 use shoal_api::v1;
 
 use crate::admin::{
-    output::{Row, Show, rows},
+    output::{Column, Row, Show, rows},
     printable,
 };
 
@@ -71,18 +71,19 @@ impl Show for RebalanceView {
 }
 
 impl Row for MoveView {
-    const COLUMNS: &[&str] = &["SHARD", "FROM", "TO", "LOAD", "NAMESPACES"];
-
-    fn cells(&self) -> Vec<String> {
-        let Self { shard, from, to, load, namespaces } = self;
-        vec![shard.clone(), from.clone(), to.clone(), load.to_string(), namespaces.join(",")]
-    }
+    const COLUMNS: &[Column<Self>] = &[
+        ("SHARD", |it| it.shard.clone()),
+        ("FROM", |it| it.from.clone()),
+        ("TO", |it| it.to.clone()),
+        ("LOAD", |it| it.load.to_string()),
+        ("NAMESPACES", |it| it.namespaces.join(",")),
+    ];
 }
 
 impl Row for v1::LoadChange {
-    const COLUMNS: &[&str] = &["WORKER", "LOAD-BEFORE", "LOAD-AFTER"];
-
-    fn cells(&self) -> Vec<String> {
-        vec![self.name.clone(), self.before.to_string(), self.after.to_string()]
-    }
+    const COLUMNS: &[Column<Self>] = &[
+        ("WORKER", |it| it.name.clone()),
+        ("LOAD-BEFORE", |it| it.before.to_string()),
+        ("LOAD-AFTER", |it| it.after.to_string()),
+    ];
 }

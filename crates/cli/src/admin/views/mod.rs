@@ -10,61 +10,37 @@ pub use self::{
     changes::{Outcome, RebalanceView},
     status::StatusView,
 };
-use super::output::{Row, Show, rows};
+use super::output::{Column, Row, Show, rows};
 
 impl Row for v1::WorkerStatus {
-    const COLUMNS: &[&str] = &[
-        "NAME",
-        "STATE",
-        "SHARDS",
-        "SERVING",
-        "OBJECTS",
-        "LOAD",
-        "ROLES",
-        "EPOCH",
-        "VERSION",
-        "CONTROLLERS",
-        "WEIGHT",
-        "KUBERNETES",
+    const COLUMNS: &[Column<Self>] = &[
+        ("NAME", |it| it.name.clone()),
+        ("STATE", |it| it.state.clone()),
+        ("SHARDS", |it| it.shards.to_string()),
+        ("SERVING", |it| it.serving.to_string()),
+        ("OBJECTS", |it| it.objects.to_string()),
+        ("LOAD", |it| it.load.to_string()),
+        ("ROLES", |it| it.roles.join(",")),
+        ("EPOCH", |it| it.epoch.to_string()),
+        ("VERSION", |it| it.version.clone()),
+        ("CONTROLLERS", |it| it.controllers.len().to_string()),
+        ("WEIGHT", |it| it.weight.to_string()),
+        ("KUBERNETES", |it| it.kubernetes.clone()),
     ];
     const NARROW: usize = 7;
-
-    fn cells(&self) -> Vec<String> {
-        let Self { name, state, shards, serving, objects, roles, epoch, version, controllers, load, weight, .. } = self;
-        let cells: [&dyn ToString; 12] = [
-            name,
-            state,
-            shards,
-            serving,
-            objects,
-            load,
-            &roles.join(","),
-            epoch,
-            version,
-            &controllers.len(),
-            weight,
-            &self.kubernetes,
-        ];
-        cells.map(ToString::to_string).into()
-    }
 }
 
 impl Row for v1::ShardStatus {
-    const COLUMNS: &[&str] = &["SHARD", "STATE", "WORKER", "OBJECTS", "LOAD", "NAMESPACES", "MOVING-TO"];
+    const COLUMNS: &[Column<Self>] = &[
+        ("SHARD", |it| it.shard.clone()),
+        ("STATE", |it| it.state.clone()),
+        ("WORKER", |it| it.worker.clone()),
+        ("OBJECTS", |it| it.objects.to_string()),
+        ("LOAD", |it| it.load.to_string()),
+        ("NAMESPACES", |it| it.namespaces.join(",")),
+        ("MOVING-TO", |it| it.moving_to.clone()),
+    ];
     const NARROW: usize = 6;
-
-    fn cells(&self) -> Vec<String> {
-        let Self { shard, state, worker, objects, moving_to, load, namespaces } = self;
-        vec![
-            shard.clone(),
-            state.clone(),
-            worker.clone(),
-            objects.to_string(),
-            load.to_string(),
-            namespaces.join(","),
-            moving_to.clone(),
-        ]
-    }
 }
 
 #[derive(Serialize)]
@@ -79,14 +55,16 @@ pub struct LocationView {
 }
 
 impl Row for LocationView {
-    const COLUMNS: &[&str] = &["OBJECT", "NAMESPACE", "SLOT", "WORKER", "STATE", "WHY", "SPLIT"];
+    const COLUMNS: &[Column<Self>] = &[
+        ("OBJECT", |it| it.object.clone()),
+        ("NAMESPACE", |it| it.namespace.clone()),
+        ("SLOT", |it| it.slot.to_string()),
+        ("WORKER", |it| it.worker.clone()),
+        ("STATE", |it| it.state.clone()),
+        ("WHY", |it| it.reason.clone()),
+        ("SPLIT", |it| it.split.to_string()),
+    ];
     const NARROW: usize = 6;
-
-    fn cells(&self) -> Vec<String> {
-        let Self { object, namespace, slot, worker, state, split, reason } = self;
-        let cells: [&dyn ToString; 7] = [object, namespace, slot, worker, state, reason, split];
-        cells.map(ToString::to_string).into()
-    }
 }
 
 impl Show for LocationView {

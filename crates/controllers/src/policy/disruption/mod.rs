@@ -29,7 +29,7 @@ pub(crate) fn register() -> Registration {
     let budgets = Registration::new(|setup| {
         setup.widen_for::<DisruptionBudget>(|_| true);
         let budgets = setup.watch_primary::<DisruptionBudget>();
-        let pods = setup.watch_with(&budgets, move |budgets, change: Change<&Pod>, keys| {
+        let pods = setup.watch_with(&budgets, |budgets, change: Change<&Pod>, keys| {
             if concerns_budgets(change) {
                 let budgets = budgets.in_namespace(&change.latest().meta.namespace);
                 let affected = budgets.iter().filter(|it| change.versions().any(|pod| it.selects(&pod.meta)));
