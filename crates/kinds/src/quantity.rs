@@ -1,7 +1,6 @@
 //! Kubernetes quantities, such as `250m` and `1.5Gi`, with exact sums and stock's canonical text.
 
 use std::{
-    cmp::Ordering,
     fmt,
     iter::Sum,
     ops::{Add, Mul, Sub},
@@ -24,9 +23,11 @@ const BINARY_SUFFIXES: [&str; 7] = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
 /// An amount of a resource. Two are equal if their amounts are, however they are spelt.
 ///
 /// It is exact up to about 10^29, ten billion times what Kubernetes promises, and saturates there.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, educe::Educe)]
+#[educe(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Quantity {
     nanos: i128,
+    #[educe(PartialEq(ignore), Ord(ignore))]
     format: Format,
 }
 
@@ -214,26 +215,6 @@ impl Mul<i64> for Quantity {
 impl Sum for Quantity {
     fn sum<I: Iterator<Item = Self>>(terms: I) -> Self {
         terms.fold(Self::default(), Add::add)
-    }
-}
-
-impl PartialEq for Quantity {
-    fn eq(&self, other: &Self) -> bool {
-        self.nanos == other.nanos
-    }
-}
-
-impl Eq for Quantity {}
-
-impl PartialOrd for Quantity {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl Ord for Quantity {
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.nanos.cmp(&other.nanos)
     }
 }
 

@@ -110,16 +110,8 @@ impl<'a, K: Decode> Api<'a, K> {
     /// Like [`Api::list`], with the version as of which the list is complete.
     pub async fn list_with_version(&self, query: &Query) -> Result<(Vec<K>, Version)> {
         let mut objects = Vec::new();
-        let list = async {
-            let reply = self
-                .session
-                .writer
-                .client
-                .send(&Request::list(self.kind, query, K::WIRE, Freshness::Consistent))
-                .await?;
-            reply.items(|payload| objects.push(K::decode(&payload))).await
-        };
-        let version = self.session.read(&query.namespace, list).await?;
+        let request = Request::list(self.kind, query, K::WIRE, Freshness::Consistent);
+        let version = self.session.list(&query.namespace, &request, |item| objects.push(K::decode(&item))).await?;
         Ok((objects.into_iter().collect::<Result<_, _>>()?, version))
     }
 

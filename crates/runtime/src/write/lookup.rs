@@ -23,16 +23,14 @@ impl<K: Decode> Api<'_, K> {
         let mut kept = Vec::new();
         let keep = |payload| kept.extend(K::decode(&payload).map(|it| wanted(&it).then_some(it)).transpose());
         let request = Request::list(self.kind, query, K::WIRE, Freshness::Consistent);
-        let list = async { self.session.writer.client.send(&request).await?.items(keep).await };
-        self.session.read(&query.namespace, list).await?;
+        self.session.list(&query.namespace, &request, keep).await?;
         Ok(kept.into_iter().collect::<Result<_, DecodeError>>()?)
     }
 
     /// How many objects match, by the server's cache.
     pub async fn count(&self, query: &Query) -> Result<usize> {
         let (request, mut count) = (Request::list(self.kind, query, Wire::Metadata, Freshness::ANY), 0);
-        let list = async { self.session.writer.client.send(&request).await?.items(|_| count += 1).await };
-        self.session.read(&query.namespace, list).await?;
+        self.session.list(&query.namespace, &request, |_| count += 1).await?;
         Ok(count)
     }
 

@@ -18,7 +18,7 @@ use super::{
     throttle::{Admission, Origin},
 };
 use crate::{
-    ApiError, Error, Kind, Meta, ObjectKey, Payload, Permission, Result, Text,
+    ApiError, Error, Kind, Meta, ObjectKey, Payload, Permission, Result, Text, Version,
     authority::{Grant, Tracked},
     backoff::Backoff,
     cache::Needs,
@@ -115,6 +115,11 @@ impl Session {
     /// Makes a live read, under the worker's own identity.
     pub(crate) async fn read<T>(&self, namespace: &Text, read: impl Future<Output = Result<T, ApiError>>) -> Result<T> {
         Ok(self.admit(&Method::GET, Priority::Normal, namespace).await?.read(read).await?)
+    }
+
+    /// Makes a live list, and gives `take` each item as it arrives.
+    pub(super) async fn list(&self, namespace: &Text, list: &Request, take: impl FnMut(Payload)) -> Result<Version> {
+        self.read(namespace, async { self.writer.client.send(list).await?.items(take).await }).await
     }
 
     /// Like [`Session::read`], but gives up its place among the requests in flight as soon as it starts.

@@ -8,9 +8,8 @@ pub(crate) mod signing;
 use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use jiff::Timestamp;
 use serde::Serialize;
-use shoal_runtime::{Meta, Object, Resource, Text, Truth, api_struct};
+use shoal_runtime::{Meta, Object, Resource, Text, Truth, api_struct, kinds::WorkloadCondition};
 
 use super::pki::Request;
 
@@ -44,21 +43,10 @@ struct Spec {
 /// It can be written back without loss.
 #[api_struct(derive(Clone, Serialize))]
 struct Status {
-    conditions: Vec<Condition>,
+    conditions: Vec<WorkloadCondition>,
     /// PEM, in base64.
     #[serde(skip_serializing_if = "String::is_empty")]
     certificate: String,
-}
-
-#[api_struct(derive(Clone, Serialize))]
-struct Condition {
-    #[serde(rename = "type")]
-    name: Text,
-    status: Truth,
-    reason: Text,
-    message: String,
-    last_update_time: Option<Timestamp>,
-    last_transition_time: Option<Timestamp>,
 }
 
 impl Spec {
@@ -69,8 +57,8 @@ impl Spec {
 
 impl Status {
     /// The server lets the conditions that we know be nothing but true.
-    fn condition(&self, name: &str) -> Option<&Condition> {
-        self.conditions.iter().find(|condition| condition.name == name)
+    fn condition(&self, name: &str) -> Option<&WorkloadCondition> {
+        WorkloadCondition::find(&self.conditions, name)
     }
 
     fn is(&self, name: &str) -> bool {
@@ -83,12 +71,12 @@ impl Status {
 
     /// The same with one more condition, whose times the server fills in.
     fn with(&self, name: &str, reason: &str, message: String) -> Self {
-        let condition = Condition {
+        let condition = WorkloadCondition {
             name: name.into(),
             status: Truth::True,
             reason: reason.into(),
-            message,
-            ..Condition::default()
+            message: message.into(),
+            ..WorkloadCondition::default()
         };
         Self { conditions: [&self.conditions[..], &[condition]].concat(), ..self.clone() }
     }

@@ -95,7 +95,7 @@ pub(super) async fn delete(mut volume: Arc<PersistentVolume>, cx: &Context) -> R
     if is_held {
         let mut meta = volume.meta.clone();
         meta.finalizers.retain(|finalizer| finalizer != IN_TREE_FINALIZER);
-        volume = writes::save_volume(&meta, &volume.spec, cx).await?;
+        volume = writes::save(&meta, &volume.spec, cx).await?;
     }
     if !volume.meta.is_terminating() {
         writes::delete(&volume, cx).await?;

@@ -134,7 +134,7 @@ impl Inventory {
 impl Binder {
     async fn tend_claim(&self, mut claim: Arc<PersistentVolumeClaim>, cx: &Context) -> Result {
         if let Some(meta) = migration::corrected_claim(&claim.meta) {
-            claim = writes::save_claim(&meta, &claim.spec, cx).await?;
+            claim = writes::save(&meta, &claim.spec, cx).await?;
         }
         let judge = || claim::judge(&claim, &self.inventory.candidates(&claim));
         let (mut verdict, mut turn) = (judge(), None);
@@ -206,7 +206,7 @@ impl Binder {
 
     async fn tend_volume(&self, mut volume: Arc<PersistentVolume>, cx: &Context) -> Result {
         if let Some(meta) = migration::corrected_volume(&volume) {
-            volume = writes::save_volume(&meta, &volume.spec, cx).await?;
+            volume = writes::save(&meta, &volume.spec, cx).await?;
         }
         let claim_key = volume.spec.claim_ref.as_ref().map(|claim| claim.key());
         let claim = claim_key.as_ref().and_then(|key| self.inventory.claims.get(key));

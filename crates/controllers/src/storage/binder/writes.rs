@@ -16,19 +16,7 @@ use shoal_runtime::{
 use super::{BOUND_BY_CONTROLLER, PROVISIONER, SELECTED_NODE, migration, status};
 use crate::requests::WithSpec;
 
-pub(super) async fn save_claim(
-    meta: &Meta,
-    spec: &(impl Serialize + Sync),
-    cx: &Context,
-) -> Result<Arc<PersistentVolumeClaim>> {
-    cx.api().update(meta, &WithSpec { spec }).await
-}
-
-pub(super) async fn save_volume(
-    meta: &Meta,
-    spec: &(impl Serialize + Sync),
-    cx: &Context,
-) -> Result<Arc<PersistentVolume>> {
+pub(super) async fn save<K: Resource>(meta: &Meta, spec: &(impl Serialize + Sync), cx: &Context) -> Result<Arc<K>> {
     cx.api().update(meta, &WithSpec { spec }).await
 }
 
@@ -48,7 +36,7 @@ pub(super) async fn take(volume: Arc<PersistentVolume>, claim: &Meta, cx: &Conte
     if !volume.is_meant_for(claim) {
         meta.annotations.insert(BOUND_BY_CONTROLLER, "yes");
     }
-    save_volume(&meta, &with(&volume.spec, "claimRef", reference_to(claim))?, cx).await
+    save(&meta, &with(&volume.spec, "claimRef", reference_to(claim))?, cx).await
 }
 
 /// The `claimRef` of a volume that is bound to a claim.
@@ -76,7 +64,7 @@ pub(super) async fn complete_binding(
         if claim.is_looking() {
             meta.annotations.insert(BOUND_BY_CONTROLLER, "yes");
         }
-        claim = save_claim(&meta, &with(&claim.spec, "volumeName", json!(volume.meta.name))?, cx).await?;
+        claim = save(&meta, &with(&claim.spec, "volumeName", json!(volume.meta.name))?, cx).await?;
     }
     if let Some(status) = status::bound(&claim, &volume)? {
         // A pod is waiting for this.
@@ -92,7 +80,7 @@ pub(super) async fn unbind(volume: &PersistentVolume, cx: &Context) -> Result {
         reference = volume.spec.to_value()?["claimRef"].take();
         reference["uid"] = Value::Null;
     }
-    save_volume(&meta, &with(&volume.spec, "claimRef", reference)?, cx).await.map(drop)
+    save::<PersistentVolume>(&meta, &with(&volume.spec, "claimRef", reference)?, cx).await.map(drop)
 }
 
 pub(super) async fn set_phase(
@@ -130,7 +118,9 @@ pub(super) async fn set_unbound_phase(claim: &PersistentVolumeClaim, phase: Clai
 }
 
 pub(super) async fn set_class(claim: &PersistentVolumeClaim, class: &str, cx: &Context) -> Result {
-    save_claim(&claim.meta, &with(&claim.spec, "storageClassName", json!(class))?, cx).await.map(drop)
+    save::<PersistentVolumeClaim>(&claim.meta, &with(&claim.spec, "storageClassName", json!(class))?, cx)
+        .await
+        .map(drop)
 }
 
 /// Marks a claim with the provisioner that is to make its volume.
@@ -146,14 +136,14 @@ pub(super) async fn hand_over(
     for key in PROVISIONER {
         meta.annotations.insert(key, provisioner);
     }
-    save_claim(&migration::corrected_claim(&meta).unwrap_or(meta), &claim.spec, cx).await
+    save(&migration::corrected_claim(&meta).unwrap_or(meta), &claim.spec, cx).await
 }
 
 /// Has the scheduler choose again for a claim whose volume could not be made.
 pub(super) async fn unselect_node(claim: &PersistentVolumeClaim, cx: &Context) -> Result {
     let mut meta = claim.meta.clone();
     if meta.annotations.remove(SELECTED_NODE).is_some() {
-        save_claim(&meta, &claim.spec, cx).await?;
+        save::<PersistentVolumeClaim>(&meta, &claim.spec, cx).await?;
     }
     Ok(())
 }

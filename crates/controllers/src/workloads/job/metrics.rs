@@ -7,6 +7,7 @@ use shoal_runtime::{
     kinds::{CompletionMode, FailureAction, Job, JobStatus, Pod},
     metrics::{HistogramVec, IntCounterVec, counters, doubling, histograms},
 };
+use smol_str::ToSmolStr;
 
 use super::{pod_changes::PodChanges, state::is_tracked};
 
@@ -42,7 +43,8 @@ static FINALIZERS: LazyLock<IntCounterVec> = LazyLock::new(|| {
 });
 
 /// What a reconcile sets out to do.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, derive_more::Display)]
+#[display(rename_all = "snake_case")]
 pub(super) enum Action {
     Tracking,
     PodsCreated,
@@ -60,13 +62,9 @@ impl Action {
 }
 
 pub(super) fn reconciled(job: &Job, action: Action, result: &Result, took: Duration) {
-    let action = match action {
-        Action::Tracking => "tracking",
-        Action::PodsCreated => "pods_created",
-        Action::PodsDeleted => "pods_deleted",
-    };
-    let labels =
-        [mode(job), if result.as_ref().is_err_and(|it| it.is_failure()) { "error" } else { "success" }, action];
+    let result = if result.as_ref().is_err_and(|it| it.is_failure()) { "error" } else { "success" };
+    let action = action.to_smolstr();
+    let labels = [mode(job), result, action.as_str()];
     SYNCS.with_label_values(&labels).inc();
     SYNC_SECONDS.with_label_values(&labels).observe(took.as_secs_f64());
 }
@@ -86,14 +84,9 @@ pub(super) fn progressed(job: &Job, stored: &JobStatus) {
 }
 
 pub(super) fn failure_handled(action: FailureAction) {
-    let action = match action {
-        FailureAction::Count => "Count",
-        FailureAction::Ignore => "Ignore",
-        FailureAction::FailIndex => "FailIndex",
-        FailureAction::FailJob => "FailJob",
-        FailureAction::Unknown => return,
-    };
-    FAILURES.with_label_values(&[action]).inc();
+    if action != FailureAction::Unknown {
+        FAILURES.with_label_values(&[format!("{action:?}")]).inc();
+    }
 }
 
 /// Counts a pod that begins or ceases to wait for its Job to count it, if that pod `is_served` here.
