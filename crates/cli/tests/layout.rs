@@ -1,7 +1,7 @@
-//! No top-level modules of a crate of the product import each other in a circle.
+//! No modules of a crate of the product that have the same parent import each other in a circle.
 //!
-//! A module counts with all that is below it, and a name that the crate's root re-exports counts as the module's that it
-//! comes from. Tests may import what they like.
+//! A module counts with all that is below it, and a name that its parent imports counts as the module's that it comes
+//! from. Tests may import what they like.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -75,31 +75,40 @@ fn paths(tokens: &[String]) -> Vec<ModulePath> {
     paths
 }
 
-/// The top-level module that is `name`, or from which the crate's root has that name.
-fn home_of(modules: &Modules, name: &String) -> Option<String> {
-    let code_of = |module: &String| modules.get(std::slice::from_ref(module));
-    if code_of(name).is_some() {
-        return Some(name.clone());
-    }
-    paths(modules.get(&ModulePath::new())?).into_iter().find_map(|path| {
-        let (module, last) =
-            (path.iter().find(|segment| !["self", "crate"].contains(&segment.as_str()))?, path.last()?);
-        let code = code_of(module)?;
+/// The child of `parent` from which that has `name`.
+fn home_of(modules: &Modules, parent: &[String], name: &String) -> Option<String> {
+    paths(modules.get(parent)?).into_iter().find_map(|path| {
+        let is_parent = |segment: &&String| *segment == "self" || (*segment == "crate" && parent.is_empty());
+        let (child, last) = (path.iter().find(|segment| !is_parent(segment))?, path.last()?);
+        let code = modules.get(&[parent, std::slice::from_ref(child)].concat())?;
         let is_offered = || code.split(|it| it == ";").any(|item| item.contains(name) && item.contains(&"pub".into()));
-        (last == name || (last == "*" && is_offered())).then(|| module.clone())
+        (last == name || (last == "*" && is_offered())).then(|| child.clone())
     })
+}
+
+/// The module that defines what `path` names in `module`, if the path begins with `crate` or `super`.
+fn resolve(modules: &Modules, module: &[String], path: &[String]) -> Option<ModulePath> {
+    let (mut home, rest) = match path.iter().take_while(|segment| *segment == "super").count() {
+        0 => (Vec::new(), path.strip_prefix(&["crate".to_owned()])?),
+        levels => (module[..module.len().checked_sub(levels)?].to_vec(), &path[levels..]),
+    };
+    for name in rest {
+        while !modules.contains_key(&[&home, std::slice::from_ref(name)].concat()) {
+            let Some(child) = home_of(modules, &home, name) else { return Some(home) };
+            home.push(child);
+        }
+        home.push(name.clone());
+    }
+    Some(home)
 }
 
 /// Each import that lies on a circle, as `from -> to`.
 fn circles(modules: &Modules) -> Vec<String> {
     let mut imports = BTreeSet::new();
-    for (module, code) in modules {
-        let Some(from) = module.first() else { continue };
-        let roots = [vec!["crate".to_owned()], vec!["super".to_owned(); module.len()]];
-        for path in paths(code) {
-            let name = roots.iter().find_map(|root| path.strip_prefix(root.as_slice())?.first());
-            let to = name.and_then(|name| home_of(modules, name)).filter(|to| to != from);
-            imports.extend(to.map(|to| [from.clone(), to]));
+    for (from, code) in modules {
+        for to in paths(code).iter().filter_map(|path| resolve(modules, from, path)) {
+            let fork = from.iter().zip(&to).position(|(ours, theirs)| ours != theirs);
+            imports.extend(fork.map(|at| [from, &to].map(|module| module[..=at].join("::"))));
         }
     }
     let leads = |from: &String, to: &String| {
@@ -140,4 +149,19 @@ fn a_circle_is_found_through_groups_parents_and_re_exports_but_not_through_tests
     };
     assert_eq!(circles_with("use super::a::Ay;"), ["a -> b", "b -> c", "c -> a"]);
     assert!(circles_with("#[cfg(test)]\nmod tests {\n    use crate::a::Ay;\n}").is_empty());
+}
+
+#[test]
+fn a_circle_is_found_among_nested_modules_but_not_with_their_parent() {
+    let circles_with = |last: &str| {
+        let sources = [
+            ("", "pub use outer::Ay;"),
+            ("outer", "pub use a::Ay;\nuse b::Bee;\nstruct Own;"),
+            ("outer a", "use super::{Bee, Own};"),
+            ("outer b", last),
+        ];
+        circles(&sources.map(|(path, code)| (path.split_whitespace().map(Into::into).collect(), tokens(code))).into())
+    };
+    assert_eq!(circles_with("use crate::Ay;"), ["outer::a -> outer::b", "outer::b -> outer::a"]);
+    assert!(circles_with("use super::Own;").is_empty());
 }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use smol_str::{ToSmolStr, format_smolstr};
 
 use super::text;
@@ -14,6 +14,26 @@ use crate::{
     Text,
     wire::pb::{self, volume_source::Kind},
 };
+
+/// A CSI driver's volume.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Csi {
+    /// The driver's name.
+    pub driver: Text,
+    /// The driver's name for the volume.
+    pub volume_handle: Text,
+}
+
+impl Csi {
+    /// Begins every such disk's name.
+    pub const PREFIX: &str = "kubernetes.io/csi/";
+
+    /// The disk's name in a Node's status.
+    pub fn name(&self) -> Text {
+        format_smolstr!("{}{}^{}", Self::PREFIX, self.driver, self.volume_handle)
+    }
+}
 
 /// An in-tree plugin, and the CSI driver that has replaced it.
 #[derive(Debug, PartialEq, Eq)]
@@ -172,7 +192,7 @@ impl InlineVolumeSpec {
     }
 
     pub(super) fn disk_name(&self) -> Text {
-        super::Csi { driver: self.csi.driver.into(), volume_handle: self.csi.volume_handle.clone() }.name()
+        Csi { driver: self.csi.driver.into(), volume_handle: self.csi.volume_handle.clone() }.name()
     }
 
     /// Whether the volume may be attached to only one node at a time.

@@ -12,7 +12,7 @@ mod taint;
 mod volume;
 
 use bytes::Bytes;
-pub use csi_migration::{InlineVolumeSpec, Migration, SecretReference};
+pub use csi_migration::{Csi, InlineVolumeSpec, Migration, SecretReference};
 pub use demands::{ContainerDemands, Demands, Requirements, Resizing, Stage};
 use jiff::Timestamp;
 pub use lease::Lease;
@@ -21,7 +21,7 @@ pub use node::Node;
 pub use pod::{ClaimVolume, Container, ContainerPort, Exit, Phase, Pod, RestartPolicy};
 pub use resource_claim::{ClaimOrigin, PodResourceClaim};
 pub use taint::{Operators, Taint, Toleration};
-pub use volume::{AttachedVolume, Csi, FibreChannel, InlineDisk, InlineSource, InlineVolume, Iscsi};
+pub use volume::{AttachedVolume, FibreChannel, InlineDisk, InlineSource, InlineVolume, Iscsi};
 
 use crate::{Condition, Meta, OwnerReference, Text, Truth, Uid, Version, wire::pb};
 

@@ -2,8 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::AttachedVolume;
-use super::Taint;
+use super::{AttachedVolume, Taint};
 use crate::{
     Condition, Decode, Meta, Object, Resource, Term, Text, Truth,
     wire::{DecodeError, Payload, Wire, pb},
@@ -43,6 +42,11 @@ impl Node {
     /// Whether the `Ready` condition holds.
     pub fn is_ready(&self) -> bool {
         self.condition("Ready").is_some_and(|ready| ready.status == Truth::True)
+    }
+
+    /// The term that finds the Nodes with a volume among their [`Node::volumes_attached`].
+    pub fn listing_volume(volume: &str) -> Term {
+        Term::new("attached-volume", &[volume])
     }
 
     fn terms(&self, terms: &mut Vec<Term>) {

@@ -3,8 +3,9 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
+use smol_str::format_smolstr;
 
-use super::{Demands, InlineVolume, PodResourceClaim};
+use super::{ClaimOrigin, Demands, InlineDisk, InlineSource, InlineVolume, PodResourceClaim};
 use crate::{
     Condition, Decode, Meta, Object, Resource, Term, Text, Truth,
     wire::{DecodeError, Payload, Wire, pb},
@@ -175,6 +176,60 @@ impl Pod {
     /// The init containers that keep running beside the regular ones.
     pub fn sidecars(&self) -> impl Iterator<Item = &Container> + Clone {
         self.init_containers.iter().filter(|container| container.always_restarts)
+    }
+
+    /// The term that finds the pods with a PersistentVolumeClaim among their [`Pod::volume_claims`].
+    pub fn using_volume_claim(namespace: &str, claim: &str) -> Term {
+        Term::new("volume-claim", &[namespace, claim])
+    }
+
+    /// The term that finds the pods with a disk among their [`Pod::inline_disks`].
+    pub fn using_disk(disk: &str) -> Term {
+        Term::new("disk", &[disk])
+    }
+
+    /// The names of the PersistentVolumeClaims that the pod names, or that are to be made for it.
+    pub fn volume_claims(&self) -> impl Iterator<Item = Text> {
+        let named = self.claim_volumes.iter().map(|volume| volume.claim.clone());
+        named.chain(self.ephemeral_volumes().map(|(_, claim)| claim))
+    }
+
+    /// The name of each ephemeral volume, with that of its claim.
+    pub fn ephemeral_volumes(&self) -> impl Iterator<Item = (&Text, Text)> {
+        let volumes = self.inline_volumes.iter().filter(|volume| volume.source == InlineSource::Ephemeral);
+        volumes.map(|volume| (&volume.name, format_smolstr!("{}-{}", self.meta.name, volume.name)))
+    }
+
+    /// The name of each inline disk within the pod, with the disk.
+    pub fn inline_disks(&self) -> impl Iterator<Item = (&Text, &InlineDisk)> {
+        self.inline_volumes.iter().filter_map(|volume| match &volume.source {
+            InlineSource::Disk(disk) => Some((&volume.name, disk)),
+            InlineSource::Ephemeral | InlineSource::Flex => None,
+        })
+    }
+
+    fn index_volumes(&self, terms: &mut Vec<Term>) {
+        terms.extend(self.volume_claims().map(|claim| Self::using_volume_claim(&self.meta.namespace, &claim)));
+        terms.extend(self.inline_disks().map(|(_, disk)| Self::using_disk(&disk.name)));
+    }
+
+    /// The term that finds the pods that use a ResourceClaim.
+    pub fn using_resource_claim(namespace: &str, claim: &str) -> Term {
+        Term::new("resource-claim", &[namespace, claim])
+    }
+
+    /// The term that finds the pods that name a ResourceClaimTemplate.
+    pub fn using_claim_template(namespace: &str, template: &str) -> Term {
+        Term::new("resource-claim-template", &[namespace, template])
+    }
+
+    fn index_resource_claims(&self, terms: &mut Vec<Term>) {
+        for entry in &self.resource_claims {
+            terms.extend(entry.claim().map(|claim| Self::using_resource_claim(&self.meta.namespace, claim)));
+            if let ClaimOrigin::Template { template, .. } = &entry.origin {
+                terms.push(Self::using_claim_template(&self.meta.namespace, template));
+            }
+        }
     }
 
     fn terms(&self, terms: &mut Vec<Term>) {

@@ -1,7 +1,6 @@
 //! What the slim Pod keeps of its requests for devices.
 
-use super::Pod;
-use crate::{Term, Text, wire::pb};
+use crate::{Text, wire::pb};
 
 /// An entry of a pod's `spec.resourceClaims`, joined with its status, or the claim that the scheduler made for it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,26 +67,5 @@ impl PodResourceClaim {
             made => ClaimOrigin::Template { template: Text::from(&spec.resource_claim_template_name), made },
         };
         Self { name: Text::from(&spec.name), origin }
-    }
-}
-
-impl Pod {
-    /// The term that finds the pods that use a ResourceClaim.
-    pub fn using_resource_claim(namespace: &str, claim: &str) -> Term {
-        Term::new("resource-claim", &[namespace, claim])
-    }
-
-    /// The term that finds the pods that name a ResourceClaimTemplate.
-    pub fn using_claim_template(namespace: &str, template: &str) -> Term {
-        Term::new("resource-claim-template", &[namespace, template])
-    }
-
-    pub(super) fn index_resource_claims(&self, terms: &mut Vec<Term>) {
-        for entry in &self.resource_claims {
-            terms.extend(entry.claim().map(|claim| Self::using_resource_claim(&self.meta.namespace, claim)));
-            if let ClaimOrigin::Template { template, .. } = &entry.origin {
-                terms.push(Self::using_claim_template(&self.meta.namespace, template));
-            }
-        }
     }
 }

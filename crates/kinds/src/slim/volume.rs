@@ -1,10 +1,10 @@
 //! What the slim Pod and Node keep of volumes. One that has none pays for no allocation and no index entry.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use smol_str::format_smolstr;
 
-use super::{InlineVolumeSpec, Node, Pod, text};
-use crate::{Term, Text, api_struct, wire::pb};
+use super::{InlineVolumeSpec, text};
+use crate::{Text, api_struct, wire::pb};
 
 /// A volume that is described in its pod, and needs something of a controller.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,16 +35,6 @@ pub struct InlineDisk {
     pub spec: Option<Box<InlineVolumeSpec>>,
 }
 
-/// A CSI driver's volume.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Csi {
-    /// The driver's name.
-    pub driver: Text,
-    /// The driver's name for the volume.
-    pub volume_handle: Text,
-}
-
 /// An iSCSI disk.
 #[api_struct(derive(Clone, Debug))]
 pub struct Iscsi {
@@ -70,16 +60,6 @@ pub struct AttachedVolume {
     pub name: Text,
     /// Empty for CSI, iSCSI and Fibre Channel.
     pub device_path: Text,
-}
-
-impl Csi {
-    /// Begins every such disk's name.
-    pub const PREFIX: &str = "kubernetes.io/csi/";
-
-    /// The disk's name in a Node's status.
-    pub fn name(&self) -> Text {
-        format_smolstr!("{}{}^{}", Self::PREFIX, self.driver, self.volume_handle)
-    }
 }
 
 impl Iscsi {
@@ -133,49 +113,5 @@ impl InlineVolume {
 impl AttachedVolume {
     pub(super) fn decode(volume: &pb::AttachedVolume) -> Self {
         Self { name: text(&volume.name), device_path: text(&volume.device_path) }
-    }
-}
-
-impl Pod {
-    /// The term that finds the pods with a PersistentVolumeClaim among their [`Pod::volume_claims`].
-    pub fn using_volume_claim(namespace: &str, claim: &str) -> Term {
-        Term::new("volume-claim", &[namespace, claim])
-    }
-
-    /// The term that finds the pods with a disk among their [`Pod::inline_disks`].
-    pub fn using_disk(disk: &str) -> Term {
-        Term::new("disk", &[disk])
-    }
-
-    /// The names of the PersistentVolumeClaims that the pod names, or that are to be made for it.
-    pub fn volume_claims(&self) -> impl Iterator<Item = Text> {
-        let named = self.claim_volumes.iter().map(|volume| volume.claim.clone());
-        named.chain(self.ephemeral_volumes().map(|(_, claim)| claim))
-    }
-
-    /// The name of each ephemeral volume, with that of its claim.
-    pub fn ephemeral_volumes(&self) -> impl Iterator<Item = (&Text, Text)> {
-        let volumes = self.inline_volumes.iter().filter(|volume| volume.source == InlineSource::Ephemeral);
-        volumes.map(|volume| (&volume.name, format_smolstr!("{}-{}", self.meta.name, volume.name)))
-    }
-
-    /// The name of each inline disk within the pod, with the disk.
-    pub fn inline_disks(&self) -> impl Iterator<Item = (&Text, &InlineDisk)> {
-        self.inline_volumes.iter().filter_map(|volume| match &volume.source {
-            InlineSource::Disk(disk) => Some((&volume.name, disk)),
-            InlineSource::Ephemeral | InlineSource::Flex => None,
-        })
-    }
-
-    pub(super) fn index_volumes(&self, terms: &mut Vec<Term>) {
-        terms.extend(self.volume_claims().map(|claim| Self::using_volume_claim(&self.meta.namespace, &claim)));
-        terms.extend(self.inline_disks().map(|(_, disk)| Self::using_disk(&disk.name)));
-    }
-}
-
-impl Node {
-    /// The term that finds the Nodes with a volume among their [`Node::volumes_attached`].
-    pub fn listing_volume(volume: &str) -> Term {
-        Term::new("attached-volume", &[volume])
     }
 }

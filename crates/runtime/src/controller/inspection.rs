@@ -1,12 +1,12 @@
 //! A look into a controller's queue and journal, for somebody who asks why nothing is happening.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use shoal_seams::HashMap;
 use shoal_sharding::{Layout, ShardSet};
 use tokio::time::Instant;
 
-use super::{Key, PastReconcile, WithheldWrite, runner::Inbox};
+use super::{Key, KeyState, PastReconcile, WithheldWrite, runner::Inbox};
 use crate::{ObjectKey, authority::Authority};
 
 /// The queue of a controller, or of one of its parts.
@@ -45,19 +45,6 @@ pub struct KeyReport {
     pub last: Option<PastReconcile>,
     /// The last one that failed.
     pub last_failure: Option<PastReconcile>,
-}
-
-/// Where a key is in its queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum KeyState {
-    /// It runs on its next trigger.
-    Idle,
-    /// It runs after this long, or on a trigger before then.
-    Scheduled(Duration),
-    /// It is in line.
-    Queued,
-    /// It is being reconciled.
-    Running,
 }
 
 type Look = dyn Fn(&[ObjectKey], &Authority) -> QueueReport + Send + Sync;

@@ -6,6 +6,7 @@ mod inspection;
 mod journal;
 mod memory;
 mod queue;
+mod registration;
 mod runner;
 mod setup;
 mod shadow;
@@ -13,13 +14,14 @@ mod tenure;
 
 use std::{fmt::Display, hash::Hash, time::Duration};
 
-pub use assembly::Registration;
 pub(crate) use assembly::{Assembly, Installed};
 pub use context::Context;
 pub(crate) use inspection::Inspector;
-pub use inspection::{KeyReport, KeyState, QueueReport};
+pub use inspection::{KeyReport, QueueReport};
 pub use journal::PastReconcile;
 pub use memory::Memory;
+pub use queue::KeyState;
+pub use registration::Registration;
 pub use setup::{Keys, Reach, Setup};
 pub use shadow::WithheldWrite;
 use shoal_cache::Coverage;

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use shoal_seams::HashMap;
 use tokio::time::Instant;
 
-use super::{Key, KeyState};
+use super::Key;
 use crate::{Text, backoff::doubled, fair::FairQueue, metrics::queues::QueueMetrics};
 
 /// Where stock's back-off for a key that fails begins. Any trigger still runs the key at once.
@@ -25,6 +25,19 @@ pub(super) enum Outcome {
     Postponed,
     /// The key's shard is not served here.
     Dropped,
+}
+
+/// Where a key is in its queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyState {
+    /// It runs on its next trigger.
+    Idle,
+    /// It runs after this long, or on a trigger before then.
+    Scheduled(Duration),
+    /// It is in line.
+    Queued,
+    /// It is being reconciled.
+    Running,
 }
 
 /// What a reconcile asks of the queue.

@@ -14,11 +14,11 @@ use shoal_sharding::FENCE_REFUSAL;
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{
-    EventType, Priority, Sink, Writer,
+    Priority, Sink, Writer,
     throttle::{Admission, Origin},
 };
 use crate::{
-    ApiError, Error, Kind, Meta, ObjectKey, Payload, Permission, Result, Text, Version,
+    ApiError, Error, ObjectKey, Payload, Permission, Result, Text, Version,
     authority::{Grant, Tracked},
     backoff::Backoff,
     cache::Needs,
@@ -96,20 +96,6 @@ impl Session {
     /// Asks for the partitions that its key lacks. Unless there are none, the result fires when one has been listed.
     pub(crate) fn require_partitions(&self) -> Option<oneshot::Receiver<()>> {
         self.grant.as_ref().and_then(|(key, grant)| self.actor.needs.require(key, grant.is_split_home))
-    }
-
-    /// Records an Event, to be written later.
-    pub(crate) fn event(
-        &self,
-        kind: &Kind,
-        about: &Meta,
-        event_type: EventType,
-        reason: &'static str,
-        message: String,
-    ) {
-        if self.writer.sink == Sink::Server {
-            self.writer.recorder.record(&self.actor, kind, about, event_type, reason, message);
-        }
     }
 
     /// Makes a live read, under the worker's own identity.

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::{sync::Notify, time::Instant};
 
-use super::{Actor, Priority, Session, Writer};
+use super::{Priority, Session, Sink, Writer};
 use crate::{Kind, Meta, fair::FairQueue, metrics};
 
 /// How many Events of a type may wait. Stock's figure is 1,000.
@@ -38,20 +38,17 @@ pub(crate) struct Recorder {
     history: Mutex<History>,
 }
 
-impl Recorder {
-    pub(crate) fn record(
-        &self,
-        actor: &Arc<Actor>,
-        kind: &Kind,
-        about: &Meta,
-        event_type: EventType,
-        reason: &'static str,
-        message: String,
-    ) {
-        let (actor, subject, time) = (actor.clone(), Subject::new(kind, about), shoal_seams::now());
-        self.enqueue(Occurrence { actor, subject, event_type, reason, message, time });
+impl Session {
+    /// Records an Event, to be written later.
+    pub(crate) fn event(&self, kind: &Kind, on: &Meta, event_type: EventType, reason: &'static str, message: String) {
+        if self.writer.sink == Sink::Server {
+            let (actor, subject, time) = (self.actor.clone(), Subject::new(kind, on), shoal_seams::now());
+            self.writer.recorder.enqueue(Occurrence { actor, subject, event_type, reason, message, time });
+        }
     }
+}
 
+impl Recorder {
     fn enqueue(&self, new: Occurrence) {
         let mut history = self.history.lock();
         let Some(series) = history.note(new.topic(), new.reason, &new.message, new.time, Instant::now()) else {
@@ -122,7 +119,7 @@ mod tests {
     use jiff::Timestamp;
 
     use super::*;
-    use crate::{Resource, kinds::Pod};
+    use crate::{Resource, kinds::Pod, write::Actor};
 
     fn occur(
         recorder: &Recorder,
