@@ -46,12 +46,19 @@ impl State {
     }
 }
 
+pub(crate) struct Tombstone {
+    /// As it was last cached.
+    pub(crate) object: Stored,
+    /// The serial of the last request that was made before it.
+    pub(crate) after: u64,
+}
+
 #[derive(Default)]
 pub(crate) struct Partition {
     /// By name, each object's place in the store.
     pub(crate) objects: BTreeMap<Text, usize>,
     /// What our own writes removed, until the watch agrees.
-    pub(crate) tombstones: BTreeMap<Text, Stored>,
+    pub(crate) tombstones: BTreeMap<Text, Tombstone>,
     /// When the watch saw objects go while a list was on its way, which may be older and still have them.
     pub(crate) departures: BTreeMap<Text, Version>,
     /// All that happened up to here is known, so a watch that is further behind only repeats it.

@@ -6,12 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use shoal_kinds::{Meta, Object, ObjectKey, Selector, Term, Text, Uid, Version};
-use shoal_seams::{HashMap, HashSet};
+use shoal_seams::HashMap;
 use slab::Slab;
 
 use crate::{
     Change,
-    partition::{Partition, State, Stored},
+    partition::{Partition, State, Stored, Tombstone},
 };
 
 /// Why an object leaves: [`Change::Deleted`] or [`Change::Vanished`].
@@ -25,8 +25,10 @@ pub struct Store {
     pub(crate) partitions: BTreeMap<Text, Partition>,
     /// The state of each namespace that has no partition yet.
     pub(crate) rest: State,
-    /// What a reply has shown to be gone, since the last review and before it.
-    gone: [HashSet<Uid>; 2],
+    /// What a reply has shown to be gone, since the last review and before it, each with the last request before that.
+    gone: [HashMap<Uid, u64>; 2],
+    /// The serial of the last request.
+    pub(crate) last_request: u64,
     /// The changes that the triggers have yet to be told.
     pub(crate) changes: Vec<Change<Stored>>,
 }
@@ -69,12 +71,12 @@ impl Store {
 
     /// What our own writes removed, and the watch has yet to confirm.
     pub fn tombstones(&self) -> impl Iterator<Item = &Stored> {
-        self.partitions.values().flat_map(|partition| partition.tombstones.values())
+        self.partitions.values().flat_map(|partition| partition.tombstones.values()).map(|it| &it.object)
     }
 
     pub(crate) fn has_tombstone(&self, meta: &Meta) -> bool {
         let tombstone = self.partitions.get(&meta.namespace).and_then(|it| it.tombstones.get(&meta.name));
-        tombstone.is_some_and(|removed| removed.meta().uid == meta.uid)
+        tombstone.is_some_and(|removed| removed.object.meta().uid == meta.uid)
     }
 
     pub(crate) fn named(&self, namespace: &str, name: &str) -> Option<&Stored> {
@@ -98,14 +100,14 @@ impl Store {
     /// Takes in a version of an object, unless something newer is known under its name.
     pub(crate) fn observe(&mut self, new: Stored) {
         let meta = new.meta();
-        if self.gone.iter().any(|gone| gone.contains(&meta.uid)) {
+        if self.gone.iter().any(|gone| gone.contains_key(&meta.uid)) {
             return;
         }
         let partition = self.partition(&meta.namespace);
         if partition.departures.get(&meta.name).is_some_and(|&departure| meta.resource_version < departure) {
             return;
         }
-        if let Some(removed) = partition.tombstones.get(&meta.name) {
+        if let Some(Tombstone { object: removed, .. }) = partition.tombstones.get(&meta.name) {
             if removed.meta().uid == meta.uid || !supersedes(meta, removed.meta()) {
                 return;
             }
@@ -128,7 +130,7 @@ impl Store {
         let Some(partition) = self.partitions.get_mut(&meta.namespace) else { return };
         let is_meant =
             |known: &Stored| known.meta().uid == meta.uid && known.meta().resource_version <= meta.resource_version;
-        if partition.tombstones.get(&meta.name).is_some_and(is_meant) {
+        if partition.tombstones.get(&meta.name).is_some_and(|it| is_meant(&it.object)) {
             partition.tombstones.remove(&meta.name);
         } else if let Some(&id) = partition.objects.get(&meta.name).filter(|&&id| is_meant(&self.objects[id])) {
             let object = self.take(id);
@@ -141,7 +143,8 @@ impl Store {
         let id = self.partitions.get(&meta.namespace).and_then(|partition| partition.objects.get(&meta.name));
         if let Some(&id) = id.filter(|&&id| self.objects[id].meta().uid == meta.uid) {
             let object = self.take(id);
-            self.partition(&meta.namespace).tombstones.insert(meta.name.clone(), object.clone());
+            let tombstone = Tombstone { object: object.clone(), after: self.last_request };
+            self.partition(&meta.namespace).tombstones.insert(meta.name.clone(), tombstone);
             self.changes.push(removal(object));
         }
     }
@@ -150,11 +153,30 @@ impl Store {
     /// have. No event will say when it went, so it is remembered for two reviews. By then the cache has caught up, or a
     /// write that rests on its absence has raised the floor of every list.
     pub(crate) fn mark_gone(&mut self, meta: &Meta) {
-        self.gone[0].insert(meta.uid.clone());
+        self.gone[0].insert(meta.uid.clone(), self.last_request);
     }
 
     pub(crate) fn age_gone(&mut self) {
         self.gone[1] = std::mem::take(&mut self.gone[0]);
+    }
+
+    pub(crate) fn remembers_removals(&self) -> bool {
+        self.tombstones().next().is_some() || self.gone.iter().any(|gone| !gone.is_empty())
+    }
+
+    /// Forgets the removals from before the consistent list with this `serial`, which has the last word on them.
+    /// Returns whether it has undone one, as only a restore of etcd does.
+    pub(crate) fn overrule(&mut self, namespace: &Text, listed: &[Stored], serial: u64) -> bool {
+        let tombstones = &mut self.partition(namespace).tombstones;
+        let lifted = BTreeMap::from_iter(tombstones.extract_if(.., |_, it| it.after < serial));
+        let undone = listed.iter().map(|it| it.meta()).filter(|meta| {
+            let was_gone = |gone: &mut HashMap<_, _>| {
+                gone.get(&meta.uid).is_some_and(|&after| after < serial) && gone.remove(&meta.uid).is_some()
+            };
+            self.gone.iter_mut().map(was_gone).fold(false, bool::max)
+                || lifted.get(&meta.name).is_some_and(|it| !supersedes(meta, it.object.meta()))
+        });
+        undone.count() > 0
     }
 
     /// Takes in a list of one namespace, made at `version`.
@@ -181,7 +203,7 @@ impl Store {
 
     fn retain_in(&mut self, namespace: &str, keep: impl Fn(&Meta) -> bool) -> Vec<Stored> {
         let Some(partition) = self.partitions.get_mut(namespace) else { return Vec::new() };
-        partition.tombstones.retain(|_, object| keep(object.meta()));
+        partition.tombstones.retain(|_, it| keep(it.object.meta()));
         let doomed = Vec::from_iter(partition.objects.values().copied().filter(|&id| !keep(self.objects[id].meta())));
         doomed.into_iter().map(|id| self.take(id)).collect()
     }

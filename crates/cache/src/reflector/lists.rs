@@ -229,7 +229,7 @@ impl Reflector {
             return self.send(scope, list, Duration::ZERO);
         }
         self.floor.listed(version, list.freshness);
-        self.fill(&scope, objects, version, now);
+        self.fill(&scope, list, objects, version, now);
         if scope == Scope::Cluster || feed.is_some() {
             self.watch_from(&feed, version);
         }
@@ -238,7 +238,7 @@ impl Reflector {
         self.widen_if_troubled(namespace);
     }
 
-    fn fill(&mut self, scope: &Scope, objects: Vec<Stored>, version: Version, now: Instant) {
+    fn fill(&mut self, scope: &Scope, list: List, objects: Vec<Stored>, version: Version, now: Instant) {
         let mut listed: BTreeMap<Text, Vec<Stored>> = match scope {
             Scope::Namespace(namespace) => [(namespace.clone(), Vec::new())].into(),
             _ => self.store.partitions.keys().map(|namespace| (namespace.clone(), Vec::new())).collect(),
@@ -258,6 +258,9 @@ impl Reflector {
             // A list of the namespace itself may have overtaken this one.
             let is_overtaken = version.known().is_some_and(|version| version < self.store.version_of(&namespace));
             if let Some(completeness) = completeness.filter(|_| !is_overtaken) {
+                if list.freshness == Freshness::Consistent && self.store.overrule(&namespace, &objects, list.serial) {
+                    self.effects.push(Effect::WentBack);
+                }
                 self.store.replace(&namespace, objects, version);
                 let partition = self.store.partition(&namespace);
                 partition.is_in_doubt &= *scope == Scope::Cluster;

@@ -216,6 +216,7 @@ impl Reflector {
     /// Asks for a request, and returns the serial of its ticket.
     fn start(&mut self, purpose: Purpose, delay: Duration, request: Request) -> u64 {
         self.tickets += 1;
+        self.store.last_request = self.tickets;
         self.effects.push(Effect::Start(Ticket { purpose, serial: self.tickets }, delay, Box::new(request)));
         self.tickets
     }

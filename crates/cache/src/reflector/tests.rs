@@ -366,6 +366,19 @@ fn a_consistent_list_that_is_older_than_the_cache_shows_a_restore() {
 }
 
 #[test]
+fn a_deletion_of_ours_that_a_later_list_has_undone_shows_a_restore() {
+    for is_deleted_first in [true, false] {
+        let mut rig = Rig::serving(Some(LABEL));
+        rig.step(Input::Written(pod("shop/b", 6)));
+        rig.step(Input::Removed(&meta(if is_deleted_first { "shop/a" } else { "shop/b" }, 1)));
+        rig.fail(MAIN, Failure::Expired);
+        rig.step(Input::Removed(&meta("shop/a", 1)));
+        rig.answer(CLUSTER, [pod("shop/a", 1)], 1_000_000);
+        assert_eq!((rig.went_back, rig.paths().is_empty()), (is_deleted_first, !is_deleted_first));
+    }
+}
+
+#[test]
 fn a_write_in_doubt_holds_up_its_namespace_until_a_consistent_list() {
     let mut rig = Rig::serving(Some(LABEL));
     rig.step(Input::Written(pod("shop/a", 6)));

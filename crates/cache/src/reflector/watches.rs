@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use shoal_kinds::{Meta, Text, Version};
+use shoal_kinds::{Freshness, Meta, Text, Version};
 use shoal_seams::{Instant, backoff::Backoff};
 use shoal_sharding::ShardSet;
 
@@ -215,6 +215,10 @@ impl Reflector {
             return self.open(id, delay);
         }
         (feed.watch, feed.since) = (Watch::Unlisted, feed.seen);
+        // The events that would confirm them are lost, perhaps to a restore that has raised every version.
+        if self.store.remembers_removals() {
+            self.lists.require(Freshness::Consistent);
+        }
         match id {
             Some(namespace) => self.list_namespace(namespace, delay),
             None => self.list_cluster(delay),

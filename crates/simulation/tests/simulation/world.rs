@@ -6,10 +6,7 @@ use futures::future::join_all;
 use shoal_seams::{Instant, Rng};
 use tokio::time::sleep;
 
-use crate::{
-    checks::convergence, cluster::Cluster, faults::Injector, fleet::Fleet, kubelet, scenario::Scenario, trace::Trace,
-    user::User,
-};
+use crate::{cluster::Cluster, faults::Injector, fleet::Fleet, kubelet, scenario::Scenario, trace::Trace, user::User};
 
 /// Time for the fleet to give up the manager Lease and take it back, and for back-offs of a minute.
 const LONGEST_RECOVERY: Duration = Duration::from_secs(300);
@@ -56,7 +53,7 @@ async fn play(scenario: &Scenario, cluster: &Arc<Cluster>) -> Result<(), String>
 
     until(&fleet, QUIET, || {
         fleet.check_serving()?;
-        convergence::check(&cluster.server, scenario.label_objects)?;
+        cluster.checker.lock().check_convergence(scenario.label_objects)?;
         if cluster.quiet_for() < POLL { Err("the fleet still writes".into()) } else { Ok(()) }
     })
     .await?;

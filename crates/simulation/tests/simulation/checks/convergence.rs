@@ -5,7 +5,7 @@ use std::sync::Arc;
 use shoal_apiserver::{ApiServer, Object};
 use shoal_sharding::{Layout, Slot};
 
-use super::Verdict;
+use super::{Verdict, Workloads};
 use crate::objects::{
     LABELLED, SLOT_LABEL, controller, count, find_owner, image, is_active, items, owners, phase, slot, stored_plan,
     text,
@@ -25,8 +25,7 @@ const RESOURCES: [&str; 11] = [
     "secrets",
 ];
 
-/// A fleet without `labels` leaves wrong ones as they are.
-pub fn check(server: &ApiServer, labels: bool) -> Verdict {
+pub fn check(server: &ApiServer, workloads: &Workloads, labels: bool) -> Verdict {
     let layout = stored_plan(server).ok_or("there is no plan")?.layout().clone();
     let (pods, sets, slices) = (server.list("pods"), server.list("replicasets"), server.list("endpointslices"));
     for resource in RESOURCES {
@@ -43,7 +42,7 @@ pub fn check(server: &ApiServer, labels: bool) -> Verdict {
                         &["replicas", "updatedReplicas", "readyReplicas"],
                     ),
                     "replicasets" => check_replicas(&object, children(&object, &pods), &["replicas", "readyReplicas"]),
-                    "jobs" => check_job(&object, &pods),
+                    "jobs" => check_job(&object, &pods, workloads.is_disturbed(&object)),
                     "services" => check_service(&object, &pods, &slices),
                     _ => Ok(()),
                 });
@@ -86,14 +85,16 @@ fn check_replicas<'a>(workload: &Object, pods: impl Iterator<Item = &'a Object>,
     }
 }
 
-fn check_job(job: &Object, pods: &[Arc<Object>]) -> Verdict {
+/// If it `is_disturbed`, a create that was held up past the timer may have added a pod after it had finished.
+fn check_job(job: &Object, pods: &[Arc<Object>], is_disturbed: bool) -> Verdict {
     let (wanted, status) = (count(&job["spec"]["completions"]), &job["status"]);
     let is_complete = items(&status["conditions"]).iter().any(|it| it["type"] == "Complete" && it["status"] == "True");
     let is_done = |pod: &Object| !is_active(pod) && items(&pod["metadata"]["finalizers"]).is_empty();
     let succeeded = children(job, pods).filter(|pod| phase(pod) == "Succeeded").count();
+    let counted = count(&status["succeeded"]);
     if is_complete
-        && count(&status["succeeded"]) == succeeded
-        && succeeded >= wanted
+        && (counted == succeeded || (is_disturbed && counted < succeeded))
+        && counted >= wanted
         && children(job, pods).all(is_done)
     {
         Ok(())

@@ -1,6 +1,6 @@
 //! Judges the fleet by what it sends and what is stored. Nothing here asks a process what it believes.
 
-pub mod convergence;
+mod convergence;
 mod ownership;
 mod workloads;
 
@@ -63,6 +63,11 @@ impl Checker {
             });
         let object = subject(commit);
         verdict.map_err(|cause| format!("{cause}: {request}, for {} at revision {}", object.name(), commit.revision))
+    }
+
+    /// A fleet without `labels` leaves wrong ones as they are.
+    pub fn check_convergence(&self, labels: bool) -> Verdict {
+        convergence::check(&self.server, &self.workloads, labels)
     }
 
     pub fn snapshot(&self) -> Snapshot {

@@ -43,6 +43,10 @@ impl Workloads {
         }
     }
 
+    pub fn is_disturbed(&self, owner: &Object) -> bool {
+        self.0.get(owner.uid()).is_some_and(|family| family.is_disturbed)
+    }
+
     /// Takes in a write of the fleet's, and judges it.
     pub fn check(&mut self, commit: &Commit, server: &ApiServer) -> Verdict {
         let account = commit.sender.impersonated.as_deref().and_then(|user| user.rsplit(':').next());
