@@ -26,7 +26,7 @@ use crate::{Identity, Process, free_address};
 pub struct Laggard {
     url: String,
     process: Arc<Process>,
-    _relay: AbortOnDropHandle<()>,
+    relay: AbortOnDropHandle<()>,
 }
 
 impl Laggard {
@@ -40,12 +40,17 @@ impl Laggard {
         let url = format!("https://{}", own.api_server);
         let client = transport::kube_client(&url, authority.client_tls(&Identity::superuser("admin"))?)?;
         let process = start_api_server("kube-apiserver-laggard", sandbox, assets, &own, options, &client).await?;
-        Ok(Self { url, process, _relay: relay })
+        Ok(Self { url, process, relay })
     }
 
     /// Its address.
     pub fn url(&self) -> &str {
         &self.url
+    }
+
+    /// Parts it from etcd for good. It goes on answering pings, and whatever its caches can.
+    pub fn lose_etcd(&self) {
+        self.relay.abort();
     }
 
     /// Its process.

@@ -249,6 +249,22 @@ impl Cluster {
         Ok(())
     }
 
+    /// Leaves an object, under a key such as `secrets/NAMESPACE/NAME`, encrypted with a key that the API server lacks,
+    /// and restarts that. Waits until it answers: it may never be ready again.
+    pub async fn plant_undecryptable(&self, key: &str) -> Result<()> {
+        let Shared { sandbox, assets, servers, options, .. } = &*self.0;
+        self.stop_api_server().await?;
+        let [key, value] = [&format!("/registry/{key}"), "k8s:enc:aescbc:v1:dropped:0123456789abcdef"]
+            .map(|text| BASE64_STANDARD.encode(text));
+        etcd::ask(servers.etcd, "kv/put", serde_json::json!({"key": key, "value": value})).await?;
+        let process =
+            Process::spawn(sandbox, API_SERVER, servers.api_server_command(assets)?.args(&options.api_server_args))?;
+        let answers = || self.0.objects.get("namespace", "default");
+        process.while_running(eventually_within(START_TIMEOUT, "kube-apiserver answers", answers)).await?;
+        *self.0.api_server.lock() = Arc::new(process);
+        Ok(())
+    }
+
     /// Stops etcd, and starts it again on the same data.
     pub async fn restart_etcd(&self) -> Result<()> {
         self.etcd().terminate().await?;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{FleetOptions, Metrics};
 use crate::cluster::path_flag;
-use crate::{Cluster, Container, Identity, Process, free_address, page};
+use crate::{Cluster, Container, Identity, Process, Proxy, free_address, page};
 
 /// The subcommand that a member runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +42,12 @@ impl MemberSpec {
     /// A worker with the fleet's settings.
     pub fn worker(name: impl Into<String>) -> Self {
         Self { role: MemberRole::Worker, ..Self::coordinator(name) }
+    }
+
+    /// The same, reaching the API server through `proxy`.
+    #[must_use]
+    pub fn behind(self, proxy: &Proxy) -> Self {
+        Self { kubeconfig: Some(proxy.kubeconfig().into()), ..self }
     }
 }
 

@@ -127,8 +127,13 @@ impl Proxy {
 
     /// Closes every connection, and from now on forwards to the API server at `url`.
     pub fn route_to(&self, url: &str) {
-        url.clone_into(&mut self.relay.upstream_url.lock());
+        self.route_new_connections_to(url);
         self.cut().lift();
+    }
+
+    /// The same, but leaves the open connections where they are, as a load balancer does.
+    pub fn route_new_connections_to(&self, url: &str) {
+        url.clone_into(&mut self.relay.upstream_url.lock());
     }
 
     /// The matching requests that have reached the proxy, oldest first.

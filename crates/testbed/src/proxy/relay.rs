@@ -58,8 +58,9 @@ impl Relay {
         let has_certificate = stream.get_ref().1.peer_certificates().is_some();
         // One upstream connection for each of the client's, so that the server's limit on streams is not shared.
         let upstream = transport(if has_certificate { &self.as_identity } else { &self.as_nobody }.clone());
+        let url: Arc<str> = self.upstream_url.lock().as_str().into();
         let service = service_fn(move |request| {
-            let exchange = self.clone().exchange(upstream.clone(), request);
+            let exchange = self.clone().exchange(upstream.clone(), url.clone(), request);
             // A task of its own, so that a request which was held back still goes out after its client has gone.
             async move { tokio::spawn(exchange).await? }
         });
@@ -70,7 +71,12 @@ impl Relay {
     }
 
     /// An error breaks the request off: HTTP/2 resets the stream, and HTTP/1.1 closes the connection.
-    async fn exchange(self: Arc<Self>, upstream: Transport, request: Request<Incoming>) -> Result<Response<Body>> {
+    async fn exchange(
+        self: Arc<Self>,
+        upstream: Transport,
+        url: Arc<str>,
+        request: Request<Incoming>,
+    ) -> Result<Response<Body>> {
         let (mut head, body) = request.into_parts();
         let body = body.collect().await?.to_bytes();
         let seen = SeenRequest::parse(&head);
@@ -86,7 +92,7 @@ impl Relay {
             Some((Fault::LoseReply | Fault::Stall, _)) | None => {}
         }
 
-        head.uri = format!("{}{}", self.upstream_url.lock(), seen.uri).parse()?;
+        head.uri = format!("{url}{}", seen.uri).parse()?;
         head.version = Version::HTTP_2;
         head.headers.remove(HOST);
         let mut response = upstream.request(Request::from_parts(head, body.into())).await?;
