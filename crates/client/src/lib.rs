@@ -8,6 +8,7 @@ mod login;
 mod metrics;
 mod pool;
 mod preflight;
+mod redial;
 mod reply;
 mod request;
 

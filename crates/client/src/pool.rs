@@ -7,8 +7,9 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Request, Response, StatusCode};
-use http_body_util::{BodyExt, combinators::UnsyncBoxBody};
+use futures::StreamExt;
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::{BodyExt, BodyStream, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::{Body as _, Frame};
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
@@ -17,7 +18,9 @@ use hyper_util::{
 };
 use kube::client::{Body, ConfigExt};
 use parking_lot::Mutex;
+use shoal_seams::Instant;
 use shoal_telemetry::{Health, root_cause, traces::Span};
+use tokio_util::sync::CancellationToken;
 use tower::BoxError;
 
 use crate::{ApiError, ConnectError, RequestMetrics};
@@ -49,8 +52,17 @@ pub(crate) struct Pool {
     health: OnceLock<Health>,
 }
 
-/// One HTTP/2 connection. Each open stream holds a clone, so the reference count is the number of streams.
-type Lane = Arc<legacy::Client<HttpsConnector<HttpConnector>, Body>>;
+/// One HTTP/2 connection. Each open stream holds a clone, so the reference count is the number of streams. A request
+/// that has one among its extensions is sent on it.
+pub(crate) type Lane = Arc<Connection>;
+
+pub(crate) struct Connection {
+    client: legacy::Client<HttpsConnector<HttpConnector>, Body>,
+    /// When its server last showed that it reaches etcd. Lists and watches show nothing, as they come from a cache.
+    pub(crate) proven_at: Mutex<Instant>,
+    /// Ends its watches, and the requests that have no reply yet.
+    retired: CancellationToken,
+}
 
 struct Lanes {
     connector: HttpsConnector<HttpConnector>,
@@ -73,6 +85,19 @@ impl Lanes {
         }
         Ok(Self { connector: https.enable_all_versions().wrap_connector(tcp), open: Vec::new() })
     }
+
+    /// It connects with its first request.
+    fn dial(&self) -> Lane {
+        let client = legacy::Client::builder(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .pool_timer(TokioTimer::new())
+            .http2_initial_stream_window_size(STREAM_WINDOW)
+            .http2_initial_connection_window_size(CONNECTION_WINDOW)
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .http2_keep_alive_timeout(PING_INTERVAL)
+            .build(self.connector.clone());
+        Arc::new(Connection { client, proven_at: Mutex::new(Instant::now()), retired: CancellationToken::new() })
+    }
 }
 
 impl Pool {
@@ -92,19 +117,44 @@ impl Pool {
         Ok(())
     }
 
+    pub(crate) fn open_lanes(&self) -> Vec<Lane> {
+        self.lanes.lock().open.clone()
+    }
+
+    /// A new lane, which gets only the requests that name it.
+    pub(crate) fn spare_lane(&self) -> Lane {
+        self.lanes.lock().dial()
+    }
+
+    /// Puts `new` in the place of `old`, and ends what waits on that.
+    pub(crate) fn replace(&self, old: &Lane, new: Lane) {
+        if let Some(place) = self.lanes.lock().open.iter_mut().find(|lane| Arc::ptr_eq(lane, old)) {
+            *place = new;
+        }
+        old.retired.cancel();
+    }
+
     /// From now on, tells `health` whether the server answers.
     pub(crate) fn report_to(&self, health: &Health) {
         self.health.get_or_init(|| health.clone());
     }
 
     pub(crate) async fn send(&self, mut request: Request<Body>) -> Result<Response<ReplyBody>, ApiError> {
-        let (lane, method) = (self.lane(), request.method().clone());
+        let lane = request.extensions_mut().remove::<Lane>().unwrap_or_else(|| self.lane());
+        let method = request.method().clone();
+        let needs_etcd = method != Method::GET || request.uri().path().contains("/leases/");
         // As in stock, a watch is counted and not timed.
         let is_watch = request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
         let mut exchange = (!is_watch).then(|| self.metrics.start(&method, request.body().size_hint().lower()));
         let span = Span::request(&mut request);
         let mut attempt = Attempt { metrics: &self.metrics, method, code: None, span };
-        let reply = lane.request(request).await.map_err(|error| classify(&error));
+        let reply = match lane.retired.run_until_cancelled(lane.client.request(request)).await {
+            Some(reply) => reply.map_err(|error| classify(&error)),
+            None => Err(ApiError::NoReply("its connection was given up for one that works".into())),
+        };
+        if needs_etcd && reply.as_ref().is_ok_and(|reply| reply.status().is_success()) {
+            *lane.proven_at.lock() = Instant::now();
+        }
 
         let (status, mut span) = (reply.as_ref().map(Response::status), attempt.span.take());
         attempt.code = status.ok().map(u16::from);
@@ -115,13 +165,18 @@ impl Pool {
         span.iter_mut().for_each(|span| conclude(span, status));
 
         Ok(reply?.map(|body| {
+            let retired = is_watch.then(|| lane.retired.clone().cancelled_owned());
             // The lane is taken, and the request lasts, for as long as the body is held.
             let receive = move |frame: Frame<Bytes>| {
                 let _ = (&lane, &span);
                 exchange.iter_mut().for_each(|exchange| exchange.receive(frame.data_ref().map_or(0, Bytes::len)));
                 frame
             };
-            body.map_frame(receive).map_err(Into::into).boxed_unsync()
+            let body = body.map_frame(receive).map_err(BoxError::from);
+            match retired {
+                Some(retired) => StreamBody::new(BodyStream::new(body).take_until(retired)).boxed_unsync(),
+                None => body.boxed_unsync(),
+            }
         }))
     }
 
@@ -136,22 +191,15 @@ impl Pool {
         if let Some(lane) = lanes.open.iter().find(|lane| Arc::strong_count(lane) <= STREAMS_PER_LANE) {
             return lane.clone();
         }
-        let lane = legacy::Client::builder(TokioExecutor::new())
-            .timer(TokioTimer::new())
-            .pool_timer(TokioTimer::new())
-            .http2_initial_stream_window_size(STREAM_WINDOW)
-            .http2_initial_connection_window_size(CONNECTION_WINDOW)
-            .http2_keep_alive_interval(PING_INTERVAL)
-            .http2_keep_alive_timeout(PING_INTERVAL)
-            .build(lanes.connector.clone());
-        lanes.open.push_mut(Arc::new(lane)).clone()
+        let lane = lanes.dial();
+        lanes.open.push_mut(lane).clone()
     }
 }
 
 /// Counts a request when it is dropped, so that one that is given up, as on a timeout, counts too.
 struct Attempt<'a> {
     metrics: &'a RequestMetrics,
-    method: http::Method,
+    method: Method,
     code: Option<u16>,
     /// Until there is a reply or an error.
     span: Option<Span>,
