@@ -53,7 +53,7 @@ rules:
   - apiGroups: [""]
     resources: [serviceaccounts]
     verbs: [impersonate]
-  # The fleet's plan, certificates and Leases.
+  # The fleet's certificates, the dry run that tests the fence, and the fleet's Leases.
   - apiGroups: [""]
     resources: [configmaps, secrets]
     verbs: [create, patch]
@@ -67,7 +67,7 @@ rules:
     verbs: [delete]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    resourceNames: [shoal-coordinator, shoal-manager]
+    resourceNames: [shoal-coordinator, shoal-manager, shoal-plan]
     verbs: [delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -29,14 +29,19 @@ own:
     resources: [secrets]
     resourceNames: {{ include "shoal.secretNames" . }}
     verbs: [get, create, patch]
-  # The second is for the dry run that tests the fence.
+  # For the dry run that tests the fence.
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [{{ .Values.fleet }}-plan, {{ .Values.fleet }}-fence-probe]
-    verbs: [get, create, patch]
+    resourceNames: [{{ .Values.fleet }}-fence-probe]
+    verbs: [create, patch]
+  # To migrate the plan of an earlier release.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ .Values.fleet }}-plan]
+    verbs: [get]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    resourceNames: [{{ .Values.fleet }}-coordinator, {{ .Values.fleet }}-manager]
+    resourceNames: [{{ .Values.fleet }}-coordinator, {{ .Values.fleet }}-manager, {{ .Values.fleet }}-plan]
     verbs: [get, create, patch]
 {{- if not .Values.shadow }}
 system:

@@ -17,10 +17,15 @@ cluster:
     verbs: [delete]
 {{- end }}
 own:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $fleet }}-plan]
+    verbs: [get, patch, delete]
+  # Where an earlier release kept the plan.
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [{{ $fleet }}-plan]
-    verbs: [get, patch, delete]
+    verbs: [get, delete]
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [{{ $fleet }}-viewer-tls, {{ $fleet }}-admin-tls]

@@ -2,12 +2,12 @@
 {{- define "shoal.membership.rules" -}}
 {{- $fleet := .Values.fleet -}}
 - apiGroups: [""]
-  resources: [configmaps, secrets]
-  resourceNames: [{{ $fleet }}-plan, {{ $fleet }}-worker-tls]
+  resources: [secrets]
+  resourceNames: [{{ $fleet }}-worker-tls]
   verbs: [get]
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
-  resourceNames: [{{ $fleet }}-coordinator]
+  resourceNames: [{{ $fleet }}-coordinator, {{ $fleet }}-plan]
   verbs: [get]
 # A worker renews it when no coordinator does.
 - apiGroups: [coordination.k8s.io]

@@ -10,7 +10,7 @@ use shoal_sharding::{
 use crate::v1;
 
 /// The version of the Fleet protocol. Adding a field or a message does not change it.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 
 /// A shadow in a real fleet would hold shards and do nothing for them. So it claims a protocol of its own.
 pub const SHADOW_PROTOCOL: u32 = 1000 + PROTOCOL;

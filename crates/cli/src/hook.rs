@@ -54,8 +54,7 @@ impl Hook {
         match self {
             Self::Takeover { force, lease, waiting } => {
                 // A fleet that is in control has passed the checks, or was forced past them.
-                let force =
-                    force || ManagerLeaseKeeper::is_fleet(&directory.identity(), &holder(&directory, &lease).await?);
+                let force = force || is_fleet(&directory, &holder(&directory, &lease).await?);
                 persist(async || take_over(fleet, &directory, force, waiting).await).await
             }
             Self::Handback { lease, waiting } => hand_back(fleet, &directory, &lease, waiting).await,
@@ -84,6 +83,11 @@ async fn holder(directory: &Directory, lease: &str) -> Result<String> {
     Ok(directory.manager_lease(lease).read().await?.map(|seen| seen.record.holder).unwrap_or_default())
 }
 
+/// Whether `holder` is the fleet, under this release or under the one that it is being upgraded from.
+fn is_fleet(directory: &Directory, holder: &str) -> bool {
+    [directory.identity(), directory.former_identity()].iter().any(|it| ManagerLeaseKeeper::is_fleet(it, holder))
+}
+
 /// Argo CD runs this on every sync, and Helm on every upgrade. Neither may undo a person's handback.
 async fn take_over(fleet: &FleetFlags, directory: &Directory, force: bool, waiting: Waiting) -> Result<()> {
     if directory.read_plan().await?.and_then(|stored| stored.orders).is_some_and(|orders| orders.hand_back()) {
@@ -94,8 +98,7 @@ async fn take_over(fleet: &FleetFlags, directory: &Directory, force: bool, waiti
 }
 
 async fn hand_back(fleet: &FleetFlags, directory: &Directory, name: &str, waiting: Waiting) -> Result<()> {
-    let (lease, identity) = (directory.manager_lease(name), directory.identity());
-    let was_acting = ManagerLeaseKeeper::is_fleet(&identity, &holder(directory, name).await?);
+    let (lease, was_acting) = (directory.manager_lease(name), is_fleet(directory, &holder(directory, name).await?));
     // A fleet that never started has no plan.
     let stored = directory.read_plan().await?;
 
@@ -108,7 +111,7 @@ async fn hand_back(fleet: &FleetFlags, directory: &Directory, name: &str, waitin
             return Ok(());
         }
         let successor = holder(directory, name).await?;
-        if successor.is_empty() || ManagerLeaseKeeper::is_fleet(&identity, &successor) || !is_renewed(&lease).await? {
+        if successor.is_empty() || is_fleet(directory, &successor) || !is_renewed(&lease).await? {
             bail!(
                 "no kube-controller-manager has taken Lease {name}, so the cluster would have no manager: start one, \
                  and uninstall again"
@@ -145,14 +148,9 @@ async fn purge(client: &kube::Client, directory: &Directory, is_shadow: bool) ->
     let secrets = directory.secret_names().map(|name| format!("/api/v1/namespaces/{namespace}/secrets/{name}"));
     // The coordinators' Lease goes last. While it exists, a new fleet takes a missing plan for a lost one, and waits
     // out the timer.
-    let lease =
-        |name| format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{}", fleet.object_name(name));
-    let rest = [
-        format!("/api/v1/namespaces/{namespace}/configmaps/{}", directory.plan_name()),
-        lease("manager"),
-        lease("coordinator"),
-    ];
-    for path in fence.into_iter().filter(|_| !is_shadow).chain(secrets).chain(rest) {
+    let leases = ["plan", "manager", "coordinator"].map(|name| directory.lease_path(&fleet.object_name(name)));
+    let former_plan = format!("/api/v1/namespaces/{namespace}/configmaps/{}", directory.plan_name());
+    for path in fence.into_iter().filter(|_| !is_shadow).chain(secrets).chain([former_plan]).chain(leases) {
         match client.request_text(http::Request::delete(&path).body(Vec::new())?).await {
             Ok(_) => println!("deleted {path}"),
             Err(kube::Error::Api(status)) if status.is_not_found() => {}

@@ -1,19 +1,32 @@
 //! Finds at start-up what would otherwise fail later and less clearly: bad credentials and missing permissions.
+//!
+//! Stock asks none of these questions, so one that the server will not answer is left open.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
 use futures::{StreamExt, TryStreamExt};
 use http::Method;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use shoal_seams::backoff::Backoff;
+use shoal_seams::{Instant, backoff::Backoff};
 use shoal_sharding::KubeVersion;
 use shoal_telemetry::Health;
+use tokio::time::timeout;
 
-use crate::{ApiError, Client, JSON, Request};
+use crate::{ApiError, Client, JSON, Request, reply::timed_out};
 
 /// The `/readyz` check that fails until the permissions have been confirmed.
 const CHECK: &str = "permissions";
+
+/// For each request. None of them reads etcd.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// For how long a question is repeated to a server that answers others. That outlasts a few chance errors.
+const INSISTENCE: Duration = Duration::from_secs(2);
+
+/// A server that is starting denies everything until it has loaded its RBAC rules, which takes a few seconds. Its
+/// `/readyz` says when that is over, but also fails for good if a single object cannot be decrypted.
+const LONGEST_STARTUP: Duration = Duration::from_secs(20);
 
 /// How many permissions are asked about at once.
 const CONCURRENCY: usize = 8;
@@ -114,50 +127,89 @@ fn summary(missing: &[Permission]) -> String {
     }
 }
 
+/// Returns `error` if waiting may cure it.
+fn passing(error: ApiError) -> Result<ApiError, PreflightError> {
+    match (&error, error.code()) {
+        (_, Some(401 | 403)) => Err(PreflightError::Unauthenticated(error)),
+        (ApiError::Untrusted(_) | ApiError::Undecodable(_) | ApiError::Unsendable(_), _) | (_, Some(300..429)) => {
+            Err(PreflightError::WrongServer(error))
+        }
+        _ => Ok(error),
+    }
+}
+
 impl Client {
     /// Waits until the API server answers, then makes sure that it allows all of `needed`. From this call on,
     /// `health` says whether the server can be reached.
     pub async fn preflight(&self, needed: &[Permission], health: &Health) -> Result<(), PreflightError> {
-        let missing = self.once_ready(health, || self.missing(needed)).await?;
-        if !missing.is_empty() {
-            return Err(PreflightError::Forbidden(missing));
+        match self.inquire(health, || self.missing(needed), |missing| !missing.is_empty()).await? {
+            Ok(missing) if missing.is_empty() => {}
+            Ok(missing) => return Err(PreflightError::Forbidden(missing)),
+            Err(error) => tracing::warn!(%error, "going on without a check of permissions"),
         }
         health.set(CHECK, Ok(()));
         Ok(())
     }
 
-    /// Waits as [`Client::preflight`] does, and returns the server's [version](Client::version).
-    pub async fn await_version(&self, health: &Health) -> Result<KubeVersion, PreflightError> {
-        self.once_ready(health, || self.version()).await
+    /// Waits as [`Client::preflight`] does, and returns the server's [version](Client::version) if it tells that.
+    pub async fn await_version(&self, health: &Health) -> Result<Option<KubeVersion>, PreflightError> {
+        let ask = || async { timeout(ANSWER_TIMEOUT, self.version()).await.map_err(|_| timed_out(ANSWER_TIMEOUT))? };
+        let version = self.inquire(health, ask, |_| false).await?;
+        Ok(version.inspect_err(|error| tracing::warn!(%error, "going on without the API server's version")).ok())
     }
 
-    /// Asks until there is an answer, or an error that waiting will not cure.
-    async fn once_ready<T, Answer: Future<Output = Result<T, ApiError>>>(
+    /// Asks until there is an answer, or an error that waiting will not cure. The inner error is that of a question
+    /// which a working server leaves unanswered.
+    async fn inquire<T, Answer: Future<Output = Result<T, ApiError>>>(
         &self,
         health: &Health,
         ask: impl Fn() -> Answer,
-    ) -> Result<T, PreflightError> {
+        is_denial: impl Fn(&T) -> bool,
+    ) -> Result<Result<T, ApiError>, PreflightError> {
         self.login.iter().for_each(|login| login.pool.report_to(health));
         health.await_check(CHECK, "not confirmed yet");
-        let mut backoff = Backoff::reconnect();
+        let (mut backoff, mut has_started) = (Backoff::reconnect(), false);
+        let (mut first_denial, mut first_failure) = (None, None);
         loop {
-            // Until it is ready, a server that is starting has no RBAC rules and denies everything. This request also
-            // opens the connection that the others then share.
-            let error = match self.send(&Request::new(Method::GET, "/readyz".to_owned(), "*/*")).await.map(drop) {
-                Err(error) if error.code() != Some(403) => error,
-                _ => match ask().await {
-                    Ok(answer) => return Ok(answer),
-                    Err(error) => error,
+            let asked = Instant::now();
+            let error = match ask().await {
+                Ok(answer) if has_started || !is_denial(&answer) => return Ok(Ok(answer)),
+                Ok(_) => None,
+                Err(error) => match self.greet().await {
+                    Ok(()) if first_failure.get_or_insert(asked).elapsed() > INSISTENCE => return Ok(Err(error)),
+                    Ok(()) => {
+                        backoff.wait().await;
+                        continue;
+                    }
+                    Err(error) => Some(error).filter(|error| has_started || error.code() != Some(403)),
                 },
             };
-            match (&error, error.code()) {
-                (_, Some(401 | 403)) => return Err(PreflightError::Unauthenticated(error)),
-                (ApiError::Untrusted(_) | ApiError::Undecodable(_) | ApiError::Unsendable(_), _)
-                | (_, Some(300..429)) => return Err(PreflightError::WrongServer(error)),
-                _ => tracing::warn!(%error, "waiting for the API server"),
+            first_failure = None;
+            match error {
+                Some(error) => tracing::warn!(error = %passing(error)?, "waiting for the API server"),
+                None if first_denial.get_or_insert(asked).elapsed() > LONGEST_STARTUP || self.is_ready().await => {
+                    has_started = true;
+                    continue;
+                }
+                None => tracing::warn!("waiting for the API server, which denies a permission but is not ready"),
             }
             backoff.wait().await;
         }
+    }
+
+    /// Succeeds if this is an API server, and it knows us.
+    async fn greet(&self) -> Result<(), ApiError> {
+        #[derive(Deserialize)]
+        struct Versions {
+            #[serde(rename = "versions")]
+            _versions: Vec<String>,
+        }
+        let request = Request::new(Method::GET, "/api".to_owned(), JSON).timeout(ANSWER_TIMEOUT);
+        Ok(self.exchange(&request).await?.json::<Versions>().map(drop)?)
+    }
+
+    async fn is_ready(&self) -> bool {
+        self.send(&Request::new(Method::GET, "/readyz".to_owned(), "*/*").timeout(ANSWER_TIMEOUT)).await.is_ok()
     }
 
     async fn missing(&self, needed: &[Permission]) -> Result<Vec<Permission>, ApiError> {
@@ -166,7 +218,12 @@ impl Client {
         for permission in needed {
             let namespace = if permission.namespace.is_empty() { NO_NAMESPACE } else { &permission.namespace };
             if !rules.contains_key(namespace) {
-                rules.insert(namespace, self.rules(namespace).await.unwrap_or_default());
+                // The first also opens the connection that the reviews then share.
+                let listed = match self.rules(namespace).await {
+                    Err(ApiError::Refused(_) | ApiError::Undecodable(_)) => Vec::new(),
+                    listed => listed?,
+                };
+                rules.insert(namespace, listed);
             }
             if !rules[namespace].iter().any(|rule| rule.allows(permission)) {
                 verdicts.push(self.denied(permission));
@@ -203,7 +260,8 @@ impl Client {
             status: Status,
         }
         let path = format!("/apis/authorization.k8s.io/v1/{resource}");
-        let request = Request::new(Method::POST, path, JSON).body(JSON, &json!({"spec": spec}))?;
+        let request =
+            Request::new(Method::POST, path, JSON).timeout(ANSWER_TIMEOUT).body(JSON, &json!({"spec": spec}))?;
         Ok(self.exchange(&request).await?.json::<Review<Status>>()?.status)
     }
 }

@@ -9,6 +9,9 @@ use shoal_sharding::Timers;
 /// The name of stock's Lease, and so the usual manager Lease.
 pub const STOCK_LEASE: &str = "kube-controller-manager";
 
+/// The `/readyz` check that says why a leader cannot serve workers.
+pub(crate) const LEADING: &str = "leading";
+
 /// A coordinator that has yet to run.
 pub struct Coordinator {
     /// Its connection to the API server.
@@ -49,14 +52,14 @@ pub enum Fencing {
 pub fn permissions(directory: &Directory) -> Vec<Permission> {
     let (own, leases) = (directory.namespace(), "coordination.k8s.io");
     let own_leases =
-        ["coordinator", "manager"].map(|name| (leases, "leases", own, directory.fleet().object_name(name)));
+        ["coordinator", "manager", "plan"].map(|name| (leases, "leases", own, directory.fleet().object_name(name)));
     let stock_lease = (!directory.is_shadow()).then(|| (leases, "leases", MANAGER_NAMESPACE, STOCK_LEASE.to_owned()));
     let secrets = directory.secret_names().map(|name| ("", "secrets", own, name));
-    let objects = own_leases.into_iter().chain(stock_lease).chain([("", "configmaps", own, directory.plan_name())]);
-    let permissions = objects.chain(secrets).flat_map(|(group, resource, namespace, name)| {
-        ["get", "create", "patch"]
-            .map(|verb| Permission::new(verb, group, resource).in_namespace(namespace).named(&name))
-    });
+    let permissions =
+        own_leases.into_iter().chain(stock_lease).chain(secrets).flat_map(|(group, resource, namespace, name)| {
+            ["get", "create", "patch"]
+                .map(|verb| Permission::new(verb, group, resource).in_namespace(namespace).named(&name))
+        });
     permissions.collect()
 }
 

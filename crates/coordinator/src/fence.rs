@@ -48,7 +48,9 @@ pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
         let pause = match &turn {
             Ok(()) => term.timers.silence(),
             Err(FenceError::Cluster(ClusterError::Conflict(_))) => PROBE_INTERVAL,
-            Err(FenceError::Cluster(ClusterError::Unavailable(..))) => term.timers.heartbeat(),
+            Err(FenceError::Cluster(ClusterError::Unavailable(..) | ClusterError::Failed(..))) => {
+                term.timers.heartbeat()
+            }
             Err(_) => term.timers.silence() * CHECKS_PER_REFUSAL,
         };
         if !matches!(turn, Err(FenceError::Cluster(ClusterError::Conflict(_)))) {

@@ -6,12 +6,12 @@
 use std::{collections::BTreeMap, convert::Infallible};
 
 use shoal_api::{
-    ClusterError, Directory, LeaseHandle, StoredLease,
+    ClusterError, Directory, LeaseHandle, StoredLease, StoredPlan,
     v1::{self, coordinator_message::Body},
 };
 use shoal_seams::Instant;
-use shoal_sharding::{LeaseInputs, ManagerLeaseKeeper, Timers, handoff::Condition};
-use tokio::time::timeout_at;
+use shoal_sharding::{LeaseInputs, LeaseOrder, ManagerLeaseKeeper, Timers, handoff::Condition};
+use tokio::time::{sleep, timeout_at};
 
 use crate::{
     config::Coordinator,
@@ -21,6 +21,9 @@ use crate::{
 
 /// Renewals come a little faster than workers read, so that each read sees one and no worker steps in needlessly.
 const RENEWAL_SHARE_OF_PERIOD: f64 = 0.9;
+
+/// Stands in for an order while the Lease is taken from the former release's workers. No order has this number.
+const SUCCESSION: LeaseOrder = LeaseOrder::Takeover(u64::MAX);
 
 pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
     let (directory, mut kept) = (&coordinator.directory, BTreeMap::<String, ManagerLease>::new());
@@ -36,10 +39,8 @@ pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
             let lease = kept.entry(name.clone()).or_insert_with(|| ManagerLease::new(directory, name));
             // No other manager would come for a Lease of the fleet's own.
             let all_served = all_served || *name == directory.private_lease();
-            match lease
-                .turn(LeaseInputs { order: orders.lease, standby: coordinator.standby, timers, all_served })
-                .await
-            {
+            let order = if lease.succeeds_former && !orders.hand_back() { Some(SUCCESSION) } else { orders.lease };
+            match lease.turn(LeaseInputs { order, standby: coordinator.standby, timers, all_served }).await {
                 Ok(()) if lease.status.held && !orders.hand_back() => prompt_waiting_workers(&term.state()),
                 Ok(()) => {}
                 Err(error) => tracing::warn!(%error, "cannot keep the manager Lease"),
@@ -56,6 +57,33 @@ pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
             (state.manager_leases, state.orders_followed) = (leases, orders.serial);
         }
         timeout_at(wake, term.lease_wanted.notified()).await.ok();
+    }
+}
+
+/// Counts the time in which this leader cannot serve workers as unserved, so that the fleet gives up its Leases. A
+/// worker would otherwise renew them for ever, while the shards of those that have failed stay where they are.
+pub(crate) async fn stand_down_unless(coordinator: &Coordinator, can_serve: impl Fn() -> bool) -> Infallible {
+    let (Coordinator { directory, timers, .. }, mut kept) = (coordinator, BTreeMap::new());
+    let mut last_able = Instant::now();
+    loop {
+        sleep(timers.period()).await;
+        if can_serve() {
+            (last_able, kept) = (Instant::now(), BTreeMap::new());
+        }
+        // By then stock has taken a Lease that no worker renews.
+        if last_able.elapsed() < timers.lease() * 2 {
+            continue;
+        }
+        let Ok(Some(StoredPlan { plan: Ok(plan), orders, .. })) = directory.read_plan().await else { continue };
+        let longest = plan.longest_timer().unwrap_or_default();
+        let timers = Timers::new(longest * 3 / 2, longest, timers.period()).map_or(*timers, |it| timers.suiting(it));
+        let order = orders.and_then(|orders| orders.lease).filter(|order| *order == LeaseOrder::Handback);
+        for name in plan.manager_leases().into_iter().filter(|name| *name != directory.private_lease()) {
+            let lease = kept.entry(name.to_owned()).or_insert_with(|| ManagerLease::new(directory, name));
+            if let Err(error) = lease.turn(LeaseInputs { order, standby: true, timers, all_served: false }).await {
+                tracing::warn!(%error, "cannot give up the manager Lease");
+            }
+        }
     }
 }
 
@@ -86,6 +114,9 @@ fn prompt_waiting_workers(state: &State) {
 struct ManagerLease {
     lease: LeaseHandle,
     identity: String,
+    former_identity: String,
+    /// The former release held it, and no other manager has since. It is then taken with no order and no back-off.
+    succeeds_former: bool,
     keeper: ManagerLeaseKeeper,
     /// Our last write, which saves a read as long as nobody else writes.
     written: Option<StoredLease>,
@@ -97,6 +128,8 @@ impl ManagerLease {
         Self {
             lease: directory.manager_lease(name),
             identity: directory.identity(),
+            former_identity: directory.former_identity(),
+            succeeds_former: false,
             keeper: ManagerLeaseKeeper::new(directory.identity()),
             written: None,
             status: v1::ManagerLease { name: name.into(), ..Default::default() },
@@ -138,6 +171,8 @@ impl ManagerLease {
             } else {
                 tracing::info!(lease, ?holder, "standing by");
             }
+            let is_claimed = !held && ManagerLeaseKeeper::is_fleet(&self.identity, &holder);
+            self.succeeds_former = holder == self.former_identity || (self.succeeds_former && is_claimed);
             (self.status.holder, self.status.held) = (holder, held);
         }
     }

@@ -31,6 +31,7 @@ metrics! { IntGauge, GAUGES:
     FENCE_WANTED = "shoal_fence_wanted", "1 unless the coordinator has --fence=timer.";
     PAUSED = "shoal_controllers_paused", "Controllers that are paused by order. All of them count as one.";
     FENCE = "shoal_fence_in_force", "1 while the admission fence is known to be in force.";
+    CERTIFICATES_STUCK = "shoal_certificates_stuck", "1 while the leader cannot read, repair or replace a certificate's Secret.";
     SPLIT = "shoal_namespaces_split", "Namespaces that are split by name.";
     WORKERS = "shoal_workers", "Workers whose epochs are live.";
     SKEWED = "shoal_workers_skewed", "Workers that are newer than the oldest API server, or over one version older.";

@@ -1,17 +1,25 @@
 //! A coordinator's life: it stands for election, and while it leads it runs the tasks of a term.
 
-use std::{convert::Infallible, io, pin::pin, sync::Arc};
+use std::{
+    convert::Infallible,
+    io,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use futures::Stream;
-use tokio::{net::TcpListener, sync::watch};
+use tokio::{net::TcpListener, sync::watch, time::timeout};
 use tonic::transport::server::TcpIncoming;
 
 use crate::{
-    config::Coordinator,
+    config::{Coordinator, LEADING},
     election::Election,
     error::Error,
     fence, manager_lease, metrics, namespaces,
-    pki::Pki,
+    pki::{Certificates, Pki},
     planning,
     server::{self, Connection},
     store::PlanStore,
@@ -33,16 +41,28 @@ impl Coordinator {
     ) -> Result<(), Error> {
         metrics::clear();
         let (current, terms) = watch::channel(None);
-        let mut election = Election::new(self);
+        let (mut election, mut pki) = (Election::new(self), Pki::new(self));
         let candidacy = async {
             loop {
-                let leadership = election.campaign().await?;
+                let leadership = tokio::select! {
+                    leadership = election.campaign() => leadership?,
+                    never = pki.follow() => match never {},
+                };
                 tracing::info!("leading the fleet");
                 metrics::LEADER.set(1);
+                let admits_workers = AtomicBool::new(false);
+                let can_serve = || {
+                    admits_workers.load(Ordering::Relaxed)
+                        || current.borrow().as_ref().is_some_and(|term: &Arc<Term>| !term.state().sessions.is_empty())
+                };
                 tokio::select! {
-                    Err(error) = self.lead(leadership.first_ever, &current) => return Err::<Infallible, _>(error),
+                    Err(error) = self.lead(leadership.first_ever, &mut pki, &admits_workers, &current) => {
+                        return Err::<Infallible, _>(error);
+                    }
+                    never = manager_lease::stand_down_unless(self, can_serve) => match never {},
                     () = election.keep(leadership) => tracing::warn!("lost the coordinator Lease"),
                 }
+                self.health.set(LEADING, Ok(()));
                 end_term(&current);
             }
         };
@@ -57,19 +77,37 @@ impl Coordinator {
         result
     }
 
-    async fn lead(&self, first_ever: bool, current: &watch::Sender<Option<Arc<Term>>>) -> Result<Infallible, Error> {
-        let (mut store, mut pki) = (PlanStore::new(self), Pki::new(self));
+    async fn lead(
+        &self,
+        first_ever: bool,
+        pki: &mut Pki<'_>,
+        admits_workers: &AtomicBool,
+        current: &watch::Sender<Option<Arc<Term>>>,
+    ) -> Result<Infallible, Error> {
+        let mut store = PlanStore::new(self);
         // The plan goes first: if it is a newer release's, so are the certificates.
         let plan = store.take_up(first_ever).await?;
-        let tls = pki.establish().await?;
-        let fence = if self.directory.is_shadow() { None } else { self.directory.fence().read().await.ok() };
-        let term = Arc::new(Term::new(self, plan, store.orders().clone(), tls));
+        // A policy that is slow to read is heeded once it has been read.
+        let read_fence = async {
+            if self.directory.is_shadow() {
+                return None;
+            }
+            timeout(self.timers.heartbeat(), self.directory.fence().read()).await.ok()?.ok()
+        };
+        let (certificates, fence) = tokio::join!(pki.establish(), read_fence);
+        let note = |Certificates { tls, lockout, is_stuck }| {
+            metrics::CERTIFICATES_STUCK.set(is_stuck.into());
+            admits_workers.store(lockout.is_none(), Ordering::Relaxed);
+            self.health.set(LEADING, lockout.map_or(Ok(()), Err));
+            tls
+        };
+        let term = Arc::new(Term::new(self, plan, store.orders().clone(), note(certificates?)));
         // Also with the timer: an earlier leader's policy may bar the epochs that this one would give out.
         fence.iter().for_each(|stored| term.state().leader.fence_stored(&stored.fence));
         current.send_replace(Some(term.clone()));
         tokio::select! {
             result = planning::run(&term, &mut store) => result,
-            result = pki.rotate(|tls| term.set_tls(tls)) => result,
+            result = pki.rotate(|certificates| term.set_tls(note(certificates))) => result,
             never = manager_lease::keep(self, &term) => Ok(never),
             never = fence::keep(self, &term) => Ok(never),
             never = versions::follow(self, &term) => Ok(never),

@@ -1,19 +1,23 @@
 //! The leader's hold on the stored plan: every write is a compare-and-swap, and a plan that was lost is rebuilt.
+//!
+//! A plan that the former release left in its ConfigMap is migrated. That ConfigMap is only read: the two releases hold
+//! the manager Lease under different names, so their workers exclude each other as the fleet and stock do.
 
 use shoal_api::{ClusterError, StoredPlan};
-use shoal_sharding::{DecodePlanError, Layout, Orders, Plan};
+use shoal_sharding::{DecodePlanError, Layout, ManagerLeaseKeeper, Orders, Plan};
+use tokio::time::timeout;
 
 use crate::{
-    config::{Coordinator, STOCK_LEASE},
+    config::{Coordinator, LEADING, STOCK_LEASE},
     error::Error,
     metrics,
 };
 
 pub(crate) struct PlanStore<'a> {
     coordinator: &'a Coordinator,
-    /// The resourceVersion at which the ConfigMap was last seen, if it existed.
+    /// The resourceVersion at which the Lease was last seen, if it existed.
     version: Option<String>,
-    /// The last that could be read. If the ConfigMap is lost, they go into the next.
+    /// The last that could be read. If the Lease is lost, they go into the next.
     orders: Orders,
 }
 
@@ -31,6 +35,19 @@ pub(crate) enum Verification {
     Unknown,
 }
 
+/// Why a term has no first plan.
+#[derive(Debug, thiserror::Error)]
+enum Obstacle {
+    #[error(transparent)]
+    Cluster(#[from] ClusterError),
+    #[error("there is no plan, and the former release's may be waiting to be migrated: {0}")]
+    FormerUnreadable(ClusterError),
+    #[error("the orders in {0} are damaged: replace them with the former release's `shoal resume`")]
+    FormerOrders(String),
+    #[error(transparent)]
+    Fatal(#[from] Error),
+}
+
 impl<'a> PlanStore<'a> {
     pub fn new(coordinator: &'a Coordinator) -> Self {
         Self { coordinator, version: None, orders: Orders::default() }
@@ -42,38 +59,101 @@ impl<'a> PlanStore<'a> {
 
     /// Stores the first plan of a term. `first_ever` says that no coordinator is known to have led before.
     pub async fn take_up(&mut self, first_ever: bool) -> Result<Plan, Error> {
-        let directory = &self.coordinator.directory;
         loop {
-            let attempt = async {
-                let stored = directory.read_plan().await?;
-                // Only a fleet that has never acted can skip the wait that follows a lost plan.
-                let pristine = first_ever && stored.is_none() && {
-                    let key = if directory.is_shadow() { directory.private_lease() } else { STOCK_LEASE.into() };
-                    let lease = directory.manager_lease(&key).read().await?;
-                    lease.is_none_or(|lease| lease.record.holder != directory.identity())
-                };
-                Ok((stored, pristine))
-            };
-            if let Some((stored, pristine)) = noting_failure(attempt.await) {
-                self.take_orders(stored.as_ref());
-                let empty = Plan::new(Layout::default());
-                let plan = if pristine { empty.in_next_term() } else { self.successor(stored, &empty)? };
-                if self.write(&plan).await {
-                    return Ok(plan);
+            match self.store_first(first_ever).await {
+                Ok(plan) => return Ok(plan),
+                Err(Obstacle::Fatal(error)) => return Err(error),
+                Err(Obstacle::Cluster(ClusterError::Conflict(_))) => {}
+                Err(error) => {
+                    tracing::warn!(%error, "cannot take up the plan");
+                    self.coordinator.health.set(LEADING, Err(error.to_string()));
                 }
             }
             tokio::time::sleep(self.coordinator.timers.period()).await;
         }
     }
 
+    async fn store_first(&mut self, first_ever: bool) -> Result<Plan, Obstacle> {
+        let Coordinator { directory, timers, .. } = self.coordinator;
+        // ConfigMaps that hang must not hold up a failover.
+        let glance = timeout(timers.heartbeat(), directory.read_former_plan());
+        let (stored, glance) = tokio::join!(directory.read_plan(), glance);
+        let (stored, usual) =
+            (stored?, if directory.is_shadow() { directory.private_lease() } else { STOCK_LEASE.into() });
+        let former = match glance {
+            Ok(Ok(former)) => former,
+            _ if stored.is_some() || first_ever || self.holds(&usual).await? => None,
+            _ => directory.read_former_plan().await.map_err(Obstacle::FormerUnreadable)?,
+        };
+        self.version = stored.as_ref().map(|stored| stored.version.clone());
+        self.take_orders(stored.as_ref());
+
+        let (empty, mut orders) = (Plan::new(Layout::default()), None);
+        let plan = match former.filter(|former| is_unmigrated(former, stored.as_ref())) {
+            Some(former) => {
+                let theirs = former.orders.ok_or_else(|| Obstacle::FormerOrders(self.describe("ConfigMap")))?;
+                // Serials are resourceVersions, so those of two objects can be compared.
+                orders = Some(theirs).filter(|theirs| theirs.serial > self.orders.serial);
+                self.migrate(former.plan, stored, &usual).await?
+            }
+            // Only a fleet that has never acted can skip the wait that follows a lost plan.
+            None if first_ever && stored.is_none() && !self.holds(&usual).await? => empty.in_next_term(),
+            None => self.successor(stored, &empty)?,
+        };
+        self.try_write(&plan, orders.as_ref()).await?;
+        self.orders = orders.unwrap_or_else(|| self.orders.clone());
+        Ok(plan)
+    }
+
+    /// The plan that takes the place of the `stored` one, made from the `former` release's.
+    async fn migrate(
+        &mut self,
+        former: Result<Plan, DecodePlanError>,
+        stored: Option<StoredPlan>,
+        usual_lease: &str,
+    ) -> Result<Plan, Error> {
+        let (source, permit) = (self.describe("ConfigMap"), self.coordinator.timers.permit());
+        let former = match former {
+            Ok(former) => former,
+            Err(DecodePlanError::Damaged(_)) => return self.successor(stored, &Plan::new(Layout::default())),
+            Err(newer @ DecodePlanError::Newer(_)) => return Err(Error::Plan(source, newer)),
+        };
+        former.fits().map_err(|full| Error::Migration(source.clone(), full))?;
+        tracing::info!(source, "migrating the plan and the orders");
+        // The former workers stay members, and so unfenced, until one of this release can take their place. But if this
+        // release has been here before, its workers may hold anything.
+        let mut may_have_acted = stored.is_some();
+        for key in former.manager_leases().into_iter().chain([usual_lease]) {
+            may_have_acted |= self.holds(key).await.unwrap_or(true);
+        }
+        let present = stored.and_then(|stored| stored.plan.ok());
+        let timer = present.as_ref().and_then(Plan::longest_timer).unwrap_or_default().max(permit);
+        let plan = former.migrated(present.as_ref());
+        Ok(if may_have_acted { plan.rebuilt(timer) } else { plan }.in_next_term())
+    }
+
+    /// Whether a manager Lease bears one of the fleet's names.
+    async fn holds(&self, key: &str) -> Result<bool, ClusterError> {
+        let directory = &self.coordinator.directory;
+        let lease = directory.manager_lease(key).read().await?;
+        Ok(lease.is_some_and(|lease| ManagerLeaseKeeper::is_fleet(&directory.identity(), &lease.record.holder)))
+    }
+
+    fn describe(&self, kind: &str) -> String {
+        let directory = &self.coordinator.directory;
+        format!("{kind} {}/{}", directory.namespace(), directory.plan_name())
+    }
+
     /// Returns whether `plan` is known to be stored. If not, it may still be.
     pub async fn write(&mut self, plan: &Plan) -> bool {
-        let orders = Some(&self.orders).filter(|orders| self.version.is_none() && orders.serial > 0);
-        let written = self.coordinator.directory.write_parts(Some(plan), orders, self.version.as_deref()).await;
-        let Some(version) = noting_failure(written) else { return false };
-        self.version = Some(version);
+        noting_failure(self.try_write(plan, None).await).is_some()
+    }
+
+    async fn try_write(&mut self, plan: &Plan, orders: Option<&Orders>) -> Result<(), ClusterError> {
+        let orders = orders.or(Some(&self.orders).filter(|orders| self.version.is_none() && orders.serial > 0));
+        self.version = Some(self.coordinator.directory.write_parts(Some(plan), orders, self.version.as_deref()).await?);
         metrics::PLAN_WRITES.inc();
-        true
+        Ok(())
     }
 
     /// Compares the stored plan with the `known` one, and with a `proposal` that may have replaced that.
@@ -107,7 +187,6 @@ impl<'a> PlanStore<'a> {
 
     /// The plan with which to take over from `stored`, given the newest one `known` to have existed.
     fn successor(&mut self, stored: Option<StoredPlan>, known: &Plan) -> Result<Plan, Error> {
-        let directory = &self.coordinator.directory;
         self.version = stored.as_ref().map(|stored| stored.version.clone());
         let fault = match stored.map(|stored| stored.plan) {
             Some(Ok(plan)) if known.revision() == 0 || plan.revision() > known.revision() => {
@@ -116,13 +195,22 @@ impl<'a> PlanStore<'a> {
             Some(Ok(_)) => "it was edited, or an old copy was put back".into(),
             Some(Err(damage @ DecodePlanError::Damaged(_))) => damage.to_string(),
             Some(Err(newer @ DecodePlanError::Newer(_))) => {
-                return Err(Error::Plan(format!("{}/{}", directory.namespace(), directory.plan_name()), newer));
+                return Err(Error::Plan(self.describe("Lease"), newer));
             }
             None => "it is missing".into(),
         };
         tracing::warn!(?fault, "rebuilding the plan: every shard waits out the timer");
         metrics::PLAN_REBUILDS.inc();
         Ok(known.rebuilt(self.coordinator.timers.permit()).in_next_term())
+    }
+}
+
+/// Whether the `former` release's ConfigMap has something that the `stored` plan lacks.
+fn is_unmigrated(former: &StoredPlan, stored: Option<&StoredPlan>) -> bool {
+    match (stored.map(|stored| &stored.plan), &former.plan) {
+        (Some(Ok(present)), Ok(plan)) => !present.is_migrated_from(plan) && former.orders.is_some(),
+        (Some(Ok(_)), Err(_)) | (Some(Err(DecodePlanError::Newer(_))), _) => false,
+        (Some(Err(DecodePlanError::Damaged(_))) | None, _) => true,
     }
 }
 

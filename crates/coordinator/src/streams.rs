@@ -31,6 +31,8 @@ impl Fleet for Authorizer {
         };
         check_protocol(hello.protocol, term.directory.protocol()).map_err(Status::failed_precondition)?;
         let profile = hello.profile()?;
+        let room = term.state().leader.plan().has_room_for(&profile);
+        room.map_err(|full| Status::failed_precondition(full.to_string()))?;
         let (outbox, messages) = mpsc::channel(OUTBOX);
         let closed = term.ended.child_token();
         let mut stream = Stream { term: term.clone(), profile: profile.clone(), outbox: outbox.clone() };

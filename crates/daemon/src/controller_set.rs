@@ -53,12 +53,16 @@ impl ControllerSetBuilder {
         Ok(builder)
     }
 
-    /// The controllers to start with, where `own` is the version of the worker's API server. The check of their rights
-    /// includes those that the process `also_needs`.
-    pub async fn first(&self, own: KubeVersion, also_needs: &[Permission]) -> Result<ControllerSet> {
+    /// The controllers to start with, where `own` is the version of the worker's API server, if that tells it. The
+    /// check of their rights includes those that the process `also_needs`.
+    pub async fn first(&self, own: Option<KubeVersion>, also_needs: &[Permission]) -> Result<ControllerSet> {
         // A plan that cannot be read now is followed once it can.
         let plan = self.directory.read_plan().await.ok().flatten().and_then(|stored| stored.plan.ok());
-        let servers = plan.and_then(|plan| plan.kubernetes()).map_or(own, |planned| planned.min(own));
+        let planned = plan.and_then(|plan| plan.kubernetes());
+        // With no word of the version, the oldest that suits the flags asks the least of the server.
+        let mut guesses = planned.into_iter().chain(KubeVersion::supported());
+        let own = own.or_else(|| guesses.find(|it| self.resolve(*it).is_ok())).unwrap_or(KubeVersion::OLDEST);
+        let servers = planned.map_or(own, |planned| planned.min(own));
         // The plan may be out of date, and the coordinator that would correct it may be in this very process.
         self.build(if self.resolve(servers).is_ok() { servers } else { own }, also_needs).await
     }

@@ -8,7 +8,7 @@ use anyhow::{Context, Error, Result, anyhow, ensure};
 use shoal_api::{Directory, LeaderAddress, MANAGER_NAMESPACE};
 use shoal_coordinator::Coordinator;
 use shoal_runtime::{Client, ClientOptions, Health, Permission, ops};
-use shoal_sharding::Timers;
+use shoal_sharding::{Plan, Timers};
 use shoal_worker::{EngineThread, Worker};
 use tokio::{
     net::{TcpListener, UdpSocket},
@@ -64,9 +64,13 @@ pub async fn run(
     observe::identify(&process.directory, &process.name, coordinator.is_some(), worker.is_some());
     let traces = worker.as_ref().map(|flags| flags.observe.start(&process.directory, &process.name)).transpose()?;
     let Process { client, directory, health, release, .. } = &process;
+    let _redial =
+        AbortOnDropHandle::new(tokio::spawn(client.clone().redial_when_stuck(directory.probe_path(), timers)));
     let builder = match &worker {
         Some(flags) => {
-            Some(ControllerSetBuilder::new(EngineThread::start(options).await?, directory, health, fleet, flags)?)
+            let thread = EngineThread::start(options).await?;
+            thread.redial_when_stuck(directory, timers);
+            Some(ControllerSetBuilder::new(thread, directory, health, fleet, flags)?)
         }
         None => None,
     };
@@ -133,11 +137,13 @@ pub async fn run(
 
 /// A shadow that came to lead a real fleet would refuse all of its workers.
 async fn rule_out_a_real_fleet(directory: &Directory) -> Result<()> {
-    let plan = directory.read_plan().await?.and_then(|stored| stored.plan.ok());
-    let members = plan.iter().flat_map(|plan| plan.members().values());
-    let mut leases = members.map(|member| &member.manager_lease).filter(|lease| !lease.is_empty());
+    let stored = match directory.read_plan().await? {
+        None => directory.read_former_plan().await.unwrap_or_default(),
+        stored => stored,
+    };
+    let plan = stored.and_then(|stored| stored.plan.ok());
     ensure!(
-        leases.all(|lease| *lease == directory.private_lease()),
+        plan.iter().flat_map(Plan::manager_leases).all(|lease| lease == directory.private_lease()),
         "fleet {} in namespace {} is no shadow: give the shadow another --namespace",
         directory.fleet(),
         directory.namespace()

@@ -36,6 +36,8 @@ impl Error {
 pub struct Fleet {
     options: Options,
     client: kube::Client,
+    /// The connections behind `client`.
+    connections: Client,
     permissions: Vec<Permission>,
     controllers: Vec<Registration>,
     written: BTreeSet<String>,
@@ -45,13 +47,15 @@ pub struct Fleet {
 impl Fleet {
     /// Reaches the API server. Reconciles will run on the Tokio runtime that calls this.
     pub async fn connect(options: Options) -> Result<Self, Error> {
-        let plain = Client::connect(&client_options(&options)).await.map_err(Error::of)?.kube();
+        let connections = Client::connect(&client_options(&options)).await.map_err(Error::of)?;
+        let plain = connections.kube();
         let identity = tokio::time::timeout(FIRST_CONTACT, Identity::ask(plain.clone(), &options.fleet)).await;
         let identity = identity.map_err(BoxError::from).and_then(|identity| identity);
         let identity =
             identity.map_err(|error| Error(format!("cannot reach the API server: {}", root_cause(&*error))))?;
         Ok(Self {
             client: identity.client(plain),
+            connections,
             permissions: identity.permissions,
             controllers: Vec::new(),
             written: BTreeSet::new(),
@@ -116,7 +120,7 @@ impl Fleet {
     }
 
     async fn serve(self, stop: impl Future<Output = ()>) -> Result<(), Error> {
-        let Self { options, mut permissions, controllers, written, .. } = self;
+        let Self { options, mut permissions, controllers, written, connections, runtime, .. } = self;
         let (lease, deadline) = (options.leader_elect_lease_duration, options.leader_elect_renew_deadline);
         let timers = Timers::new(lease, deadline, options.leader_elect_retry_period);
         let timers = timers.map_err(|error| Error(format!("{error}; correct the --leader-elect-* flags")))?;
@@ -125,6 +129,10 @@ impl Fleet {
             (Client::connect(&client_options(&options)).await.map_err(Error::of)?, Health::default());
         let thread = EngineThread::start(client_options(&options)).await.map_err(Error::of)?;
         let directory = Directory::new(client.kube(), options.namespace, options.fleet.clone(), timers.permit() / 2);
+        let _redials = [(client, Handle::current()), (connections, runtime)].map(|(client, runtime)| {
+            AbortOnDropHandle::new(runtime.spawn(client.redial_when_stuck(directory.probe_path(), timers)))
+        });
+        thread.redial_when_stuck(&directory, timers);
         let engine = EngineOptions { fleet: options.fleet, ..Default::default() };
         let worker = Worker {
             name: options.name.unwrap_or_else(|| format!("{}-{:08x}", directory.fleet(), shoal_seams::rng().u32(..))),

@@ -5,7 +5,9 @@
 
 use std::io;
 
+use shoal_api::Directory;
 use shoal_runtime::{Client, ClientOptions, Health, Permission, PreflightError, executor};
+use shoal_sharding::Timers;
 use tokio::{runtime::Handle, sync::oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -36,6 +38,11 @@ impl EngineThread {
         };
         std::thread::Builder::new().name("controllers".into()).spawn(run)?;
         started.await.map_err(io::Error::other)?
+    }
+
+    /// [`Client::redial_when_stuck`], on the thread and for as long as that runs.
+    pub fn redial_when_stuck(&self, directory: &Directory, timers: Timers) {
+        self.executor.spawn(self.client.clone().redial_when_stuck(directory.probe_path(), timers));
     }
 
     /// [`Client::preflight`], on the thread. That opens the connection which an engine's first lists then share.

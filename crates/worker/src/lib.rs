@@ -68,7 +68,7 @@ pub fn permissions(directory: &Directory, manager_lease: &str) -> Vec<Permission
     let (lease_namespace, lease) = split_manager_lease_key(manager_lease);
     let needed = [
         ("get", leases, "leases", own, fleet.object_name("coordinator")),
-        ("get", "", "configmaps", own, directory.plan_name()),
+        ("get", leases, "leases", own, directory.plan_name()),
         ("get", "", "secrets", own, Audience::Worker.secret_name(fleet)),
         ("get", leases, "leases", lease_namespace, lease.into()),
         ("patch", leases, "leases", lease_namespace, lease.into()),

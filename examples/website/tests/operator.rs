@@ -101,7 +101,7 @@ async fn three_workers_share_the_sites_and_survive_the_loss_of_one(t: Context) -
     })
     .await?;
     let lease = t.within("kube-system").get("lease", "kube-controller-manager").await?;
-    ensure!(lease["spec"]["holderIdentity"] == "shoal:kube-system/shoal", "{lease}");
+    ensure!(lease["spec"]["holderIdentity"] == "shoal:kube-system/shoal-plan", "{lease}");
 
     let (first, victim) = (&namespaces[0], fleet.locate(namespaces[0].namespace()).await?.worker);
     let epoch = fleet.member(&victim)?.metrics().await?.sum("shoal_worker_epoch", &[]).context("it has no epoch")?;

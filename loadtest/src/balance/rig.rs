@@ -145,10 +145,7 @@ impl<'a> Rig<'a> {
     /// The fleet's writes, but for its Leases, plan and fence, and for the requests that store nothing.
     pub fn writes_since(&self, mark: AuditMark) -> Result<Vec<AuditEvent>> {
         let is_upkeep = |event: &AuditEvent| {
-            event.resource == "leases"
-                || event.resource.starts_with("validatingadmissionpolic")
-                || (event.resource == "configmaps" && event.name == "shoal-plan")
-                || event.is_question()
+            event.resource == "leases" || event.resource.starts_with("validatingadmissionpolic") || event.is_question()
         };
         self.cluster.audit()?.events_since(mark, |event| is_manager_write(event) && !is_upkeep(event))
     }

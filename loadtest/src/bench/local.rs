@@ -127,7 +127,7 @@ impl Local {
         for (kind, name) in [
             ("lease", "kube-controller-manager"),
             ("lease", "shoal-coordinator"),
-            ("configmap", "shoal-plan"),
+            ("lease", "shoal-plan"),
             ("validatingadmissionpolicybinding", "shoal-fence"),
             ("validatingadmissionpolicy", "shoal-fence"),
         ] {

@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use fastrand::Rng;
 use serde::Serialize;
 use shoal_testbed::fixtures::Json;
-use shoal_testbed::{Fault as Mishap, Injection, Laggard, Member, Requests, Signal, eventually};
+use shoal_testbed::{Fault as Mishap, Injection, Laggard, Member, Requests, SeenRequest, Signal, eventually};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
@@ -57,6 +57,8 @@ pub enum Fault {
     EtcdRestart,
     /// Shards move to and from a worker that uses a second API server, whose caches lag
     LaggingServer,
+    /// The leader and a worker use a second API server, which loses its etcd and keeps its connections
+    ServerLosesEtcd,
     /// Some of a worker's watches fall silent, while the next faults strike
     LaggingWatches,
     /// etcd is compacted, and watches that were behind cannot resume
@@ -79,6 +81,10 @@ pub enum Fault {
     PolicyDeleted,
     /// The CA is deleted, which replaces every certificate, and a worker restarts
     CertificatesRotated,
+    /// The fleet can write no ConfigMap, Secret or policy, and every process is killed and started again
+    WebhookDown,
+    /// The fleet can read none of its Secrets, and the leader and a worker are killed
+    SecretsUnreadable,
 }
 
 impl fmt::Display for Fault {
@@ -172,6 +178,16 @@ impl<'a> Striker<'a> {
                 sleep(MOMENT).await;
                 laggard.process().check()?;
             }
+            Fault::ServerLosesEtcd => {
+                let (server, leader) = (Laggard::start(cluster, Duration::ZERO).await?, self.leader().await?);
+                let proxies = [proxy, self.rig.proxy(leader.name())?];
+                proxies.iter().for_each(|proxy| proxy.route_to(server.url()));
+                sleep(SPELL).await;
+                proxies.iter().for_each(|proxy| proxy.route_new_connections_to(cluster.url()));
+                server.lose_etcd();
+                sleep(*lease).await;
+                fleet.wait_all_serving().await?;
+            }
             Fault::LaggingWatches => {
                 let choices: [&[&str]; 3] =
                     [&["pods"], &["replicasets", "statefulsets", "jobs"], &["pods", "replicasets"]];
@@ -205,7 +221,7 @@ impl<'a> Striker<'a> {
             }
             Fault::Storm429 => self.storm(&[Mishap::Status(429)]).await,
             Fault::Storm500 => self.storm(&[Mishap::Status(500), Mishap::LoseReply]).await,
-            Fault::PlanDeleted => self.delete_until_back("configmap", &["shoal-plan"]).await?,
+            Fault::PlanDeleted => self.delete_until_back("lease", &["shoal-plan"]).await?,
             Fault::SecretsDeleted => {
                 self.delete_until_back("secret", &["shoal-worker-tls", "shoal-admin-tls", "shoal-viewer-tls"]).await?;
                 process.terminate().await?;
@@ -226,8 +242,26 @@ impl<'a> Striker<'a> {
                 objects.wait_for("secret", "shoal-worker-tls", |new| new["data"] != old["data"]).await?;
                 process.terminate().await?;
             }
+            Fault::WebhookDown => {
+                let _down = self.fail_fleet_objects(|request| request.is_write() && request.resource != "leases");
+                for member in fleet.members() {
+                    member.process().kill().await?;
+                }
+                self.rig.heal().await?;
+            }
+            Fault::SecretsUnreadable => {
+                let _unreadable = self.fail_fleet_objects(|request| request.resource == "secrets");
+                self.leader().await?.process().kill().await?;
+                self.kill(&victim).await?;
+            }
         }
         Ok(())
+    }
+
+    /// Fails the requests that every member makes for the fleet's own objects, as far as `among` picks them.
+    fn fail_fleet_objects(&self, among: fn(&SeenRequest) -> bool) -> Vec<Injection> {
+        let requests = || Requests::all().when(move |request| request.name.starts_with("shoal-") && among(request));
+        self.rig.proxies.values().map(|proxy| proxy.inject(requests(), Mishap::Status(500))).collect()
     }
 
     async fn leader(&self) -> Result<Member> {

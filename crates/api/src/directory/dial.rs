@@ -1,11 +1,13 @@
 //! Finding the leading coordinator through its Lease, and connecting with a certificate from a Secret.
 //!
-//! Both are read afresh for each connection, so neither a new leader nor new certificates need any notice.
+//! Both are read afresh for each connection, so neither a new leader nor new certificates need any notice. A worker
+//! that cannot read its Secret goes on with the certificate that it has.
 
 use std::{fmt, io, time::Duration};
 
 use hyper_util::rt::TokioIo;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use shoal_sharding::FleetName;
 use tokio::io::DuplexStream;
@@ -22,6 +24,10 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A frozen leader is noticed in twice this, well before its Lease lets another lead.
 const KEEPALIVE: Duration = Duration::from_secs(3);
+
+/// A worker that has a certificate waits this part of a call's time for a newer one. A new leader gives it a whole
+/// call's time to connect.
+const REREADS_PER_TIMEOUT: u32 = 5;
 
 /// Opens streams to coordinators in place of TCP, as a simulation does.
 pub type Connector = BoxCloneSyncService<http::Uri, TokioIo<DuplexStream>, io::Error>;
@@ -79,6 +85,14 @@ impl Credentials {
         let bytes = |text: &str| ByteString(text.into());
         json!({"data": {"ca.crt": bytes(&self.ca), "tls.crt": bytes(&self.certificate), "tls.key": bytes(&self.key)}})
     }
+}
+
+/// What the worker of this process has besides its Secret.
+#[derive(Default)]
+pub(super) struct SpareCredentials {
+    last_read: Mutex<Option<Credentials>>,
+    /// From the coordinator of this process, for calling that one.
+    lent: Mutex<Option<(LeaderAddress, Credentials)>>,
 }
 
 /// The holder of the coordinator Lease, which is written `NAME@HOST:PORT`.
@@ -146,7 +160,9 @@ pub enum DialError {
         namespace: String,
     },
     /// The certificate is not there.
-    #[error("Secret {0} is missing or incomplete: the leading coordinator writes it within 30 s")]
+    #[error(
+        "Secret {0} is missing or incomplete: the leading coordinator writes it within 30 s, or logs why it cannot"
+    )]
     NoCredentials(String),
     /// The leader did not answer, or the handshake failed.
     #[error(
@@ -178,8 +194,34 @@ impl Directory {
         credentials.ok_or_else(|| DialError::NoCredentials(format!("{}/{name}", self.namespace())))
     }
 
+    /// Lets a worker in the process of the coordinator `own` call that one, whatever becomes of the Secrets.
+    pub fn lend_credentials(&self, own: LeaderAddress, worker: Credentials) {
+        *self.spare_credentials.lent.lock() = Some((own, worker));
+    }
+
     /// Connects to the leading coordinator as `audience`.
     pub async fn dial(&self, audience: Audience) -> Result<Channel, DialError> {
-        self.leader().await?.connect_by(self.connector.clone(), &self.credentials(audience).await?).await
+        let leader = self.leader().await?;
+        let credentials = match audience {
+            Audience::Worker => self.worker_credentials(&leader).await?,
+            Audience::Admin | Audience::Viewer => self.credentials(audience).await?,
+        };
+        leader.connect_by(self.connector.clone(), &credentials).await
+    }
+
+    async fn worker_credentials(&self, leader: &LeaderAddress) -> Result<Credentials, DialError> {
+        let SpareCredentials { last_read, lent } = &*self.spare_credentials;
+        if let Some((_, lent)) = lent.lock().clone().filter(|(lender, _)| lender == leader) {
+            return Ok(lent);
+        }
+        let (known, read) = (last_read.lock().clone(), self.credentials(Audience::Worker));
+        let credentials = match known {
+            Some(known) => match tokio::time::timeout(self.timeout / REREADS_PER_TIMEOUT, read).await {
+                Ok(Ok(credentials)) => credentials,
+                Ok(Err(_)) | Err(_) => known,
+            },
+            None => read.await?,
+        };
+        Ok(last_read.lock().insert(credentials).clone())
     }
 }

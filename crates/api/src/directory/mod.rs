@@ -5,30 +5,26 @@
 mod dial;
 mod fence;
 mod lease;
+mod plan;
 
-use std::{error::Error, fmt::Debug, time::Duration};
+use std::{error::Error, fmt::Debug, sync::Arc, time::Duration};
 
 use http::{Method, header::CONTENT_TYPE};
-use k8s_openapi::{NamespaceResourceScope, api::core::v1::ConfigMap};
+use k8s_openapi::NamespaceResourceScope;
 use kube::{
     Api, Resource,
     api::{Patch, PatchParams},
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use shoal_sharding::{DecodePlanError, FleetName, Orders, Plan};
+use shoal_sharding::FleetName;
 
 pub use self::{
     dial::{Audience, Connector, Credentials, DialError, LeaderAddress, SERVER_NAME},
     fence::{FenceHandle, StoredFence},
     lease::{LeaseHandle, MANAGER_NAMESPACE, StoredLease, manager_lease_key, split_manager_lease_key},
+    plan::{ORDERS_KEY, PLAN_KEY, StoredPlan},
 };
-
-/// The key of the plan in its ConfigMap.
-pub const PLAN_KEY: &str = "plan.json";
-
-/// The key of the orders, beside the plan.
-pub const ORDERS_KEY: &str = "orders.json";
 
 /// No object has it, as it is the revision of an empty etcd. An apply that names it creates a missing object, and
 /// conflicts with any that exists.
@@ -46,7 +42,10 @@ pub enum ClusterError {
     /// The credentials are wrong, or lack a right.
     #[error("the API server refused access to {0}: {1}; check --kubeconfig and its RBAC rights")]
     Refused(String, String),
-    /// Anything else. A write may have been stored.
+    /// The server answered with another error, as when a webhook is down. A write may have been stored.
+    #[error("the API server failed a request for {0}: {1}")]
+    Failed(String, String),
+    /// No answer came. A write may have been stored.
     #[error("cannot reach {0} in the API server: {1}")]
     Unavailable(String, String),
 }
@@ -64,17 +63,6 @@ pub(crate) fn applying() -> PatchParams {
     PatchParams::apply("shoal")
 }
 
-/// The plan's ConfigMap, as it was read.
-#[derive(Clone, Debug)]
-pub struct StoredPlan {
-    /// What it holds.
-    pub plan: Result<Plan, DecodePlanError>,
-    /// The orders beside it, unless they are damaged.
-    pub orders: Option<Orders>,
-    /// Its resourceVersion.
-    pub version: String,
-}
-
 /// A fleet's own objects in the API server.
 #[derive(Clone)]
 pub struct Directory {
@@ -84,12 +72,13 @@ pub struct Directory {
     timeout: Duration,
     is_shadow: bool,
     pub(crate) connector: Option<Connector>,
+    spare_credentials: Arc<dial::SpareCredentials>,
 }
 
 impl Directory {
     /// The objects of `fleet` in `namespace`. A call that takes longer than `timeout` fails.
     pub fn new(client: kube::Client, namespace: String, fleet: FleetName, timeout: Duration) -> Self {
-        Self { client, namespace, fleet, timeout, is_shadow: false, connector: None }
+        Self { client, namespace, fleet, timeout, is_shadow: false, connector: None, spare_credentials: Arc::default() }
     }
 
     /// The same, reaching coordinators through `connector`.
@@ -124,8 +113,14 @@ impl Directory {
         &self.namespace
     }
 
-    /// The holder of a manager Lease that is the fleet's.
+    /// The holder of a manager Lease that is the fleet's. It names the plan's Lease, so that workers which follow a plan
+    /// elsewhere take the holder for another manager.
     pub fn identity(&self) -> String {
+        format!("shoal:{}/{}", self.namespace, self.plan_name())
+    }
+
+    /// The holder under the release that kept the plan in a ConfigMap.
+    pub fn former_identity(&self) -> String {
         format!("shoal:{}/{}", self.namespace, self.fleet)
     }
 
@@ -149,6 +144,16 @@ impl Directory {
         LeaseHandle::new(self.clone(), self.fleet.object_name("coordinator"))
     }
 
+    /// A small object that every process of the fleet may read, and that a server can only get from etcd.
+    pub fn probe_path(&self) -> String {
+        self.lease_path(&self.fleet.object_name("coordinator"))
+    }
+
+    /// The path of a Lease in the fleet's namespace.
+    pub fn lease_path(&self, name: &str) -> String {
+        format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases/{name}", self.namespace)
+    }
+
     /// A Lease that keeps the fleet and stock apart.
     pub fn manager_lease(&self, key: &str) -> LeaseHandle {
         let (namespace, name) = split_manager_lease_key(key);
@@ -160,7 +165,7 @@ impl Directory {
         manager_lease_key(&self.namespace, &self.fleet.object_name("manager"))
     }
 
-    /// The name of the plan's ConfigMap.
+    /// The name of the plan's Lease.
     pub fn plan_name(&self) -> String {
         self.fleet.object_name("plan")
     }
@@ -171,36 +176,6 @@ impl Directory {
             .map(|audience| audience.secret_name(&self.fleet))
             .into_iter()
             .chain([self.fleet.object_name("ca")])
-    }
-
-    /// Reads the plan, if there is one.
-    pub async fn read_plan(&self) -> Result<Option<StoredPlan>, ClusterError> {
-        Ok(self.read::<ConfigMap>(&self.plan_name()).await?.map(|stored| {
-            let text = stored.data.as_ref().and_then(|data| data.get(PLAN_KEY));
-            let missing = || DecodePlanError::Damaged(format!("it has no key {PLAN_KEY}"));
-            let plan = text.ok_or_else(missing).and_then(|text| Plan::decode(text));
-            let orders = stored.data.as_ref().and_then(|data| data.get(ORDERS_KEY));
-            let orders = orders.map_or(Some(Orders::default()), |text| serde_json::from_str(text).ok());
-            StoredPlan { plan, orders, version: stored.metadata.resource_version.unwrap_or_default() }
-        }))
-    }
-
-    /// Stores the plan if the stored one is still at `version`, or is still missing. Returns the new version.
-    pub async fn write_plan(&self, plan: &Plan, version: Option<&str>) -> Result<String, ClusterError> {
-        self.write_parts(Some(plan), None, version).await
-    }
-
-    /// The same for the plan, the orders or both.
-    pub async fn write_parts(
-        &self,
-        plan: Option<&Plan>,
-        orders: Option<&Orders>,
-        version: Option<&str>,
-    ) -> Result<String, ClusterError> {
-        let parts = [(PLAN_KEY, plan.map(Plan::encode)), (ORDERS_KEY, orders.map(|orders| json!(orders).to_string()))];
-        let data: Value = parts.into_iter().filter_map(|(key, text)| Some((key, text?))).collect();
-        let stored = self.write::<ConfigMap>(&self.plan_name(), version, json!({"data": data})).await?;
-        Ok(stored.metadata.resource_version.unwrap_or_default())
     }
 
     /// Reads an object of the fleet's namespace, if there is one.
@@ -233,6 +208,16 @@ impl Directory {
             Some(_) => ClusterError::Conflict(what),
             None => ClusterError::NoNamespace(self.namespace.clone()),
         })
+    }
+
+    /// Whether an object of the fleet's namespace can be read and written, as far as a dry run tells.
+    pub async fn try_out<K>(&self, name: &str) -> Result<(), ClusterError>
+    where
+        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + Debug + DeserializeOwned,
+    {
+        // A field manager of its own, as an apply removes what its manager has set before.
+        let dry_run = self.apply::<K>(name, json!({}), PatchParams::apply("shoal-dry-run").dry_run());
+        self.bounded(&self.describe::<K>(name), dry_run).await.map(drop)
     }
 
     /// A server-side apply. Unlike a POST it has the name in its path, so RBAC can limit what it creates by name.
@@ -282,7 +267,7 @@ impl Directory {
             kube::Error::Api(status) => match status.code {
                 409 => ClusterError::Conflict(what.into()),
                 401 | 403 => ClusterError::Refused(what.into(), status.message),
-                _ => ClusterError::Unavailable(what.into(), status.message),
+                _ => ClusterError::Failed(what.into(), status.message),
             },
             other => ClusterError::Unavailable(what.into(), root_cause(&other)),
         })

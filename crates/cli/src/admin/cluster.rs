@@ -115,7 +115,7 @@ impl Cluster {
             Ok(Err(kube::Error::Api(status))) => match status.code {
                 404 => Ok(None),
                 400 | 401 | 403 | 422 => Err(ClusterError::Refused(what(), status.message)),
-                _ => Err(unavailable(status.message)),
+                _ => Err(ClusterError::Failed(what(), status.message)),
             },
             Ok(Err(error)) => Err(unavailable(root_cause(&error))),
             Err(_) => Err(unavailable(format!("no answer within {patience:?}"))),

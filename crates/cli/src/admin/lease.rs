@@ -24,9 +24,7 @@ pub enum Holder {
 
 /// The Leases that a fleet acts under, or would by default.
 pub fn manager_leases(plan: Option<&Plan>) -> BTreeSet<&str> {
-    let members = plan.into_iter().flat_map(|plan| plan.members().values());
-    let named: BTreeSet<&str> =
-        members.map(|member| member.manager_lease.as_str()).filter(|it| !it.is_empty()).collect();
+    let named = plan.map(Plan::manager_leases).unwrap_or_default();
     if named.is_empty() { [STOCK_LEASE].into() } else { named }
 }
 

@@ -1,19 +1,19 @@
-//! Giving orders. They go into the plan's ConfigMap, where workers read them, so no coordinator is needed.
+//! Giving orders. They go into the plan's Lease, where workers read them, so no coordinator is needed.
 
 use std::{collections::BTreeSet, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use shoal_api::{ClusterError, StoredPlan};
 use shoal_controllers::CONTROLLERS;
 use shoal_daemon::FleetFlags;
-use shoal_sharding::{FleetName, Orders, Plan, Timers};
+use shoal_sharding::{FleetName, MAX_ORDERS_BYTES, Orders, Plan, Timers};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{Remote, Waiting, views::Outcome};
 
 const POLL: Duration = Duration::from_millis(100);
 
-/// The leader writes the same ConfigMap, but seldom twice in a row.
+/// The leader writes the same Lease, but seldom twice in a row.
 const ATTEMPTS: usize = 20;
 
 /// Orders that have been stored.
@@ -44,6 +44,10 @@ pub async fn pause(fleet: &FleetFlags, controller: Option<String>, waiting: Wait
     }
     let given = give(&remote, |orders| {
         orders.paused.insert(controller.clone().unwrap_or(Orders::ALL.into()));
+        ensure!(
+            controller.is_none() || serde_json::to_string(orders)?.len() <= MAX_ORDERS_BYTES,
+            "the orders may take {MAX_ORDERS_BYTES} bytes: resume some controllers, or pause them all with no name"
+        );
         Ok(())
     });
     announce(given.await?, &mut remote, waiting, controller.as_deref(), "paused").await
@@ -87,10 +91,15 @@ async fn announce(
 pub(super) async fn give(remote: &Remote, change: impl Fn(&mut Orders) -> Result<()>) -> Result<StoredOrders> {
     let directory = &remote.directory;
     for _ in 0..ATTEMPTS {
-        let StoredPlan { plan, orders, version } = directory.read_plan().await?.ok_or_else(|| {
+        let Some(StoredPlan { plan, orders, version }) = directory.read_plan().await? else {
             let (fleet, namespace) = (directory.fleet(), directory.namespace());
-            anyhow!("there is no fleet {fleet} in namespace {namespace}: check --fleet and --namespace")
-        })?;
+            ensure!(
+                !matches!(directory.read_former_plan().await, Ok(Some(_))),
+                "fleet {fleet} still keeps its plan in a ConfigMap: use the `shoal` of its release, or wait until a \
+                 coordinator of this one leads"
+            );
+            bail!("there is no fleet {fleet} in namespace {namespace}: check --fleet and --namespace");
+        };
         let plan = plan.ok();
         let mut orders = orders.context("the stored orders are damaged: `shoal resume` replaces them")?;
         // The resourceVersion, unlike a counter, exceeds the serial of any orders that were lost, which workers may

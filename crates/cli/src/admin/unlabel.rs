@@ -197,7 +197,9 @@ async fn remove(
     let path = format!("{}/{}", resource.path(namespace), object.name);
     let patch = json!({"metadata": {"labels": {label: null}}});
     let plainly = |error| match error {
-        ClusterError::Refused(_, said) | ClusterError::Unavailable(_, said) => anyhow!(said),
+        ClusterError::Refused(_, said) | ClusterError::Failed(_, said) | ClusterError::Unavailable(_, said) => {
+            anyhow!(said)
+        }
         other => other.into(),
     };
     // This is an update like any other, and an admission rule that is newer than the object may rewrite its spec.

@@ -108,7 +108,7 @@ async fn a_new_fleet_starts_above_the_policy_of_an_old_one(t: Context) -> Result
     crash(&rig, "worker-1").await?;
     let old = rig.plan().await?.newest_epoch();
     rig.finish()?;
-    t.delete("configmap", "shoal-plan").await?;
+    t.delete("lease", "shoal-plan").await?;
 
     let mut options = idle_options(&t, 1, 2);
     options.coordinator_args.push("--fence=timer".into());

@@ -14,6 +14,7 @@ mod coordinators;
 mod credentials;
 #[cfg(feature = "demo")]
 mod demo;
+mod dependencies;
 mod emulation;
 mod everywhere;
 mod exclusion;
@@ -26,6 +27,7 @@ mod kubeadm;
 mod label_faults;
 mod labels;
 mod membership;
+mod migration;
 mod monitoring;
 mod moves;
 mod nodes;
@@ -61,6 +63,7 @@ fn main() -> std::process::ExitCode {
         credentials::tests(),
         #[cfg(feature = "demo")]
         demo::tests(),
+        dependencies::tests(),
         emulation::tests(),
         everywhere::tests(),
         exclusion::tests(),
@@ -73,6 +76,7 @@ fn main() -> std::process::ExitCode {
         kubeadm::tests(),
         keys::tests(),
         membership::tests(),
+        migration::tests(),
         monitoring::tests(),
         moves::tests(),
         nodes::tests(),

@@ -1,5 +1,6 @@
 //! `pause` and `resume`.
 
+use shoal_api::ORDERS_KEY;
 use shoal_testbed::harness::prelude::*;
 
 use crate::rig::{Rig, TIMER, expect_repair, options};
@@ -31,9 +32,11 @@ async fn pausing_stops_writes_and_loses_no_work_even_with_no_coordinator(t: Cont
     expect_pods(&t, 0).await?;
 
     // The order outlives the plan.
-    t.delete("configmap", "shoal-plan").await?;
-    t.wait_for("configmap", "shoal-plan", |stored| stored["data"]["orders.json"].to_string().contains("replicaset"))
-        .await?;
+    t.delete("lease", "shoal-plan").await?;
+    t.wait_for("lease", "shoal-plan", |stored| {
+        stored["metadata"]["annotations"][ORDERS_KEY].to_string().contains("replicaset")
+    })
+    .await?;
     rig.wait_all_serving().await?;
     rig.cli().run("resume replicaset").await?;
     t.wait_count("pods", "app=web", 1).await?;

@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use shoal_api::{ClusterError, PLAN_KEY};
-use shoal_sharding::{Epoch, Layout, Member, Plan};
-use shoal_testbed::{MemberSpec, harness::prelude::*};
+use shoal_sharding::{Epoch, Instance, Layout, Member, Plan, handoff::Profile};
+use shoal_testbed::{Fault, Identity, MemberSpec, Proxy, Requests, harness::prelude::*};
 
-use crate::rig::{Rig, TIMER, expect_failure, idle_options, wait_metric};
+use crate::rig::{NO_CONTROLLERS, Rig, TIMER, TIMER_FLAGS, expect_failure, idle_options, wait_metric};
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -16,17 +16,18 @@ pub fn tests() -> Vec<Test> {
         a_plan_in_a_newer_format_is_left_alone,
         what_a_newer_release_added_to_the_plan_survives,
         of_two_first_writes_only_one_is_stored,
+        a_full_plan_is_served_and_refuses_to_grow,
     ]
 }
 
 const PLAN: &str = "shoal-plan";
 
 async fn overwrite(t: &Context, text: &str) -> Result<()> {
-    t.patch("configmap", PLAN, json!({"data": {PLAN_KEY: text}})).await.map(drop)
+    t.patch("lease", PLAN, json!({"metadata": {"annotations": {PLAN_KEY: text}}})).await.map(drop)
 }
 
 async fn stored_text(t: &Context) -> Result<String> {
-    Ok(t.get("configmap", PLAN).await?["data"][PLAN_KEY].as_str().context("no plan")?.into())
+    Ok(t.get("lease", PLAN).await?["metadata"]["annotations"][PLAN_KEY].as_str().context("no plan")?.into())
 }
 
 async fn expect_rebuild(rig: &Rig, lost: &Plan, since: Instant, rebuilds: f64) -> Result<()> {
@@ -50,7 +51,7 @@ async fn a_lost_plan_is_rebuilt_with_new_epochs_and_waits_out_the_timer(t: Conte
         let (lost, since) = (rig.plan().await?, Instant::now());
         match replacement {
             Some(text) => overwrite(&t, text).await?,
-            None => t.delete("configmap", PLAN).await?,
+            None => t.delete("lease", PLAN).await?,
         }
         expect_rebuild(&rig, &lost, since, round as f64 + 1.0).await?;
     }
@@ -84,7 +85,7 @@ async fn a_new_leader_rebuilds_a_plan_that_it_never_saw(t: Context) -> Result<()
     let rig = Rig::start(&t, idle_options(&t, 1, 2)).await?;
     let lost = rig.plan().await?;
     rig.terminate("coordinator-0").await?;
-    t.delete("configmap", PLAN).await?;
+    t.delete("lease", PLAN).await?;
     let since = Instant::now();
     rig.restart("coordinator-0").await?;
     expect_rebuild(&rig, &lost, since, 1.0).await?;
@@ -113,7 +114,8 @@ async fn a_plan_in_a_newer_format_is_left_alone(t: Context) -> Result<()> {
 async fn what_a_newer_release_added_to_the_plan_survives(t: Context) -> Result<()> {
     let seed: Value = serde_json::from_str(&Plan::new(Layout::splitting(["shop"])).encode())?;
     let seed = seed.with(json!({"frozen": ["job"], "shards": {"time-travel": {"waitMs": 1}}}));
-    t.create(fixtures::config_map(PLAN).with(json!({"data": {PLAN_KEY: seed.to_string()}}))).await?;
+    let metadata = json!({"name": PLAN, "annotations": {PLAN_KEY: seed.to_string()}});
+    t.create(json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata})).await?;
     let rig = Rig::start(&t, idle_options(&t, 1, 1)).await?;
     rig.add(MemberSpec::worker("joiner"))?;
     rig.wait_all_serving().await?;
@@ -133,4 +135,32 @@ async fn of_two_first_writes_only_one_is_stored(t: Context) -> Result<()> {
     }
     ensure!(directory.read_plan().await?.is_some_and(|stored| stored.version == version));
     Ok(())
+}
+
+async fn a_full_plan_is_served_and_refuses_to_grow(t: Context) -> Result<()> {
+    let long = "a".repeat(253);
+    let newcomer = Profile { manager_lease: long.clone(), ..Profile::new(&long, Instance(1)) };
+    let draining = |count: usize| {
+        let plan = json!({
+            "format": 1, "term": 1, "revision": 1, "newestEpoch": 0, "workers": [], "shards": {},
+            "split": Vec::from_iter((0..1920).map(|number| format!("gone{number:04}"))),
+            "drained": Vec::from_iter((0..count).map(|number| format!("{number:0253}"))),
+        });
+        Plan::decode(&plan.to_string()).ok()
+    };
+    let full = (360..400).filter_map(draining).find(|plan| plan.has_room_for(&newcomer).is_err());
+    let rig = Rig::spawn(&t, idle_options(&t, 0, 1)).await?;
+    rig.directory.write_plan(&full.context("no plan is full")?, None).await?;
+    // The leader would forget the namespaces that do not exist.
+    let proxy = Proxy::start(t.cluster(), &Identity::member("leader")).await?;
+    let _unknown = proxy.inject(Requests::all().when(|it| it.name.starts_with("gone")), Fault::Status(500));
+    rig.add(MemberSpec::coordinator("leader").behind(&proxy))?;
+    rig.wait_all_serving().await?;
+
+    rig.expect_refusal(&format!("split {}", t.namespace()), "120 KiB").await?;
+    let lease = format!("--leader-elect-resource-name={long}");
+    let arguments = [&["worker", "-n", t.namespace(), NO_CONTROLLERS, "--name", &long, &lease][..], &TIMER_FLAGS];
+    expect_failure(&crate::rig::spawn(&t, &arguments.concat())?, &["240 KiB", "fewer workers"]).await?;
+    ensure!(rig.status().await?.settled);
+    rig.finish()
 }

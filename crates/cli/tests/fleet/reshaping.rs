@@ -66,7 +66,8 @@ async fn a_needless_split_or_merge_says_so_and_a_deleted_namespace_leaves_no_tra
     rig.cli().run(&format!("split {doomed} --no-wait")).await?;
     // No controller runs here to finalize it.
     crate::rig::force_away(&t, &doomed).await?;
-    t.wait_for("configmap", "shoal-plan", |stored| !stored["data"].to_string().contains(&doomed)).await?;
+    t.wait_for("lease", "shoal-plan", |stored| !stored["metadata"]["annotations"].to_string().contains(&doomed))
+        .await?;
     rig.finish()
 }
 
@@ -166,7 +167,10 @@ async fn a_split_that_admission_holds_up_says_so_and_can_be_finished_or_abandone
     // Any change has it tried again at once.
     t.patch("replicaset", &name, json!({"spec": {"replicas": 2}})).await?;
     wait_shape(&rig, &[t.namespace()]).await?;
-    t.wait_for("configmap", "shoal-plan", |stored| !stored["data"].to_string().contains(doomed.namespace())).await?;
+    t.wait_for("lease", "shoal-plan", |stored| {
+        !stored["metadata"]["annotations"].to_string().contains(doomed.namespace())
+    })
+    .await?;
     let set = t.wait_for("replicaset", &name, |set| set["status"]["readyReplicas"] == 2).await?;
     ensure!(set["spec"]["template"]["spec"]["containers"][0]["image"] == fixtures::IMAGE, "{set}");
 

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use shoal_api::PLAN_KEY;
 use shoal_sharding::{Class, Layout, Plan, Slot};
 use shoal_testbed::harness::prelude::*;
 
@@ -36,8 +35,7 @@ async fn wait_published(t: &Context, count: usize) -> Result<()> {
 
 async fn deployments_in_a_split_namespace_spread_roll_and_are_collected(t: Context) -> Result<()> {
     let layout = Layout::splitting([t.namespace()]);
-    let plan = Plan::new(layout.clone()).encode();
-    t.create(fixtures::config_map("shoal-plan").with(json!({"data": {PLAN_KEY: plan}}))).await?;
+    crate::rig::directory(&t).write_plan(&Plan::new(layout.clone()), None).await?;
     let rig = Rig::start(&t, options(&t, 1, 3)).await?;
 
     // Names that reach beyond the home slot's worker, whatever the namespace is called.

@@ -83,10 +83,14 @@ impl Authority {
         Ok(Self { credentials, tls: Arc::new(ServerTls { server: server.into(), verifier }), signer })
     }
 
+    pub fn is_valid(&self, now: OffsetDateTime) -> bool {
+        (self.signer.validity.0..self.signer.validity.1).contains(&now)
+    }
+
     /// Whether it is valid, with more than a third of its life left.
     pub fn is_fresh(&self, now: OffsetDateTime) -> bool {
         let (start, end) = self.signer.validity;
-        start <= now && now < end && end - now > (end - start - CLOCK_SKEW) / 3
+        self.is_valid(now) && end - now > (end - start - CLOCK_SKEW) / 3
     }
 
     pub fn issue(&self, audience: Audience) -> Result<Credentials, Unusable> {

@@ -2,15 +2,20 @@
 //!
 //! They are replaced all together, when two thirds of their life has passed or the CA's Secret is deleted. Clients read
 //! their Secret for each connection, so no overlap is needed, and a replacement revokes everything before it.
+//!
+//! A Secret that cannot be read or written holds nothing up. The leader goes on with the CA that it has, or else with
+//! one that lives only in its memory, and keeps trying.
 
 mod authority;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use futures::future::try_join_all;
+use futures::future::join_all;
 use k8s_openapi::api::core::v1::Secret;
 use shoal_api::{Audience, ClusterError, Credentials, Directory};
+use shoal_seams::Instant;
 use time::OffsetDateTime;
+use tokio::time::{sleep, timeout};
 
 pub(crate) use self::authority::ServerTls;
 use self::authority::{Authority, Unusable};
@@ -24,77 +29,191 @@ const CHECKS_PER_LIFETIME: u32 = 12;
 
 pub(crate) struct Pki<'a> {
     coordinator: &'a Coordinator,
-    authority: Option<Authority>,
+    authority: Option<Arc<Authority>>,
+    /// Whether the CA's Secret has held `authority`. If that then holds something else, `authority` is revoked.
+    was_stored: bool,
+    /// What kept the last check from leaving every Secret sound.
+    trouble: Option<String>,
 }
 
-#[derive(Debug, thiserror::Error)]
-enum Failure {
-    #[error(transparent)]
-    Retry(#[from] ClusterError),
-    #[error(transparent)]
-    Fatal(#[from] Unusable),
+/// What a check leaves the leader with.
+pub(crate) struct Certificates {
+    pub tls: Arc<ServerTls>,
+    /// Why a worker that starts now cannot get a certificate.
+    pub lockout: Option<String>,
+    /// Some Secret could not be read or written.
+    pub is_stuck: bool,
+}
+
+/// What a Secret holds, and its resourceVersion.
+type StoredSecret = (Option<Credentials>, Option<String>);
+
+impl From<Unusable> for Error {
+    fn from(error: Unusable) -> Self {
+        Self::Certificates(error.to_string())
+    }
 }
 
 impl<'a> Pki<'a> {
     pub fn new(coordinator: &'a Coordinator) -> Self {
-        Self { coordinator, authority: None }
+        Self { coordinator, authority: None, was_stored: false, trouble: None }
     }
 
-    /// Returns once every Secret is sound.
-    pub async fn establish(&mut self) -> Result<Arc<ServerTls>, Error> {
+    /// Keeps a copy of the CA while another leads, as its Secret may be unreadable when this one's turn comes.
+    pub async fn follow(&mut self) -> Infallible {
         loop {
-            match self.repair().await {
-                Ok(tls) => return Ok(tls),
-                Err(Failure::Retry(error)) => tracing::warn!(%error, "cannot keep the fleet's certificates"),
-                Err(Failure::Fatal(error)) => return Err(Error::Certificates(error.to_string())),
+            if let Ok((stored, _)) = read(&self.coordinator.directory, &self.secret_name()).await {
+                self.authority = None;
+                self.adopt(stored.as_ref(), OffsetDateTime::now_utc());
             }
-            tokio::time::sleep(self.coordinator.timers.period()).await;
+            sleep(if self.authority.is_some() { self.interval() } else { self.coordinator.timers.period() }).await;
         }
     }
 
-    /// Keeps them so, and shows `checked` the TLS settings after each look.
-    pub async fn rotate(&mut self, checked: impl Fn(Arc<ServerTls>)) -> Result<Infallible, Error> {
+    /// The certificates with which to begin a term. A CA that is at hand spares the wait for Secrets that hang.
+    pub async fn establish(&mut self) -> Result<Certificates, Error> {
+        self.trouble = None;
+        if self.authority.is_some() {
+            if let Ok(checked) = timeout(self.coordinator.timers.heartbeat(), self.check()).await {
+                return checked;
+            }
+            if let Some(authority) = self.authority.clone().filter(|it| it.is_valid(OffsetDateTime::now_utc())) {
+                self.trouble = Some("the Secrets are not checked yet".into());
+                return self.serve(&authority, None);
+            }
+        }
+        self.check().await
+    }
+
+    /// Keeps every Secret sound, and shows `checked` the outcome of each look.
+    pub async fn rotate(&mut self, checked: impl Fn(Certificates)) -> Result<Infallible, Error> {
         loop {
-            tokio::time::sleep(CHECK_EVERY.min(self.coordinator.certificate_lifetime / CHECKS_PER_LIFETIME)).await;
-            checked(self.establish().await?);
+            sleep(if self.trouble.is_some() { self.coordinator.timers.period() } else { self.interval() }).await;
+            checked(self.check().await?);
         }
     }
 
-    async fn repair(&mut self) -> Result<Arc<ServerTls>, Failure> {
-        let (directory, now) = (&self.coordinator.directory, OffsetDateTime::now_utc());
-        let name = directory.fleet().object_name("ca");
-        let (stored, version) = read(directory, &name).await?;
-        let current = stored.and_then(|stored| {
-            let known = self.authority.take().filter(|known| known.credentials == stored);
-            known.or_else(|| Authority::load(stored).ok())
-        });
-        let authority = match current.filter(|authority| authority.is_fresh(now)) {
-            Some(authority) => authority,
-            None => {
-                tracing::info!("issuing a new CA and new certificates");
-                let lifetime = self.coordinator.certificate_lifetime;
-                let authority = Authority::create(directory.fleet(), now, lifetime)?;
-                directory.write::<Secret>(&name, version.as_deref(), authority.credentials.to_secret()).await?;
-                authority
-            }
+    async fn check(&mut self) -> Result<Certificates, Error> {
+        let (directory, stored) = (&self.coordinator.directory, self.read_authority().await);
+        let (now, mut failures) = (OffsetDateTime::now_utc(), Vec::new());
+        let in_secret = stored.as_ref().ok().and_then(|(stored, _)| stored.as_ref());
+        self.adopt(in_secret, now);
+        let is_due = |authority: &Authority| {
+            let is_revoked = self.was_stored && in_secret != Some(&authority.credentials);
+            stored.is_ok() && (is_revoked || !authority.is_fresh(now))
         };
-        let authority = &*self.authority.insert(authority);
-        try_join_all(Audience::ALL.map(|audience| repair_client(directory, authority, audience))).await?;
-        Ok(authority.tls.clone())
+        let authority = match self.authority.clone().filter(|authority| authority.is_valid(now)) {
+            Some(present) if !is_due(&present) => present,
+            Some(present) => {
+                // The workers' Secret goes first: if that is refused, the present CA still lets them in.
+                let next = self.create(now)?;
+                match repair_client(directory, &next, Audience::Worker).await? {
+                    Ok(()) => self.change_to(next),
+                    Err(error) => {
+                        failures.push(error);
+                        present
+                    }
+                }
+            }
+            None => self.change_to(self.create(now)?),
+        };
+        match stored {
+            Ok((_, version)) if !self.was_stored => {
+                let content = authority.credentials.to_secret();
+                let written = directory.write::<Secret>(&self.secret_name(), version.as_deref(), content).await;
+                self.was_stored = written.is_ok();
+                failures.extend(written.err());
+            }
+            Ok(_) => {}
+            Err(error) => failures.push(error),
+        }
+        let (repairs, mut lockout) = (Audience::ALL.map(|it| repair_client(directory, &authority, it)), None);
+        for (audience, repaired) in Audience::ALL.into_iter().zip(join_all(repairs).await) {
+            let Err(error) = repaired? else { continue };
+            if audience == Audience::Worker {
+                lockout = Some(format!("workers that start cannot get a certificate: {error}"));
+            }
+            failures.push(error);
+        }
+        self.note(failures.first().map(ToString::to_string));
+        self.serve(&authority, lockout)
+    }
+
+    /// To make up a CA has every client connect twice, so one that knows none insists a little.
+    async fn read_authority(&self) -> Result<StoredSecret, ClusterError> {
+        let (Coordinator { directory, timers, .. }, started) = (self.coordinator, Instant::now());
+        loop {
+            let stored = read(directory, &self.secret_name()).await;
+            if stored.is_ok() || self.authority.is_some() || started.elapsed() > timers.period() {
+                return stored;
+            }
+            sleep(timers.period() / 8).await;
+        }
+    }
+
+    /// Takes up the CA in the Secret, unless this process has replaced it and could not store the replacement.
+    fn adopt(&mut self, stored: Option<&Credentials>, now: OffsetDateTime) {
+        if self.authority.as_ref().is_some_and(|known| Some(&known.credentials) == stored) {
+            self.was_stored = true;
+        } else if let Some(stored) = stored.and_then(|stored| Authority::load(stored.clone()).ok())
+            && (stored.is_fresh(now) || (stored.is_valid(now) && (self.was_stored || self.authority.is_none())))
+        {
+            (self.authority, self.was_stored) = (Some(stored.into()), true);
+        }
+    }
+
+    fn create(&self, now: OffsetDateTime) -> Result<Authority, Unusable> {
+        Authority::create(self.coordinator.directory.fleet(), now, self.coordinator.certificate_lifetime)
+    }
+
+    fn change_to(&mut self, authority: Authority) -> Arc<Authority> {
+        tracing::info!("issuing a new CA and new certificates");
+        self.was_stored = false;
+        self.authority.insert(authority.into()).clone()
+    }
+
+    fn serve(&self, authority: &Authority, lockout: Option<String>) -> Result<Certificates, Error> {
+        let Coordinator { directory, identity, .. } = self.coordinator;
+        directory.lend_credentials(identity.clone(), authority.issue(Audience::Worker)?);
+        Ok(Certificates { tls: authority.tls.clone(), lockout, is_stuck: self.trouble.is_some() })
+    }
+
+    fn note(&mut self, trouble: Option<String>) {
+        match &trouble {
+            _ if trouble == self.trouble => {}
+            Some(error) => tracing::warn!(%error, "cannot keep the fleet's certificates"),
+            None => tracing::info!("the fleet's certificates are sound"),
+        }
+        self.trouble = trouble;
+    }
+
+    fn interval(&self) -> Duration {
+        CHECK_EVERY.min(self.coordinator.certificate_lifetime / CHECKS_PER_LIFETIME)
+    }
+
+    fn secret_name(&self) -> String {
+        self.coordinator.directory.fleet().object_name("ca")
     }
 }
 
-async fn repair_client(directory: &Directory, authority: &Authority, audience: Audience) -> Result<(), Failure> {
+/// Makes the Secret of `audience` hold a certificate from `authority`. Only the inner error can pass.
+async fn repair_client(
+    directory: &Directory,
+    authority: &Authority,
+    audience: Audience,
+) -> Result<Result<(), ClusterError>, Unusable> {
     let name = audience.secret_name(directory.fleet());
-    let (stored, version) = read(directory, &name).await?;
-    if !stored.is_some_and(|stored| authority.vouches_for(&stored, audience)) {
-        directory.write::<Secret>(&name, version.as_deref(), authority.issue(audience)?.to_secret()).await?;
-    }
-    Ok(())
+    Ok(match read(directory, &name).await {
+        Ok((Some(stored), _)) if authority.vouches_for(&stored, audience) => Ok(()),
+        Ok((_, version)) => {
+            let content = authority.issue(audience)?.to_secret();
+            directory.write::<Secret>(&name, version.as_deref(), content).await.map(drop)
+        }
+        Err(error) => Err(error),
+    })
 }
 
-/// What a Secret holds, and its resourceVersion.
-async fn read(directory: &Directory, name: &str) -> Result<(Option<Credentials>, Option<String>), ClusterError> {
+async fn read(directory: &Directory, name: &str) -> Result<StoredSecret, ClusterError> {
     let Some(secret) = directory.read::<Secret>(name).await? else { return Ok((None, None)) };
     Ok((Credentials::from_secret(&secret), secret.metadata.resource_version))
 }

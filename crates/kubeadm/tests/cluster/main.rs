@@ -10,7 +10,7 @@ mod upgrade;
 use anyhow::{Result, ensure};
 use shoal_kubeadm::{Cluster, tests};
 
-const FLEET: &str = "shoal:kube-system/shoal";
+const FLEET: &str = "shoal:kube-system/shoal-plan";
 
 fn main() -> std::process::ExitCode {
     shoal_kubeadm::run(tests![

@@ -385,6 +385,7 @@ impl Leader {
                 None if report.leaving => {}
                 // No fleet counts this far, and to go on from there would leave no epochs for anybody else.
                 None if report.epoch.0 > MAX_COUNTER / 4 && report.epoch > next.newest_epoch() => {}
+                None if next.has_room_for(profile).is_err() => {}
                 None => next.admit(profile, report.epoch),
             }
         }

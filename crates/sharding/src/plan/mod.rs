@@ -5,6 +5,7 @@
 
 mod fence;
 mod profile;
+mod size;
 mod splits;
 mod stored;
 
@@ -20,6 +21,7 @@ use self::stored::Unknown;
 pub use self::{
     fence::Fence,
     profile::Profile,
+    size::{MAX_ORDERS_BYTES, PlanFull},
     splits::{SplitRequest, SplitState},
     stored::DecodePlanError,
 };
@@ -112,6 +114,7 @@ pub struct Plan {
     splits: SplitState,
     drained: BTreeSet<String>,
     kubernetes: Option<KubeVersion>,
+    migrated_term: Option<u64>,
     unknown: Unknown,
 }
 
@@ -128,6 +131,7 @@ impl Plan {
             splits: SplitState::of(layout),
             drained: BTreeSet::new(),
             kubernetes: None,
+            migrated_term: None,
             unknown: Unknown::default(),
         }
     }
@@ -147,6 +151,30 @@ impl Plan {
     #[must_use]
     pub fn in_next_term(&self) -> Self {
         Self { term: self.term + 1, ..self.successor() }
+    }
+
+    /// An earlier release's plan, ready to be stored where this release keeps it. No counter falls below that of the
+    /// `present` plan there.
+    #[must_use]
+    pub fn migrated(&self, present: Option<&Self>) -> Self {
+        let present = present.unwrap_or(self);
+        Self {
+            term: self.term.max(present.term),
+            revision: self.revision.max(present.revision),
+            newest_epoch: self.newest_epoch.max(present.newest_epoch),
+            migrated_term: Some(self.term),
+            ..self.clone()
+        }
+    }
+
+    /// Whether this descends from the `former` release's plan, and that release has not led since.
+    pub fn is_migrated_from(&self, former: &Self) -> bool {
+        self.migrated_term == Some(former.term)
+    }
+
+    /// The manager Leases that the workers act under.
+    pub fn manager_leases(&self) -> BTreeSet<&str> {
+        self.members.values().map(|member| member.manager_lease.as_str()).filter(|key| !key.is_empty()).collect()
     }
 
     /// How many times a leader has taken up the plan.

@@ -59,6 +59,8 @@ struct StoredPlan {
     drained: BTreeSet<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     kubernetes: Option<KubeVersion>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    migrated_term: Option<u64>,
     shards: BTreeMap<String, StoredEntry>,
     #[serde(flatten)]
     unknown: Unknown,
@@ -123,6 +125,7 @@ impl Plan {
             relabelling,
             drained: self.drained.clone(),
             kubernetes: self.kubernetes,
+            migrated_term: self.migrated_term,
             shards: entries.chain(newer).collect(),
             unknown: self.unknown.clone(),
         };
@@ -152,6 +155,7 @@ impl StoredPlan {
             return Err("a split is dated in the future".into());
         }
         let mut plan = Plan { term, revision, newest_epoch, drained, kubernetes, unknown, ..Plan::new(self.split) };
+        plan.migrated_term = self.migrated_term;
         let wishes = self.wishes.unwrap_or(plan.splits.wishes);
         let (halted_since, changed_at, relabelling) = (self.halted_since, self.split_changed_at, self.relabelling);
         plan.splits = SplitState { layout: plan.splits.layout, wishes, halted_since, changed_at, relabelling };
@@ -289,6 +293,21 @@ mod tests {
         assert_eq!(plan.splits().wishes()[Namespaces::ALL], SplitRequest::By("coordinator-1".into()));
         assert_eq!([1, 2, 4].map(|epoch| plan.shards_of(Epoch(epoch)).len()), [128, 128, 0]);
         assert!(orders.hand_back());
+    }
+
+    #[test]
+    fn a_migration_is_repeated_only_after_the_former_release_has_led_and_sets_no_counter_back() {
+        let (former, _) = open_fixture("format-1");
+        let mut present = Plan::decode(&former.migrated(None).in_next_term().in_next_term().encode()).unwrap();
+        present.admit(&Profile::new("new", Instance(1)), Epoch(0));
+        assert!(present.rebuilt(TIMER).is_migrated_from(&former.successor()));
+
+        let former = former.in_next_term();
+        assert!(!present.is_migrated_from(&former));
+        let again = former.migrated(Some(&present));
+        assert!(again.is_migrated_from(&former) && again.members == former.members);
+        let counters = |plan: &Plan| (plan.term, plan.revision, plan.newest_epoch);
+        assert_eq!(counters(&again), counters(&present));
     }
 
     #[test]

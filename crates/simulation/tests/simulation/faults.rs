@@ -67,6 +67,8 @@ pub enum Fault {
     UrlLimit,
     /// The plan, a Secret or the fence is deleted, and a worker is killed.
     FleetObjectDeleted,
+    /// The fleet's Secrets, its fence or ConfigMaps fail or hang, and the leader and a worker are killed.
+    DependencyFails,
     FalseLabels,
     RemovedLabels,
     Drain,
@@ -77,7 +79,7 @@ pub enum Fault {
 
 impl Fault {
     /// Those that have the most ways to go come up most often.
-    const WEIGHTS: [(Self, usize); 24] = [
+    const WEIGHTS: [(Self, usize); 25] = [
         (Self::Kill, 2),
         (Self::CrashAfterWrite, 3),
         (Self::Terminate, 2),
@@ -97,6 +99,7 @@ impl Fault {
         (Self::Errors, 3),
         (Self::UrlLimit, 1),
         (Self::FleetObjectDeleted, 2),
+        (Self::DependencyFails, 2),
         (Self::FalseLabels, 4),
         (Self::RemovedLabels, 1),
         (Self::Drain, 3),
@@ -209,9 +212,24 @@ impl Injector<'_> {
                 let own = |resource, name| format!("{}/{name}", collection(resource, FLEET_NAMESPACE));
                 let policy = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/shoal-fence".to_owned();
                 let paths =
-                    [own("configmaps", PLAN), own("secrets", "shoal-ca"), own("secrets", "shoal-worker-tls"), policy];
+                    [own("leases", PLAN), own("secrets", "shoal-ca"), own("secrets", "shoal-worker-tls"), policy];
                 cluster.write(Method::DELETE, &self.pick(paths), Value::Null);
                 self.kill(worker, brief).await;
+            }
+            Fault::DependencyFails => {
+                let resource = self.pick(["secrets", "secrets", "configmaps", "validatingadmissionpolicies"]);
+                let outage = [self.pick([FleetObjectsFail, FleetObjectsHang, FleetWritesFail])(resource)];
+                if self.rng.bool() {
+                    let secret = self.pick(["shoal-ca", "shoal-worker-tls"]);
+                    let path = format!("{}/{secret}", collection("secrets", FLEET_NAMESPACE));
+                    cluster.write(Method::DELETE, &path, Value::Null);
+                }
+                let leader = &fleet.leader().unwrap_or_else(|| self.pick(fleet.hosts(COORDINATOR)));
+                join!(
+                    network.impair(None, &outage, any_length + brief),
+                    self.kill(leader, brief),
+                    self.kill(worker, brief / 2)
+                );
             }
             Fault::FalseLabels => user.tamper_with_labels(|rng| Some(rng.u8(..).to_string())),
             Fault::RemovedLabels => user.tamper_with_labels(|_| None),

@@ -53,6 +53,12 @@ pub enum Impairment {
     StalledWatches(&'static str),
     /// This resource cannot be listed.
     FailingLists(&'static str),
+    /// The fleet's own requests for this resource get 500.
+    FleetObjectsFail(&'static str),
+    /// Only its writes do, as when a webhook is down.
+    FleetWritesFail(&'static str),
+    /// They are held up.
+    FleetObjectsHang(&'static str),
     /// Half of all requests get this status, and do not reach the server.
     Errors(u16),
     /// Half of all writes lose their replies.

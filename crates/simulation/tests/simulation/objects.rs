@@ -22,7 +22,7 @@ pub fn subject(commit: &Commit) -> &Arc<Object> {
 }
 
 pub fn stored_plan(server: &ApiServer) -> Option<Plan> {
-    Plan::decode(server.get("configmaps", FLEET_NAMESPACE, PLAN)?["data"][PLAN_KEY].as_str()?).ok()
+    Plan::decode(server.get("leases", FLEET_NAMESPACE, PLAN)?["metadata"]["annotations"][PLAN_KEY].as_str()?).ok()
 }
 
 /// The path of a resource's objects in a namespace.
@@ -30,6 +30,7 @@ pub fn collection(resource: &str, namespace: &str) -> String {
     let api = match resource {
         "deployments" | "replicasets" | "statefulsets" | "controllerrevisions" => "apis/apps/v1",
         "jobs" => "apis/batch/v1",
+        "leases" => "apis/coordination.k8s.io/v1",
         _ => "api/v1",
     };
     format!("/{api}/namespaces/{namespace}/{resource}")

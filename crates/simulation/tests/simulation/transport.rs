@@ -68,7 +68,11 @@ impl Transport {
     async fn deliver(self, request: Arc<Request>, message: http::Request<Body>) -> Result<Response, Broken> {
         let (cluster, is_write) = (self.cluster.clone(), request.verb == Verb::Write);
         sleep(self.latency() + if is_write { self.extra_latency(&request) } else { Duration::ZERO }).await;
-        let holds = |it| it == Impairment::HeldWrites && is_write && self.route == Route::Controllers;
+        let holds = |it| match it {
+            Impairment::HeldWrites => is_write && self.route == Route::Controllers,
+            Impairment::FleetObjectsHang(resource) => self.is_fleets_own(&request, resource),
+            _ => false,
+        };
         cluster.network.pass(&self.process.host, self.route, holds).await?;
         let response = match self.refusal(&request) {
             Some(code) => refuse(code),
@@ -91,11 +95,19 @@ impl Transport {
             Impairment::FailingLists(resource) if request.verb == Verb::List && request.resource == resource => {
                 Some(503)
             }
+            Impairment::FleetObjectsFail(resource) if self.is_fleets_own(request, resource) => Some(500),
+            Impairment::FleetWritesFail(resource) if self.is_fleets_own(request, resource) => {
+                (request.verb == Verb::Write).then_some(500)
+            }
             Impairment::UrlLimit(limit) if request.asks_for("metadata.namespace") => {
                 (request.uri.to_string().len() > limit).then_some(414)
             }
             _ => None,
         })
+    }
+
+    fn is_fleets_own(&self, request: &Request, resource: &str) -> bool {
+        self.route == Route::Membership && request.resource == resource
     }
 
     /// Passes on a watch's events. Those that the server has ready together arrive together.

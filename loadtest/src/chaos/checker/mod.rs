@@ -19,7 +19,7 @@ use shoal_testbed::{AuditEvent, Stored};
 use self::tenure::Tenures;
 use self::workloads::{Key, Object, Verb, Workloads};
 
-const PLAN_KEY: &str = "configmaps/kube-system/shoal-plan";
+const PLAN_KEY: &str = "leases/kube-system/shoal-plan";
 const FENCE_REFUSAL: &str = "shoal's fence admits only";
 /// How long after its reply a delete may show in the history. One that does not has changed nothing, as when a pod that
 /// is terminating is deleted again.
@@ -99,8 +99,8 @@ impl Checker {
     }
 
     fn apply(&mut self, Stored { revision, key, value }: &Stored, now: Timestamp, is_news: bool) -> Result<()> {
-        if let (PLAN_KEY, Some(config_map)) = (key.as_str(), value) {
-            return self.tenures.see(config_map, now);
+        if let (PLAN_KEY, Some(lease)) = (key.as_str(), value) {
+            return self.tenures.see(lease, now);
         }
         let Some(key) = Key::parse(key).filter(Key::is_replayed) else {
             return Ok(());

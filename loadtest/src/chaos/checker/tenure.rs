@@ -44,9 +44,10 @@ struct Placement {
 }
 
 impl Tenures {
-    pub fn see(&mut self, config_map: &[u8], now: Timestamp) -> Result<()> {
-        let config_map: Value = serde_json::from_slice(config_map)?;
-        let plan: Plan = serde_json::from_str(config_map["data"]["plan.json"].as_str().context("it has no plan")?)?;
+    pub fn see(&mut self, lease: &[u8], now: Timestamp) -> Result<()> {
+        let lease: Value = serde_json::from_slice(lease)?;
+        let text = lease["metadata"]["annotations"]["shoal.dev/plan"].as_str().context("it has no plan")?;
+        let plan: Plan = serde_json::from_str(text)?;
         let writing: HashMap<_, _> =
             plan.workers.iter().map(|worker| (worker.epoch, worker.write_epoch.unwrap_or(worker.epoch))).collect();
 

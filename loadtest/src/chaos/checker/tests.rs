@@ -32,7 +32,7 @@ impl Run {
     fn plan(&mut self, worker: Value, owner: Option<u64>) -> &mut Self {
         let shards: Value = Slot::all().map(|slot| (slot.0.to_string(), json!({"owner": owner}))).collect();
         let plan = json!({"workers": [worker], "shards": shards}).to_string();
-        self.store(PLAN_KEY.into(), Some(json!({"data": {"plan.json": plan}})))
+        self.store(PLAN_KEY.into(), Some(json!({"metadata": {"annotations": {"shoal.dev/plan": plan}}})))
     }
 
     fn put(&mut self, object: Value) -> &mut Self {

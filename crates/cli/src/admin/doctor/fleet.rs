@@ -57,7 +57,7 @@ impl FleetSnapshot {
     }
 
     pub fn findings(&self, directory: &Directory) -> Vec<Finding> {
-        let plan = format!("ConfigMap {}/{}", directory.namespace(), directory.plan_name());
+        let plan = format!("Lease {}/{}", directory.namespace(), directory.plan_name());
         let mut findings = vec![match &self.status {
             Ok(status) => FLEET.ok(format!("{} leads, with release {}", status.leader, status.version)),
             Err(error) => self.unreachable(error),
@@ -81,6 +81,9 @@ impl FleetSnapshot {
     fn unreachable(&self, error: &anyhow::Error) -> Finding {
         let has_retired = self.stored().and_then(|it| it.orders.as_ref()).is_some_and(Orders::hand_back);
         match error.downcast_ref() {
+            Some(DialError::Cluster(error @ ClusterError::Failed(..))) => {
+                FLEET.fault(error.to_string(), "see the API server's log: the fleet may be unable to read that too")
+            }
             Some(DialError::Cluster(error)) => FLEET.not_made(error),
             Some(DialError::NoLeader { .. }) => FLEET.finds(
                 if has_retired { Severity::Warning } else { Severity::Fault },

@@ -11,6 +11,7 @@ mod fleet;
 mod from_stock;
 mod mounts;
 mod nodes;
+mod objects;
 pub(super) mod parity;
 mod pods;
 mod preflight;
@@ -143,17 +144,26 @@ async fn examine(remote: &mut Remote, user: Option<&str>, chart: Option<&Chart>)
     // A user is named for a fleet on the hosts, which has no use for the chart.
     let awaits_chart = chart.is_some() || !(installed || user.is_some());
 
-    let (absence, own_rights, fleets_rights, managers, selectors, preflight) = tokio::join!(
+    let (absence, own_rights, fleets_rights, managers, selectors, objects, preflight) = tokio::join!(
         async { if installed { None } else { Some(fleet::absence(remote).await) } },
         rights::of_the_user(remote, installed),
         rights::of_the_fleet(remote, &sighting, known_pods, user),
         control_plane::managers(remote, &sighting, installed),
         check_selectors(remote),
+        async { if installed { objects::findings(&directory).await } else { Vec::new() } },
         async { if awaits_chart { preflight::findings(remote, chart).await } else { Vec::new() } },
     );
     let presence = absence.unwrap_or_else(|| sighting.findings(&directory));
-    let findings =
-        [own_rights, fleets_rights, presence, pods::findings(&pods, &directory), managers, preflight, selectors];
+    let findings = [
+        own_rights,
+        fleets_rights,
+        presence,
+        objects,
+        pods::findings(&pods, &directory),
+        managers,
+        preflight,
+        selectors,
+    ];
     (installed, findings.into_iter().flatten().collect())
 }
 

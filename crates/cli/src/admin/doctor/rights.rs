@@ -25,8 +25,8 @@ pub(super) async fn of_the_user(remote: &Remote, installed: bool) -> Vec<Finding
         let needed = BTreeSet::from([
             own("get", "coordination.k8s.io", "leases").named(fleet.object_name("coordinator")),
             own("get", "", "secrets").named(Audience::Admin.secret_name(fleet)),
-            own("get", "", "configmaps").named(remote.directory.plan_name()),
-            own("patch", "", "configmaps").named(remote.directory.plan_name()),
+            own("get", "coordination.k8s.io", "leases").named(remote.directory.plan_name()),
+            own("patch", "coordination.k8s.io", "leases").named(remote.directory.plan_name()),
         ]);
         ("change the fleet", needed)
     } else {

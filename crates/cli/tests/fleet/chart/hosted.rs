@@ -25,7 +25,7 @@ async fn the_manifest_puts_the_fleets_leases_first(t: Context) -> Result<()> {
     let lease = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/shoal-coordinator";
     for (method, path, level) in [
         ("PATCH", lease, "leader-election"),
-        ("GET", "/api/v1/namespaces/kube-system/configmaps/shoal-plan", "leader-election"),
+        ("GET", "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/shoal-plan", "leader-election"),
         ("GET", "/api/v1/pods?limit=1", "workload-high"),
     ] {
         let expected = t.get("prioritylevelconfiguration", level).await?;

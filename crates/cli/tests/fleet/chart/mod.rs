@@ -171,7 +171,7 @@ async fn live_a_life(t: &Context, site: &Site) -> Result<()> {
         .await?;
     let with_keys = quick().with(json!({"signingKeys": {"source": "secret", "secretName": "keys"}}));
     release.upgrade(&with_keys.clone().with(json!({"takeover": true}))).await?;
-    ensure!(site.holder().await? == "shoal:kube-system/shoal", "it did not take over");
+    ensure!(site.holder().await? == "shoal:kube-system/shoal-plan", "it did not take over");
     site.wait_serving(4, Release::IMAGE).await?;
     home.get("validatingadmissionpolicy", "shoal-fence").await?;
     let findings = fleet.cli().run("doctor").await?;
@@ -286,7 +286,7 @@ async fn a_coordinator_creates_only_its_own_opaque_secrets(t: &Context) -> Resul
 async fn requests_have_stocks_priority(t: &Context) -> Result<()> {
     let token = t.cluster().kubectl("kube-system").run("create token shoal-worker").await?;
     let worker = t.cluster().client_with_token(token.trim())?;
-    let plan = "/api/v1/namespaces/kube-system/configmaps/shoal-plan";
+    let plan = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/shoal-plan";
     for (path, schema, level) in
         [(plan, "shoal-leases", "leader-election"), ("/api/v1/pods?limit=1", "shoal-worker", "workload-high")]
     {

@@ -3,7 +3,7 @@
 use shoal_seams::Instant;
 
 use super::Leader;
-use crate::{Namespaces, Plan, SplitRequest};
+use crate::{Namespaces, Plan, PlanFull, SplitRequest};
 
 /// A change to the plan. Each is safe to repeat.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -38,6 +38,8 @@ pub enum Refusal {
     NotAllSplit,
     #[error("the leading coordinator has --shard-by=object: restart the coordinators without it")]
     ShardsByObject,
+    #[error(transparent)]
+    Full(#[from] PlanFull),
 }
 
 impl Leader {
@@ -73,6 +75,10 @@ impl Leader {
                 return Err(Refusal::NotSplit(name.clone()));
             }
             Request::Split(_) | Request::Merge(_) | Request::Undrain(_) | Request::Forget(_) | Request::Rebalance => {}
+        }
+        if matches!(request, Request::Drain(_) | Request::Split(_)) {
+            self.carry_out(&request, &mut plan);
+            plan.fits()?;
         }
         self.requests.push(request);
         Ok(())

@@ -101,7 +101,12 @@ impl Leader {
         let pods = |name: &str| namespaces.get(name).map_or(0, |load| load.pods);
         for name in namespaces.keys().filter(|name| split_above.is_some_and(|limit| pods(name) > limit)) {
             if !next.splits().wishes().contains_key(*name) {
-                next.splits_mut().wish(name, split_above.map(SplitRequest::Above));
+                let mut grown = next.clone();
+                grown.splits_mut().wish(name, split_above.map(SplitRequest::Above));
+                if grown.fits().is_err() {
+                    break;
+                }
+                *next = grown;
             }
         }
         // Half of the size that split it, so that no rollout or daily cycle takes it back and forth.

@@ -74,7 +74,7 @@ impl Ownership {
 
     pub fn committed(&mut self, commit: &Commit, server: &ApiServer) {
         match commit.resource {
-            "configmaps" if subject(commit).name() == PLAN => self.read_plan(server),
+            "leases" if subject(commit).name() == PLAN => self.read_plan(server),
             "validatingadmissionpolicies" if commit.after.is_none() => self.fence_deleted = Some(Instant::now()),
             _ => {}
         }
