@@ -311,3 +311,31 @@ tests:
             exp_annotations:
               summary: Over 5% of the requests of w get no answer, a 429 or a 5xx.
               runbook: docs/runbook.md#shoalrequestsfailing
+
+  - name: a worker stalls
+    interval: 1m
+    input_series:
+      - {series: 'shoal_workers_stalled{job="shoal", instance="c"}', values: 0x9 1x9}
+    alert_rule_test:
+      - {alertname: ShoalWorkerStalled, eval_time: 10m}
+      - alertname: ShoalWorkerStalled
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: shoal, instance: c}
+            exp_annotations:
+              summary: 1 workers have stalled.
+              runbook: docs/runbook.md#shoalworkerstalled
+
+  - name: a namespace is isolated, and then passes its retry
+    interval: 1m
+    input_series:
+      - {series: 'shoal_namespace_isolated{job="shoal", instance="c", name="shop"}', values: 1x4 0x9}
+    alert_rule_test:
+      - alertname: ShoalNamespaceIsolated
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: shoal, instance: c, name: shop}
+            exp_annotations:
+              summary: Namespace shop has killed or stalled workers, and is not being reconciled.
+              runbook: docs/runbook.md#shoalnamespaceisolated
+      - {alertname: ShoalNamespaceIsolated, eval_time: 8m}

@@ -1,14 +1,16 @@
 //! Compiles the protos in pure Rust, so that building needs no `protoc`.
 
 /// The messages that the admin commands print as they are. Scripts rely on the names of their fields.
-const PRINTED: [&str; 9] = [
+const PRINTED: [&str; 11] = [
     "FlagDifference",
+    "IsolatedNamespace",
     "LoadChange",
     "ManagerLease",
     "Reconcile",
     "Reshaping",
     "ShardStatus",
     "Shortfall",
+    "StalledWorker",
     "VacantRole",
     "WorkerStatus",
 ];

@@ -55,6 +55,22 @@ groups:
           summary: Workers keep losing their shards without a handoff.
           runbook: docs/runbook.md#shoalworkersfailing
 
+      - alert: ShoalWorkerStalled
+        expr: shoal_workers_stalled > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} workers have stalled."
+          runbook: docs/runbook.md#shoalworkerstalled
+
+      - alert: ShoalNamespaceIsolated
+        # Over a window, so that a retry does not resolve it.
+        expr: max_over_time(shoal_namespace_isolated[2m]) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: Namespace {{ $labels.name }} has killed or stalled workers, and is not being reconciled.
+          runbook: docs/runbook.md#shoalnamespaceisolated
+
       - alert: ShoalHandoffStuck
         expr: shoal_shards_moving > 0
         for: 10m

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use shoal_sharding::{
     Arrangement, Epoch, Instance, Layout, MAX_COUNTER, Shard, ShardSet, Slot, Timers,
-    handoff::{Baseline, Condition, Grant, Handoff, LoadReport, NamespaceLoad, Profile, Report, ShardLoad},
+    handoff::{
+        Baseline, Condition, Grant, Handoff, LoadReport, NamespaceLoad, Probation, Profile, Report, ShardLoad, Stall,
+        Working,
+    },
 };
 
 use crate::v1;
@@ -135,6 +138,34 @@ pub fn is_namespace(name: &str) -> bool {
     (1..=63).contains(&name.len()) && name.bytes().all(plain) && name.trim_matches('-') == name
 }
 
+impl From<Working> for v1::Working {
+    fn from(Working { serial, namespaces }: Working) -> Self {
+        Self { serial, namespaces }
+    }
+}
+
+/// A name may get into the plan, and from there into a URL.
+impl From<v1::Working> for Working {
+    fn from(v1::Working { serial, mut namespaces }: v1::Working) -> Self {
+        namespaces.retain(|name| is_namespace(name));
+        Self { serial, namespaces }
+    }
+}
+
+impl From<Stall> for v1::Stall {
+    fn from(Stall { controller, shard, namespace, blocks_thread }: Stall) -> Self {
+        Self { controller, shard: shard.map(|shard| shard.to_string()).unwrap_or_default(), namespace, blocks_thread }
+    }
+}
+
+impl From<v1::Stall> for Stall {
+    fn from(v1::Stall { controller, shard, namespace, blocks_thread }: v1::Stall) -> Self {
+        let namespace = if is_namespace(&namespace) { namespace } else { String::new() };
+        let controller = controller.chars().take(MAX_NAME).collect();
+        Self { controller, shard: shard.parse().ok(), namespace, blocks_thread }
+    }
+}
+
 impl From<Baseline> for v1::Baseline {
     fn from(baseline: Baseline) -> Self {
         Self { shards: Some(encode_shards(baseline.shards)), versions: baseline.versions }
@@ -175,6 +206,7 @@ impl From<Report> for v1::Report {
             halted: Some(encode_shards(report.halted)),
             cut_off: report.cut_off,
             orders: report.orders,
+            stalls: report.stalls.into_iter().map(Into::into).collect(),
         }
     }
 }
@@ -205,6 +237,7 @@ impl TryFrom<v1::Report> for Report {
             halted: decode_shards(report.halted)?,
             cut_off: report.cut_off,
             orders: report.orders,
+            stalls: report.stalls.into_iter().map(Into::into).collect(),
         })
     }
 }
@@ -223,6 +256,12 @@ impl From<Grant> for v1::Grant {
             write_epoch: grant.write_epoch.0,
             halted: Some(encode_shards(grant.arrangement.halted)),
             relabelling_namespaces: grant.arrangement.relabelling.names().map(Into::into).collect(),
+            isolated_namespaces: grant.arrangement.isolated.names().map(Into::into).collect(),
+            probation: Some(v1::Probation {
+                slots: Some(encode_shards(grant.probation.slots)),
+                thorough: grant.probation.thorough,
+                namespaces: grant.probation.namespaces.names().map(Into::into).collect(),
+            }),
         }
     }
 }
@@ -234,6 +273,7 @@ impl TryFrom<v1::Grant> for Grant {
         if grant.write_epoch < grant.epoch {
             return Err(Malformed("the write epoch is below the worker's own".into()));
         }
+        let v1::Probation { slots, thorough, namespaces } = grant.probation.unwrap_or_default();
         Ok(Self {
             epoch: Epoch(grant.epoch),
             revision: grant.revision,
@@ -246,6 +286,12 @@ impl TryFrom<v1::Grant> for Grant {
                 layout: Layout::splitting(grant.split_namespaces),
                 halted: decode_shards(grant.halted)?,
                 relabelling: grant.relabelling_namespaces.into_iter().collect(),
+                isolated: grant.isolated_namespaces.into_iter().collect(),
+            },
+            probation: Probation {
+                slots: decode_shards(slots)?,
+                thorough,
+                namespaces: namespaces.into_iter().collect(),
             },
         })
     }
@@ -279,11 +325,18 @@ mod tests {
             halted: some,
             orders: 6,
             cut_off: true,
+            stalls: vec![Stall {
+                controller: "job".into(),
+                shard: Some(Slot(1).into()),
+                namespace: "shop".into(),
+                blocks_thread: true,
+            }],
         };
         assert_eq!(Report::try_from(v1::Report::from(report.clone())).unwrap(), report);
 
         let (baselines, layout) = (vec![clean], Layout::splitting(["shop"]));
-        let arrangement = Arrangement { layout, halted: some, relabelling: ["blog"].into_iter().collect() };
+        let [relabelling, isolated, namespaces] = ["blog", "wiki", "bank"].map(|name| [name].into_iter().collect());
+        let arrangement = Arrangement { layout, halted: some, relabelling, isolated };
         let grant = Grant {
             epoch,
             write_epoch: Epoch(5),
@@ -293,6 +346,7 @@ mod tests {
             releasing: role,
             baselines,
             arrangement,
+            probation: Probation { slots: some, thorough: true, namespaces },
         };
         let shards = [(Slot(1).into(), ShardLoad { objects: 2, reconciles_per_minute: 3 })].into();
         let namespaces = [("shop".into(), NamespaceLoad { pods: 4, objects: 5, mislabelled: 6 })].into();

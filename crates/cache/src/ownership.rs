@@ -25,6 +25,8 @@ pub struct Assignment {
     pub layout: Arc<Layout>,
     /// Where labels may follow an earlier layout.
     pub relabelling: Arc<Namespaces>,
+    /// The namespaces that no slot lists or acts in.
+    pub isolated: Arc<Namespaces>,
     /// A cache that has not synced to this serial is from before the server's versions went back.
     pub reset_at: u64,
     /// The shards that `serial` lists for, and what their previous owners reported.
@@ -35,8 +37,8 @@ pub struct Assignment {
 /// The first holds nothing, and has the cluster-scoped kinds listed.
 impl Default for Assignment {
     fn default() -> Self {
-        let (held, layout, relabelling, reset_at, gained, versions) = Default::default();
-        Self { serial: 1, held, layout, relabelling, reset_at, gained, versions }
+        let (held, layout, relabelling, isolated, reset_at, gained, versions) = Default::default();
+        Self { serial: 1, held, layout, relabelling, isolated, reset_at, gained, versions }
     }
 }
 
@@ -211,7 +213,7 @@ impl Ownership {
         self.stop(ShardSet::ALL);
     }
 
-    fn arrange(&mut self, Arrangement { layout, halted, relabelling }: Arrangement) {
+    fn arrange(&mut self, Arrangement { layout, halted, relabelling, isolated }: Arrangement) {
         let moved = self.assignment.layout.split().differences(layout.split()).homes();
         (self.assignment.layout, self.assignment.relabelling) = (Arc::new(layout), Arc::new(relabelling));
         (self.halted, self.stopped.homes) = (halted, self.stopped.homes | halted | moved);
@@ -220,6 +222,22 @@ impl Ownership {
         if !moved.is_empty() && !slots.is_empty() && self.deadline.is_some() {
             let serial = self.demand_lists(slots, None);
             self.moves.push((serial, moved));
+        }
+        self.isolate(isolated);
+    }
+
+    /// Stops the homes of the namespaces that are isolated or let back in, and lists the latter anew.
+    fn isolate(&mut self, isolated: Namespaces) {
+        let former = std::mem::replace(&mut self.assignment.isolated, Arc::new(isolated));
+        let Assignment { isolated, layout, .. } = &self.assignment;
+        let changed = former.differences(isolated);
+        let back = Namespaces::from_iter(changed.names().filter(|name| former.contains(name)));
+        let is_spread = back.names().any(|name| layout.is_split(name));
+        let slots = self.acquired & if is_spread { ShardSet::all_slots() } else { back.homes() };
+        self.stopped.homes = self.stopped.homes | changed.homes();
+        if !slots.is_empty() && self.deadline.is_some() {
+            let serial = self.demand_lists(slots, None);
+            self.moves.push((serial, back.homes()));
         }
     }
 

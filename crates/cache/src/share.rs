@@ -23,6 +23,8 @@ pub struct Share {
     pub layout: Arc<Layout>,
     /// Where labels may follow an earlier layout, so that no filter can be trusted.
     pub(crate) relabelling: Arc<Namespaces>,
+    /// The namespaces that are kept only as part of everything.
+    isolated: Arc<Namespaces>,
     /// The namespaces that have an unfiltered watch of their own, as their only source.
     widened: BTreeMap<Text, Completeness>,
 }
@@ -32,11 +34,11 @@ pub type FeedId = Option<Text>;
 
 impl Share {
     pub(crate) fn new(source: &Source, coverage: Coverage, assignment: &Assignment) -> Self {
-        let Assignment { held, layout, relabelling, .. } = assignment.clone();
+        let Assignment { held, layout, relabelling, isolated, .. } = assignment.clone();
         let slots = held & ShardSet::all_slots();
         let homes = coverage.homes && source.is_spread() && !slots.is_empty();
-        let whole_kind =
-            coverage.everywhere || (coverage.slots && (!source.kind.namespaced || slots == ShardSet::all_slots()));
+        let has_all = slots == ShardSet::all_slots() && isolated.is_empty();
+        let whole_kind = coverage.everywhere || (coverage.slots && (!source.kind.namespaced || has_all));
         let extent = if whole_kind || !(coverage.roles & held).is_empty() || (homes && layout.split().is_all()) {
             Extent::Everything
         } else if coverage.slots && !slots.is_empty() {
@@ -44,9 +46,11 @@ impl Share {
         } else {
             Extent::Nothing
         };
-        let mut share = Self { extent, layout: layout.clone(), relabelling: relabelling.clone(), ..Self::default() };
+        let mut share =
+            Self { extent, layout: layout.clone(), relabelling: relabelling.clone(), isolated, ..Self::default() };
         if share.filter(source, "").is_some() {
-            share.widened.extend(relabelling.names().map(|namespace| (namespace.into(), Completeness::Unfiltered)));
+            let names = relabelling.names().filter(|name| !assignment.isolated.contains(name));
+            share.widened.extend(names.map(|namespace| (namespace.into(), Completeness::Unfiltered)));
         }
         for namespace in layout.split_namespaces().filter(|_| homes) {
             share.widen(source, &namespace.into());
@@ -57,11 +61,15 @@ impl Share {
     /// Also keeps all of `namespace`, if its home slot is ours. Says whether that is more than before.
     pub(crate) fn widen(&mut self, source: &Source, namespace: &Text) -> bool {
         self.labelled_slots(source).is_some_and(|slots| slots.contains(Slot::home(namespace)))
+            && !self.isolated.contains(namespace)
             && self.widened.insert(namespace.clone(), Completeness::Whole) != Some(Completeness::Whole)
     }
 
     pub(crate) fn keeps(&self, source: &Source, meta: &Meta) -> bool {
         let Extent::Slots(slots) = self.extent else { return self.extent == Extent::Everything };
+        if self.isolated.contains(&meta.namespace) {
+            return false;
+        }
         let location = meta.locate(&source.kind, &self.layout);
         // In a split namespace, any slot may have use for an object that no filter would keep from it.
         let is_for_all = !source.is_spread() && !source.home_only;
@@ -69,11 +77,11 @@ impl Share {
         slots.contains(location.slot) || location.shared || (self.layout.is_split(&meta.namespace) && whole())
     }
 
-    /// Whether all of `namespace` is another worker's, so that lists and watches may leave it out.
+    /// Whether all of `namespace` is another worker's or isolated, so that lists and watches may leave it out.
     pub fn is_foreign(&self, namespace: &str) -> bool {
-        matches!(self.extent, Extent::Slots(slots) if !slots.contains(Slot::home(namespace)))
-            && !self.layout.is_split(namespace)
-            && !self.widened.contains_key(namespace)
+        let Extent::Slots(slots) = self.extent else { return false };
+        let is_shared = || self.layout.is_split(namespace) || self.widened.contains_key(namespace);
+        self.isolated.contains(namespace) || !(slots.contains(Slot::home(namespace)) || is_shared())
     }
 
     /// Whether an object's label keeps our watches from showing it.
@@ -84,7 +92,8 @@ impl Share {
 
     /// The slots to which the watch that serves `namespace` is filtered, if it is.
     pub(crate) fn filter(&self, source: &Source, namespace: &str) -> Option<ShardSet> {
-        self.labelled_slots(source).filter(|_| !self.relabelling.is_all() && !self.widened.contains_key(namespace))
+        let is_filtered = !self.relabelling.is_all() && !self.widened.contains_key(namespace);
+        self.labelled_slots(source).filter(|slots| is_filtered && *slots != ShardSet::all_slots())
     }
 
     /// The watch that is the source for `namespace`.
@@ -118,8 +127,8 @@ impl Share {
 
     /// Whether the two differ in nothing but which namespaces are widened.
     pub(crate) fn has_same_basis(&self, other: &Self) -> bool {
-        (self.extent, &self.layout, self.relabelling.is_all())
-            == (other.extent, &other.layout, other.relabelling.is_all())
+        (self.extent, &self.layout, &self.isolated, self.relabelling.is_all())
+            == (other.extent, &other.layout, &other.isolated, other.relabelling.is_all())
     }
 
     /// What one of its watches asks for.
@@ -234,6 +243,19 @@ mod tests {
         };
         assert_eq!(foreign(SLOTS), [false, true, false]);
         assert_eq!(foreign(Coverage { everywhere: true, ..SLOTS }), [false; 3]);
+    }
+
+    #[test]
+    fn an_isolated_namespace_is_foreign_even_to_a_worker_with_every_slot() {
+        let (pods, isolated) = (source::<Pod>(), Arc::new(Namespaces::from_iter(["shop"])));
+        for layout in [Layout::default(), Layout::splitting(["shop"])].map(Arc::new) {
+            let assignment =
+                Assignment { held: ShardSet::all_slots(), layout, isolated: isolated.clone(), ..Assignment::default() };
+            let share = Share::new(&pods, Coverage { homes: true, ..SLOTS }, &assignment);
+            assert!(share.is_foreign("shop") && !share.keeps(&pods, &pod("shop", "")));
+            assert!(!share.is_foreign("blog") && share.keeps(&pods, &pod("blog", "")));
+            assert_eq!((share.query(&pods, &None).labels, share.feeds().count()), (None, 1));
+        }
     }
 
     #[test]

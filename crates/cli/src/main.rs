@@ -82,12 +82,20 @@ enum Command {
         #[command(flatten)]
         waiting: Waiting,
     },
-    /// Give a drained worker its share again
+    /// Give a drained or stalled worker its share again
     Undrain {
         /// The worker's name
         worker: String,
         #[command(flatten)]
         waiting: Waiting,
+    },
+    /// Serve an isolated namespace again, without waiting out its back-off
+    Retry {
+        /// The namespace
+        #[arg(value_name = "NAMESPACE", value_parser = shoal_daemon::namespace)]
+        name: String,
+        #[command(flatten)]
+        format: Format,
     },
     /// Relieve overloaded workers now
     Rebalance {
@@ -244,6 +252,7 @@ async fn run(Arguments { command, fleet }: Arguments, warnings: &[String]) -> an
         Command::Unlabel(flags) => admin::unlabel(&fleet, flags).await,
         Command::Drain { worker, waiting } => admin::drain(&fleet, worker, waiting).await,
         Command::Undrain { worker, waiting } => admin::undrain(&fleet, worker, waiting).await,
+        Command::Retry { name, format } => admin::retry(&fleet, name, format).await,
         Command::Rebalance { dry_run, waiting } => admin::rebalance(&fleet, dry_run, waiting).await,
         Command::Split { name, waiting } => admin::split(&fleet, name, waiting).await,
         Command::Merge { name, all: _, waiting } => admin::merge(&fleet, name, waiting).await,

@@ -122,6 +122,7 @@ impl Discovery {
 
     /// Asks the server. That costs two empty replies when nothing has changed.
     pub async fn refresh(&self) -> Result<Arc<Catalog>, ApiError> {
+        let _wait = crate::ExternalWait::begin();
         let mut documents = self.0.documents.lock().await;
         let mut catalog = Catalog::default();
         for (path, (etag, document)) in ["/api", "/apis"].into_iter().zip(documents.iter_mut()) {
@@ -180,6 +181,7 @@ impl Discovery {
             return Ok(None);
         }
         let api = Kind { group: group.clone(), version: version.clone(), ..Kind::cluster_scoped("", "", "", "") };
+        let _wait = crate::ExternalWait::begin();
         match self.0.client.exchange(&Request::new(Method::GET, root.to_owned() + &api.path("", "", ""), JSON)).await {
             Err(error) if error.code() == Some(404) => Ok(None),
             reply => Ok(Some(reply?.json()?)),

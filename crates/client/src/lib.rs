@@ -11,6 +11,7 @@ mod preflight;
 mod redial;
 mod reply;
 mod request;
+mod waits;
 
 pub use client::Client;
 pub use config::{ClientOptions, ConnectError};
@@ -20,3 +21,4 @@ pub use metrics::RequestMetrics;
 pub use preflight::{Permission, PreflightError};
 pub use reply::Reply;
 pub use request::{JSON, Request};
+pub use waits::{ExternalWait, Waits};

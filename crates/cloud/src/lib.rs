@@ -75,6 +75,7 @@ impl Provider {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
+        let _wait = shoal_client::ExternalWait::begin();
         let channel = self.channel.get_or_init(async || self.endpoint.connect_lazy()).await;
         match tokio::time::timeout(self.timeout, call(CloudProviderClient::new(channel.clone()))).await {
             Ok(Ok(reply)) => Ok(reply.into_inner()),

@@ -35,6 +35,7 @@ metrics! { IntGauge, GAUGES:
     SPLIT = "shoal_namespaces_split", "Namespaces that are split by name.";
     WORKERS = "shoal_workers", "Workers whose epochs are live.";
     SKEWED = "shoal_workers_skewed", "Workers that are newer than the oldest API server, or over one version older.";
+    STALLED = "shoal_workers_stalled", "Workers that have stalled, now or so lately that they are spared work.";
     UNSERVED = "shoal_shards_unserved", "Shards that could be served and are not.";
     MOVING = "shoal_shards_moving", "Shards that their owners have been asked to release.";
     WAITING = "shoal_shards_waiting", "Shards that are waiting for the fence or the timer to stop a former owner.";
@@ -55,6 +56,11 @@ static KUBERNETES: LazyLock<IntGaugeVec> = LazyLock::new(|| {
     let help = "1 for the version of the oldest API server, and for each that some worker behaves as.";
     gauges("shoal_kubernetes_version_info", help, &["of", "version"])
 });
+static ISOLATED: LazyLock<IntGaugeVec> = LazyLock::new(|| {
+    let help =
+        "1 for each namespace that is not served, as it has killed or stalled workers, and 0 while it is retried.";
+    gauges("shoal_namespace_isolated", help, &["name"])
+});
 static HANDOFFS: LazyLock<HistogramVec> = LazyLock::new(|| {
     let help = "From the plan that takes a shard from its owner until another serves it.";
     histograms("shoal_handoff_duration_seconds", help, &["kind"], SECONDS)
@@ -72,6 +78,7 @@ pub(crate) fn clear() {
     }
     FENCINGS.with_label_values::<&str>(&[]);
     KUBERNETES.reset();
+    ISOLATED.reset();
     publish_leases(&[], false);
 }
 
@@ -114,6 +121,11 @@ pub(crate) fn publish(state: &State, handoffs: &mut Handoffs, now: Instant) {
     UNSERVED.set(overview.unserved.len() as i64);
     MOVING.set(moving.len() as i64);
     WAITING.set(waiting.len() as i64);
+    STALLED.set(plan.members().values().filter_map(|member| state.leader.stall(member.instance, now)).count() as i64);
+    ISOLATED.reset();
+    for (namespace, isolation) in plan.quarantine().isolations() {
+        ISOLATED.with_label_values(&[namespace]).set((!isolation.retrying).into());
+    }
 
     // A fleet that stands by serves nothing, however well its shards move.
     if !state.manager_leases.iter().any(|lease| lease.held) {

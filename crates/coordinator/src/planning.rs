@@ -4,7 +4,7 @@ use std::convert::Infallible;
 
 use shoal_api::v1::{self, coordinator_message::Body};
 use shoal_seams::Instant;
-use shoal_sharding::{Orders, Plan, handoff::Leader};
+use shoal_sharding::{Isolation, Orders, Plan, handoff::Leader};
 use tokio::time::timeout_at;
 
 use crate::{
@@ -103,6 +103,19 @@ fn log_changes(before: &Plan, after: &Plan) {
     }
     for namespace in before.layout().split().differences(after.layout().split()).names() {
         tracing::info!(namespace, split = after.layout().is_split(namespace), "the layout has changed");
+    }
+    for namespace in before.quarantine().isolated().differences(&after.quarantine().isolated()).names() {
+        match after.quarantine().isolations().get(namespace).filter(|isolation| !isolation.retrying) {
+            Some(Isolation { worker, stalled_controller, .. }) => {
+                tracing::error!(
+                    namespace,
+                    ?worker,
+                    ?stalled_controller,
+                    "isolating a namespace that has killed or stalled its worker"
+                );
+            }
+            None => tracing::info!(namespace, "retrying an isolated namespace"),
+        }
     }
     for (epoch, member) in before.members().iter().filter(|(epoch, _)| !after.members().contains_key(epoch)) {
         match (before.shards_of(*epoch) & after.waiting()).len() {

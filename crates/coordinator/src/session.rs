@@ -62,6 +62,13 @@ impl Session {
         answer
     }
 
+    /// Lets the worker begin on the namespaces that it has named. One that is behind with its reading goes on without.
+    pub fn acknowledge(&self, serial: u64) {
+        if self.outbox.capacity() > OUTBOX / 2 {
+            self.send(coordinator_message::Body::Noted(serial));
+        }
+    }
+
     /// Passes an answer on to whoever still waits for it.
     pub fn answered(&mut self, answer: v1::Answer) {
         if let Some(asker) = self.askers.remove(&answer.id) {

@@ -7,7 +7,7 @@ use shoal_api::{
     v1::{self, fleet_server::Fleet, worker_message},
 };
 use shoal_seams::Instant;
-use shoal_sharding::handoff::{Condition, Profile, Report};
+use shoal_sharding::handoff::{Condition, Profile, Report, Working};
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
@@ -76,6 +76,7 @@ impl Stream {
                 Some(worker_message::Body::Load(load)) => self.count(load),
                 Some(worker_message::Body::Revised(hello)) => self.revise(hello)?,
                 Some(worker_message::Body::Answer(answer)) => self.pass_on(answer),
+                Some(worker_message::Body::Working(working)) => self.note(working.into()),
                 Some(worker_message::Body::Hello(_)) => return Err(Status::invalid_argument("a second Hello")),
                 None => {}
             }
@@ -120,6 +121,14 @@ impl Stream {
         }
         state.leader.count(self.profile.instance, load.into());
         self.term.news.notify_one();
+    }
+
+    fn note(&self, Working { serial, namespaces }: Working) {
+        let mut state = self.term.state();
+        state.leader.working(self.profile.instance, namespaces);
+        if let Some(session) = state.sessions.get(&self.profile.instance) {
+            session.acknowledge(serial);
+        }
     }
 
     fn pass_on(&self, answer: v1::Answer) {

@@ -73,9 +73,9 @@ impl<K: Watchable> shoal_runtime::Controller for Reconciler<K> {
         let attempt = RELAY.scope((relay.clone(), Handle::current()), (self.attempt)(cached.object.clone()));
         let mut task = AbortOnDropHandle::new(self.runtime.spawn(tracing::Instrument::in_current_span(attempt)));
         let Ok(ended) = cx.while_served(timeout(self.limit, &mut task)).await? else {
-            // One that blocks its thread does not notice, and must not get a twin.
+            // One that blocks its thread does not notice, and must not get a twin. If that lasts, it is a stall.
             task.abort();
-            cx.while_served(task).await?.ok();
+            task.await.ok();
             return Err(Error::failed(format!("the reconcile was dropped after {:?}", self.limit)));
         };
         let (action, error) = ended.map_err(|error| Error::failed(format!("the reconcile ended early: {error}")))?;

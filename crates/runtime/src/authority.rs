@@ -16,7 +16,7 @@ use shoal_sharding::{Layout, Shard, ShardSet, Slot};
 use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Error, ObjectKey, Result, Text};
+use crate::{Error, Monitor, ObjectKey, Result, Text};
 
 /// The server works on no request for longer than this, so a write that got no answer cannot land later.
 const DOUBT: Duration = Duration::from_secs(60);
@@ -41,13 +41,14 @@ pub(crate) struct Authority {
     pub(crate) assignment: watch::Sender<Assignment>,
     /// Has the controllers look at whether they are paused.
     pub(crate) pauses: watch::Sender<()>,
+    pub(crate) monitor: Monitor,
 }
 
 impl Default for Authority {
     fn default() -> Self {
         let state = State::default();
         let assignment = watch::Sender::new(state.ownership.assignment().clone());
-        Self { state: Mutex::new(state), assignment, pauses: watch::Sender::default() }
+        Self { state: Mutex::new(state), assignment, pauses: watch::Sender::default(), monitor: Monitor::default() }
     }
 }
 
@@ -213,7 +214,8 @@ impl Authority {
         let shard = place(layout)?;
         let home = matches!(shard, Shard::Slot(_)).then(|| key.home());
         let is_split_home = home.map(Shard::from) == Some(shard) && layout.is_split(key.territory());
-        if !state.served(controller).contains(shard, home) {
+        let is_isolated = home.is_some() && state.ownership.assignment().isolated.contains(key.territory());
+        if is_isolated || !state.served(controller).contains(shard, home) {
             return None;
         }
         Some(Grant { shard, home, is_split_home, ended: state.grants.entry(Lane { shard, home }).or_default().clone() })

@@ -48,6 +48,11 @@ pub fn executor() -> io::Result<Runtime> {
     Builder::new_current_thread().enable_all().on_thread_park(nap).build()
 }
 
+/// Skips the naps until writes have shown again that the server is slow. It is for a wait that is not for the server.
+pub(crate) fn stay_awake() {
+    LATENCY.set(None);
+}
+
 pub(crate) fn note_write(took: Duration) {
     LATENCY.set(Some(Latency::with(LATENCY.get(), took, Instant::now())));
 }

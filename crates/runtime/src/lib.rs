@@ -14,6 +14,7 @@ mod fair;
 mod informer;
 mod labeler;
 pub mod metrics;
+mod monitor;
 mod write;
 
 pub use cache::{AllKinds, AnyObject, Cache};
@@ -26,10 +27,12 @@ pub use engine::{
 };
 pub use error::{Error, Result};
 pub use executor::executor;
+pub use monitor::{Monitor, Reconciles, Suspects};
 pub use shoal_cache::{Change, Versions};
 use shoal_client as client;
 pub use shoal_client::{
-    ApiError, ApiResource, Catalog, Client, ClientOptions, ConnectError, Discovery, Permission, PreflightError, Status,
+    ApiError, ApiResource, Catalog, Client, ClientOptions, ConnectError, Discovery, ExternalWait, Permission,
+    PreflightError, Status,
 };
 use shoal_kinds::wire;
 pub use shoal_kinds::{

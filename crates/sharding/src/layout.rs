@@ -134,6 +134,8 @@ pub struct Arrangement {
     pub halted: ShardSet,
     /// The namespaces whose labels may follow an earlier layout.
     pub relabelling: Namespaces,
+    /// The namespaces that no slot may list or reconcile, as they have killed or stalled workers.
+    pub isolated: Namespaces,
 }
 
 impl Layout {

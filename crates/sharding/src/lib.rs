@@ -24,8 +24,8 @@ pub use manager_lease::{LeaseInputs, LeaseUpdate, ManagerLeaseKeeper, ManagerLea
 pub use namespaces::Namespaces;
 pub use orders::{LeaseOrder, Orders};
 pub use plan::{
-    DecodePlanError, Epoch, Fence, Instance, MAX_COUNTER, MAX_ORDERS_BYTES, Member, Placement, Plan, PlanFull,
-    SplitRequest, SplitState,
+    DecodePlanError, Epoch, Fence, Instance, Isolation, MAX_COUNTER, MAX_ORDERS_BYTES, Member, Placement, Plan,
+    PlanFull, Quarantine, SplitRequest, SplitState,
 };
 pub use servers::ServerVersions;
 pub use shard::{ParseShardError, Role, Shard, ShardSet, Slot};

@@ -269,6 +269,19 @@ impl<S: Into<Shard>> FromIterator<S> for ShardSet {
     }
 }
 
+impl Serialize for ShardSet {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.iter())
+    }
+}
+
+/// Leaves out the roles that only a newer release knows.
+impl<'de> Deserialize<'de> for ShardSet {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Vec::<String>::deserialize(deserializer)?.iter().filter_map(|name| name.parse::<Shard>().ok()).collect())
+    }
+}
+
 impl fmt::Debug for ShardSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut set = f.debug_set();

@@ -7,7 +7,7 @@ use shoal_runtime::{Engine, EngineStatus};
 use shoal_seams::Instant;
 use shoal_sharding::{
     Epoch, KubeVersion, ShardSet,
-    handoff::{Action, Condition, Follower, Progress, Release, Report},
+    handoff::{Action, Condition, Follower, Progress, Release, Report, Stall},
 };
 use tokio::{
     sync::{Notify, watch},
@@ -38,6 +38,8 @@ struct State {
     successor: Option<ControllerSet>,
     /// Why the controllers do not suit the plan's version of Kubernetes.
     held_back: Option<String>,
+    /// What keeps the controllers' thread, if that is stuck.
+    blocked: Option<Stall>,
 }
 
 /// The wait of the next controllers to take over. To drop it calls the change off.
@@ -53,6 +55,7 @@ impl Driver {
             logged: Condition::Starting,
             successor: None,
             held_back: None,
+            blocked: None,
         });
         let (kubernetes, changed, recheck) = Default::default();
         Self { controllers, epoch_prefix, state, kubernetes, changed, recheck }
@@ -70,6 +73,10 @@ impl Driver {
     pub fn set_held_back(&self, reason: Option<&str>) -> bool {
         self.changed.notify_one();
         std::mem::replace(&mut self.state.lock().held_back, reason.map(str::to_owned)).as_deref() != reason
+    }
+
+    pub fn set_blocked(&self, blocked: Option<Stall>) {
+        self.state.lock().blocked = blocked;
     }
 
     pub fn name_successor<'a>(self: &'a Arc<Self>, controllers: ControllerSet) -> Replacement<'a> {
@@ -98,6 +105,8 @@ impl Driver {
         let mut state = self.state.lock();
         self.observe(&mut state);
         state.publish(&self.engine());
+        let stalls = state.blocked.clone().map_or_else(|| self.engine().monitor().reconciles.stalls(), |it| vec![it]);
+        state.follower.observe_stalls(stalls);
         state.follower.report(Instant::now())
     }
 
@@ -139,6 +148,7 @@ impl Driver {
             }
             Action::Pause(controllers) => engine.set_paused(controllers),
             Action::Arrange(arrangement) => engine.arrange(arrangement),
+            Action::Suspect(probation) => engine.monitor().suspects.set_probation(probation),
             Action::Release(release) => {
                 tracing::info!(shards = release.shards.len(), "releasing shards");
                 while state.releases.try_join_next().is_some() {}

@@ -11,8 +11,9 @@ mod link;
 mod load;
 mod metrics;
 mod upgrade;
+mod watchdog;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use shoal_api::{Audience, Directory, split_manager_lease_key};
 use shoal_runtime::{EngineError, Health, Permission};
@@ -38,6 +39,9 @@ pub enum Error {
     /// The engine's task panicked.
     #[error("the controllers stopped: {0}")]
     Crashed(#[from] tokio::task::JoinError),
+    /// A controller spins or is deadlocked.
+    #[error("the controllers' thread has been stuck for {0:?}")]
+    Stuck(Duration),
 }
 
 /// A worker that has yet to run.
@@ -130,6 +134,7 @@ impl Worker {
             result = membership => result,
             () = self.leave_after(shutdown, &driver, &link) => Ok(()),
             error = upgrade::run(&driver, &self.executor, self.timers, successor) => Err(error),
+            error = watchdog::run(&driver, &self.executor, self.timers) => Err(error),
         };
         driver.engine().revoke_permit();
         result

@@ -7,7 +7,7 @@ use shoal_api::{
     v1::{self, coordinator_message, fleet_client::FleetClient, worker_message::Body},
 };
 use shoal_seams::Instant;
-use shoal_sharding::handoff::{Grant, Profile, Report};
+use shoal_sharding::handoff::{Grant, Profile, Report, Working};
 use tokio::{
     sync::{mpsc, watch},
     time::{sleep, sleep_until},
@@ -101,9 +101,10 @@ impl<'a> Link<'a> {
 
         let heartbeat = self.worker.timers.heartbeat();
         let (mut sent, mut report_due, mut load_due) = (Report::default(), Instant::now(), Instant::now());
-        let mut loads = LoadReporter::default();
+        let (mut loads, mut announced) = (LoadReporter::default(), Working::default());
         loop {
-            let mut status = self.driver.engine().status();
+            let engine = self.driver.engine();
+            let (mut status, mut working) = (engine.status(), engine.monitor().suspects.working());
             let (hello, report, now) = (self.hello(), self.driver.report(), Instant::now());
             if hello != greeted && !outbox.is_closed() {
                 send(Body::Revised(hello.clone()))?;
@@ -123,12 +124,17 @@ impl<'a> Link<'a> {
                 }
                 (sent, report_due) = (report, now + heartbeat);
             }
+            // Reports must always find room.
+            if *working.borrow() != announced && outbox.capacity() >= OUTBOX / 2 {
+                announced.clone_from(&working.borrow());
+                send(Body::Working(announced.clone().into())).ok();
+            }
             tokio::select! {
                 message = inbox.message() => match message?.ok_or(Disconnect::Closed)?.body {
                     Some(coordinator_message::Body::Grant(grant)) => self.follow(grant.try_into()?),
                     Some(coordinator_message::Body::Recheck(_)) => self.driver.recheck.notify_one(),
                     Some(coordinator_message::Body::Farewell(_)) => return Ok(()),
-                    // Reports must always find room.
+                    Some(coordinator_message::Body::Noted(serial)) => engine.monitor().suspects.noted(serial),
                     Some(coordinator_message::Body::Question(_)) if outbox.capacity() < OUTBOX / 2 => {}
                     Some(coordinator_message::Body::Question(question)) => {
                         send(Body::Answer(inquiry::answer(&self.driver.engine(), question))).ok();
@@ -136,6 +142,7 @@ impl<'a> Link<'a> {
                     None => {}
                 },
                 Ok(()) = status.changed() => {}
+                Ok(()) = working.changed() => {}
                 () = self.driver.changed.notified() => {}
                 () = sleep_until(report_due) => {}
             }

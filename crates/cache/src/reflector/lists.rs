@@ -189,8 +189,8 @@ impl Reflector {
         let Some(_) = self.lists.take(ticket) else { return };
         // In a split namespace, any slot may have objects. A widened one is listed for its own watch.
         let is_gained = |name: &&Text| self.lists.gained.contains(Slot::home(name)) || self.share.layout.is_split(name);
-        let gained =
-            Vec::from_iter(names.iter().filter(is_gained).filter(|it| self.share.feed_of(it).is_none()).cloned());
+        let is_fed = |name: &&Text| self.share.feed_of(name).is_none() && !self.share.is_foreign(name);
+        let gained = Vec::from_iter(names.iter().filter(is_gained).filter(is_fed).cloned());
         if names.len() >= MOST_NAMESPACES || gained.len() > MOST_GAINED {
             return self.list_cluster(Duration::ZERO);
         }

@@ -1,6 +1,7 @@
 //! The commands that show a fleet, and those that change it.
 
 mod cluster;
+mod containment;
 mod doctor;
 mod explain;
 mod lease;
@@ -26,7 +27,7 @@ pub use self::{
     doctor::{DoctorFlags, doctor},
     explain::explain,
     locate::locate,
-    moves::{drain, merge, rebalance, split, undrain},
+    moves::{drain, merge, rebalance, retry, split, undrain},
     orders::{controller, pause, resume},
     output::{Format, emit, printable},
     remote::{Waiting, is_out_of_reach},

@@ -6,7 +6,7 @@ use shoal_daemon::FleetFlags;
 use shoal_sharding::Namespaces;
 
 use super::{
-    Remote, Waiting,
+    Format, Remote, Waiting,
     views::{Outcome, RebalanceView},
 };
 
@@ -44,6 +44,12 @@ pub async fn undrain(fleet: &FleetFlags, name: String, waiting: Waiting) -> Resu
     remote.change(async |mut admin| admin.undrain(v1::WorkerName { name: name.clone() }).await).await?;
     remote.until(waiting, |status| Ok(why_unsettled(status))).await?;
     waiting.format.print(&Outcome::new(format!("worker {name} takes shards again")))
+}
+
+pub async fn retry(fleet: &FleetFlags, name: String, format: Format) -> Result<()> {
+    let remote = Remote::new(fleet).await?;
+    remote.change(async |mut admin| admin.retry(v1::NamespaceName { name: name.clone() }).await).await?;
+    format.print(&Outcome::new(format!("namespace {name} is served again; one more failure isolates it")))
 }
 
 pub async fn rebalance(fleet: &FleetFlags, dry_run: bool, waiting: Waiting) -> Result<()> {

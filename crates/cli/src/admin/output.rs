@@ -101,7 +101,9 @@ pub fn style_of(state: &str) -> Style {
     match state {
         "" | "Unassigned" | "Idle" | "Scheduled" | "Queued" | "Running" | "Note" => Style::new(),
         "Active" | "Serving" | "OK" | "done" | "settled" => AnsiColor::Green.on_default(),
-        "Unreachable" | "Paused" | "Waiting" | "Fault" | "failed" | "no workers" => AnsiColor::Red.on_default(),
+        "Unreachable" | "Paused" | "Stalled" | "Waiting" | "Fault" | "failed" | "no workers" => {
+            AnsiColor::Red.on_default()
+        }
         _ => AnsiColor::Yellow.on_default(),
     }
 }

@@ -10,6 +10,7 @@ mod bad_input;
 mod batch;
 mod chart;
 mod chart_values;
+mod containment;
 mod coordinators;
 mod credentials;
 #[cfg(feature = "demo")]
@@ -53,12 +54,16 @@ mod workloads;
 use shoal_testbed::harness::{self, Setup};
 
 fn main() -> std::process::ExitCode {
+    if std::env::args().nth(1).as_deref() == Some(containment::faulty_worker::FLAG) {
+        return std::process::Termination::report(containment::faulty_worker::main());
+    }
     let modules = [
         admin::tests(),
         bad_input::tests(),
         batch::tests(),
         chart::tests(),
         chart_values::tests(),
+        containment::tests(),
         coordinators::tests(),
         credentials::tests(),
         #[cfg(feature = "demo")]

@@ -74,6 +74,7 @@ async fn a_viewer_changes_nothing(t: Context) -> Result<()> {
             admin.undrain(worker.clone()).await.err(),
             admin.split(namespace.clone()).await.err(),
             admin.merge(namespace.clone()).await.err(),
+            admin.retry(namespace.clone()).await.err(),
             admin.rebalance(v1::RebalanceRequest { dry_run: false }).await.err(),
         ];
         ensure!(

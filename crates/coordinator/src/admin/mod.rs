@@ -65,6 +65,11 @@ impl Admin for Authorizer {
         record(&term, Change::Merge(if name == Namespaces::ALL { name } else { namespace(name)? })).await
     }
 
+    async fn retry(&self, request: Request<v1::NamespaceName>) -> Reply<v1::Recorded> {
+        let term = self.admit(&request, WRITERS)?;
+        record(&term, Change::Retry(namespace(request.into_inner().name)?)).await
+    }
+
     async fn rebalance(&self, request: Request<v1::RebalanceRequest>) -> Reply<v1::Rebalancing> {
         let dry_run = request.get_ref().dry_run;
         let term = self.admit(&request, if dry_run { READERS } else { WRITERS })?;

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use shoal_api::v1;
 use shoal_seams::Instant;
 use shoal_sharding::{
-    Epoch, LeaseOrder, Member, Namespaces, Placement, Plan, Shard,
-    handoff::{Condition, NamespaceLoad, Overview, Report},
+    Epoch, Isolation, LeaseOrder, Member, Namespaces, Placement, Plan, Shard,
+    handoff::{Condition, NamespaceLoad, Overview, Report, Stall},
 };
 
 use crate::term::{State, Term};
@@ -61,6 +61,8 @@ impl<'a> View<'a> {
             newest_server: state.observed_versions.newest.map(String::from).unwrap_or_default(),
             servers_blind_spot: state.observed_versions.blind_spot.clone().unwrap_or_default(),
             shortfalls: self.shortfalls(),
+            isolated: plan.quarantine().isolations().iter().map(|(name, it)| self.isolated(name, it)).collect(),
+            stalled: plan.members().values().filter_map(|member| self.stalled(member)).collect(),
         }
     }
 
@@ -116,6 +118,7 @@ impl<'a> View<'a> {
                 Condition::Starting => "Starting",
                 Condition::Paused | Condition::Revoked => "Paused",
                 _ if self.plan.drained().contains(&member.name) => "Drained",
+                _ if leader.stall(member.instance, self.now).is_some() => "Stalled",
                 Condition::Standby => "Standby",
                 Condition::Active => "Active",
             },
@@ -137,6 +140,19 @@ impl<'a> View<'a> {
             kubernetes: session.map(|session| session.hello.kubernetes.clone()).unwrap_or_default(),
             held_back: session.map(|session| session.hello.held_back.clone()).unwrap_or_default(),
         }
+    }
+
+    fn isolated(&self, namespace: &str, isolation: &Isolation) -> v1::IsolatedNamespace {
+        let Isolation { worker, stalled_controller, times, retrying, .. } = isolation.clone();
+        let wait = self.state.leader.retry_at(namespace).map(|time| time.saturating_duration_since(self.now));
+        let retry_in_ms = wait.unwrap_or_default().as_millis() as u64;
+        v1::IsolatedNamespace { namespace: namespace.into(), worker, stalled_controller, times, retrying, retry_in_ms }
+    }
+
+    fn stalled(&self, member: &Member) -> Option<v1::StalledWorker> {
+        let Stall { controller, namespace, blocks_thread, .. } =
+            self.state.leader.stall(member.instance, self.now)?.clone();
+        Some(v1::StalledWorker { worker: member.name.clone(), controller, namespace, blocks_thread })
     }
 
     fn reshaping(&self) -> Vec<v1::Reshaping> {

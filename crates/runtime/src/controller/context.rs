@@ -74,7 +74,7 @@ impl Context {
         self.session.act(what, action).await
     }
 
-    /// Runs `work`, and drops it if the shard leaves first.
+    /// Runs `work`, and drops it if the shard leaves first. However long it takes, that counts as no stall.
     pub async fn while_served<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         self.session.while_granted(work).await
     }

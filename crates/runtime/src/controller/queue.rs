@@ -21,7 +21,7 @@ pub(super) enum Outcome {
     Done,
     Stale,
     Failed,
-    /// It did not begin, as a partition that it needs had yet to be listed.
+    /// It did not begin, as a partition that it needs had yet to be listed, or its namespace had to wait its turn.
     Postponed,
     /// The key's shard is not served here.
     Dropped,

@@ -1,6 +1,6 @@
 //! Takes a controller's keys from its queue and reconciles them.
 
-use std::{collections::hash_map::Entry, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{collections::hash_map::Entry, panic::AssertUnwindSafe, pin::pin, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
@@ -24,6 +24,7 @@ use crate::{
     cache::Tables,
     error::Remedy,
     metrics::{self, queues::ReconcileMetrics},
+    monitor::Pass,
     traces::Span,
     write::{Actor, Session, Writer},
 };
@@ -155,6 +156,13 @@ impl<K: Key, C: Controller<K>> Runner<K, C> {
         if let caught_up @ Some(_) = session.require_partitions() {
             return Report { key, outcome: Outcome::Postponed, agenda: Agenda::default(), caught_up };
         }
+        let (monitor, namespace) = (&self.writer.authority.monitor, key.object().territory());
+        let pass = match monitor.suspects.enter(self.name, grant.shard, namespace) {
+            Ok(pass) => pass,
+            Err(turn) => {
+                return Report { key, outcome: Outcome::Postponed, agenda: Agenda::default(), caught_up: Some(turn) };
+            }
+        };
         self.writer.authority.count_reconcile(grant.shard);
         let (stopwatch, mut traced) = (self.inbox.metrics.start(), Span::reconcile(self.name, &key, grant.shard));
         let trace_id = traced.as_ref().and_then(Span::trace).map(tracing::field::display);
@@ -162,8 +170,15 @@ impl<K: Key, C: Controller<K>> Runner<K, C> {
         let cx = Context::new(session, grant, self.tables.clone(), deferring_since);
         let reconcile = AssertUnwindSafe(async { self.controller.reconcile(&key, &cx).await });
         let reconcile = Span::around(traced.as_ref(), reconcile.catch_unwind());
-        let result =
-            reconcile.instrument(span.clone()).await.unwrap_or_else(|_| Err(Error::failed("the reconcile panicked")));
+        let subject = (self.actor.controller, cx.grant.shard, namespace.clone());
+        let ended = {
+            let reconcile = pin!(reconcile.instrument(span.clone()));
+            Pass::run(pass, pin!(monitor.reconciles.watch(subject, &cx.grant.ended, reconcile))).await
+        };
+        let result = match ended {
+            Some(ended) => ended.unwrap_or_else(|_| Err(Error::failed("the reconcile panicked"))),
+            None => Err(Error::revoked()),
+        };
 
         self.inbox.journal.lock().record(&key, cx.started(), result.as_ref().err());
         let (outcome, label, caught_up) = match self.note_withheld(&key, &cx, result) {

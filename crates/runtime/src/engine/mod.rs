@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use crate::{
-    Client, Health, ObjectKey, Permission,
+    Client, Health, Monitor, ObjectKey, Permission,
     authority::{Authority, ControllerId},
     cache::{Table, Tables},
     controller::{Assembly, Inspector, Installed, QueueReport, Registration},
@@ -167,6 +167,8 @@ impl Engine {
             tasks.push(informers.discover(discovery).boxed());
         }
         tasks.extend([labeler.run(writer.clone()).boxed(), writer.run().boxed()]);
+        let monitored = authority.clone();
+        tasks.push(async move { monitored.monitor.suspects.run().await }.boxed());
 
         metrics::start_at_zero();
         // An earlier engine that has synced serves until this one has.
@@ -228,6 +230,11 @@ impl Engine {
     /// Follows what the engine is doing.
     pub fn status(&self) -> watch::Receiver<EngineStatus> {
         self.0.status.subscribe()
+    }
+
+    /// What it is working on. That can be asked while its thread is stuck.
+    pub fn monitor(&self) -> &Monitor {
+        &self.0.authority.monitor
     }
 
     /// What each controller is doing, in the order of their names.

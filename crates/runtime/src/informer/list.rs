@@ -17,9 +17,11 @@ const NAMESPACES: &Kind = &Kind::cluster_scoped("", "v1", "Namespace", "namespac
 impl Informer {
     pub(super) async fn list(&self, ticket: &Ticket, query: &Query, freshness: Freshness) -> Result<(), ApiError> {
         let (reply, mut kept) = (self.begin_list(query, freshness).await?, Vec::new());
+        let mut intake = self.shared.authority.monitor.suspects.intake();
         let collect = |payload: Payload| {
             if let Some(object) = self.decode(&payload).or_else(|| self.last_known(&payload)) {
                 self.count_waste(&object, &payload);
+                intake.add(&object.meta().namespace, payload.size());
                 kept.extend(self.table.read().sift(object));
             }
         };

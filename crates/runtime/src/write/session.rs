@@ -18,7 +18,7 @@ use super::{
     throttle::{Admission, Origin},
 };
 use crate::{
-    ApiError, Error, ObjectKey, Payload, Permission, Result, Text, Version,
+    ApiError, Error, ExternalWait, ObjectKey, Payload, Permission, Result, Text, Version,
     authority::{Grant, Tracked},
     backoff::Backoff,
     cache::Needs,
@@ -100,6 +100,7 @@ impl Session {
 
     /// Makes a live read, under the worker's own identity.
     pub(crate) async fn read<T>(&self, namespace: &Text, read: impl Future<Output = Result<T, ApiError>>) -> Result<T> {
+        let _wait = ExternalWait::begin();
         Ok(self.admit(&Method::GET, Priority::Normal, namespace).await?.read(read).await?)
     }
 
@@ -164,6 +165,7 @@ impl Session {
             self.actor.needs.check(key, grant.is_split_home, namespace, self.started)?;
         }
         self.withhold(|| request.outline())?;
+        let _wait = ExternalWait::begin();
         loop {
             let admission = self.admit(&request.method, priority, namespace).await?;
             let epoch = self.clearance()?;
@@ -233,6 +235,7 @@ impl Session {
     }
 
     pub(crate) async fn while_granted<T>(&self, wait: impl Future<Output = T>) -> Result<T> {
+        let _wait = ExternalWait::begin();
         match self.grant() {
             Some(grant) => grant.ended.run_until_cancelled(wait).await.ok_or_else(Error::revoked),
             None => Ok(wait.await),

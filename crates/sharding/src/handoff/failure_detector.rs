@@ -34,6 +34,8 @@ pub(super) struct Peer {
     /// For shards that it was granted and has not taken up yet.
     pub baselines: Vec<Baseline>,
     pub load_report: LoadReport,
+    /// The namespaces on probation that it last said it was working on.
+    pub working: Vec<String>,
     heard: Instant,
     closed: Option<Instant>,
     unwell_since: Option<Instant>,
@@ -126,6 +128,7 @@ impl FailureDetector {
             report: Report::default(),
             baselines: Vec::new(),
             load_report: LoadReport::default(),
+            working: Vec::new(),
             heard: now,
             closed: Some(now),
             unwell_since: None,
@@ -138,7 +141,9 @@ impl FailureDetector {
         peer.report.sequence = report.sequence;
         let news = !peer.is_present(now) || peer.report != report || peer.profile.offers != profile.offers;
         peer.profile.offers = profile.offers;
-        let well = matches!(report.condition, Condition::Active | Condition::Standby) && !report.cut_off;
+        let well = matches!(report.condition, Condition::Active | Condition::Standby)
+            && !report.cut_off
+            && report.blocked().is_none();
         peer.unwell_since = (!well).then(|| peer.unwell_since.unwrap_or(now));
         let begins_to_serve = !(report.serving - peer.report.serving).is_empty();
         peer.baselines.retain(|baseline| !(baseline.shards - report.serving).is_empty());

@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use shoal_seams::Instant;
 
-use super::{Baseline, Condition, Grant, Handoff, Profile, Report, Versions, permit::Permit};
+use super::{Baseline, Condition, Grant, Handoff, Probation, Profile, Report, Stall, Versions, permit::Permit};
 use crate::{Arrangement, Epoch, Instance, LeaseRecord, Orders, Plan, ShardSet, Slot};
 
 /// What the worker must do, in order and before anything else.
@@ -26,6 +26,8 @@ pub enum Action {
     Pause(BTreeSet<String>),
     /// Place objects by this layout, and halt where it says.
     Arrange(Arrangement),
+    /// Take these suspects up by turns.
+    Suspect(Probation),
     /// Finish with these shards, then call [`Follower::released`].
     Release(Release),
     /// List these shards and serve them. Without versions, the list must be consistent.
@@ -84,6 +86,8 @@ pub struct Follower {
     /// Its controllers are paused, so that others can take their place.
     suspended: bool,
     arrangement: Arrangement,
+    probation: Probation,
+    stalls: Vec<Stall>,
     granted: ShardSet,
     releasing: ShardSet,
     handoffs: Vec<Handoff>,
@@ -109,6 +113,8 @@ impl Follower {
             leaving: false,
             suspended: false,
             arrangement: Arrangement::default(),
+            probation: Probation::default(),
+            stalls: Vec::new(),
             granted: ShardSet::EMPTY,
             releasing: ShardSet::EMPTY,
             handoffs: Vec::new(),
@@ -118,6 +124,11 @@ impl Follower {
     /// Takes in the state of the caches.
     pub fn observe(&mut self, progress: Progress) {
         self.progress = progress;
+    }
+
+    /// Takes in what has stood still for too long.
+    pub fn observe_stalls(&mut self, stalls: Vec<Stall>) {
+        self.stalls = stalls;
     }
 
     /// Asks to be relieved of every shard.
@@ -143,6 +154,7 @@ impl Follower {
             Action::Sign(self.write_epoch),
             self.pause(),
             Action::Arrange(self.arrangement.clone()),
+            Action::Suspect(self.probation.clone()),
             Action::Acquire(self.granted, None),
             Action::Permit(self.permit.deadline()),
         ])
@@ -164,6 +176,10 @@ impl Follower {
         self.revision = grant.revision;
         actions.extend(self.sign(grant.write_epoch));
         self.handoffs.retain(|handoff| !((handoff.clean.shards | handoff.unsettled) & grant.releasing).is_empty());
+        if grant.probation != self.probation {
+            self.probation = grant.probation.clone();
+            actions.push(Action::Suspect(grant.probation));
+        }
         if grant.arrangement != self.arrangement {
             self.progress.halted = ShardSet::EMPTY;
             self.arrangement = grant.arrangement.clone();
@@ -271,6 +287,7 @@ impl Follower {
     /// The next report to send.
     pub fn report(&mut self, now: Instant) -> Report {
         self.sequence += 1;
+        let is_blocked = self.stalls.iter().any(|stall| stall.blocks_thread);
         Report {
             sequence: self.sequence,
             epoch: self.epoch,
@@ -279,10 +296,11 @@ impl Follower {
             cut_off: self.permit.plan_age(now).is_some_and(|age| age > self.silence),
             leaving: self.leaving,
             holding: self.holding(),
-            serving: self.progress.serving & self.granted,
+            serving: if is_blocked { ShardSet::EMPTY } else { self.progress.serving & self.granted },
             handoffs: self.handoffs.clone(),
             halted: self.progress.halted & self.arrangement.halted,
             orders: if self.progress.quiet || !self.orders.stop_everything() { self.orders.serial } else { 0 },
+            stalls: self.stalls.clone(),
         }
     }
 
@@ -415,7 +433,7 @@ mod tests {
         follower.released(release, Versions::new(), ShardSet::EMPTY);
         let actions = change_when_quiet(&mut follower).unwrap();
         assert_eq!(actions[..2], [Action::Sign(Epoch(1)), pause("job")]);
-        assert_eq!(actions[3..], [Action::Acquire(slots([0]), None), Action::Permit(None)]);
+        assert_eq!(actions[4..], [Action::Acquire(slots([0]), None), Action::Permit(None)]);
     }
 
     #[test]

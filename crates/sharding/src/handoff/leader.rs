@@ -4,6 +4,7 @@
 //! then calls [`Leader::stored`], so two leaders at once can delay each other but never disagree.
 
 mod balance;
+mod containment;
 mod requests;
 mod reshape;
 
@@ -70,6 +71,7 @@ pub struct Leader {
     loads: Loads,
     imbalance: balance::Imbalance,
     clocks: reshape::Clocks,
+    containment: containment::Clocks,
     requests: Vec<Request>,
     proposed: Proposed,
     gathering_since: Option<Instant>,
@@ -92,6 +94,7 @@ impl Leader {
             loads: Loads::default(),
             imbalance: balance::Imbalance::default(),
             clocks: reshape::Clocks::default(),
+            containment: containment::Clocks::default(),
             requests: Vec::new(),
             proposed: Proposed::Successor(0),
             gathering_since: None,
@@ -192,6 +195,7 @@ impl Leader {
         self.requests.iter().for_each(|request| self.carry_out(request, &mut next));
         self.end_moves(&mut next, now);
         self.end_epochs(&mut next, now);
+        self.contain(&mut next, now);
         self.admit(&mut next, now);
         self.reshape(&mut next, now);
         let relieve = self.requests.contains(&Request::Rebalance) || self.needs_relief(now);
@@ -261,7 +265,8 @@ impl Leader {
             newer_roles: self.plan.newer_roles_of(epoch),
             releasing: self.plan.shards_of(epoch) - shards,
             baselines: self.detector.get(instance).map(|peer| peer.baselines.clone()).unwrap_or_default(),
-            arrangement: self.plan.splits().arrangement(),
+            arrangement: self.plan.arrangement(),
+            probation: self.probation(shards),
         })
     }
 
@@ -274,11 +279,7 @@ impl Leader {
     pub fn overview(&self, now: Instant) -> Overview {
         let present = || self.detector.peers().filter(|peer| peer.is_present(now));
         let fit: Vec<_> = self.fit(&self.plan, now).collect();
-        let served = self
-            .detector
-            .members(&self.plan)
-            .filter(|(epoch, peer)| peer.is_present(now) && peer.report.epoch == *epoch)
-            .fold(ShardSet::EMPTY, |all, (epoch, peer)| all | (peer.report.serving & self.plan.shards_of(epoch)));
+        let served = self.served(now);
         let placed = ShardSet::all_slots() | self.plan.select(|placement| placement.owner().is_some());
         let unserved = present().fold(placed, |all, peer| all | peer.profile.offers) - served;
         let at_rest = |(shard, target): (Shard, Epoch)| self.plan.placement(shard) == Placement::Owned(target);
@@ -289,6 +290,13 @@ impl Leader {
             && !self.has_requests()
             && self.targets(&self.plan, false, now).into_iter().all(at_rest);
         Overview { served, unserved, settled }
+    }
+
+    fn served(&self, now: Instant) -> ShardSet {
+        self.detector
+            .members(&self.plan)
+            .filter(|(epoch, peer)| peer.is_present(now) && peer.report.epoch == *epoch)
+            .fold(ShardSet::EMPTY, |all, (epoch, peer)| all | (peer.report.serving & self.plan.shards_of(epoch)))
     }
 
     fn fit<'a>(&'a self, plan: &'a Plan, now: Instant) -> impl Iterator<Item = (Epoch, &'a Peer)> {

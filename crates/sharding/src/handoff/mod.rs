@@ -14,6 +14,8 @@ mod load_report;
 mod permit;
 #[cfg(test)]
 mod simulation;
+mod stall;
+mod turnstile;
 
 use std::collections::BTreeMap;
 
@@ -22,6 +24,8 @@ pub use self::{
     follower::{Action, Check, Follower, Progress, Release},
     leader::{Leader, Move, Overview, Policy, Refusal, Request},
     load_report::{LoadReport, NamespaceLoad, ShardLoad},
+    stall::Stall,
+    turnstile::{Admission, Probation, Turnstile, Working},
 };
 pub use crate::plan::Profile;
 use crate::{Arrangement, Epoch, ShardSet};
@@ -70,6 +74,15 @@ pub struct Report {
     pub halted: ShardSet,
     /// The serial of the orders that it has carried out.
     pub orders: u64,
+    /// What has stood still for too long.
+    pub stalls: Vec<Stall>,
+}
+
+impl Report {
+    /// The stall that keeps all of its controllers from running, if there is one.
+    pub fn blocked(&self) -> Option<&Stall> {
+        self.stalls.iter().find(|stall| stall.blocks_thread)
+    }
 }
 
 /// How a release ended.
@@ -111,4 +124,6 @@ pub struct Grant {
     pub baselines: Vec<Baseline>,
     /// Which namespaces are split.
     pub arrangement: Arrangement,
+    /// What it must take up by turns.
+    pub probation: Probation,
 }

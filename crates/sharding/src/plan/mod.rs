@@ -5,6 +5,7 @@
 
 mod fence;
 mod profile;
+mod quarantine;
 mod size;
 mod splits;
 mod stored;
@@ -17,19 +18,22 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use self::stored::Unknown;
 pub use self::{
     fence::Fence,
     profile::Profile,
+    quarantine::{Isolation, Quarantine},
     size::{MAX_ORDERS_BYTES, PlanFull},
     splits::{SplitRequest, SplitState},
     stored::DecodePlanError,
 };
-use crate::{KubeVersion, Layout, Shard, ShardSet};
+use crate::{Arrangement, KubeVersion, Layout, Shard, ShardSet};
 
 /// The highest epoch, term or revision that is believed. Every JSON reader holds it exactly, and counting on from it
 /// cannot overflow.
 pub const MAX_COUNTER: u64 = 1 << 53;
+
+/// Fields that only a newer release knows.
+type Unknown = BTreeMap<String, serde_json::Value>;
 
 /// Names one membership of one worker. Epochs only grow, and zero is none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -113,6 +117,7 @@ pub struct Plan {
     newer_roles: BTreeMap<String, Entry>,
     splits: SplitState,
     drained: BTreeSet<String>,
+    quarantine: Quarantine,
     kubernetes: Option<KubeVersion>,
     migrated_term: Option<u64>,
     unknown: Unknown,
@@ -130,6 +135,7 @@ impl Plan {
             newer_roles: BTreeMap::new(),
             splits: SplitState::of(layout),
             drained: BTreeSet::new(),
+            quarantine: Quarantine::default(),
             kubernetes: None,
             migrated_term: None,
             unknown: Unknown::default(),
@@ -202,6 +208,16 @@ impl Plan {
         &self.splits
     }
 
+    /// Which namespaces are isolated, and why.
+    pub fn quarantine(&self) -> &Quarantine {
+        &self.quarantine
+    }
+
+    /// What workers are told of namespaces.
+    pub fn arrangement(&self) -> Arrangement {
+        self.splits.arrangement(self.quarantine.isolated())
+    }
+
     /// The longest that any present or former worker may go on writing after it last read the plan.
     pub fn longest_timer(&self) -> Option<Duration> {
         let waits = self.shards.iter().filter_map(|entry| match entry.placement {
@@ -271,12 +287,16 @@ impl Plan {
     }
 
     pub(crate) fn same_assignments(&self, other: &Self) -> bool {
-        (&self.members, &self.shards, &self.splits, &self.drained, self.kubernetes)
-            == (&other.members, &other.shards, &other.splits, &other.drained, other.kubernetes)
+        (&self.members, &self.shards, &self.splits, &self.drained, &self.quarantine, self.kubernetes)
+            == (&other.members, &other.shards, &other.splits, &other.drained, &other.quarantine, other.kubernetes)
     }
 
     pub(crate) fn splits_mut(&mut self) -> &mut SplitState {
         &mut self.splits
+    }
+
+    pub(crate) fn quarantine_mut(&mut self) -> &mut Quarantine {
+        &mut self.quarantine
     }
 
     pub(crate) fn set_kubernetes(&mut self, version: KubeVersion) {

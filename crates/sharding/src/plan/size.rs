@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Entry, Epoch, Plan, Profile, SplitState};
+use super::{Entry, Epoch, Plan, Profile, Quarantine, SplitState, quarantine::MAX_QUARANTINE_BYTES};
 use crate::Shard;
 
 const KIB: usize = 1024;
@@ -59,12 +59,12 @@ impl Plan {
         if namespaces > MAX_NAMESPACE_BYTES {
             return Err(PlanFull::Namespaces(names.len()));
         }
-        let mut rest = Self { splits: SplitState::default(), ..self.clone() };
+        let mut rest = Self { splits: SplitState::default(), quarantine: Quarantine::default(), ..self.clone() };
         rest.shards.fill(Entry::default());
         for (epoch, member) in &mut rest.members {
             member.write_epoch = *epoch;
         }
-        let reserved = Shard::COUNT * BYTES_PER_SHARD + self.members.len() * GROWTH_PER_WORKER;
+        let reserved = Shard::COUNT * BYTES_PER_SHARD + self.members.len() * GROWTH_PER_WORKER + MAX_QUARANTINE_BYTES;
         if rest.encode().len() + reserved + namespaces > MAX_PLAN_BYTES {
             return Err(PlanFull::Workers(self.members.len() + self.drained.len()));
         }

@@ -66,10 +66,9 @@ impl SplitState {
         self.halted_since
     }
 
-    /// What workers are told.
-    pub fn arrangement(&self) -> Arrangement {
+    pub(super) fn arrangement(&self, isolated: Namespaces) -> Arrangement {
         let halted = self.halted_since.map_or(ShardSet::EMPTY, |_| self.pending().homes());
-        Arrangement { layout: self.layout.clone(), halted, relabelling: self.relabelling.clone() }
+        Arrangement { layout: self.layout.clone(), halted, relabelling: self.relabelling.clone(), isolated }
     }
 
     pub(crate) fn changed_at(&self) -> u64 {

@@ -10,16 +10,16 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Epoch, Instance, MAX_COUNTER, Member, Placement, Plan, SplitRequest, SplitState};
+use super::{
+    Entry, Epoch, Instance, Isolation, MAX_COUNTER, Member, Placement, Plan, Quarantine, SplitRequest, SplitState,
+    Unknown, quarantine::Failure,
+};
 use crate::{KubeVersion, Layout, Namespaces, Shard};
 
 const FORMAT: u64 = 2;
 
 /// Format 2 differs only in that `split` may stand for every namespace, and is written only when it does.
 const FIRST_FORMAT: u64 = 1;
-
-/// Fields that only a newer release knows.
-pub(super) type Unknown = BTreeMap<String, serde_json::Value>;
 
 /// The text is not a plan that this release can use.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -57,6 +57,10 @@ struct StoredPlan {
     relabelling: Namespaces,
     #[serde(default, skip_serializing_if = "is_default")]
     drained: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    failures: Vec<Failure>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    isolated: BTreeMap<String, Isolation>,
     #[serde(skip_serializing_if = "Option::is_none")]
     kubernetes: Option<KubeVersion>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -124,6 +128,8 @@ impl Plan {
             split_changed_at: changed_at,
             relabelling,
             drained: self.drained.clone(),
+            failures: self.quarantine.failures.clone(),
+            isolated: self.quarantine.isolations.clone(),
             kubernetes: self.kubernetes,
             migrated_term: self.migrated_term,
             shards: entries.chain(newer).collect(),
@@ -156,6 +162,10 @@ impl StoredPlan {
         }
         let mut plan = Plan { term, revision, newest_epoch, drained, kubernetes, unknown, ..Plan::new(self.split) };
         plan.migrated_term = self.migrated_term;
+        if self.isolated.keys().any(|name| name.is_empty() || name == Namespaces::ALL) {
+            return Err("an isolated namespace has no name".into());
+        }
+        plan.quarantine = Quarantine { failures: self.failures, isolations: self.isolated };
         let wishes = self.wishes.unwrap_or(plan.splits.wishes);
         let (halted_since, changed_at, relabelling) = (self.halted_since, self.split_changed_at, self.relabelling);
         plan.splits = SplitState { layout: plan.splits.layout, wishes, halted_since, changed_at, relabelling };
@@ -252,6 +262,9 @@ mod tests {
             (plan["haltedSince"], plan["splitChangedAt"]) = (json!(1), json!(1));
             (plan["relabelling"], plan["drained"]) = (json!(["shop"]), json!(["a"]));
             plan["kubernetes"] = json!("1.36");
+            plan["failures"] = json!([{"epoch": 3, "shards": ["2", "storage"], "dead": 33, "blamed": "wiki"}]);
+            plan["isolated"] =
+                json!({"wiki": {"worker": "c", "stalledController": "job", "times": 2, "retrying": false}});
         });
         let mut plan = Plan::decode(&text).unwrap();
         assert!(plan.unknown.is_empty() && plan.members.values().all(|member| member.unknown.is_empty()));
@@ -337,7 +350,8 @@ mod tests {
 
     #[test]
     fn damage_is_recognised() {
-        let edits: [fn(&mut Value); 8] = [
+        let edits: [fn(&mut Value); 9] = [
+            |plan| plan["isolated"] = json!({"*": {}}),
             |plan| plan["kubernetes"] = json!("latest"),
             |plan| plan["format"] = json!(0),
             |plan| plan["newestEpoch"] = json!(3),

@@ -11,6 +11,7 @@ use tokio::sync::SetOnce;
 
 use crate::{
     checks::Checker,
+    containment::Hazards,
     network::Network,
     request::Request,
     scenario::Scenario,
@@ -27,6 +28,7 @@ pub struct Cluster {
     pub scenario: Scenario,
     pub server: ApiServer,
     pub network: Network,
+    pub hazards: Hazards,
     pub checker: Mutex<Checker>,
     pub trace: Mutex<Trace>,
     /// How many more of the fleet's writes until the process that makes one is killed.
@@ -46,6 +48,7 @@ impl Cluster {
             checker: Mutex::new(Checker::new(server.clone())),
             server,
             network: Network::default(),
+            hazards: Hazards::default(),
             trace: Mutex::default(),
             writes_until_crash: Mutex::new(scenario.crash_after),
             arriving: Mutex::default(),

@@ -75,11 +75,15 @@ pub enum Fault {
     Rebalance,
     /// A namespace is split, and perhaps merged again.
     Split,
+    /// A namespace kills each worker that writes in it, until it is isolated.
+    Poison,
+    /// One worker's reconciles of one controller never end.
+    Hang,
 }
 
 impl Fault {
     /// Those that have the most ways to go come up most often.
-    const WEIGHTS: [(Self, usize); 25] = [
+    const WEIGHTS: [(Self, usize); 27] = [
         (Self::Kill, 2),
         (Self::CrashAfterWrite, 3),
         (Self::Terminate, 2),
@@ -105,6 +109,8 @@ impl Fault {
         (Self::Drain, 3),
         (Self::Rebalance, 1),
         (Self::Split, 5),
+        (Self::Poison, 1),
+        (Self::Hang, 1),
     ];
 
     pub fn any(rng: &mut Rng) -> Self {
@@ -237,6 +243,8 @@ impl Injector<'_> {
             Fault::Rebalance => {
                 fleet.administer(async |mut admin| admin.rebalance(RebalanceRequest::default()).await).await
             }
+            Fault::Poison => self.poison().await,
+            Fault::Hang => self.hang().await,
             Fault::Split => {
                 let namespace = NamespaceName { name: user.any_namespace().unwrap_or_default() };
                 fleet.administer(async |mut admin| admin.split(namespace.clone()).await).await;

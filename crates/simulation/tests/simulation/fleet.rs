@@ -24,7 +24,7 @@ use tracing::Instrument;
 
 use crate::{
     cluster::{Cluster, FLEET_NAMESPACE},
-    grpc,
+    containment, grpc,
     network::{Process, Route},
     objects::stored_plan,
     scenario::Scenario,
@@ -147,6 +147,7 @@ impl Fleet {
         let is_at_rest = (plan.moving() | plan.waiting()).is_empty()
             && plan.splits().pending().is_empty()
             && plan.splits().relabelling().is_empty()
+            && plan.quarantine().isolated().is_empty()
             && plan.members().iter().map(|(epoch, member)| (*epoch, member)).all(is_served);
         if is_at_rest { Ok(()) } else { Err(format!("the plan is not at rest: {}", plan.encode())) }
     }
@@ -200,7 +201,8 @@ impl Fleet {
         let options = EngineOptions { label_objects: self.cluster.scenario.label_objects, ..Default::default() };
         let build = || {
             let selected = shoal_controllers::select(&CONTROLLERS.map(String::from), &SETTINGS);
-            let selected = selected.expect("these controllers need no flags");
+            let mut selected = selected.expect("these controllers need no flags");
+            selected.push(containment::hanger(&self.cluster, &process.host));
             ControllerSet::from(Engine::start(client.clone(), options.clone(), selected, health.clone()))
         };
         let worker = Worker {

@@ -5,6 +5,7 @@
 
 mod checks;
 mod cluster;
+mod containment;
 mod faults;
 mod fleet;
 mod grpc;
@@ -22,7 +23,7 @@ mod world;
 
 use std::collections::BTreeSet;
 
-use crate::{scenario::Scenario, trace::Landmark};
+use crate::{faults::Fault, scenario::Scenario, trace::Landmark};
 
 #[test]
 fn the_promises_hold() {
@@ -32,6 +33,18 @@ fn the_promises_hold() {
     let reached: BTreeSet<_> = runner::run_all(&scenarios, |trace| trace.landmarks).into_iter().flatten().collect();
     let missed = Vec::from_iter(Landmark::ALL.iter().filter(|landmark| !reached.contains(landmark)));
     assert!(chosen.is_some() || missed.is_empty(), "the seeds are too tame: none has reached {missed:?}");
+}
+
+#[test]
+fn with_no_other_fault_poison_is_named_by_its_second_death_and_a_stalled_worker_is_relieved() {
+    let alone = |seed, fault| Scenario { faults: vec![(Default::default(), fault)], ..Scenario::from_seed(seed) };
+    let seeds = runner::chosen_seeds().unwrap_or_else(|| (0..4).collect());
+    for (fault, landmark) in [(Fault::Poison, Landmark::PoisonIsolated), (Fault::Hang, Landmark::StalledWorkerRelieved)]
+    {
+        let runs =
+            runner::run_all(&Vec::from_iter(seeds.iter().map(|seed| alone(*seed, fault))), |trace| trace.landmarks);
+        assert!(runs.iter().all(|reached| reached.contains(&landmark)), "{fault:?}");
+    }
 }
 
 #[test]

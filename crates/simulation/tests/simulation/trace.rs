@@ -22,6 +22,8 @@ pub enum Landmark {
     FencedWrite,
     LabelCorrected,
     CrashAfterWrite,
+    PoisonIsolated,
+    StalledWorkerRelieved,
 }
 
 impl Landmark {

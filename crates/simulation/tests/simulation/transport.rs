@@ -47,6 +47,9 @@ impl Transport {
             return Err(ApiError::Unreachable("connection refused".into()));
         }
         let request = Arc::new(Request::new(process, &message));
+        if cluster.hazards.kill(&request) {
+            return Err(Broken.into());
+        }
         cluster.sent(&request);
         let delivery = self.clone().deliver(request.clone(), message);
         // A write that has left arrives, whether or not its sender still waits.

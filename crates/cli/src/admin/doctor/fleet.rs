@@ -9,6 +9,7 @@ use super::{Check, Finding, Severity, coverage::missing_controllers, some_of};
 use crate::admin::{
     Remote,
     cluster::{Filter, Resource, items, text},
+    containment,
     output::counted,
     skew::{self, Skew},
 };
@@ -153,6 +154,10 @@ fn workers(status: &v1::FleetStatus) -> Vec<Finding> {
         let unserved = format!("nobody serves {}", counted(status.unserved as usize, "shard"));
         findings.push(WORKERS.fault(unserved, "a move or a takeover ends by itself: follow it with `shoal top`"));
     }
+    for stalled in &status.stalled {
+        let cure = "others have its shards, if they can: restart it, or `shoal undrain WORKER` tries it again";
+        findings.push(WORKERS.warning(containment::stall(stalled), cure));
+    }
     if !status.differences.is_empty() {
         let flags = some_of(status.differences.iter().map(|it| &it.flag).collect::<BTreeSet<_>>());
         findings.push(
@@ -193,6 +198,15 @@ fn controllers(status: &v1::FleetStatus) -> Vec<Finding> {
         findings.push(CONTROLLERS.warning("all are paused", "shoal resume"));
     } else if !status.paused.is_empty() {
         findings.push(CONTROLLERS.warning(format!("paused: {}", some_of(&status.paused)), "shoal resume"));
+    }
+    for isolated in &status.isolated {
+        let (severity, cure) = match isolated.retrying {
+            true => (Severity::Note, "wait: it is forgotten unless it fails again".to_owned()),
+            false => {
+                (Severity::Fault, format!("remove what is wrong in it, then `shoal retry {}`", isolated.namespace))
+            }
+        };
+        findings.push(CONTROLLERS.finds(severity, containment::isolation(isolated), cure));
     }
     let missing = missing_controllers(status, false);
     if !missing.is_empty() {

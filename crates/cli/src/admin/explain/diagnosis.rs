@@ -9,6 +9,7 @@ use shoal_sharding::Orders;
 use super::{KeyView, concerns};
 use crate::admin::{
     cluster::{items, text},
+    containment,
     output::{counted, span},
     views::LocationView,
 };
@@ -53,6 +54,14 @@ impl Evidence<'_> {
         } else if let Some(LocationView { slot, state, .. }) = location.filter(|it| it.state != "Serving") {
             causes.push(format!("slot {slot} is {state}, and so not served: see `shoal doctor` if that lasts"));
         }
+        let is_its = |it: &&v1::IsolatedNamespace| location.is_some_and(|at| at.namespace == it.namespace);
+        for isolated in status.isolated.iter().filter(is_its).filter(|it| !it.retrying) {
+            causes.push(format!(
+                "{}; `shoal retry {}` does not wait",
+                containment::isolation(isolated),
+                isolated.namespace
+            ));
+        }
         for name in &status.paused {
             if name == Orders::ALL {
                 causes.push("every controller is paused: run `shoal resume`".into());
@@ -61,6 +70,7 @@ impl Evidence<'_> {
             }
         }
         let may_serve = |name: &String| location.is_none_or(|location| location.worker == *name);
+        causes.extend(status.stalled.iter().filter(|it| may_serve(&it.worker)).map(containment::stall));
         let servers: Vec<_> =
             status.workers.iter().filter(|it| may_serve(&it.name) && it.state != "Unreachable").collect();
         if let Some(main) = controllers.first().filter(|_| !servers.is_empty())

@@ -5,6 +5,7 @@ use serde::Serialize;
 use shoal_api::v1;
 
 use crate::admin::{
+    containment,
     output::{Cell, Show, rows, style_of, table},
     skew::{self, Skew},
 };
@@ -33,6 +34,8 @@ pub struct StatusView {
     vacant_roles: Vec<v1::VacantRole>,
     kubernetes: KubernetesView,
     shortfalls: Vec<v1::Shortfall>,
+    isolated: Vec<v1::IsolatedNamespace>,
+    stalled: Vec<v1::StalledWorker>,
     workers: Vec<v1::WorkerStatus>,
 }
 
@@ -89,6 +92,8 @@ impl StatusView {
             reshaping: status.reshaping,
             differences: status.differences,
             vacant_roles: status.vacant_roles,
+            isolated: status.isolated,
+            stalled: status.stalled,
             workers: status.workers,
         }
     }
@@ -125,6 +130,8 @@ impl Show for StatusView {
             ("Leader:", format!("{} (term {})", self.leader, self.term)),
             ("Shards:", shards),
         ];
+        facts.extend(self.isolated.iter().map(|it| ("Isolated:", containment::isolation(it))));
+        facts.extend(self.stalled.iter().map(|it| ("Stalled:", containment::stall(it))));
         facts.extend(self.shadow.then(|| ("Shadow:", "it writes nothing; see `shoal shadow`".into())));
         facts.extend(self.manager_leases.iter().map(|v1::ManagerLease { name, holder, held }| match holder.as_str() {
             _ if *held => ("Lease:", format!("{name} is held by the fleet")),

@@ -47,6 +47,7 @@ impl InvalidNamespaceReporter {
         if !is_first {
             return;
         }
+        let _wait = shoal_runtime::ExternalWait::begin();
         sleep(BATCH_PERIOD).await;
         let (_turn, began) = (self.turn.lock().await, Instant::now());
         let mut by_kind = HashMap::<_, Vec<_>>::default();

@@ -117,7 +117,7 @@ fn is_provisioned(path: &str) -> bool {
 }
 
 async fn on_disk(path: PathBuf, step: fn(PathBuf) -> io::Result<()>) {
-    let target = path.clone();
+    let (target, _wait) = (path.clone(), shoal_runtime::ExternalWait::begin());
     if let Ok(Err(error)) = tokio::task::spawn_blocking(move || step(target)).await {
         tracing::debug!(path = %path.display(), %error, "leaving a volume's directory to the node");
     }

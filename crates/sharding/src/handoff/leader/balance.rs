@@ -88,16 +88,23 @@ impl Leader {
         for (shard, epoch) in Shard::all().filter_map(|shard| Some((shard, heading(shard)?))) {
             has.entry(epoch).or_default().insert(shard);
         }
-        let is_drained = |peer: &Peer| plan.drained().contains(&peer.profile.name) || peer.is_shunned(now);
+        let is_drained =
+            |peer: &Peer| plan.drained().contains(&peer.profile.name) || peer.is_shunned(now) || self.shuns(peer);
         // One that has only stumbled still counts, until it is revoked.
         let willing = self.detector.members(plan).filter(|(_, peer)| !is_drained(peer) && !peer.report.leaving);
         let covered = willing
             .map(|(epoch, peer)| if peer.is_fit(epoch, now) { peer.profile.offers } else { plan.shards_of(epoch) })
             .fold(ShardSet::EMPTY, |all, offers| all | offers);
+        // A namespace that kills the leader's own process takes the leader's knowledge of its name along.
+        let is_own = |peer: &Peer| peer.profile.name == self.policy.coordinator;
+        let has_others = self.fit(plan, now).any(|(_, peer)| !is_own(peer) && !is_drained(peer));
+        let suspects =
+            if has_others { plan.quarantine().suspects()[0] & ShardSet::all_slots() } else { ShardSet::EMPTY };
         self.fit(plan, now)
             .map(|(epoch, peer)| {
                 let (has, profile) = (has.get(&epoch).copied().unwrap_or_default(), &peer.profile);
                 let offers = if is_drained(peer) { profile.offers - covered } else { profile.offers };
+                let offers = if is_own(peer) { offers - suspects } else { offers };
                 (epoch, Candidate { name: &profile.name, offers, has, weight: profile.weight })
             })
             .unzip()

@@ -20,6 +20,8 @@ pub enum Request {
     Forget(String),
     /// Relieve overloaded workers now.
     Rebalance,
+    /// Serve this isolated namespace again now.
+    Retry(String),
 }
 
 /// Why a request changes nothing.
@@ -40,6 +42,8 @@ pub enum Refusal {
     ShardsByObject,
     #[error(transparent)]
     Full(#[from] PlanFull),
+    #[error("namespace {0:?} is not isolated: see `shoal status`")]
+    NotIsolated(String),
 }
 
 impl Leader {
@@ -74,7 +78,21 @@ impl Leader {
             Request::Merge(name) if !wanted.is_split(name) && !plan.layout().is_split(name) => {
                 return Err(Refusal::NotSplit(name.clone()));
             }
-            Request::Split(_) | Request::Merge(_) | Request::Undrain(_) | Request::Forget(_) | Request::Rebalance => {}
+            Request::Retry(name) if !plan.quarantine().isolations().contains_key(name) => {
+                return Err(Refusal::NotIsolated(name.clone()));
+            }
+            Request::Split(_)
+            | Request::Merge(_)
+            | Request::Undrain(_)
+            | Request::Forget(_)
+            | Request::Rebalance
+            | Request::Retry(_) => {}
+        }
+        if let Request::Undrain(name) = &request {
+            plan.members()
+                .iter()
+                .filter(|(_, member)| member.name == *name)
+                .for_each(|(epoch, _)| self.forgive(*epoch));
         }
         if matches!(request, Request::Drain(_) | Request::Split(_)) {
             self.carry_out(&request, &mut plan);
@@ -99,6 +117,7 @@ impl Leader {
                 plan.splits_mut().wish(name, (name != Namespaces::ALL).then_some(SplitRequest::Whole))
             }
             Request::Forget(name) => plan.splits_mut().wish(name, None),
+            Request::Retry(name) => plan.quarantine_mut().retry(name),
             Request::Rebalance => {}
         }
     }

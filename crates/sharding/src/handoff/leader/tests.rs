@@ -1,3 +1,5 @@
+mod containment;
+
 use std::collections::BTreeMap;
 
 use super::*;
@@ -61,13 +63,11 @@ impl Fleet {
                     epoch: grant.epoch,
                     revision: grant.revision,
                     condition: Condition::Active,
-                    cut_off: false,
-                    leaving: false,
                     holding: grant.shards,
                     serving: grant.shards,
                     handoffs: vec![Handoff { revision: grant.revision, clean, unsettled: ShardSet::EMPTY }],
                     halted: grant.arrangement.halted,
-                    orders: 0,
+                    ..Report::default()
                 };
                 behaviour(&mut report);
                 self.leader.hear(&profile(*worker), report, self.now).unwrap();

@@ -7,6 +7,7 @@ mod admin;
 mod coordinator;
 mod network;
 mod objects;
+mod poison;
 mod rights;
 mod server;
 mod stock;
@@ -47,6 +48,8 @@ struct Scenario {
     plan_loss: bool,
     /// Workers replace their controllers, as for another version of Kubernetes.
     upgrades: bool,
+    /// A namespace kills each worker that works on it, and workers stall.
+    poison: bool,
     sabotage: Option<Sabotage>,
 }
 
@@ -82,6 +85,8 @@ struct Tally {
     /// The steps in which stock acted, after the fleet had.
     steps_of_stock: usize,
     rebuilds: usize,
+    deaths_by_poison: usize,
+    stalls: usize,
 }
 
 /// Time, chance, and all that processes share.
@@ -237,6 +242,17 @@ impl World {
                     let seat = usize::from(self.coordinators[1].is_some() && env.random.bool());
                     if let Some(coordinator) = &mut self.coordinators[seat] {
                         coordinator.hear(&profile, report, load_report, env);
+                    }
+                }
+                Message::Working(instance, working) => {
+                    if let Some(coordinator) = &mut self.coordinators[0] {
+                        coordinator.leader.working(instance, working.namespaces);
+                        env.send(Message::Noted(instance, working.serial));
+                    }
+                }
+                Message::Noted(instance, serial) => {
+                    if let Some(worker) = self.workers.iter_mut().find(|worker| worker.instance() == instance) {
+                        worker.reconciles.turnstile.noted(serial);
                     }
                 }
                 Message::Grant(instance, grant) => {

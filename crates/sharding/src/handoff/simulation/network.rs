@@ -4,13 +4,15 @@ use shoal_seams::Instant;
 
 use crate::{
     Instance,
-    handoff::{Grant, LoadReport, Profile, Report},
+    handoff::{Grant, LoadReport, Profile, Report, Working},
 };
 
 #[derive(Clone)]
 pub enum Message {
     Report(Profile, Report, Option<LoadReport>),
     Grant(Instance, Grant),
+    Working(Instance, Working),
+    Noted(Instance, u64),
 }
 
 #[derive(Default)]

@@ -55,7 +55,7 @@ impl Rights {
                 self.shards = self.shards - release.shards;
             }
             Action::Abandon(shards) => (self.shards, self.releases) = (self.shards - shards, Vec::new()),
-            Action::Forget | Action::Enter(_) => {}
+            Action::Forget | Action::Enter(_) | Action::Suspect(_) => {}
         }
     }
 

@@ -3,8 +3,15 @@ use std::ops::Range;
 use super::{Sabotage::*, Violation::*, objects::ALL, *};
 use crate::handoff::Request;
 
-const FENCED: Scenario =
-    Scenario { workers: 4, fence: true, stock: false, plan_loss: false, upgrades: false, sabotage: None };
+const FENCED: Scenario = Scenario {
+    workers: 4,
+    fence: true,
+    stock: false,
+    plan_loss: false,
+    upgrades: false,
+    poison: false,
+    sabotage: None,
+};
 const TIMED: Scenario = Scenario { fence: false, ..FENCED };
 const STORM: Duration = secs(150);
 
@@ -79,6 +86,26 @@ fn the_promises_hold_when_the_plan_is_deleted_or_rolled_back() {
 #[test]
 fn the_promises_hold_when_workers_replace_their_controllers() {
     assert_sound(Scenario { upgrades: true, ..FENCED }, 0..3, STORM, &[|it| it.changes_of_controllers]);
+}
+
+#[test]
+fn the_promises_hold_when_workers_stall_and_die_of_poison() {
+    assert_sound(Scenario { poison: true, ..FENCED }, 0..2, STORM, &[|it| it.deaths_by_poison, |it| it.stalls]);
+}
+
+#[test]
+fn poison_kills_two_workers_and_then_one_for_each_retry_and_the_fleet_keeps_the_lease() {
+    for seed in seeds(0..2) {
+        let mut world = World::new(Scenario { stock: true, ..FENCED }, seed);
+        world.settle().unwrap();
+        world.env.scenario.poison = true;
+        for (seconds, deaths) in [(55, 2), (240, 3), (100, 4)] {
+            world.pass(secs(seconds)).unwrap();
+            let isolated = world.env.server.plan.as_ref().unwrap().quarantine().isolated();
+            assert!(isolated.names().eq([poison::POISON]), "seed {seed}: {isolated:?}");
+            assert_eq!((world.env.tally.deaths_by_poison, world.served), (deaths, ALL), "seed {seed}");
+        }
+    }
 }
 
 #[test]

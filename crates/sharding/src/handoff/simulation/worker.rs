@@ -4,10 +4,10 @@ use std::rc::Rc;
 
 use shoal_seams::Instant;
 
-use super::{Env, FLEET, network::Message, objects::Objects, rights::Rights, secs};
+use super::{Env, FLEET, network::Message, objects::Objects, poison::Reconciles, rights::Rights, secs};
 use crate::{
     Instance, MAX_COUNTER, ManagerLeaseRecord, Orders, Plan, Shard, ShardSet, Slot,
-    handoff::{Action, Check, Follower, Grant, LoadReport, Profile, Report, ShardLoad, Versions},
+    handoff::{Action, Check, Follower, Grant, LoadReport, Profile, Report, ShardLoad, Stall, Versions},
 };
 
 /// A round of reads that the API server has answered, and that the worker has yet to see.
@@ -23,6 +23,8 @@ pub struct Worker {
     profile: Profile,
     follower: Follower,
     rights: Rights,
+    pub reconciles: Reconciles,
+    stalled_until: Instant,
     frozen_until: Instant,
     no_coordinator_until: Instant,
     no_server_until: Instant,
@@ -44,6 +46,8 @@ impl Worker {
             index,
             follower: Follower::new(&profile, FLEET.into(), Slot::home("kube-system")),
             rights: Rights::new(),
+            reconciles: Reconciles::default(),
+            stalled_until: env.now,
             profile,
             frozen_until: env.perhaps_late(2, secs(15)),
             no_coordinator_until: env.now,
@@ -100,6 +104,11 @@ impl Worker {
             if env.scenario.upgrades {
                 self.upgrade(env);
             }
+            if env.scenario.poison && self.sicken(env) {
+                env.tally.deaths_by_poison += 1;
+                *self = Self::start(self.index, env);
+                return Some(instance);
+            }
             self.report(env);
         }
         None
@@ -117,8 +126,24 @@ impl Worker {
             if matches!(action, Action::Enter(_)) {
                 self.next_check = env.now;
             }
+            self.reconciles.act(&action);
             self.rights.act(action, env);
         }
+    }
+
+    /// Returns whether it has died.
+    fn sicken(&mut self, env: &mut Env) -> bool {
+        let serving = self.rights.progress(env.now).serving;
+        if env.fault_every(60) {
+            let (shard, blocks_thread) = (serving.iter().next(), env.random.bool());
+            let stall = Stall { controller: "job".into(), shard, namespace: "before".into(), blocks_thread };
+            self.follower.observe_stalls(vec![stall]);
+            self.stalled_until = env.within(secs(25));
+            env.tally.stalls += 1;
+        } else if self.stalled_until <= env.now {
+            self.follower.observe_stalls(Vec::new());
+        }
+        self.reconciles.step(self.instance(), serving, env)
     }
 
     fn upgrade(&mut self, env: &mut Env) {
