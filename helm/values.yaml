@@ -157,6 +157,16 @@ worker:
     # The average to aim for. A worker has one thread, so it cannot use more than 1000m.
     targetCPU: 500m
 
+# One more worker, which tries another image on a few slots before the rest follow.
+canary:
+  # The whole reference, such as registry.example/shoal:0.2.0. There is no canary while it is empty.
+  image: ""
+  # Its share of the slots. With 0 it has only those of `namespaces`.
+  percent: 5
+  namespaces: []
+  # Flags to try, after worker.extraArgs.
+  extraArgs: []
+
 # Select the control-plane nodes, and tolerate their taints. Whoever is root on a worker's node has the worker's rights.
 runOnControlPlane: true
 # These add to that, for every pod.

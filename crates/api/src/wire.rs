@@ -68,6 +68,7 @@ impl v1::Hello {
             controllers,
             manager_lease: profile.manager_lease.clone(),
             weight: profile.weight,
+            canary: Some(encode_shards(profile.canary)),
             lease_duration_ms: millis(profile.timers.lease()),
             timer_ms: millis(profile.timers.permit()),
             period_ms: millis(profile.timers.period()),
@@ -94,6 +95,7 @@ impl v1::Hello {
             offers: decode_shards(self.offers.clone())?,
             timers: Timers::new(lease, timer, period).map_err(|error| Malformed(error.to_string()))?,
             weight: self.weight.clamp(1, MAX_WEIGHT),
+            canary: decode_shards(self.canary.clone())? & ShardSet::all_slots(),
             manager_lease: self.manager_lease.clone(),
         })
     }
@@ -304,7 +306,7 @@ mod tests {
     use super::*;
 
     fn profile() -> Profile {
-        Profile { weight: 3, ..Profile::new("a", Instance(7)) }
+        Profile { weight: 3, canary: Profile::canary_slots(5, &[]), ..Profile::new("a", Instance(7)) }
     }
 
     #[test]

@@ -179,6 +179,12 @@ pub struct WorkerFlags {
     /// This worker's share of the load, against the weights of the others
     #[arg(long, default_value = "1", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_WEIGHT)))]
     pub weight: u32,
+    /// Be a canary: serve only this percentage of the slots, and take no more shards after a failure
+    #[arg(long, value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(1..=100))]
+    pub canary_percent: Option<u8>,
+    /// Be a canary for the slots of these namespaces
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = namespace)]
+    pub canary_namespaces: Vec<String>,
     /// Limit this worker's controllers to so many requests a second [default: adapt to the API server]
     #[arg(long, value_name = "RATE", value_parser = rate)]
     pub kube_api_qps: Option<f64>,

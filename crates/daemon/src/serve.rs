@@ -8,7 +8,7 @@ use anyhow::{Context, Error, Result, anyhow, ensure};
 use shoal_api::{Directory, LeaderAddress, MANAGER_NAMESPACE};
 use shoal_coordinator::Coordinator;
 use shoal_runtime::{Client, ClientOptions, Health, Permission, ops};
-use shoal_sharding::{Plan, Timers};
+use shoal_sharding::{Plan, Timers, handoff::Profile};
 use shoal_worker::{EngineThread, Worker};
 use tokio::{
     net::{TcpListener, UdpSocket},
@@ -193,6 +193,7 @@ impl Process {
             controllers,
             executor: builder.thread.executor.clone(),
             weight: flags.weight,
+            canary: Profile::canary_slots(flags.canary_percent.unwrap_or(0), &flags.canary_namespaces),
             flags: flags.given,
             health: self.health.clone(),
         })

@@ -6,7 +6,7 @@ use futures::TryFuture;
 use kube::runtime::controller::Action;
 use shoal_api::{Directory, root_cause};
 use shoal_runtime::{Client, ClientOptions, Engine, EngineOptions, Health, Permission, Registration, ops};
-use shoal_sharding::Timers;
+use shoal_sharding::{Timers, handoff::Profile};
 use shoal_worker::{EngineThread, Worker};
 use tokio::{
     runtime::Handle,
@@ -144,6 +144,7 @@ impl Fleet {
             ),
             executor: thread.executor.clone(),
             weight: options.weight,
+            canary: Profile::canary_slots(options.canary_percent.unwrap_or(0), &options.canary_namespaces),
             flags: Default::default(),
             health: health.clone(),
         };

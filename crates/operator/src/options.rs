@@ -31,6 +31,12 @@ pub struct Options {
     /// This worker's share of the load, against the weights of the others
     #[arg(long, default_value = "1", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_WEIGHT)))]
     pub(crate) weight: u32,
+    /// Be a canary: serve only this percentage of the slots, and take no more shards after a failure
+    #[arg(long, value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(1..=100))]
+    pub(crate) canary_percent: Option<u8>,
+    /// Be a canary for the slots of these namespaces
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = namespace)]
+    pub(crate) canary_namespaces: Vec<String>,
     /// A reconcile that takes longer is dropped, and counts as failed
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = period)]
     pub(crate) reconcile_timeout: Duration,

@@ -18,7 +18,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use shoal_api::{Audience, Directory, split_manager_lease_key};
 use shoal_runtime::{EngineError, Health, Permission};
 use shoal_sharding::{
-    Instance, KubeVersion, MAX_COUNTER, Slot, Timers,
+    Instance, KubeVersion, MAX_COUNTER, ShardSet, Slot, Timers,
     handoff::{Follower, Profile},
 };
 use tokio::{runtime::Handle, sync::watch, time::timeout};
@@ -60,6 +60,8 @@ pub struct Worker {
     pub executor: Handle,
     /// Its share of the load, against the weights of the others.
     pub weight: u32,
+    /// If it is a canary, [its slots](Profile::canary_slots).
+    pub canary: ShardSet,
     /// The flags that all workers should share, for `shoal status` to show where they do not.
     pub flags: BTreeMap<String, String>,
     /// Where it says what keeps it from working.
@@ -115,6 +117,7 @@ impl Worker {
         let profile = Profile {
             timers: self.timers,
             weight: self.weight,
+            canary: self.canary,
             manager_lease: self.manager_lease.clone(),
             ..Profile::new(&self.name, Instance(shoal_seams::rng().u64(..MAX_COUNTER)))
         };

@@ -8,6 +8,7 @@
 mod admin;
 mod bad_input;
 mod batch;
+mod canary;
 mod chart;
 mod chart_values;
 mod containment;
@@ -61,6 +62,7 @@ fn main() -> std::process::ExitCode {
         admin::tests(),
         bad_input::tests(),
         batch::tests(),
+        canary::tests(),
         chart::tests(),
         chart_values::tests(),
         containment::tests(),

@@ -135,6 +135,7 @@ impl<'a> View<'a> {
             controllers: session.map(|session| session.hello.controllers.clone()).unwrap_or_default(),
             load: leader.loads().total(shards),
             weight: session.map_or(1, |session| session.profile.weight),
+            canary_slots: session.map_or(0, |session| session.profile.canary.len() as u32),
             orders: report.map_or(0, |report| report.orders),
             flags: session.map(|session| session.hello.flags.clone()).unwrap_or_default(),
             kubernetes: session.map(|session| session.hello.kubernetes.clone()).unwrap_or_default(),

@@ -11,7 +11,7 @@ use tokio::{join, time::sleep};
 
 use crate::{
     cluster::{Cluster, FLEET_NAMESPACE},
-    fleet::{COORDINATOR, Fleet, WORKER},
+    fleet::{CANARY, COORDINATOR, Fleet, WORKER},
     kubelet,
     network::{
         Impairment::{self, *},
@@ -79,11 +79,13 @@ pub enum Fault {
     Poison,
     /// One worker's reconciles of one controller never end.
     Hang,
+    /// A canary joins, and is killed.
+    BadCanary,
 }
 
 impl Fault {
     /// Those that have the most ways to go come up most often.
-    const WEIGHTS: [(Self, usize); 27] = [
+    const WEIGHTS: [(Self, usize); 28] = [
         (Self::Kill, 2),
         (Self::CrashAfterWrite, 3),
         (Self::Terminate, 2),
@@ -111,6 +113,7 @@ impl Fault {
         (Self::Split, 5),
         (Self::Poison, 1),
         (Self::Hang, 1),
+        (Self::BadCanary, 1),
     ];
 
     pub fn any(rng: &mut Rng) -> Self {
@@ -245,6 +248,13 @@ impl Injector<'_> {
             }
             Fault::Poison => self.poison().await,
             Fault::Hang => self.hang().await,
+            Fault::BadCanary => {
+                let canary = fleet.add_host(CANARY);
+                fleet.start(&canary);
+                sleep(any_length).await;
+                user.hurry();
+                self.kill(&canary, brief).await;
+            }
             Fault::Split => {
                 let namespace = NamespaceName { name: user.any_namespace().unwrap_or_default() };
                 fleet.administer(async |mut admin| admin.split(namespace.clone()).await).await;

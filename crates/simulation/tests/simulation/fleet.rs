@@ -12,7 +12,7 @@ use shoal_api::{Audience, Directory, LeaderAddress, v1::admin_client::AdminClien
 use shoal_controllers::Settings;
 use shoal_coordinator::{Coordinator, STOCK_LEASE};
 use shoal_runtime::{Client, Engine, EngineOptions, Health};
-use shoal_sharding::{FleetName, ShardSet, Slot, Timers};
+use shoal_sharding::{FleetName, ShardSet, Slot, Timers, handoff::Profile};
 use shoal_worker::{ControllerSet, Worker};
 use tokio::{
     runtime::Handle,
@@ -38,6 +38,7 @@ static SETTINGS: LazyLock<Settings> = LazyLock::new(Settings::default);
 
 pub const COORDINATOR: &str = "coordinator";
 pub const WORKER: &str = "worker";
+pub const CANARY: &str = "worker-canary";
 
 pub struct Fleet {
     cluster: Arc<Cluster>,
@@ -213,6 +214,7 @@ impl Fleet {
             controllers: watch::Sender::new(build()),
             executor: Handle::current(),
             weight: 1,
+            canary: Profile::canary_slots(if process.host.starts_with(CANARY) { 25 } else { 0 }, &[]),
             flags: BTreeMap::new(),
             health: health.clone(),
         };

@@ -118,6 +118,7 @@ async fn serve(Flags { kubeconfig, name, namespace, .. }: Flags) -> anyhow::Resu
         controllers: watch::Sender::new(engine.into()),
         executor: thread.executor.clone(),
         weight: 1,
+        canary: Default::default(),
         flags: BTreeMap::new(),
         health,
     };

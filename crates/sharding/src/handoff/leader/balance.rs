@@ -75,7 +75,18 @@ impl Leader {
             assigned = planner::relieve(&candidates, &self.loads);
         }
         let assigned = epochs.into_iter().zip(assigned);
+        let assigned = assigned.chain(self.canaries(plan, now));
         assigned.flat_map(|(epoch, shards)| shards.iter().map(move |shard| (shard, epoch))).collect()
+    }
+
+    /// The slots that are set aside for each canary. Of two that want a slot, the later has it.
+    fn canaries<'a>(&'a self, plan: &'a Plan, now: Instant) -> impl Iterator<Item = (Epoch, ShardSet)> {
+        let able = self.fit(plan, now).filter(move |(_, peer)| !self.is_spared(plan, peer, now));
+        able.map(|(epoch, peer)| (epoch, peer.profile.canary & peer.profile.offers))
+    }
+
+    fn is_spared(&self, plan: &Plan, peer: &Peer, now: Instant) -> bool {
+        plan.drained().contains(&peer.profile.name) || peer.is_shunned(now) || self.shuns(peer)
     }
 
     fn candidates<'a>(&'a self, plan: &'a Plan, now: Instant) -> (Vec<Epoch>, Vec<Candidate<'a>>) {
@@ -88,8 +99,8 @@ impl Leader {
         for (shard, epoch) in Shard::all().filter_map(|shard| Some((shard, heading(shard)?))) {
             has.entry(epoch).or_default().insert(shard);
         }
-        let is_drained =
-            |peer: &Peer| plan.drained().contains(&peer.profile.name) || peer.is_shunned(now) || self.shuns(peer);
+        let is_drained = |peer: &Peer| peer.profile.is_canary() || self.is_spared(plan, peer, now);
+        let set_aside = self.canaries(plan, now).fold(ShardSet::EMPTY, |all, (_, slots)| all | slots);
         // One that has only stumbled still counts, until it is revoked.
         let willing = self.detector.members(plan).filter(|(_, peer)| !is_drained(peer) && !peer.report.leaving);
         let covered = willing
@@ -104,7 +115,7 @@ impl Leader {
             .map(|(epoch, peer)| {
                 let (has, profile) = (has.get(&epoch).copied().unwrap_or_default(), &peer.profile);
                 let offers = if is_drained(peer) { profile.offers - covered } else { profile.offers };
-                let offers = if is_own(peer) { offers - suspects } else { offers };
+                let offers = if is_own(peer) { offers - suspects } else { offers } - set_aside;
                 (epoch, Candidate { name: &profile.name, offers, has, weight: profile.weight })
             })
             .unzip()

@@ -2,6 +2,8 @@
 //!
 //! The first failure is taken for the worker's own, and makes its shards suspects. Their next owners say which
 //! namespace they are working on, so the second failure has a name. Nothing here bears on safety.
+//!
+//! A canary's failure is taken for its build's. It is drained, so that it does not come back with each restart.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -99,6 +101,9 @@ impl Leader {
         let is_blocked = peer.is_some_and(|peer| peer.report.blocked().is_some());
         next.quarantine_mut().record(epoch, shards, (!is_blocked).then_some(member.instance));
         let Some(peer) = peer else { return };
+        if peer.profile.is_canary() {
+            return next.set_drained(&member.name, true);
+        }
         let retrying = self.plan.quarantine().retrying();
         let culprit = match peer.report.blocked().filter(|stall| stall.shard.is_some()) {
             Some(stall) => self.is_repeat(epoch, stall, 1).then_some((&stall.namespace, stall.controller.as_str())),
@@ -117,9 +122,10 @@ impl Leader {
         let stalls = Vec::from_iter(reported.filter(|it| !it.blocks_thread && it.shard.is_some_and(is_owned)).cloned());
         // When several namespaces hang together, the worker is the likelier cause.
         let needed = if stalls.iter().all(|stall| stall.namespace == stalls[0].namespace) { 1 } else { 2 };
+        let is_canary = self.detector.get(member.instance).is_some_and(|peer| peer.profile.is_canary());
         for stall in stalls {
             next.quarantine_mut().record(epoch, stall.shard.into_iter().collect(), None);
-            if self.is_repeat(epoch, &stall, needed) {
+            if !is_canary && self.is_repeat(epoch, &stall, needed) {
                 if !stall.namespace.is_empty() {
                     next.quarantine_mut().isolate(&stall.namespace, epoch, &member.name, &stall.controller);
                 }
@@ -127,6 +133,9 @@ impl Leader {
             } else {
                 let until = now + self.timers.patience() * PATIENCES_SHUNNED;
                 self.containment.shunned.insert(member.instance, (stall, until));
+                if is_canary {
+                    next.set_drained(&member.name, true);
+                }
             }
         }
     }

@@ -60,8 +60,11 @@ impl Leader {
                 return Err(Refusal::NoSuchWorker(name.clone()));
             }
             Request::Drain(name) => {
-                let mut others =
-                    self.fit(&plan, now).map(|(_, peer)| &peer.profile.name).filter(|other| *other != name);
+                let mut others = self
+                    .fit(&plan, now)
+                    .filter(|(_, peer)| !peer.profile.is_canary())
+                    .map(|(_, peer)| &peer.profile.name)
+                    .filter(|other| *other != name);
                 if others.all(|other| plan.drained().contains(other)) {
                     return Err(Refusal::LastWorker(name.clone()));
                 }

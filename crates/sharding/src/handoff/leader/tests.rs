@@ -1,3 +1,4 @@
+mod canary;
 mod containment;
 
 use std::collections::BTreeMap;
@@ -22,7 +23,8 @@ struct Fleet {
 }
 
 fn profile(worker: u64) -> Profile {
-    Profile::new(format!("worker-{worker}"), Instance(worker))
+    let canary = if worker >= canary::CANARY { canary::share() } else { ShardSet::EMPTY };
+    Profile { canary, ..Profile::new(format!("worker-{worker}"), Instance(worker)) }
 }
 
 impl Fleet {

@@ -40,6 +40,7 @@ impl Worker {
         let profile = Profile {
             offers: if index == 0 { ShardSet::all_slots() } else { ShardSet::ALL },
             weight: if index % 4 == 3 { 2 } else { 1 },
+            canary: Profile::canary_slots(if index % 20 == 19 { 5 } else { 0 }, &[]),
             ..Profile::new(format!("worker-{index}"), Instance(env.random.u64(..MAX_COUNTER)))
         };
         Self {
