@@ -28,7 +28,7 @@ async fn a_canary_serves_just_its_slots_and_is_drained_if_it_fails(t: Context) -
     ensure!(moved().await? == share);
     ensure!(rig.owners().await?.iter().all(|(shard, owner)| share.contains(shard) || before[shard] == *owner));
     let status = rig.cli().run("status").await?;
-    ensure!(status.contains("new serves 5 shards of its 5"), "{status}");
+    ensure!(status.contains("new serves 5 of 5 slots"), "{status}");
 
     rig.kill("new").await?;
     rig.restart("new").await?;

@@ -135,7 +135,7 @@ impl Show for StatusView {
         facts.extend(self.workers.iter().filter(|it| it.canary_slots > 0).map(|it| {
             let v1::WorkerStatus { name, serving, canary_slots, version, .. } = it;
             let cure = if it.state == "Drained" { "; it is drained, as a canary is when it fails" } else { "" };
-            ("Canary:", format!("{name} serves {serving} shards of its {canary_slots}, with release {version}{cure}"))
+            ("Canary:", format!("{name} serves {serving} of {canary_slots} slots, with release {version}{cure}"))
         }));
         facts.extend(self.shadow.then(|| ("Shadow:", "it writes nothing; see `shoal shadow`".into())));
         facts.extend(self.manager_leases.iter().map(|v1::ManagerLease { name, holder, held }| match holder.as_str() {
