@@ -50,8 +50,8 @@ pub use follow::{Change, follow};
 pub use gates::Gates;
 pub use kubelet::{Container, Kubelet};
 pub use manager::{
-    Fleet, FleetOptions, FleetStatus, Location, Manager, ManagerKind, Member, MemberRole, MemberSpec, Metrics,
-    SHORT_TIMERS, Stock, StockOptions, WorkerStatus, shoal_binary, workspace_binary,
+    Fleet, FleetOptions, FleetStatus, IsolatedNamespace, Location, Manager, ManagerKind, Member, MemberRole,
+    MemberSpec, Metrics, SHORT_TIMERS, Stock, StockOptions, WorkerStatus, shoal_binary, workspace_binary,
 };
 pub use metrics_api::{MetricsApi, Outage};
 pub use nodes::{BEHAVIOR_ANNOTATION, NodeSpec, Nodes, NodesOptions};

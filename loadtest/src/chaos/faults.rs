@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use fastrand::Rng;
 use serde::Serialize;
-use shoal_testbed::fixtures::Json;
+use shoal_testbed::fixtures::{self, Json};
 use shoal_testbed::{Fault as Mishap, Injection, Laggard, Member, Requests, SeenRequest, Signal, eventually};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -23,6 +23,8 @@ const MOMENT: Duration = Duration::from_millis(500);
 const SERVER_LAG: Duration = Duration::from_secs(1);
 /// One in this many requests fails during a storm. If all did, it would be an outage.
 const STORM_ODDS: u8 = 2;
+/// Two would do, but a kill from outside comes late, when the worker may be busy with another namespace.
+const MOST_DEATHS_BY_POISON: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -39,6 +41,8 @@ pub enum Fault {
     RollingRestart,
     /// A worker is killed, and its creates reach the API server after its shards have moved
     HeldCreate,
+    /// Each worker that writes in a new namespace is killed, until that is isolated
+    Poison,
     /// A worker is cut off from the coordinators
     CutCoordinator,
     /// A worker is cut off from the API server
@@ -137,6 +141,7 @@ impl<'a> Striker<'a> {
                 }
             }
             Fault::HeldCreate => self.hold_a_create().await?,
+            Fault::Poison => self.poison().await?,
             Fault::CutCoordinator => self.outlast(&victim, from_coordinators()).await?,
             Fault::CutApi => self.outlast(&victim, vec![proxy.cut()]).await?,
             Fault::CutBoth => {
@@ -318,6 +323,38 @@ impl<'a> Striker<'a> {
         hold.lift();
         sleep(MOMENT).await;
         Ok(())
+    }
+
+    /// No write in the namespace gets through, so each of its owners tries to give it a ServiceAccount.
+    async fn poison(&mut self) -> Result<()> {
+        let (rig, name) = (self.rig, format!("poison-{:08x}", self.random.u32(..)));
+        let mut holds = Vec::new();
+        for worker in rig.fleet.workers() {
+            let hold = rig.proxy(worker.name())?.inject(Requests::writes().namespace(&name), Mishap::Hold);
+            holds.push((worker.name().to_owned(), hold, 0));
+        }
+        let objects = rig.cluster.objects(&name);
+        objects.create(fixtures::namespace(&name)).await?;
+        for deaths in 0.. {
+            let next = eventually("a worker writes there, or it is isolated", || async {
+                let writer = holds.iter().position(|(_, hold, handled)| hold.hits() > *handled);
+                ensure!(writer.is_some() || rig.fleet.status().await?.isolates(&name), "neither has happened");
+                Ok(writer)
+            });
+            let Some(index) = next.await? else { break };
+            ensure!(deaths < MOST_DEATHS_BY_POISON, "{name} has killed {deaths} workers, and is not isolated");
+            let (worker, hold, handled) = &mut holds[index];
+            rig.fleet.kill(worker).await?;
+            sleep(MOMENT).await;
+            *handled = hold.hits();
+            rig.fleet.restart(worker).await?;
+        }
+        drop(holds);
+        rig.fleet.cli().run_args(&["retry", &name]).await?;
+        // A write that was held back may have made the first, but only a worker can make another.
+        let account = objects.wait_for("serviceaccount", "default", |_| true).await?;
+        objects.delete("serviceaccount", "default").await?;
+        objects.wait_for("serviceaccount", "default", |new| new.uid() != account.uid()).await.map(drop)
     }
 
     async fn storm(&mut self, mishaps: &[Mishap]) {

@@ -19,6 +19,8 @@ const SHORT_LEASE: Duration = Duration::from_secs(6);
 const DEFAULT_LEASE: Duration = Duration::from_secs(15);
 /// The minute for which a write may be in doubt, and the wait for the next halt after that.
 const RESHAPE_PATIENCE: Duration = Duration::from_secs(100);
+/// Kills in a row can have an innocent namespace isolated. This outlasts its second back-off, and not its third.
+const LEASES_ISOLATED: u32 = 20;
 
 pub struct Rig {
     pub fleet: Fleet,
@@ -110,6 +112,12 @@ impl Rig {
 
     /// Fails unless the fleet, left alone, finishes all its work.
     pub async fn finish(&self) -> Result<()> {
+        eventually_within(self.lease * LEASES_ISOLATED, "no namespace is isolated", || async {
+            let isolated = self.fleet.status().await?.isolated;
+            ensure!(isolated.iter().all(|it| it.retrying), "{isolated:?}");
+            Ok(())
+        })
+        .await?;
         churn::wait_settled(&self.cluster).await?;
         self.heal().await
     }

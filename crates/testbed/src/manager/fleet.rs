@@ -78,6 +78,25 @@ pub struct FleetStatus {
     pub unserved: usize,
     /// The workers that the coordinator knows.
     pub workers: Vec<WorkerStatus>,
+    /// The namespaces that have killed or stalled workers. An older release names none.
+    #[serde(default)]
+    pub isolated: Vec<IsolatedNamespace>,
+}
+
+impl FleetStatus {
+    /// Whether `namespace` is isolated, and not being retried.
+    pub fn isolates(&self, namespace: &str) -> bool {
+        self.isolated.iter().any(|it| it.namespace == namespace && !it.retrying)
+    }
+}
+
+/// One namespace in a [`FleetStatus`].
+#[derive(Clone, Debug, Deserialize)]
+pub struct IsolatedNamespace {
+    /// Its name.
+    pub namespace: String,
+    /// Whether it is served again, on trial.
+    pub retrying: bool,
 }
 
 /// One worker in a [`FleetStatus`].

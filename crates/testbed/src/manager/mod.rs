@@ -13,7 +13,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 
 pub use self::binary::{shoal_binary, workspace_binary};
-pub use self::fleet::{Fleet, FleetOptions, FleetStatus, Location, WorkerStatus};
+pub use self::fleet::{Fleet, FleetOptions, FleetStatus, IsolatedNamespace, Location, WorkerStatus};
 pub use self::member::{Member, MemberRole, MemberSpec};
 pub use self::metrics::Metrics;
 pub use self::stock::{Stock, StockOptions};
