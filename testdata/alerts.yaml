@@ -278,6 +278,21 @@ tests:
               summary: w cannot list pods.
               runbook: docs/runbook.md#shoallistsfailing
 
+  - name: a controller waits for one failing kind, and none for another
+    interval: 1m
+    input_series:
+      - {series: 'shoal_kind_failing{resource="jobs.batch", obstacle="refused", waiting="cronjob,job"}', values: 2x9}
+      - {series: 'shoal_kind_failing{resource="widgets.example.com", obstacle="failed"}', values: 2x9}
+    alert_rule_test:
+      - {alertname: ShoalControllersWaiting, eval_time: 1m}
+      - alertname: ShoalControllersWaiting
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, resource: jobs.batch, obstacle: refused, waiting: "cronjob,job"}
+            exp_annotations:
+              summary: "jobs.batch cannot be listed (refused). Waiting: cronjob,job."
+              runbook: docs/runbook.md#shoalcontrollerswaiting
+
   - name: an object cannot be decoded
     interval: 1m
     input_series:

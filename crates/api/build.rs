@@ -1,7 +1,8 @@
 //! Compiles the protos in pure Rust, so that building needs no `protoc`.
 
 /// The messages that the admin commands print as they are. Scripts rely on the names of their fields.
-const PRINTED: [&str; 11] = [
+const PRINTED: [&str; 12] = [
+    "FailingKind",
     "FlagDifference",
     "IsolatedNamespace",
     "LoadChange",

@@ -164,6 +164,14 @@ groups:
           summary: "{{ $labels.instance }} cannot list {{ $labels.resource }}."
           runbook: docs/runbook.md#shoallistsfailing
 
+      - alert: ShoalControllersWaiting
+        expr: shoal_kind_failing{waiting!=""} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.resource }} cannot be listed ({{ $labels.obstacle }}). Waiting: {{ $labels.waiting }}."
+          runbook: docs/runbook.md#shoalcontrollerswaiting
+
       - alert: ShoalUndecodableObjects
         # It mostly happens before a process is first scraped, and `increase` would miss that.
         expr: |

@@ -5,8 +5,8 @@ use std::time::Duration;
 use shoal_sharding::{
     Arrangement, Epoch, Instance, Layout, MAX_COUNTER, Shard, ShardSet, Slot, Timers,
     handoff::{
-        Baseline, Condition, Grant, Handoff, LoadReport, NamespaceLoad, Probation, Profile, Report, ShardLoad, Stall,
-        Working,
+        Baseline, Condition, FailingKind, Grant, Handoff, LoadReport, NamespaceLoad, Obstacle, Probation, Profile,
+        Report, ShardLoad, Stall, Working,
     },
 };
 
@@ -182,6 +182,19 @@ impl TryFrom<v1::Baseline> for Baseline {
     }
 }
 
+impl From<FailingKind> for v1::FailingKind {
+    fn from(FailingKind { resource, obstacle, cause, waiting }: FailingKind) -> Self {
+        Self { resource, obstacle: obstacle.name().into(), cause, waiting: Vec::from_iter(waiting), workers: vec![] }
+    }
+}
+
+impl From<v1::FailingKind> for FailingKind {
+    fn from(v1::FailingKind { resource, obstacle, cause, waiting, .. }: v1::FailingKind) -> Self {
+        let known = [Obstacle::Slow, Obstacle::Refused].into_iter().find(|it| it.name() == obstacle);
+        Self { resource, obstacle: known.unwrap_or(Obstacle::Failed), cause, waiting: waiting.into_iter().collect() }
+    }
+}
+
 impl From<Report> for v1::Report {
     fn from(report: Report) -> Self {
         let condition = match report.condition {
@@ -204,6 +217,7 @@ impl From<Report> for v1::Report {
             leaving: report.leaving,
             holding: Some(encode_shards(report.holding)),
             serving: Some(encode_shards(report.serving)),
+            failing: report.failing.into_iter().map(Into::into).collect(),
             handoffs: report.handoffs.into_iter().map(handoff).collect(),
             halted: Some(encode_shards(report.halted)),
             cut_off: report.cut_off,
@@ -235,6 +249,7 @@ impl TryFrom<v1::Report> for Report {
             leaving: report.leaving,
             holding: decode_shards(report.holding)?,
             serving: decode_shards(report.serving)?,
+            failing: report.failing.into_iter().take(FailingKind::MOST).map(Into::into).collect(),
             handoffs: report.handoffs.into_iter().map(handoff).collect::<Result<_, Malformed>>()?,
             halted: decode_shards(report.halted)?,
             cut_off: report.cut_off,
@@ -316,6 +331,12 @@ mod tests {
         let handoffs = vec![Handoff { revision: 2, clean: clean.clone(), unsettled: role }];
         let (epoch, condition) = (Epoch(3), Condition::Standby);
         let report = Report {
+            failing: vec![FailingKind {
+                resource: "pods".into(),
+                obstacle: Obstacle::Refused,
+                cause: "forbidden".into(),
+                waiting: ["job".into()].into(),
+            }],
             sequence: 1,
             epoch,
             revision: 4,

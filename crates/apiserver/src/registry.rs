@@ -124,6 +124,11 @@ impl Write<'_> {
     fn replace(&mut self, stored: &Arc<Object>, mut object: Value) -> Result<Outcome> {
         let Request { kind, name, subresource, .. } = self.request;
         self.normalize(&mut object)?;
+        if kind.namespaced
+            && !self.store.table("namespaces").objects.contains_key(&key("", self.request.namespace.as_str()))
+        {
+            return Err(Status::not_found("namespaces", &self.request.namespace));
+        }
         let (meta, old) = (&object["metadata"], &stored["metadata"]);
         let differs = |field| !text(&meta[field]).is_empty() && meta[field] != old[field];
         if differs("resourceVersion") {

@@ -18,5 +18,5 @@ pub use partition::{Completeness, Stored};
 pub use reflector::{MOST_NAMESPACES, Reflector};
 pub use share::{FeedId, Share, slot_list};
 pub use source::{Coverage, Source};
-pub use step::{Effect, End, Failure, Input, Observation, Outcome, Purpose, Request, Scope, Ticket};
+pub use step::{Effect, End, Failure, Input, Observation, Outcome, Progress, Purpose, Request, Scope, Ticket};
 pub use store::Store;

@@ -91,6 +91,8 @@ pub enum Order {
     Advance {
         /// The serial that every cache has synced to.
         synced_to: u64,
+        /// The same, but for the caches that are blocked.
+        settled_to: u64,
         /// Where writes are under way.
         busy: Territory,
     },
@@ -114,6 +116,7 @@ pub struct Ownership {
     stopped: Territory,
     /// No slots were listed since the layout changed, and no previous owner's report covers what others wrote before.
     layout_unlisted: bool,
+    settled_to: u64,
     assignment: Assignment,
 }
 
@@ -152,7 +155,10 @@ impl Ownership {
                 self.assignment.reset_at = self.demand_lists(self.acquired, None);
                 self.gains.extend(self.deadline.map(|_| (self.assignment.serial, self.acquired)));
             }
-            Order::Advance { synced_to, busy } => self.advance(synced_to, busy),
+            Order::Advance { synced_to, settled_to, busy } => {
+                self.settled_to = settled_to;
+                self.advance(synced_to, busy);
+            }
         }
     }
 
@@ -174,14 +180,19 @@ impl Ownership {
         }
     }
 
+    /// The shards that wait for lists.
+    pub fn listing(&self) -> ShardSet {
+        union(&self.gains, |serial| serial > self.settled_to)
+    }
+
     /// The homes that the arrangement halts.
     pub fn halted(&self) -> ShardSet {
         self.halted
     }
 
-    /// The homes whose namespaces some cache may still hold as an earlier layout had it.
+    /// The homes whose namespaces a cache that is not blocked may still hold as an earlier layout had it.
     pub fn rearranging(&self) -> ShardSet {
-        union(&self.moves, |_| true)
+        union(&self.moves, |serial| serial > self.settled_to)
     }
 
     /// Whether anything waits for writes to end.
@@ -247,7 +258,7 @@ impl Ownership {
         self.moves.retain(|(serial, _)| *serial > synced_to);
         let listed = union(&self.gains, |serial| serial <= synced_to);
         self.gains.retain(|(serial, shards)| *serial > synced_to && !shards.is_empty());
-        let all_listed = self.gains.is_empty();
+        let all_listed = self.gains.iter().all(|(serial, _)| *serial <= self.settled_to);
         self.gains.push((synced_to, listed));
         if let Some((roles, versions)) = self.deferred.pop_if(|_| all_listed) {
             self.acquire(roles, versions);

@@ -13,6 +13,8 @@ pub enum Input<'a> {
     Assigned(Assignment),
     /// A key needs a namespace this complete, or with an empty name the whole cluster.
     Needed(&'a Text, Completeness),
+    /// A namespace that is being gained has work to do, and should be listed first.
+    Busy(&'a Text),
     /// Nobody needs an [on-demand](crate::Coverage::on_demand) cache for now.
     Released,
     /// Time has passed. A namespace is narrowed once it has not been needed whole from one review to the next.
@@ -32,6 +34,8 @@ pub enum Input<'a> {
     },
     /// A watch has shown something.
     Observed(&'a Ticket, Observation),
+    /// The reply to a list is long in coming.
+    Overdue(&'a Ticket),
     /// A watch is over, or a list has failed.
     Ended(&'a Ticket, End),
     /// A write of ours has returned this.
@@ -85,6 +89,8 @@ pub enum Failure {
     Expired,
     /// The server lacks this optional kind.
     Absent,
+    /// The server is overloaded, or its cache of the kind is not ready. A larger request would not help.
+    Throttled,
     /// The same request may pass later.
     Broken,
 }
@@ -107,10 +113,25 @@ pub enum Effect {
     Cancel(Purpose),
     /// Have this object's wrong slot label removed.
     Stray(Stored),
-    /// The cache has caught up with another assignment.
-    Synced,
+    /// Its [`Progress`] has changed.
+    Progressed,
     /// A consistent list was older than what the cache had seen, so etcd has been restored.
     WentBack,
+}
+
+/// How far a cache has come, in the serials of assignments.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// The last that it has caught up with.
+    pub synced_to: u64,
+    /// The last under which a list has arrived, or none was called for.
+    pub listed_for: u64,
+    /// How many namespaces have been listed ahead of the rest, for the assignment that it is catching up with.
+    pub ahead: usize,
+    /// Whether its lists or its main watch keep failing.
+    pub is_failing: bool,
+    /// Whether that keeps it from catching up.
+    pub is_blocked: bool,
 }
 
 /// Names one request. What comes under the ticket of one that has been replaced is ignored.

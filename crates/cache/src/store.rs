@@ -165,18 +165,16 @@ impl Store {
     }
 
     /// Forgets the removals from before the consistent list with this `serial`, which has the last word on them.
-    /// Returns whether it has undone one, as only a restore of etcd does.
-    pub(crate) fn overrule(&mut self, namespace: &Text, listed: &[Stored], serial: u64) -> bool {
-        let tombstones = &mut self.partition(namespace).tombstones;
-        let lifted = BTreeMap::from_iter(tombstones.extract_if(.., |_, it| it.after < serial));
-        let undone = listed.iter().map(|it| it.meta()).filter(|meta| {
-            let was_gone = |gone: &mut HashMap<_, _>| {
-                gone.get(&meta.uid).is_some_and(|&after| after < serial) && gone.remove(&meta.uid).is_some()
-            };
-            self.gone.iter_mut().map(was_gone).fold(false, bool::max)
-                || lifted.get(&meta.name).is_some_and(|it| !supersedes(meta, it.object.meta()))
-        });
-        undone.count() > 0
+    /// A restore of etcd may have undone them.
+    pub(crate) fn overrule(&mut self, namespace: &Text, listed: &[Stored], serial: u64) {
+        self.partition(namespace).tombstones.retain(|_, it| it.after >= serial);
+        for gone in &mut self.gone {
+            for uid in listed.iter().map(|it| &it.meta().uid) {
+                if gone.get(uid).is_some_and(|&after| after < serial) {
+                    gone.remove(uid);
+                }
+            }
+        }
     }
 
     /// Takes in a list of one namespace, made at `version`.
@@ -190,7 +188,14 @@ impl Store {
         };
         let vanished = self.retain_in(namespace, is_kept);
         self.changes.extend(vanished.into_iter().map(Change::Vanished));
-        self.partition(namespace).version = version;
+        let partition = self.partition(namespace);
+        partition.version = version;
+        for object in &listed {
+            // A list that is newer than a departure has the object only if a restore has brought it back.
+            if partition.departures.get(&object.meta().name).is_some_and(|&departure| departure <= version) {
+                partition.departures.remove(&object.meta().name);
+            }
+        }
         listed.into_iter().for_each(|object| self.observe(object));
     }
 

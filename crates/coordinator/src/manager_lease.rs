@@ -10,7 +10,7 @@ use shoal_api::{
     v1::{self, coordinator_message::Body},
 };
 use shoal_seams::Instant;
-use shoal_sharding::{LeaseInputs, LeaseOrder, ManagerLeaseKeeper, Timers, handoff::Condition};
+use shoal_sharding::{LeaseInputs, LeaseOrder, ManagerLeaseKeeper, Service, Timers, handoff::Condition};
 use tokio::time::{sleep, timeout_at};
 
 use crate::{
@@ -29,18 +29,22 @@ pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
     let (directory, mut kept) = (&coordinator.directory, BTreeMap::<String, ManagerLease>::new());
     loop {
         let started = Instant::now();
-        let (wanted, orders, all_served) = {
+        let (wanted, orders, overview) = {
             let state = term.state();
-            (wanted(&state, started), state.orders.clone(), state.leader.overview(started).unserved.is_empty())
+            (wanted(&state, started), state.orders.clone(), state.leader.overview(started))
         };
         kept.retain(|name, _| wanted.contains_key(name));
         let mut wake = started + term.timers.period();
         for (name, &timers) in &wanted {
             let lease = kept.entry(name.clone()).or_insert_with(|| ManagerLease::new(directory, name));
             // No other manager would come for a Lease of the fleet's own.
-            let all_served = all_served || *name == directory.private_lease();
+            let (service, hindrance) = if *name == directory.private_lease() {
+                (Service::Whole, None)
+            } else {
+                (overview.service, overview.hindrance)
+            };
             let order = if lease.succeeds_former && !orders.hand_back() { Some(SUCCESSION) } else { orders.lease };
-            match lease.turn(LeaseInputs { order, standby: coordinator.standby, timers, all_served }).await {
+            match lease.turn(LeaseInputs { order, standby: coordinator.standby, timers, service, hindrance }).await {
                 Ok(()) if lease.status.held && !orders.hand_back() => prompt_waiting_workers(&term.state()),
                 Ok(()) => {}
                 Err(error) => tracing::warn!(%error, "cannot keep the manager Lease"),
@@ -80,7 +84,10 @@ pub(crate) async fn stand_down_unless(coordinator: &Coordinator, can_serve: impl
         let order = orders.and_then(|orders| orders.lease).filter(|order| *order == LeaseOrder::Handback);
         for name in plan.manager_leases().into_iter().filter(|name| *name != directory.private_lease()) {
             let lease = kept.entry(name.to_owned()).or_insert_with(|| ManagerLease::new(directory, name));
-            if let Err(error) = lease.turn(LeaseInputs { order, standby: true, timers, all_served: false }).await {
+            if let Err(error) = lease
+                .turn(LeaseInputs { order, standby: true, timers, service: Service::Lacking, hindrance: None })
+                .await
+            {
                 tracing::warn!(%error, "cannot give up the manager Lease");
             }
         }

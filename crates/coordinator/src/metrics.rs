@@ -61,6 +61,10 @@ static ISOLATED: LazyLock<IntGaugeVec> = LazyLock::new(|| {
         "1 for each namespace that is not served, as it has killed or stalled workers, and 0 while it is retried.";
     gauges("shoal_namespace_isolated", help, &["name"])
 });
+static FAILING: LazyLock<IntGaugeVec> = LazyLock::new(|| {
+    let help = "Workers that cannot list or watch a kind, with the controllers that wait for it.";
+    gauges("shoal_kind_failing", help, &["resource", "obstacle", "waiting"])
+});
 static HANDOFFS: LazyLock<HistogramVec> = LazyLock::new(|| {
     let help = "From the plan that takes a shard from its owner until another serves it.";
     histograms("shoal_handoff_duration_seconds", help, &["kind"], SECONDS)
@@ -79,6 +83,7 @@ pub(crate) fn clear() {
     FENCINGS.with_label_values::<&str>(&[]);
     KUBERNETES.reset();
     ISOLATED.reset();
+    FAILING.reset();
     publish_leases(&[], false);
 }
 
@@ -125,6 +130,10 @@ pub(crate) fn publish(state: &State, handoffs: &mut Handoffs, now: Instant) {
     ISOLATED.reset();
     for (namespace, isolation) in plan.quarantine().isolations() {
         ISOLATED.with_label_values(&[namespace]).set((!isolation.retrying).into());
+    }
+    FAILING.reset();
+    for v1::FailingKind { resource, obstacle, waiting, workers, .. } in state.failing_kinds(now) {
+        FAILING.with_label_values(&[resource, obstacle, waiting.join(",")]).set(workers.len() as i64);
     }
 
     // A fleet that stands by serves nothing, however well its shards move.

@@ -7,7 +7,7 @@ use shoal_api::{Directory, v1};
 use shoal_seams::Instant;
 use shoal_sharding::{
     Instance, KubeVersion, Orders, Plan, Timers,
-    handoff::{Leader, Policy},
+    handoff::{FailingKind, Leader, Policy},
 };
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
@@ -44,6 +44,22 @@ pub(crate) struct State {
     pub replacements: u64,
     pub tls: Arc<ServerTls>,
     pub observed_versions: ObservedVersions,
+}
+
+impl State {
+    /// What workers cannot list or watch, once for each kind and obstacle.
+    pub fn failing_kinds(&self, now: Instant) -> Vec<v1::FailingKind> {
+        let mut kinds = BTreeMap::<_, (FailingKind, Vec<String>)>::new();
+        for (instance, session) in &self.sessions {
+            for kind in self.leader.report(*instance, now).into_iter().flat_map(|report| &report.failing) {
+                let (merged, workers) = kinds.entry((&kind.resource, kind.obstacle)).or_insert((kind.clone(), vec![]));
+                merged.waiting.extend(kind.waiting.iter().cloned());
+                workers.push(session.profile.name.clone());
+                workers.sort();
+            }
+        }
+        kinds.into_values().map(|(kind, workers)| v1::FailingKind { workers, ..kind.into() }).collect()
+    }
 }
 
 /// What the API servers last said of their versions, beside the one for the plan.

@@ -16,7 +16,7 @@ use shoal_sharding::{Layout, Shard, ShardSet, Slot};
 use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Error, Monitor, ObjectKey, Result, Text};
+use crate::{Error, Kind, Meta, Monitor, ObjectKey, Result, Text};
 
 /// The server works on no request for longer than this, so a write that got no answer cannot land later.
 const DOUBT: Duration = Duration::from_secs(60);
@@ -32,7 +32,7 @@ const EVERYONE: &str = "*";
 pub(crate) struct ControllerId(pub(crate) usize);
 
 impl ControllerId {
-    /// The engine as a whole, which has every typed cache.
+    /// The engine as a whole, which has every typed cache that is not blocked.
     pub(crate) const ALL: Self = Self(0);
 }
 
@@ -57,6 +57,8 @@ struct State {
     ownership: Ownership,
     /// For each controller, the serial that all of its caches have synced to.
     synced_to: Vec<u64>,
+    /// The same for the busy namespaces, which are listed ahead of the rest.
+    ahead: HashMap<Text, Vec<u64>>,
     epoch_prefix: String,
     epoch: u64,
     paused: BTreeSet<String>,
@@ -125,6 +127,16 @@ impl State {
         self.ownership.served(self.synced_to.get(at).copied().unwrap_or(0))
     }
 
+    /// A role's work is of the whole cluster, so it gains nothing from one namespace's lists.
+    fn served_in(&self, controller: ControllerId, namespace: &str) -> Territory {
+        let everywhere = self.served(controller);
+        let serial = self.ahead.get(namespace).and_then(|serials| serials.get(controller.0));
+        let Some(Territory { shards, homes }) = serial.map(|&serial| self.ownership.served(serial)) else {
+            return everywhere;
+        };
+        Territory { shards: everywhere.shards | (shards & ShardSet::all_slots()), homes: everywhere.homes | homes }
+    }
+
     /// The lanes whose writes pass `test`.
     fn lanes(&mut self, test: impl Fn(&Writes) -> bool) -> Territory {
         let now = Instant::now();
@@ -148,11 +160,34 @@ impl Authority {
         let before = Vec::from_iter(controllers.clone().map(|controller| state.served(controller)));
         // One with no caches has come as far as there is to go.
         synced_to.iter_mut().for_each(|serial| *serial = state.ownership.assignment().serial.min(*serial));
-        let busy = state.lanes(|writes| writes.under_way > 0);
-        let order = Order::Advance { synced_to: synced_to.iter().copied().min().unwrap_or(0), busy };
+        // A cache that recovers is no longer passed over, and may still have lists to make.
+        synced_to.iter_mut().zip(&state.synced_to).for_each(|(serial, earlier)| *serial = *earlier.max(serial));
+        let (busy, settled_to) = (state.lanes(|writes| writes.under_way > 0), synced_to[ControllerId::ALL.0]);
+        let order = Order::Advance { synced_to: synced_to.iter().copied().min().unwrap_or(0), settled_to, busy };
+        state.ahead.retain(|_, serials| serials.iter().zip(&synced_to).any(|(ahead, all)| ahead > all));
         state.synced_to = synced_to;
         self.step(&mut state, order);
         before.into_iter().zip(controllers.map(|controller| state.served(controller))).collect()
+    }
+
+    /// The same for one namespace. Returns the controllers that serve more there.
+    pub(crate) fn advance_in(&self, namespace: &Text, synced_to: Vec<u64>) -> Vec<ControllerId> {
+        let (mut state, controllers) = (self.state.lock(), (0..synced_to.len()).map(ControllerId));
+        let before = Vec::from_iter(controllers.clone().map(|controller| state.served_in(controller, namespace)));
+        let latest = state.ownership.assignment().serial;
+        let serials = state.ahead.entry(namespace.clone()).or_insert_with(|| vec![0; synced_to.len()]);
+        serials.iter_mut().zip(synced_to).for_each(|(serial, now)| *serial = now.min(latest).max(*serial));
+        controllers.filter(|&controller| state.served_in(controller, namespace) != before[controller.0]).collect()
+    }
+
+    /// Whether an object is in a shard that waits for lists, and its namespace has not been listed ahead.
+    pub(crate) fn awaits_lists(&self, kind: &Kind, meta: &Meta) -> bool {
+        let state = self.state.lock();
+        let waiting = state.ownership.listing();
+        !waiting.is_empty() && {
+            let waiting = waiting - state.served_in(ControllerId::ALL, &meta.namespace).shards;
+            waiting.contains(meta.locate(kind, &state.ownership.assignment().layout).slot)
+        }
     }
 
     fn step(&self, State { ownership, grants, .. }: &mut State, order: Order) {
@@ -170,6 +205,10 @@ impl Authority {
 
     pub(crate) fn served(&self, controller: ControllerId) -> Territory {
         self.state.lock().served(controller)
+    }
+
+    pub(crate) fn served_in(&self, controller: ControllerId, namespace: &str) -> Territory {
+        self.state.lock().served_in(controller, namespace)
     }
 
     pub(crate) fn layout(&self) -> Arc<Layout> {
@@ -215,7 +254,7 @@ impl Authority {
         let home = matches!(shard, Shard::Slot(_)).then(|| key.home());
         let is_split_home = home.map(Shard::from) == Some(shard) && layout.is_split(key.territory());
         let is_isolated = home.is_some() && state.ownership.assignment().isolated.contains(key.territory());
-        if is_isolated || !state.served(controller).contains(shard, home) {
+        if is_isolated || !state.served_in(controller, &key.namespace).contains(shard, home) {
             return None;
         }
         Some(Grant { shard, home, is_split_home, ended: state.grants.entry(Lane { shard, home }).or_default().clone() })

@@ -20,7 +20,9 @@ pub use fleet::{FENCE_REFUSAL, FleetName, InvalidFleetName, is_slot_label};
 pub use layout::{Arrangement, Class, Identity, Layout, Location, OwnerIdentity};
 pub use lease::{InvalidTimers, LeaseObserver, LeaseRecord, Timers, Vacancy};
 pub use load::Loads;
-pub use manager_lease::{LeaseInputs, LeaseUpdate, ManagerLeaseKeeper, ManagerLeaseRecord, OutageHistory};
+pub use manager_lease::{
+    Hindrance, LeaseInputs, LeaseUpdate, ManagerLeaseKeeper, ManagerLeaseRecord, OutageHistory, Service,
+};
 pub use namespaces::Namespaces;
 pub use orders::{LeaseOrder, Orders};
 pub use plan::{

@@ -19,6 +19,9 @@ const MOST_DOUBLINGS: u32 = 6;
 /// Serving everything for this many times the patience, ten minutes by default, wipes the slate.
 const PATIENCES_TO_RECOVER: u32 = 10;
 
+/// Ten minutes by default, which is as long as a worker waits for one list.
+const PATIENCES_WHEN_SLIGHT: u64 = 10;
+
 /// What the fleet remembers of its troubles. It is stored with the Lease, so a crash loop cannot forget it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -53,8 +56,30 @@ pub struct LeaseInputs {
     pub standby: bool,
     /// The timers of the workers that need the Lease.
     pub timers: Timers,
-    /// No shard is unserved.
-    pub all_served: bool,
+    /// How well the fleet serves.
+    pub service: Service,
+    /// The worst that holds up its controllers.
+    pub hindrance: Option<Hindrance>,
+}
+
+/// How well a fleet serves, by whether another manager would do better.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    /// Every shard is served.
+    Whole,
+    /// The rest wait for lists, as another manager would.
+    Listing,
+    /// Some shards have no working owner.
+    Lacking,
+}
+
+/// Controllers wait for a kind that another manager may be able to list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Hindrance {
+    /// That is unlikely, and the wait may well end.
+    Slight,
+    /// It is worth a try soon.
+    Grave,
 }
 
 /// A write of the Lease, to be made only if it is still as it was seen.
@@ -154,7 +179,8 @@ impl ManagerLeaseKeeper {
             }
             Vacancy::Taken { until } => {
                 self.due = Some(until);
-                (ordered && own_name != Some(LEAVING)).then_some(())?;
+                let would_let_go_again = history.claims > 0 && inputs.hindrance.is_some();
+                (ordered && own_name != Some(LEAVING) && !would_let_go_again).then_some(())?;
                 let back_off =
                     history.claims.checked_sub(1).map_or(Duration::ZERO, |times| doubled(timers.lease(), times));
                 self.wait(since + back_off, now)?;
@@ -173,19 +199,25 @@ impl ManagerLeaseKeeper {
     fn keep(
         &mut self,
         mut history: OutageHistory,
-        LeaseInputs { timers, all_served, .. }: LeaseInputs,
+        LeaseInputs { timers, service, hindrance, .. }: LeaseInputs,
         elapsed: Duration,
         now: Instant,
     ) -> LeaseUpdate {
         let elapsed = elapsed.as_millis() as u64;
         history.claims = history.claims.max(1);
-        if all_served {
+        if service == Service::Whole && hindrance.is_none() {
             history.unserved_ms = history.unserved_ms.saturating_sub(elapsed);
             if now >= *self.well_since.get_or_insert(now) + timers.patience() * PATIENCES_TO_RECOVER {
                 (history.claims, history.unheeded) = (1, 0);
             }
         } else {
-            history.unserved_ms = history.unserved_ms.saturating_add(elapsed);
+            let counted = match hindrance.filter(|_| history.unheeded == 0) {
+                _ if service == Service::Lacking => elapsed,
+                Some(Hindrance::Grave) => elapsed,
+                Some(Hindrance::Slight) => elapsed / PATIENCES_WHEN_SLIGHT,
+                None => 0,
+            };
+            history.unserved_ms = history.unserved_ms.saturating_add(counted);
             self.well_since = None;
         }
         // Where no other manager ever comes, letting go only stops the shards that are served.

@@ -107,7 +107,8 @@ impl Driver {
         state.publish(&self.engine());
         let stalls = state.blocked.clone().map_or_else(|| self.engine().monitor().reconciles.stalls(), |it| vec![it]);
         state.follower.observe_stalls(stalls);
-        state.follower.report(Instant::now())
+        let failing = self.engine().status().borrow().failing.clone();
+        Report { failing, ..state.follower.report(Instant::now()) }
     }
 
     /// Asks to be relieved. Returns whether the worker was ever admitted.
@@ -120,7 +121,7 @@ impl Driver {
 
     fn observe(&self, state: &mut State) {
         let engine = self.engine();
-        let EngineStatus { synced, serving, halted } = *engine.status().borrow();
+        let EngineStatus { synced, serving, halted, .. } = *engine.status().borrow();
         state.follower.observe(Progress { synced, serving, halted, quiet: engine.is_quiet() });
     }
 

@@ -6,7 +6,7 @@
 use std::{future::pending, sync::Arc, time::Duration};
 
 use shoal_runtime::{Engine, EngineError};
-use shoal_sharding::{KubeVersion, Timers};
+use shoal_sharding::{KubeVersion, Timers, handoff::FailingKind};
 use tokio::{
     runtime::Handle,
     time::{sleep, timeout},
@@ -82,7 +82,10 @@ async fn change_to(
     let replacement = driver.name_successor(controllers);
     let change = async {
         driver.set_held_back(Some("its next controllers are filling their caches"));
-        status.wait_for(|status| status.synced).await.ok();
+        let present = driver.engine().status();
+        let fails_already = |resource| present.borrow().failing.iter().any(|kind| kind.resource == resource);
+        let is_no_worse = |kind: &FailingKind| !kind.blocks() || fails_already(kind.resource.clone());
+        status.wait_for(|status| status.synced && status.failing.iter().all(is_no_worse)).await.ok();
         let hand_over = async || {
             driver.step(|follower| follower.suspend(true));
             while !replacement.complete() {

@@ -151,4 +151,7 @@ async fn a_namespace_takes_nothing_new_and_goes_when_finalized(t: Context) {
     t.put(&format!("{path}/finalize"), finalized).await.unwrap();
     assert_eq!(refusal(t.get(&path).await), "404 NotFound");
     assert_eq!(t.names("configmaps").await, ["old"]);
+    let update = async || t.patch(MERGE, "configmaps/old", json!({"data": {"k": "w"}})).await;
+    until("updates are refused", async || update().await.is_err()).await;
+    assert_eq!(refusal(update().await), "404 NotFound");
 }

@@ -11,12 +11,16 @@ fn slots<const N: usize>(numbers: [u8; N]) -> ShardSet {
     numbers.map(Slot).into_iter().collect()
 }
 
+fn advance(synced_to: u64, busy: Territory) -> Order {
+    Order::Advance { synced_to, settled_to: synced_to, busy }
+}
+
 /// It serves slot 1, at serial 2.
 fn serving() -> (Ownership, Instant) {
     let (mut ownership, now) = (Ownership::default(), Instant::now());
     ownership.step(Order::Permit(now + PERMIT), now);
     ownership.step(Order::Acquire(slots([1]), None), now);
-    ownership.step(Order::Advance { synced_to: 2, busy: IDLE }, now);
+    ownership.step(advance(2, IDLE), now);
     (ownership, now)
 }
 
@@ -24,7 +28,7 @@ fn serving() -> (Ownership, Instant) {
 fn each_controller_is_served_as_far_as_its_own_caches_have_synced() {
     let (mut ownership, now) = serving();
     ownership.step(Order::Acquire(slots([2]), Some([("pods".into(), 7)].into())), now);
-    ownership.step(Order::Advance { synced_to: 2, busy: IDLE }, now);
+    ownership.step(advance(2, IDLE), now);
     assert_eq!([2, 3].map(|serial| ownership.served(serial).shards), [slots([1]), slots([1, 2])]);
 
     let gain = |synced_to, cache| ownership.assignment().gain_since(synced_to, cache);
@@ -38,9 +42,9 @@ fn a_permit_that_lapsed_unnoticed_calls_for_new_lists_and_for_the_last_writes() 
     let (mut ownership, start) = serving();
     let now = start + PERMIT;
     ownership.step(Order::Permit(now + PERMIT), now);
-    ownership.step(Order::Advance { synced_to: 3, busy: Territory { shards: slots([1]), ..IDLE } }, now);
+    ownership.step(advance(3, Territory { shards: slots([1]), ..IDLE }), now);
     assert!(ownership.served(3).shards.is_empty() && ownership.awaits_writes());
-    ownership.step(Order::Advance { synced_to: 3, busy: IDLE }, now);
+    ownership.step(advance(3, IDLE), now);
     assert_eq!([2, 3].map(|serial| ownership.served(serial).shards), [ShardSet::EMPTY, slots([1])]);
 }
 
@@ -58,7 +62,7 @@ fn roles_are_listed_after_the_slots_that_came_with_them() {
     let ((mut ownership, now), role) = (serving(), ShardSet::from_iter([Role::Storage]));
     ownership.step(Order::Acquire(slots([2]) | role, None), now);
     for (synced_to, held) in [(2, slots([1, 2])), (3, slots([1, 2]) | role)] {
-        ownership.step(Order::Advance { synced_to, busy: IDLE }, now);
+        ownership.step(advance(synced_to, IDLE), now);
         assert_eq!(ownership.assignment().held, held);
     }
 }
@@ -68,7 +72,7 @@ fn a_split_halts_only_its_own_home_until_that_is_listed() {
     let ((mut ownership, now), home) = (serving(), ShardSet::from_iter([Slot::home("shop")]));
     let layout = Layout::splitting(["shop"]);
     ownership.step(Order::Arrange(Arrangement { layout, ..Arrangement::default() }), now);
-    ownership.step(Order::Advance { synced_to: 2, busy: IDLE }, now);
+    ownership.step(advance(2, IDLE), now);
     assert_eq!(ownership.served(2), Territory { shards: slots([1]), homes: ShardSet::all_slots() - home });
     assert_eq!((ownership.served(3).homes, ownership.rearranging()), (ShardSet::all_slots(), home));
 }
@@ -77,7 +81,15 @@ fn a_split_halts_only_its_own_home_until_that_is_listed() {
 fn a_reset_serves_nothing_from_the_old_caches() {
     let (mut ownership, now) = serving();
     ownership.step(Order::Reset, now);
-    ownership.step(Order::Advance { synced_to: 2, busy: IDLE }, now);
+    ownership.step(advance(2, IDLE), now);
     assert_eq!([2, 3].map(|serial| ownership.served(serial).shards), [ShardSet::EMPTY, slots([1])]);
     assert_eq!(ownership.assignment().reset_at, 3);
+}
+
+#[test]
+fn a_blocked_cache_holds_up_no_role_and_its_own_controllers_still_wait() {
+    let ((mut ownership, now), role) = (serving(), ShardSet::from_iter([Role::Storage]));
+    ownership.step(Order::Acquire(slots([2]) | role, None), now);
+    ownership.step(Order::Advance { synced_to: 2, settled_to: 3, busy: IDLE }, now);
+    assert_eq!([2, 4].map(|serial| ownership.served(serial).shards), [slots([1]), slots([1, 2]) | role]);
 }

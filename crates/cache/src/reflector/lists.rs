@@ -43,6 +43,10 @@ pub(super) struct Lists {
     urgent: VecDeque<Text>,
     /// What the lists must be, until all that are due are in.
     required: Option<Freshness>,
+    /// The namespaces that have been listed for the assignment, while others have yet to be.
+    pub(super) filled: BTreeSet<Text>,
+    /// One of those that are due has failed, or is overdue.
+    pub(super) is_held_up: bool,
     /// The slots that are listed by namespace, and the namespaces that were found for that.
     gained: ShardSet,
     names: Arc<BTreeSet<Text>>,
@@ -82,9 +86,18 @@ impl Lists {
     pub(super) fn finish(&mut self) -> bool {
         let is_done = !self.sent.values().any(|list| list.is_due) && !self.waiting.values().any(|it| it.is_due);
         if is_done {
-            self.required = None;
+            (self.required, self.is_held_up) = (None, false);
+            self.filled.clear();
         }
         is_done
+    }
+
+    pub(super) fn are_failing(&self) -> bool {
+        self.is_held_up || self.sent.iter().any(|(scope, list)| list.failures > 1 && *scope != Scope::Leftovers)
+    }
+
+    pub(super) fn note_overdue(&mut self, ticket: &Ticket) {
+        self.is_held_up |= self.sent.values().any(|list| list.serial == ticket.serial && list.is_due);
     }
 
     /// Has `namespace` listed soon, unless a list of it is on its way.
@@ -147,6 +160,18 @@ impl Reflector {
         }
     }
 
+    /// Lists a namespace ahead of the rest. Only the kinds with a slot label are so large that it is worth overtaking a
+    /// list of the cluster.
+    pub(super) fn hurry(&mut self, namespace: &Text) {
+        let is_worth_it = self.source.is_spread() || (self.source.kind.namespaced && !self.lists.has_cluster());
+        let is_lacking =
+            self.is_syncing() && !self.lists.filled.contains(namespace) && !self.share.is_foreign(namespace);
+        // A watch that began after the list would miss what happened in between.
+        if is_worth_it && is_lacking && self.position(&None).is_some() {
+            self.lists.await_namespace(namespace);
+        }
+    }
+
     /// Has keys that need all of `namespace` wait for a consistent list of it.
     pub(super) fn doubt(&mut self, namespace: &Text) {
         if self.share.listable(&self.source, namespace) > Completeness::Unlisted && !self.share.is_foreign(namespace) {
@@ -198,7 +223,14 @@ impl Reflector {
             self.watch_from(&None, version);
         }
         self.store.rest.set(self.share.width(&self.source, &None), now);
-        gained.iter().for_each(|namespace| self.list_namespace(namespace, Duration::ZERO));
+        // Some may have been hurried.
+        let Lists { sent, waiting, filled, .. } = &mut self.lists;
+        for namespace in gained.into_iter().filter(|namespace| !filled.contains(namespace)) {
+            match sent.get_mut(&Scope::Namespace(namespace.clone())) {
+                Some(list) => list.is_due = true,
+                None => waiting.entry(namespace).or_default().is_due = true,
+            }
+        }
         self.lists.names = Arc::new(names.into_iter().collect());
         self.send(Scope::Leftovers, List::OPTIONAL, LEFTOVERS_DELAY);
     }
@@ -233,8 +265,11 @@ impl Reflector {
         if scope == Scope::Cluster || feed.is_some() {
             self.watch_from(&feed, version);
         }
-        self.absent = false;
+        (self.absent, self.listed_for) = (false, self.assignment.serial);
         self.filled.push(namespace.clone());
+        if self.is_syncing() && scope != Scope::Cluster && self.position(&feed).is_some() {
+            self.lists.filled.insert(namespace.clone());
+        }
         self.widen_if_troubled(namespace);
     }
 
@@ -258,8 +293,8 @@ impl Reflector {
             // A list of the namespace itself may have overtaken this one.
             let is_overtaken = version.known().is_some_and(|version| version < self.store.version_of(&namespace));
             if let Some(completeness) = completeness.filter(|_| !is_overtaken) {
-                if list.freshness == Freshness::Consistent && self.store.overrule(&namespace, &objects, list.serial) {
-                    self.effects.push(Effect::WentBack);
+                if list.freshness == Freshness::Consistent {
+                    self.store.overrule(&namespace, &objects, list.serial);
                 }
                 self.store.replace(&namespace, objects, version);
                 let partition = self.store.partition(&namespace);
@@ -275,9 +310,11 @@ impl Reflector {
     pub(super) fn list_failed(&mut self, ticket: &Ticket, failure: Failure) {
         let Some((scope, list)) = self.lists.take(ticket) else { return };
         let failures = list.failures.saturating_add(1);
+        let is_lag = failure == Failure::Expired && list.freshness != Freshness::Consistent;
+        self.lists.is_held_up |= list.is_due && !is_lag && scope != Scope::Names;
         match (failure, &scope) {
             // This server's cache cannot reach the floor, but etcd is always past it.
-            (Failure::Expired, Scope::Cluster | Scope::Namespace(_)) if list.freshness != Freshness::Consistent => {
+            (Failure::Expired, Scope::Cluster | Scope::Namespace(_)) if is_lag => {
                 self.lists.require(Freshness::Consistent);
                 self.send(scope, list, Duration::ZERO);
             }
@@ -288,7 +325,9 @@ impl Reflector {
                 self.send(scope, List { freshness: Freshness::Consistent, ..List::OPTIONAL }, ABSENCE_CHECK);
             }
             (_, Scope::Names) => self.list_cluster(Duration::ZERO),
-            (_, Scope::Namespace(namespace)) if list.is_due && self.share.feed_of(namespace).is_none() => {
+            (Failure::Broken | Failure::Expired | Failure::Absent, Scope::Namespace(namespace))
+                if list.is_due && self.share.feed_of(namespace).is_none() =>
+            {
                 self.list_cluster(Duration::ZERO);
             }
             (_, Scope::Namespace(namespace)) if self.share.is_foreign(namespace) => {}

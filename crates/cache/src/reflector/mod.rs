@@ -1,13 +1,14 @@
 //! Keeps a store equal to this worker's share of one kind, as a state machine.
 //!
-//! `sync` decides what the share is, `lists` fills its partitions, and `watches` keeps them current. A watch never goes
-//! back and never waits for a list: the two run side by side, and the store keeps whichever word is newer.
+//! `sync` decides what the share is, `lists` fills its partitions, and `watches` keeps them current. A watch never
+//! waits for a list: the two run side by side, and the store keeps whichever word is newer.
 
 mod floor;
 mod lists;
 mod sync;
 #[cfg(test)]
 mod tests;
+mod trail;
 mod watches;
 
 use std::{collections::BTreeMap, mem::take, sync::Arc, time::Duration};
@@ -18,11 +19,12 @@ pub use lists::MOST_NAMESPACES;
 use shoal_kinds::{Freshness, Meta, Text, Version};
 use shoal_seams::Instant;
 use sync::Demands;
+use trail::Trail;
 use watches::{Audit, Feed};
 
 use crate::{
-    Assignment, Change, Completeness, Coverage, Effect, End, FeedId, Input, Outcome, Purpose, Request, Share, Source,
-    Store, Stored, Ticket, store::Removal,
+    Assignment, Change, Completeness, Coverage, Effect, End, FeedId, Input, Outcome, Progress, Purpose, Request, Share,
+    Source, Store, Stored, Ticket, store::Removal,
 };
 
 /// The cache of one kind, and the only writer of its [`Store`].
@@ -34,12 +36,16 @@ pub struct Reflector {
     assignment: Assignment,
     next: Option<Assignment>,
     synced_to: u64,
+    listed_for: u64,
     demands: Demands,
     share: Share,
     store: Store,
     feeds: BTreeMap<FeedId, Feed>,
     lists: Lists,
     audit: Option<Audit>,
+    trail: Trail,
+    /// Where the main watch is to begin next, if that is behind where it has come.
+    replay_from: Option<Version>,
     floor: Floor,
     absent: bool,
     tickets: u64,
@@ -56,12 +62,15 @@ impl Reflector {
             assignment: Assignment { serial: 0, ..Assignment::default() },
             next: None,
             synced_to: 0,
+            listed_for: 0,
             demands: Demands::default(),
             share: Share::default(),
             store: Store::default(),
             feeds: BTreeMap::new(),
             lists: Lists::default(),
             audit: None,
+            trail: Trail::default(),
+            replay_from: None,
             floor: Floor::default(),
             absent: false,
             tickets: 0,
@@ -73,16 +82,19 @@ impl Reflector {
     /// Takes in what has happened, and returns what must be done about it.
     pub fn step(&mut self, input: Input, now: Instant) -> Outcome {
         let is_routine = matches!(input, Input::Observed(..) | Input::Written(_) | Input::Removed(_));
+        let before = (!is_routine).then(|| self.progress());
         match input {
             Input::Assigned(assignment) => self.next = Some(assignment),
             Input::Needed(namespace, completeness) => self.need(namespace, completeness),
+            Input::Busy(namespace) => self.hurry(namespace),
             Input::Released => self.set_wanted(false),
             Input::Review => self.review(now),
             Input::Listed(ticket, objects, version) => self.listed(ticket, objects, version, now),
             Input::Named(ticket, names, version) => self.named(ticket, names, version, now),
             Input::Leftovers(ticket, names) => self.found_leftovers(ticket, &names),
             Input::Opened { ticket, excludes } => self.opened(ticket, excludes, now),
-            Input::Observed(ticket, observation) => self.observed(ticket, observation),
+            Input::Observed(ticket, observation) => self.observed(ticket, observation, now),
+            Input::Overdue(ticket) => self.lists.note_overdue(ticket),
             Input::Ended(ticket @ Ticket { purpose: Purpose::List(_), .. }, End::Failed(failure)) => {
                 self.list_failed(ticket, failure);
             }
@@ -94,10 +106,13 @@ impl Reflector {
             // Its watch may have ended before the last deletions.
             Input::Withdrawn => self.vanish(),
         }
-        if !is_routine {
-            self.sync();
+        if let Some(before) = before {
+            self.sync(now);
             self.send_lists();
             self.review_audit();
+            if self.progress() != before {
+                self.effects.push(Effect::Progressed);
+            }
         }
         Outcome {
             changes: take(&mut self.store.changes),
@@ -119,6 +134,24 @@ impl Reflector {
     /// The serial of the last assignment that it has caught up with.
     pub fn synced_to(&self) -> u64 {
         self.synced_to
+    }
+
+    /// The same for one namespace, which may have been listed ahead of the rest.
+    pub fn synced_in(&self, namespace: &str) -> u64 {
+        let is_followed = || self.position(&self.share.feed_of(namespace)).is_some();
+        let is_ahead = self.lists.filled.contains(namespace) && !self.coverage.everywhere && is_followed();
+        if is_ahead { self.assignment.serial } else { self.synced_to }
+    }
+
+    /// How far it has come.
+    pub fn progress(&self) -> Progress {
+        Progress {
+            synced_to: self.synced_to,
+            listed_for: self.listed_for,
+            ahead: self.lists.filled.len(),
+            is_failing: self.is_failing() || self.lists.are_failing(),
+            is_blocked: self.lists.is_held_up && self.is_syncing(),
+        }
     }
 
     /// Whether the server was last found to lack the kind. A cache that is not in use has stopped looking.

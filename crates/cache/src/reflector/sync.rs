@@ -6,14 +6,17 @@ use shoal_kinds::{Freshness, Text};
 use shoal_seams::Instant;
 use shoal_sharding::{Class, ShardSet};
 
-use super::{Floor, Reflector};
+use super::{
+    Reflector,
+    trail::{AFTER_A_FAILURE, AFTER_A_HANDOFF},
+};
 use crate::{Assignment, Completeness, Effect, FeedId, Share, Stored};
 
 /// Each stray costs its owner a live read. This many between two reviews cost more than a watch of their namespace.
 const MANY_STRAYS: u32 = 20;
 
 /// To list by namespace is not worth it for a kind of which a worker has fewer objects than this, or fewer in a
-/// namespace on average. Of pods, a newcomer expects many.
+/// namespace on average. Of pods, a newcomer expects many, and in a running fleet of ReplicaSets too.
 const FEWEST_OBJECTS: usize = 100;
 const FEWEST_PER_NAMESPACE: usize = 5;
 
@@ -34,15 +37,14 @@ pub(super) struct Demands {
 impl Reflector {
     /// Notes that the lists are in, and takes up the next assignment. Lists run to their end first, so that a series of
     /// moves cannot keep a worker from ever serving.
-    pub(super) fn sync(&mut self) {
+    pub(super) fn sync(&mut self, now: Instant) {
         loop {
             if self.lists.finish() && self.is_syncing() {
                 self.synced_to = self.assignment.serial;
-                self.effects.push(Effect::Synced);
             }
             let (is_syncing, serial) = (self.is_syncing(), self.assignment.serial);
             match self.next.take_if(|next| !is_syncing || next.reset_at > serial) {
-                Some(next) => self.follow(next),
+                Some(next) => self.follow(next, now),
                 None => return,
             }
         }
@@ -52,16 +54,28 @@ impl Reflector {
         self.synced_to < self.assignment.serial
     }
 
-    fn follow(&mut self, assignment: Assignment) {
+    fn follow(&mut self, assignment: Assignment, now: Instant) {
         let is_reset = self.synced_to < assignment.reset_at;
         if is_reset {
             self.adopt_share(Share::default(), ShardSet::EMPTY);
-            self.floor = Floor::default();
+            (self.floor, self.trail, self.replay_from) = Default::default();
         }
         let (gained, reported) = assignment.gain_since(self.synced_to, &self.source.id());
         let is_concerned = self.coverage.concerns(&self.source, gained);
+        self.lists.filled.clear();
+        // A role may call for no list at all, and says nothing new of the server.
+        if gained.slots().next().is_none() && !is_reset && self.listed_for > 0 {
+            self.listed_for = assignment.serial;
+        }
         if is_concerned {
             self.lists.require(reported);
+            if self.source.kind.namespaced && gained.slots().next().is_some() {
+                self.look_back(
+                    if assignment.versions.is_some() { AFTER_A_HANDOFF } else { AFTER_A_FAILURE },
+                    reported,
+                    now,
+                );
+            }
         } else if self.feeds.is_empty() && (is_reset || !assignment.held.is_empty()) {
             // While nothing is served, a list that is behind is no worse than a watch that is.
             self.lists.require(Freshness::Consistent);
@@ -216,6 +230,7 @@ impl Reflector {
                 self.position(&None).is_some() && !self.lists.has_cluster() && old.width(&self.source, &None) == width
             }
         };
+        let is_newcomer = !self.feeds.contains_key(&None) && self.assignment.versions.is_some();
         let is_plentiful = || {
             let namespaces = self.store.partitions.values().filter(|partition| !partition.is_empty()).count();
             self.store.count() >= FEWEST_OBJECTS.max(FEWEST_PER_NAMESPACE * namespaces)
@@ -225,6 +240,8 @@ impl Reflector {
             && !layout.split().is_all()
             && relabelling.is_empty()
             && has_the_rest
-            && (self.source.kind.class() == Class::Pod || is_plentiful())
+            && (self.source.kind.class() == Class::Pod
+                || is_plentiful()
+                || (is_newcomer && self.source.kind.is("apps", "replicasets")))
     }
 }

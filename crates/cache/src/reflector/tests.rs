@@ -74,7 +74,7 @@ impl Rig {
                 Effect::Cancel(purpose) => drop(self.requests.remove(&purpose)),
                 Effect::Stray(_) => self.strays += 1,
                 Effect::WentBack => self.went_back = true,
-                Effect::Synced => {}
+                Effect::Progressed => {}
             }
         }
     }
@@ -178,8 +178,9 @@ fn a_list_does_not_revive_what_a_live_read_has_found_gone() {
     // It left the filter at version 6, and was deleted after version 7.
     rig.show(MAIN, Observation::NotFound(pod("shop/a", 6)));
     rig.step(Input::Review);
-    rig.fail(MAIN, Failure::Expired);
-    rig.answer(CLUSTER, [pod("shop/a", 6), pod("shop/b", 7)], 7);
+    rig.step(Input::Written(pod("shop/b", 7)));
+    rig.need("shop", Whole);
+    rig.answer(list_of("shop"), [pod("shop/a", 6), pod("shop/b", 7)], 7);
     assert_eq!(rig.paths(), "shop/b");
 }
 
@@ -192,6 +193,16 @@ fn a_list_does_not_revive_what_the_watch_has_seen_go() {
     rig.show(MAIN, Observation::Applied(pod("blog/new", 9)));
     rig.answer(list_of("blog"), [pod("blog/gone", 2), pod("blog/old", 3)], 6);
     assert_eq!(rig.paths(), "blog/new blog/old shop/a");
+}
+
+#[test]
+fn a_list_from_after_a_restore_revives_what_the_watch_has_seen_go() {
+    let mut rig = Rig::serving(Some(LABEL));
+    rig.gain("blog", None);
+    rig.name(None);
+    rig.show(MAIN, Observation::Deleted(pod("blog/back", 8)));
+    rig.answer(list_of("blog"), [pod("blog/back", 2)], 1_000_000);
+    assert_eq!(rig.paths(), "blog/back shop/a");
 }
 
 #[test]
@@ -366,7 +377,7 @@ fn a_consistent_list_that_is_older_than_the_cache_shows_a_restore() {
 }
 
 #[test]
-fn a_deletion_of_ours_that_a_later_list_has_undone_shows_a_restore() {
+fn a_consistent_list_overrules_only_the_deletions_before_it() {
     for is_deleted_first in [true, false] {
         let mut rig = Rig::serving(Some(LABEL));
         rig.step(Input::Written(pod("shop/b", 6)));
@@ -374,7 +385,7 @@ fn a_deletion_of_ours_that_a_later_list_has_undone_shows_a_restore() {
         rig.fail(MAIN, Failure::Expired);
         rig.step(Input::Removed(&meta("shop/a", 1)));
         rig.answer(CLUSTER, [pod("shop/a", 1)], 1_000_000);
-        assert_eq!((rig.went_back, rig.paths().is_empty()), (is_deleted_first, !is_deleted_first));
+        assert_eq!(rig.paths(), if is_deleted_first { "shop/a" } else { "" });
     }
 }
 
@@ -397,4 +408,59 @@ fn a_list_of_the_cluster_from_before_a_doubt_does_not_end_it() {
     rig.step(Input::InDoubt(&"shop".into()));
     rig.answer(CLUSTER, [pod("shop/a", 1)], 6);
     assert!(!rig.need("shop", Unfiltered));
+}
+
+#[test]
+fn a_gain_is_blocked_from_a_failure_or_a_long_wait_until_its_lists_are_in() {
+    for is_overdue in [false, true] {
+        let mut rig = Rig::serving(Some(LABEL));
+        rig.gain("blog", None);
+        rig.name(None);
+        assert!(!rig.cache.progress().is_blocked);
+        if is_overdue {
+            rig.step(Input::Overdue(&rig.requests[&list_of("blog")].0.clone()));
+        } else {
+            rig.fail(list_of("blog"), Failure::Throttled);
+        }
+        assert!(rig.cache.progress().is_blocked && !rig.lists().contains(&CLUSTER));
+        rig.answer(list_of("blog"), [], 9);
+        assert!(rig.is_synced() && !rig.cache.progress().is_failing);
+    }
+}
+
+#[test]
+fn a_busy_namespace_is_listed_once_and_ahead_of_the_rest() {
+    for is_answered_first in [false, true] {
+        let mut rig = Rig::serving(Some(LABEL));
+        rig.order(Order::Acquire(["blog", "wiki"].map(Slot::home).into_iter().collect(), None));
+        rig.step(Input::Busy(&"wiki".into()));
+        let hurried = rig.requests[&list_of("wiki")].0.clone();
+        assert_eq!((rig.freshness(list_of("wiki")), rig.cache.synced_in("wiki")), (Freshness::Consistent, 2));
+        if !is_answered_first {
+            rig.name(None);
+            assert_eq!(rig.requests[&list_of("wiki")].0, hurried);
+        }
+        rig.answer(list_of("wiki"), [], 9);
+        if is_answered_first {
+            rig.name(None);
+        }
+        assert_eq!(["blog", "wiki"].map(|namespace| rig.cache.synced_in(namespace)), [2, 3]);
+        rig.answer(list_of("blog"), [], 9);
+        assert!(rig.is_synced());
+    }
+}
+
+#[test]
+fn an_heir_replays_the_last_seconds_and_keeps_nothing_of_them() {
+    let mut rig = Rig::serving(Some(LABEL));
+    rig.show(MAIN, Observation::Applied(pod("shop/brief", 6)));
+    rig.show(MAIN, Observation::Deleted(pod("shop/brief", 7)));
+    rig.gain("blog", None);
+    let watches_from =
+        |rig: &Rig, version| matches!(rig.requests[&MAIN].1, Request::Watch { from, .. } if from.0 == version);
+    assert!(watches_from(&rig, 5) && !rig.cache.doubts(&meta("shop/brief", 7)));
+    rig.show(MAIN, Observation::Applied(pod("shop/brief", 6)));
+    rig.fail(MAIN, Failure::Expired);
+    assert!(watches_from(&rig, 7) && !rig.lists().contains(&CLUSTER));
+    assert_eq!(rig.paths(), "shop/a");
 }

@@ -30,6 +30,8 @@ pub(super) struct Feed {
     /// How many connections in a row have not worked.
     failures: u32,
     is_failing: bool,
+    /// Whether its present connection began behind `seen`.
+    replays: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -57,6 +59,7 @@ impl Reflector {
     pub fn doubts(&self, meta: &Meta) -> bool {
         self.share.filter(&self.source, &meta.namespace).is_some()
             && !meta.is_finalized()
+            && meta.resource_version.known().is_none_or(|version| version > self.watched_since(&None))
             && self.share.keeps(&self.source, meta)
             && !self.store.has_tombstone(meta)
     }
@@ -104,6 +107,16 @@ impl Reflector {
         meta.resource_version > self.horizon(&meta.namespace)
     }
 
+    /// Has the main watch begin by replaying the last `span`, or with none of its own from what the last owner reported.
+    /// The store ignores those events. They only name the namespaces that are [busy](crate::Input::Busy).
+    pub(super) fn look_back(&mut self, span: Duration, reported: Freshness, now: Instant) {
+        self.replay_from = match (self.position(&None), reported) {
+            (None, Freshness::NotOlderThan(version)) => Some(version),
+            (None, Freshness::Consistent) => None,
+            (Some(_), _) => self.trail.before(span, now),
+        };
+    }
+
     /// Fits the main watch to a new share. It goes on from where it is, and stays open if it hides nothing new.
     pub(super) fn fit_main(&mut self, grows: bool, is_outdated: bool) {
         let feed = self.feeds.entry(None).or_default();
@@ -112,7 +125,7 @@ impl Reflector {
         }
         match feed.watch {
             Watch::Unlisted => {}
-            Watch::Open { excludes: false, .. } if !is_outdated => {}
+            Watch::Open { excludes: false, .. } if !is_outdated && self.replay_from.is_none() => {}
             _ if grows || is_outdated => self.open(&None, Duration::ZERO),
             _ => {}
         }
@@ -175,7 +188,10 @@ impl Reflector {
         }
     }
 
-    pub(super) fn observed(&mut self, ticket: &Ticket, observation: Observation) {
+    pub(super) fn observed(&mut self, ticket: &Ticket, observation: Observation, now: Instant) {
+        if let Some((None, &mut Feed { seen, .. })) = self.feed_of(ticket) {
+            self.trail.mark(seen, now);
+        }
         let Some((id, feed)) = self.feed_of(ticket) else { return };
         let (version, object) = match &observation {
             Observation::Bookmark(version) => return feed.seen = feed.seen.max(*version),
@@ -211,13 +227,15 @@ impl Reflector {
         feed.failures = if has_worked { 0 } else { feed.failures.saturating_add(1) };
         feed.is_failing |= matches!(end, End::Failed(_));
         let delay = Backoff::reconnect().after(feed.failures);
-        if !matches!(end, End::Failed(Failure::Expired | Failure::Absent)) {
+        if feed.replays || !matches!(end, End::Failed(Failure::Expired | Failure::Absent)) {
             return self.open(id, delay);
         }
         (feed.watch, feed.since) = (Watch::Unlisted, feed.seen);
         // The events that would confirm them are lost, perhaps to a restore that has raised every version.
-        if self.store.remembers_removals() {
-            self.lists.require(Freshness::Consistent);
+        match id {
+            _ if !self.store.remembers_removals() => {}
+            Some(namespace) => self.store.partition(namespace).is_in_doubt = true,
+            None => self.lists.require(Freshness::Consistent),
         }
         match id {
             Some(namespace) => self.list_namespace(namespace, delay),
@@ -245,9 +263,11 @@ impl Reflector {
 
     fn open(&mut self, id: &FeedId, delay: Duration) {
         let Some(feed) = self.feeds.get(id) else { return };
-        let request = Request::Watch { query: self.share.query(&self.source, id), from: feed.seen };
+        let earlier = self.replay_from.take_if(|_| id.is_none()).filter(|&version| version < feed.seen);
+        let request = Request::Watch { query: self.share.query(&self.source, id), from: earlier.unwrap_or(feed.seen) };
         let serial = self.start(Purpose::Watch(id.clone()), delay, request);
-        self.feeds.entry(id.clone()).or_default().watch = Watch::Opening { serial };
+        let feed = self.feeds.entry(id.clone()).or_default();
+        (feed.watch, feed.replays) = (Watch::Opening { serial }, earlier.is_some());
     }
 
     /// The feed whose present watch has this ticket.

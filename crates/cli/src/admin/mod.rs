@@ -4,6 +4,7 @@ mod cluster;
 mod containment;
 mod doctor;
 mod explain;
+mod failing;
 mod lease;
 mod locate;
 mod moves;

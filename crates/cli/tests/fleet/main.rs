@@ -20,6 +20,7 @@ mod dependencies;
 mod emulation;
 mod everywhere;
 mod exclusion;
+mod failing_kinds;
 mod fence;
 mod garbage;
 mod hosts;
@@ -74,6 +75,7 @@ fn main() -> std::process::ExitCode {
         emulation::tests(),
         everywhere::tests(),
         exclusion::tests(),
+        failing_kinds::tests(),
         fence::tests(),
         garbage::tests(),
         hosts::tests(),

@@ -1,4 +1,4 @@
-//! One row for each of stock's controllers. The chart's lists are written from these: see `chart.rs`.
+//! One row for each controller. The chart's lists are written from these: see `chart.rs`.
 //!
 //! A `register` function that reads flags takes `&Settings`, and is named without a closure.
 //!

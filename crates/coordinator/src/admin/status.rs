@@ -63,6 +63,7 @@ impl<'a> View<'a> {
             shortfalls: self.shortfalls(),
             isolated: plan.quarantine().isolations().iter().map(|(name, it)| self.isolated(name, it)).collect(),
             stalled: plan.members().values().filter_map(|member| self.stalled(member)).collect(),
+            failing_kinds: state.failing_kinds(self.now),
         }
     }
 

@@ -6,7 +6,7 @@ use std::{mem, sync::Arc};
 use parking_lot::{MappedRwLockReadGuard, Mutex, RwLock, RwLockReadGuard};
 use shoal_cache::{Change, Completeness, Coverage, Effect, Input, Outcome, Reflector, Source, Stored, Territory};
 use shoal_seams::{HashMap, Instant};
-use shoal_sharding::{ShardSet, Slot};
+use shoal_sharding::{ShardSet, Slot, handoff::Obstacle};
 use tokio::sync::{Notify, oneshot};
 
 use super::lag::Lag;
@@ -22,6 +22,8 @@ pub(crate) struct Table {
     /// The objects for which a request of ours is under way that will remove them.
     removals: Mutex<Vec<(Uid, ObjectKey)>>,
     has_effects: Notify,
+    /// Why its last request failed.
+    pub(crate) failure: Mutex<Option<(Obstacle, String)>>,
     metrics: CacheMetrics,
 }
 
@@ -37,9 +39,9 @@ struct State {
 impl Table {
     pub(crate) fn new(source: Source, coverage: Coverage) -> Self {
         let (metrics, source) = (CacheMetrics::new(source.kind.to_string()), Arc::new(source));
-        let (effects, lag, waiters, triggers, removals, has_effects) = Default::default();
+        let (effects, lag, waiters, triggers, removals, has_effects, failure) = Default::default();
         let state = RwLock::new(State { reflector: Reflector::new(source.clone(), coverage), effects, lag, waiters });
-        Self { source, state, triggers, removals, has_effects, metrics }
+        Self { source, state, triggers, removals, has_effects, failure, metrics }
     }
 
     pub(crate) fn read(&self) -> MappedRwLockReadGuard<'_, Reflector> {
@@ -96,8 +98,8 @@ impl Table {
         self.triggers.write().clear();
     }
 
-    /// Shows one controller's triggers every object, but for those of namespaces outside `territory`.
-    pub(crate) fn replay(&self, controller: ControllerId, territory: Territory) {
+    /// Shows one controller's triggers every object, or those of one `namespace`, but for those outside `territory`.
+    pub(crate) fn replay(&self, controller: ControllerId, territory: Territory, namespace: Option<&str>) {
         let triggers = self.triggers.read();
         let triggers = Vec::from_iter(triggers.iter().filter(|(owner, _)| *owner == controller));
         if triggers.is_empty() {
@@ -108,7 +110,10 @@ impl Table {
             let namespace = &object.meta().namespace;
             is_everywhere || namespace.is_empty() || territory.homes.contains(Slot::home(namespace))
         };
-        let objects = Vec::from_iter(self.read().store().all().filter(is_shown).cloned());
+        let objects: Vec<_> = match namespace {
+            Some(namespace) => self.read().store().in_namespace(namespace).filter(is_shown).cloned().collect(),
+            None => self.read().store().all().filter(is_shown).cloned().collect(),
+        };
         for change in objects.into_iter().map(Change::Existing) {
             triggers.iter().for_each(|(_, trigger)| trigger(self, &change, territory.shards));
         }

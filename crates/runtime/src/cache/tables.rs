@@ -2,10 +2,11 @@
 
 use std::{
     any::TypeId,
+    collections::BTreeSet,
     sync::{Arc, OnceLock},
 };
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use shoal_cache::Assignment;
 use tokio::sync::watch;
 
@@ -19,15 +20,22 @@ pub(crate) struct Tables {
     pub(crate) discovered: RwLock<Vec<Arc<Table>>>,
     pub(crate) triggers: RwLock<Vec<(ControllerId, Trigger)>>,
     pub(crate) assignment: watch::Receiver<Assignment>,
+    /// The namespaces that wait for their lists, and that an event has named.
+    pub(crate) busy: Mutex<BTreeSet<Text>>,
 }
 
 impl Tables {
     pub(crate) fn new(assignment: watch::Receiver<Assignment>) -> Self {
-        Self { typed: OnceLock::new(), discovered: RwLock::default(), triggers: RwLock::default(), assignment }
+        let (typed, discovered, triggers, busy) = Default::default();
+        Self { typed, discovered, triggers, assignment, busy }
     }
 
     pub(crate) fn typed(&self) -> &[Arc<Table>] {
         self.typed.get().map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn is_typed(&self, table: &Table) -> bool {
+        self.typed().iter().any(|typed| std::ptr::eq(&**typed, table))
     }
 
     pub(crate) fn of_type(&self, rust_type: TypeId) -> Option<&Arc<Table>> {
@@ -41,7 +49,7 @@ impl Tables {
     /// Every cache, once.
     pub(crate) fn all(&self) -> Vec<Arc<Table>> {
         let mut tables = self.discovered.read().clone();
-        tables.retain(|table| !self.typed().iter().any(|typed| Arc::ptr_eq(typed, table)));
+        tables.retain(|table| !self.is_typed(table));
         tables.extend_from_slice(self.typed());
         tables
     }

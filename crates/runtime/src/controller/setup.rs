@@ -81,7 +81,7 @@ impl<K: Key> Setup<'_, K> {
     /// Queues `key` whenever its shard begins to be served.
     pub fn start_with(&mut self, key: K) {
         let sink = self.key_sink();
-        let start = move |shards| sink.open(shards).iter().for_each(|keys| keys.add(key.clone()));
+        let start = move |shards| sink.open(shards, "").iter().for_each(|keys| keys.add(key.clone()));
         self.assembly.installing().starters.push(Box::new(start));
     }
 
@@ -117,8 +117,8 @@ impl<K: Key> Setup<'_, K> {
         cache.table.add_trigger(
             self.inbox.controller,
             Arc::new(move |_, change, shards| {
-                if let Some(change) = change.try_map(|object| (&**object as &dyn Any).downcast_ref())
-                    && let Some(keys) = with_keys.open(shards)
+                if let Some(change) = change.try_map(|object| (&**object as &dyn Any).downcast_ref::<R>())
+                    && let Some(keys) = with_keys.open(shards, &change.latest().meta().namespace)
                 {
                     trigger(change, &keys);
                 }
@@ -134,7 +134,7 @@ impl<K: Key> Setup<'_, K> {
     ) -> AllKinds {
         let (all_kinds, with_keys) = (self.all_kinds(), self.key_sink());
         let trigger: Trigger = Arc::new(move |table, change, shards| {
-            if let Some(keys) = with_keys.open(shards)
+            if let Some(keys) = with_keys.open(shards, "")
                 && let Some(owned) = change.try_map(|object| Some(AnyObject::new(table, object)))
                 && let Some(change) = owned.try_map(Some)
             {
@@ -186,9 +186,9 @@ struct KeySink<K> {
 }
 
 impl<K> KeySink<K> {
-    /// `None` while none of `shards` is served, so that filling the caches runs no trigger.
-    fn open(&self, shards: ShardSet) -> Option<Keys<'_, K>> {
-        let shards = shards & self.authority.served(self.inbox.controller).shards;
+    /// `None` while none of `shards` is served in `namespace`, so that filling the caches runs no trigger.
+    fn open(&self, shards: ShardSet, namespace: &str) -> Option<Keys<'_, K>> {
+        let shards = shards & self.authority.served_in(self.inbox.controller, namespace).shards;
         (!shards.is_empty()).then(|| Keys { inbox: &self.inbox, shards, layout: self.authority.layout() })
     }
 }

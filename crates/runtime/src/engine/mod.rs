@@ -1,5 +1,7 @@
 //! Runs a set of controllers for whichever shards it is told to. It knows nothing of plans or coordinators.
 
+mod busy;
+mod failing;
 mod load;
 
 use std::{
@@ -12,7 +14,7 @@ use futures::{FutureExt, future::BoxFuture};
 pub use load::{Load, NamespaceCounts, ShardCounts};
 use parking_lot::Mutex;
 use shoal_cache::{Order, Ownership, Territory, Versions};
-use shoal_sharding::{Arrangement, FleetName, Role, ShardSet};
+use shoal_sharding::{Arrangement, FleetName, Role, ShardSet, handoff::FailingKind};
 use tokio::{
     sync::{Notify, watch},
     task::JoinSet,
@@ -64,12 +66,14 @@ impl Default for EngineOptions {
 }
 
 /// What an engine is doing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct EngineStatus {
-    /// Whether the cluster-wide caches have synced, so that the engine is fit to be given shards.
+    /// Whether the cluster-wide caches have synced, but for failing kinds, so that it is fit to be given shards.
     pub synced: bool,
-    /// The shards that every controller serves.
+    /// The shards that every controller serves, unless it waits for a failing kind.
     pub serving: ShardSet,
+    /// The kinds that cannot be listed or watched.
+    pub failing: Vec<FailingKind>,
     /// The homes that the arrangement halts, and in whose namespaces no write is under way or in doubt.
     pub halted: ShardSet,
 }
@@ -154,7 +158,7 @@ impl Engine {
             authority: authority.clone(),
             tables: tables.clone(),
             labeler: labeler.clone(),
-            synced: attention.clone(),
+            progressed: attention.clone(),
             watch_silence,
         });
         for (table, anchors) in caches {
@@ -256,7 +260,8 @@ impl Engine {
 
     /// Whether the caches hold every namespace as the present layout has it.
     pub fn is_arranged(&self) -> bool {
-        self.0.authority.ask(Ownership::rearranging).is_empty()
+        let lacks_labels = |table: &Arc<Table>| table.source.is_spread() && table.read().progress().is_blocked;
+        self.0.authority.ask(Ownership::rearranging).is_empty() && !self.0.tables.typed().iter().any(lacks_labels)
     }
 
     /// Sets the epoch that writes carry from now on. One that the fence refuses for an earlier epoch is sent again.
@@ -351,11 +356,14 @@ impl Engine {
     fn advance(&self) {
         let Inner { authority, tables, controllers, .. } = &*self.0;
         let synced_to = |caches: &[Arc<Table>]| caches.iter().map(|it| it.read().synced_to()).min().unwrap_or(u64::MAX);
-        // Whatever uses every kind may read any typed cache.
-        let mut serials = vec![synced_to(tables.typed()); controllers.len() + 1];
-        for controller in controllers.values().filter(|controller| !controller.uses_all_kinds) {
-            serials[controller.id.0] = synced_to(&controller.caches);
+        let mut serials = vec![failing::settled_to(tables.typed()); controllers.len() + 1];
+        for controller in controllers.values() {
+            // Whatever uses every kind copes with a cache that is missing, but by costly lists of its own.
+            let others = if controller.uses_all_kinds { serials[ControllerId::ALL.0] } else { u64::MAX };
+            serials[controller.id.0] = synced_to(&controller.caches).min(others);
         }
+        let failing = failing::kinds(tables, controllers);
+        self.0.status.send_if_modified(|status| std::mem::replace(&mut status.failing, failing) != status.failing);
         if serials[0] > 0 && self.0.status.send_if_modified(|status| !std::mem::replace(&mut status.synced, true)) {
             self.0.health.set(SYNCED, Ok(()));
         }
@@ -364,11 +372,12 @@ impl Engine {
             let resumed =
                 Territory { shards: before.shards & ShardSet::all_slots(), homes: after.homes - before.homes };
             for territory in [gained, resumed].into_iter().filter(|it| !it.shards.is_empty() && !it.homes.is_empty()) {
-                tables.all().iter().for_each(|table| table.replay(id, territory));
+                tables.all().iter().for_each(|table| table.replay(id, territory, None));
                 let starters = controllers.values().filter(|it| it.id == id).flat_map(|it| &it.starters);
                 starters.for_each(|start| start(territory.shards));
             }
         }
+        busy::advance(authority, tables, controllers);
     }
 
     /// Brings the status up to date. Returns its halted homes.
@@ -377,7 +386,8 @@ impl Engine {
         self.0.status.send_if_modified(|status| {
             let (serving, halted) = (authority.served(ControllerId::ALL).shards, authority.ask(Ownership::halted));
             let halted = if halted.is_empty() { halted } else { halted - authority.unsettled().homes };
-            std::mem::replace(status, EngineStatus { serving, halted, ..*status }) != *status
+            (std::mem::replace(&mut status.serving, serving), std::mem::replace(&mut status.halted, halted))
+                != (serving, halted)
         });
         self.0.status.borrow().halted
     }

@@ -1,6 +1,6 @@
 //! Sends lists, and decodes them as they arrive.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use shoal_cache::{Input, MOST_NAMESPACES, Stored, Ticket};
 
@@ -14,9 +14,18 @@ use crate::{
 
 const NAMESPACES: &Kind = &Kind::cluster_scoped("", "v1", "Namespace", "namespaces");
 
+/// A kind that can be listed must not wait for Namespaces that cannot: a list of the cluster needs no names.
+const NAMES_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A server gives up on a list after a minute, unless its `--request-timeout` was raised for a cluster that needs more.
+const CLUSTER_TIMEOUT: Duration = Duration::from_secs(600);
+
 impl Informer {
     pub(super) async fn list(&self, ticket: &Ticket, query: &Query, freshness: Freshness) -> Result<(), ApiError> {
-        let (reply, mut kept) = (self.begin_list(query, freshness).await?, Vec::new());
+        let (reply, mut kept) = (self.patiently(ticket, self.begin_list(query, freshness)).await?, Vec::new());
+        if query.namespace.is_empty() {
+            self.note_answer();
+        }
         let mut intake = self.shared.authority.monitor.suspects.intake();
         let collect = |payload: Payload| {
             if let Some(object) = self.decode(&payload).or_else(|| self.last_known(&payload)) {
@@ -28,7 +37,6 @@ impl Informer {
         let version = self.items(reply, collect).await?;
         let freshness = if freshness == Freshness::Consistent { "consistent" } else { "not-older-than" };
         metrics::LISTS.with_label_values(&[&self.resource, freshness]).inc();
-        self.logged.lock().clear();
         self.table.step(Input::Listed(ticket, kept, version));
         Ok(())
     }
@@ -36,7 +44,8 @@ impl Informer {
     pub(super) async fn list_names(&self, ticket: &Ticket, with_version: bool) -> Result<(), ApiError> {
         let first = async |limit, kind| {
             let query = Query { limit: Some(limit), ..Query::default() };
-            self.shared.client.send(&Request::list(kind, &query, Wire::Metadata, Freshness::Consistent)).await
+            let list = Request::list(kind, &query, Wire::Metadata, Freshness::Consistent);
+            self.shared.client.send(&list.timeout(NAMES_TIMEOUT)).await
         };
         let version =
             if with_version { Some(first(1, self.table.source.served()).await?.items(drop).await?) } else { None };
@@ -82,7 +91,10 @@ impl Informer {
     async fn begin_list(&self, query: &Query, freshness: Freshness) -> Result<Reply, ApiError> {
         let source = &self.table.source;
         let ask = async |kind: &Kind| {
-            let list = |query: &Query| Request::list(kind, query, source.wire, freshness);
+            let list = |query: &Query| {
+                let list = Request::list(kind, query, source.wire, freshness);
+                if query.namespace.is_empty() { list.timeout(CLUSTER_TIMEOUT) } else { list }
+            };
             self.send_excluding(query, &self.exclusion, (None, |it: &str| self.is_foreign(it)), list).await
         };
         let (mut version, mut sent) = (0, ask(&source.kind).await);

@@ -3,6 +3,7 @@
 mod audit;
 mod discovery;
 mod exclusion;
+mod failure;
 mod list;
 mod watch;
 
@@ -31,14 +32,17 @@ use crate::{
 /// So a namespace is narrowed 30 to 60 s after its last anchor has gone.
 const REVIEW: Duration = Duration::from_secs(30);
 
+/// How many namespaces are listed ahead at a time. If more are busy, to hurry them all would only crowd the server.
+const MOST_BUSY: usize = 128;
+
 /// What the informers of one engine share.
 pub(crate) struct Informers {
     pub(crate) client: Client,
     pub(crate) authority: Arc<Authority>,
     pub(crate) tables: Arc<Tables>,
     pub(crate) labeler: Arc<Labeler>,
-    /// Is told whenever a cache has synced.
-    pub(crate) synced: Arc<Notify>,
+    /// Is told whenever a cache has come further, or fails.
+    pub(crate) progressed: Arc<Notify>,
     pub(crate) watch_silence: Duration,
 }
 
@@ -49,15 +53,16 @@ struct Informer {
     resource: String,
     /// Of other workers' namespaces.
     exclusion: Mutex<Exclusion>,
-    /// The last failure that was logged, so that repeats are not.
-    logged: Mutex<String>,
+    /// When the server's last `Retry-After` ends.
+    not_before: Mutex<Option<Instant>>,
 }
 
 impl Informers {
     /// Feeds `table` for ever. It keeps a namespace widened for as long as that has one of the `anchors`.
     pub(crate) async fn run(self: Arc<Self>, table: Arc<Table>, anchors: Vec<Anchor>) {
-        let (resource, (exclusion, logged)) = (table.source.kind.to_string(), Default::default());
-        let informer = Arc::new(Informer { shared: self.clone(), table: table.clone(), resource, exclusion, logged });
+        let (resource, (exclusion, not_before)) = (table.source.kind.to_string(), Default::default());
+        let informer =
+            Arc::new(Informer { shared: self.clone(), table: table.clone(), resource, exclusion, not_before });
         let (mut tasks, mut requests) = (JoinSet::new(), BTreeMap::new());
         let (mut assignment, mut reviews) =
             (self.tables.assignment.clone(), interval_at(Instant::now() + REVIEW, REVIEW));
@@ -79,7 +84,11 @@ impl Informers {
                         Effect::Cancel(purpose) => replaced = requests.remove(&purpose),
                         Effect::Stray(object) => self.labeler.unlabel(&table, object),
                         Effect::WentBack => self.reset(&table),
-                        Effect::Synced => self.synced.notify_one(),
+                        Effect::Progressed => {
+                            let is_well = !table.read().progress().is_failing;
+                            table.failure.lock().take_if(|_| is_well);
+                            self.progressed.notify_one();
+                        }
                     }
                     replaced.inspect(|task| task.abort());
                 },
@@ -100,9 +109,8 @@ impl Informers {
     /// The worker's Lease shows a restore only if the snapshot is older than the last renewal that it has read.
     fn reset(&self, table: &Table) {
         // A discovered kind may be an aggregated API's, whose versions say nothing of etcd.
-        let is_typed = self.tables.typed().iter().any(|typed| std::ptr::eq(&**typed, table));
         let is_under_way = table.read().synced_to() < self.tables.assignment.borrow().reset_at;
-        if is_typed && !is_under_way {
+        if self.tables.is_typed(table) && !is_under_way {
             tracing::warn!(resource = %table.source.kind, "resourceVersions have gone back: emptying every cache");
             self.authority.order(Order::Reset);
         }
@@ -111,9 +119,10 @@ impl Informers {
 
 impl Informer {
     async fn send(self: Arc<Self>, ticket: Ticket, delay: Duration, request: Box<Request>) {
+        let delay = self.retry_after().max(delay.mul_f64(0.75));
         if !delay.is_zero() {
             // So that a fleet does not retry in step.
-            sleep(delay.mul_f64(0.75 + shoal_seams::rng().f64() / 2.0)).await;
+            sleep(delay.mul_f64(1.0 + shoal_seams::rng().f64() / 2.0)).await;
         }
         // Boxed, so that a watch which lasts for minutes takes no room for a list.
         let end = match *request {
@@ -130,25 +139,11 @@ impl Informer {
         };
         if let Some(error) = end {
             let failure = self.classify("list", &error, matches!(error.code(), Some(410 | 504)));
-            if failure == Failure::Broken {
+            if matches!(failure, Failure::Broken | Failure::Throttled) {
                 metrics::LIST_FAILURES.with_label_values(&[&self.resource]).inc();
             }
             self.table.step(Input::Ended(&ticket, End::Failed(failure)));
         }
-    }
-
-    fn classify(&self, verb: &str, error: &ApiError, is_expired: bool) -> Failure {
-        if is_expired {
-            return Failure::Expired;
-        } else if self.means_absent(error) {
-            return Failure::Absent;
-        }
-        let (error, mut logged) = (error.to_string(), self.logged.lock());
-        if error != *logged {
-            tracing::warn!(resource = self.resource, error, "cannot {verb}; retrying");
-            *logged = error;
-        }
-        Failure::Broken
     }
 
     fn means_absent(&self, error: &ApiError) -> bool {
@@ -181,6 +176,19 @@ impl Informer {
                 Err(error) if exclusion.lock().failed(&excluded, &error, Instant::now()) => {}
                 Err(error) => return Err(error),
             }
+        }
+    }
+
+    /// Has the namespace of an event listed first, if it is being gained. Other kinds, such as Leases, change all the time.
+    fn note_work(&self, object: &Stored) {
+        let (Informers { authority, tables, progressed, .. }, meta) = (&*self.shared, object.meta());
+        if authority.awaits_lists(&self.table.source.kind, meta)
+            && !meta.namespace.is_empty()
+            && tables.is_typed(&self.table)
+            && tables.busy.lock().len() < MOST_BUSY
+            && tables.busy.lock().insert(meta.namespace.clone())
+        {
+            progressed.notify_one();
         }
     }
 

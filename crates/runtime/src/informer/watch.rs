@@ -33,7 +33,7 @@ impl Informer {
             End::Wasteful => "wasteful",
             End::Failed(Failure::Expired) => "expired",
             End::Failed(Failure::Absent) => "absent",
-            End::Failed(Failure::Broken) => "broken",
+            End::Failed(Failure::Broken | Failure::Throttled) => "broken",
         };
         metrics::WATCH_RESTARTS.with_label_values(&[&self.resource, cause]).inc();
         end
@@ -94,11 +94,13 @@ impl Informer {
             EventType::Applied => {
                 let Some(object) = self.decode(&payload) else { return bookmark() };
                 self.count_waste(&object, &payload);
+                self.note_work(&object);
                 Ok(Observation::Applied(object))
             }
             EventType::Deleted => {
                 let object: Stored = Arc::new(Metadata::decode(&payload)?);
                 self.count_waste(&object, &payload);
+                self.note_work(&object);
                 let meta = object.meta();
                 if query.labels.is_some() && !self.table.is_being_removed(meta) && self.table.read().doubts(meta) {
                     return self.confirm_deletion(object).await;

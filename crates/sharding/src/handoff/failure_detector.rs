@@ -9,8 +9,8 @@ use std::{
 
 use shoal_seams::Instant;
 
-use super::{Baseline, Condition, LoadReport, Profile, Report};
-use crate::{Epoch, Instance, Plan, Shard, Timers};
+use super::{Baseline, Condition, FailingKind, LoadReport, Profile, Report};
+use crate::{Epoch, Instance, Plan, Shard, ShardSet, Timers};
 
 /// Long enough for a live worker to open a new stream, and short beside the wait for the fence that follows.
 const CLOSED_STREAM_GRACE: Duration = Duration::from_millis(250);
@@ -49,8 +49,6 @@ struct Listing {
     since: Instant,
     /// How long it may last.
     allowed: Duration,
-    /// Whether it has lasted long, and at least half of the workers have ended theirs.
-    straggles: bool,
 }
 
 impl Peer {
@@ -145,37 +143,37 @@ impl FailureDetector {
             && !report.cut_off
             && report.blocked().is_none();
         peer.unwell_since = (!well).then(|| peer.unwell_since.unwrap_or(now));
-        let begins_to_serve = !(report.serving - peer.report.serving).is_empty();
+        let was_blocked = peer.report.failing.iter().any(FailingKind::blocks);
+        let begins_to_serve =
+            !((report.serving - if was_blocked { ShardSet::EMPTY } else { peer.report.serving }).is_empty());
         peer.baselines.retain(|baseline| !(baseline.shards - report.serving).is_empty());
         (peer.report, peer.heard, peer.closed) = (report, now, None);
         self.time_lists(profile, begins_to_serve, now);
         Ok(news)
     }
 
-    /// A worker that cannot list is otherwise fit. It must be relieved before the fleet's patience with itself ends,
-    /// unless the others are about as slow: then the cluster is large or its server busy, and a move only adds lists.
+    /// A worker that cannot list is otherwise fit. It is relieved, unless the others are about as slow or lack the same
+    /// kinds: then the cluster is large or its server sick, and a move only adds lists.
     fn time_lists(&mut self, profile: &Profile, begins_to_serve: bool, now: Instant) {
-        let listed = self.peers().filter(|peer| peer.has_listed(now)).count();
-        let holders = self.peers().filter(|peer| peer.is_present(now) && peer.report.holding.slots().next().is_some());
-        let (half_have_listed, patience) = (2 * listed >= holders.count().max(1), profile.timers.patience());
+        let Some(peer) = self.get(profile.instance) else { return };
+        let blocked = Vec::from_iter(peer.report.failing.iter().filter(|kind| kind.blocks()).map(|it| &it.resource));
+        let has_them = |other: &Peer| !other.report.failing.iter().any(|kind| blocked.contains(&&kind.resource));
+        let (is_blocked, is_outdone) =
+            (!blocked.is_empty(), self.peers().any(|other| other.has_listed(now) && has_them(other)));
         let Some(peer) = self.get_mut(profile.instance) else { return };
-        let Report { condition, holding, serving, .. } = peer.report;
-        let shunned_until = Some(now + patience * PATIENCES_SHUNNED);
-        if condition == Condition::Active && !(holding - serving).is_empty() {
-            let own = peer.listing.get_or_insert(Listing { since: now, allowed: patience / 2, straggles: false });
-            own.straggles |= half_have_listed && now >= own.since + patience / 2;
-            if listed > 0 && now >= own.since + own.allowed {
-                peer.shunned_until = shunned_until;
+        let (Report { condition, holding, serving, .. }, patience) = (&peer.report, profile.timers.patience());
+        if is_blocked && is_outdone && holding.is_empty() {
+            peer.shunned_until = peer.shunned_until.max(Some(now + profile.timers.silence()));
+        }
+        if *condition == Condition::Active && !(if is_blocked { *holding } else { *holding - *serving }).is_empty() {
+            let own = peer.listing.get_or_insert(Listing { since: now, allowed: patience / 2 });
+            if is_outdone && now >= own.since + own.allowed {
+                peer.shunned_until = Some(now + patience * PATIENCES_SHUNNED);
             }
-        } else if let Some(ended) = peer.listing.take() {
-            if begins_to_serve {
-                for other in self.peers_mut().filter_map(|peer| peer.listing.as_mut()) {
-                    let overlap = now.saturating_duration_since(ended.since.max(other.since));
-                    other.allowed = other.allowed.max(overlap * LIST_LEEWAY);
-                }
-            } else if ended.straggles && condition == Condition::Standby {
-                // The fleet has let go within its leeway, and would do so on every try.
-                peer.shunned_until = shunned_until;
+        } else if let Some(ended) = peer.listing.take().filter(|_| begins_to_serve) {
+            for other in self.peers_mut().filter_map(|peer| peer.listing.as_mut()) {
+                let overlap = now.saturating_duration_since(ended.since.max(other.since));
+                other.allowed = other.allowed.max(overlap * LIST_LEEWAY);
             }
         }
     }

@@ -297,6 +297,7 @@ impl Follower {
             leaving: self.leaving,
             holding: self.holding(),
             serving: if is_blocked { ShardSet::EMPTY } else { self.progress.serving & self.granted },
+            failing: Vec::new(),
             handoffs: self.handoffs.clone(),
             halted: self.progress.halted & self.arrangement.halted,
             orders: if self.progress.quiet || !self.orders.stop_everything() { self.orders.serial } else { 0 },

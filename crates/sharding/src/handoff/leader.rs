@@ -18,10 +18,13 @@ pub use self::{
     reshape::Policy,
 };
 use super::{
-    Baseline, Condition, Grant, LoadReport, Profile, Report,
+    Baseline, Condition, FailingKind, Grant, LoadReport, Profile, Report,
     failure_detector::{FailureDetector, NameTaken, Peer},
 };
-use crate::{Epoch, Fence, Instance, KubeVersion, Loads, MAX_COUNTER, Placement, Plan, Shard, ShardSet, Timers};
+use crate::{
+    Epoch, Fence, Hindrance, Instance, KubeVersion, Loads, MAX_COUNTER, Placement, Plan, Service, Shard, ShardSet,
+    Timers,
+};
 
 /// Workers that start together become fit within this of each other, and then share one round of moves.
 const GATHER_JOINERS: Duration = Duration::from_millis(150);
@@ -41,8 +44,12 @@ pub struct Overview {
     pub served: ShardSet,
     /// The slots, and the roles that are placed or offered, which nobody serves.
     pub unserved: ShardSet,
-    /// Nothing is unserved, and no move is pending.
+    /// Nothing is unserved, no controller waits for a kind, and no move is pending.
     pub settled: bool,
+    /// What all that means for the manager Lease.
+    pub service: Service,
+    /// The worst that holds up controllers.
+    pub hindrance: Option<Hindrance>,
 }
 
 /// What the last proposal was.
@@ -283,13 +290,23 @@ impl Leader {
         let placed = ShardSet::all_slots() | self.plan.select(|placement| placement.owner().is_some());
         let unserved = present().fold(placed, |all, peer| all | peer.profile.offers) - served;
         let at_rest = |(shard, target): (Shard, Epoch)| self.plan.placement(shard) == Placement::Owned(target);
+        let failing = || present().filter(|peer| !peer.report.holding.is_empty()).flat_map(|peer| &peer.report.failing);
+        let active = fit.iter().filter(|(_, peer)| peer.report.condition == Condition::Active);
+        let service = if unserved.is_empty() {
+            Service::Whole
+        } else if active.fold(unserved, |rest, (_, peer)| rest - peer.report.holding).is_empty() {
+            Service::Listing
+        } else {
+            Service::Lacking
+        };
         let settled = unserved.is_empty()
+            && !failing().any(FailingKind::blocks)
             && fit.len() == self.plan.members().len()
             && fit.len() == present().count()
             && self.plan.splits().pending().is_empty()
             && !self.has_requests()
             && self.targets(&self.plan, false, now).into_iter().all(at_rest);
-        Overview { served, unserved, settled }
+        Overview { served, unserved, settled, service, hindrance: failing().filter_map(FailingKind::hindrance).max() }
     }
 
     fn served(&self, now: Instant) -> ShardSet {

@@ -7,6 +7,7 @@
 //! - the fence bars the epoch that its owner wrote under; or
 //! - its owner's epoch has been out of the stored plan for longer than that worker's timer.
 
+mod failing_kind;
 mod failure_detector;
 mod follower;
 mod leader;
@@ -20,6 +21,7 @@ mod turnstile;
 use std::collections::BTreeMap;
 
 pub use self::{
+    failing_kind::{FailingKind, Obstacle},
     failure_detector::NameTaken,
     follower::{Action, Check, Follower, Progress, Release},
     leader::{Leader, Move, Overview, Policy, Refusal, Request},
@@ -66,8 +68,10 @@ pub struct Report {
     pub leaving: bool,
     /// The shards that it may act for, including those that it is still releasing.
     pub holding: ShardSet,
-    /// The shards that it has listed and is reconciling.
+    /// The shards that it has listed and is reconciling, with every controller that waits for no failing kind.
     pub serving: ShardSet,
+    /// The kinds that it cannot list or watch.
+    pub failing: Vec<FailingKind>,
     /// Finished releases that the plan does not show yet.
     pub handoffs: Vec<Handoff>,
     /// The home slots in whose namespaces it has halted, with no write left that could land.

@@ -11,7 +11,8 @@ struct Scene {
 
 impl Scene {
     fn new(order: Option<LeaseOrder>, stock: bool) -> Self {
-        let inputs = LeaseInputs { order, standby: false, timers: Timers::default(), all_served: true };
+        let inputs =
+            LeaseInputs { order, standby: false, timers: Timers::default(), service: Service::Whole, hindrance: None };
         let (lease, stock) = (ManagerLeaseRecord::default(), stock.then(LeaseObserver::default));
         Self { keeper: ManagerLeaseKeeper::new("fleet".into()), inputs, lease, stock, now: Instant::now() }
     }
@@ -90,7 +91,7 @@ fn each_takeover_after_a_death_waits_twice_as_long_until_the_fleet_has_been_well
 #[test]
 fn with_no_lifeboat_the_fleet_lets_go_ever_more_rarely() {
     let mut scene = Scene::new(None, false);
-    scene.inputs.all_served = false;
+    scene.inputs.service = Service::Lacking;
     let spells = [(); 3].map(|()| {
         scene.until("fleet", true).unwrap();
         scene.inputs.standby = true;
@@ -105,7 +106,7 @@ fn a_crash_loop_ends_in_the_lifeboat_however_short_its_lives() {
         for (life, cycle) in [(7, 8), (1, 10), (3, 12)] {
             let mut scene = Scene::new(Some(LeaseOrder::Takeover(1)), true);
             scene.until(holder, true).unwrap();
-            scene.inputs.all_served = false;
+            scene.inputs.service = Service::Lacking;
             let rescued = (0..300).any(|second| {
                 scene.step(second % cycle < life);
                 scene.lease.record.holder == "stock"
@@ -121,4 +122,32 @@ fn a_takeover_outwaits_any_timers_that_a_longer_lease_allows() {
     scene.write("stock".into(), Duration::from_secs(60));
     assert_eq!(scene.until("fleet (taking over)", true), Some(1));
     assert_eq!(scene.until("fleet", true), Some(60 + 50));
+}
+
+#[test]
+fn long_lists_never_cost_the_lease_and_a_hindrance_does_once_if_nobody_comes() {
+    let mut scene = Scene::new(None, false);
+    scene.inputs.service = Service::Listing;
+    assert_eq!(scene.until("fleet (letting go)", true), None);
+    for (hindrance, seconds) in [(Hindrance::Grave, 60), (Hindrance::Slight, 600)] {
+        let mut scene = Scene::new(None, false);
+        scene.until("fleet", true).unwrap();
+        scene.inputs.hindrance = Some(hindrance);
+        assert_eq!(scene.until("fleet (letting go)", true), Some(seconds));
+        scene.until("fleet", true).unwrap();
+        assert_eq!(scene.until("fleet (letting go)", true), None);
+        scene.inputs.service = Service::Lacking;
+        assert_eq!(scene.until("fleet (letting go)", true), Some(120));
+    }
+}
+
+#[test]
+fn a_hindered_fleet_leaves_the_lease_with_stock_until_it_can_list() {
+    let mut scene = Scene::new(Some(LeaseOrder::Takeover(1)), true);
+    scene.until("fleet", true).unwrap();
+    scene.inputs.hindrance = Some(Hindrance::Grave);
+    scene.until("stock", true).unwrap();
+    assert_eq!(scene.until("fleet (taking over)", true), None);
+    scene.inputs.hindrance = None;
+    assert_eq!(scene.until("fleet (taking over)", true), Some(1));
 }

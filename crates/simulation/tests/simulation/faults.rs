@@ -57,6 +57,8 @@ pub enum Fault {
     ApiServerRestart,
     /// The API server's cache of one resource falls behind, while shards move.
     LaggingCache,
+    /// A kind cannot be listed, by one worker or by any, while shards move.
+    Unlistable,
     LaggingWatches,
     /// Watches fall behind, and then cannot resume.
     Compaction,
@@ -85,7 +87,7 @@ pub enum Fault {
 
 impl Fault {
     /// Those that have the most ways to go come up most often.
-    const WEIGHTS: [(Self, usize); 28] = [
+    const WEIGHTS: [(Self, usize); 29] = [
         (Self::Kill, 2),
         (Self::CrashAfterWrite, 3),
         (Self::Terminate, 2),
@@ -99,6 +101,7 @@ impl Fault {
         (Self::CoordinatorsDown, 1),
         (Self::ApiServerRestart, 1),
         (Self::LaggingCache, 2),
+        (Self::Unlistable, 4),
         (Self::LaggingWatches, 2),
         (Self::Compaction, 2),
         (Self::Restore, 2),
@@ -197,6 +200,20 @@ impl Injector<'_> {
                 cluster.server.set_cache_lag(resource, brief / 2);
                 self.drain(worker, brief).await;
                 cluster.server.set_cache_lag(resource, cluster.scenario.cache_lag);
+            }
+            Fault::Unlistable => {
+                let how: fn(_) -> _ = if self.rng.bool() { FailingLists } else { HeldLists };
+                let resource = if self.rng.bool() { self.pick(WATCHED) } else { self.pick(["namespaces", "nodes"]) };
+                let (impairment, host) = ([how(resource)], self.pick(fleet.hosts(WORKER)));
+                let (host, is_killed) = (self.rng.bool().then_some(&*host), self.rng.bool());
+                join!(network.impair(host, &impairment, any_length), async {
+                    if is_killed {
+                        self.kill(worker, brief).await
+                    } else {
+                        self.drain(worker, brief).await
+                    }
+                    user.hurry();
+                });
             }
             Fault::LaggingWatches => {
                 let stalls = [StalledWatches("pods"), StalledWatches(self.pick(WATCHED))];

@@ -59,6 +59,8 @@ pub enum Impairment {
     FleetWritesFail(&'static str),
     /// They are held up.
     FleetObjectsHang(&'static str),
+    /// Lists of this resource are held up, unless they are of one namespace.
+    HeldLists(&'static str),
     /// Half of all requests get this status, and do not reach the server.
     Errors(u16),
     /// Half of all writes lose their replies.

@@ -74,6 +74,9 @@ impl Transport {
         let holds = |it| match it {
             Impairment::HeldWrites => is_write && self.route == Route::Controllers,
             Impairment::FleetObjectsHang(resource) => self.is_fleets_own(&request, resource),
+            Impairment::HeldLists(resource) => {
+                request.verb == Verb::List && request.resource == resource && request.namespace.is_none()
+            }
             _ => false,
         };
         cluster.network.pass(&self.process.host, self.route, holds).await?;

@@ -9,7 +9,7 @@ use super::{Check, Finding, Severity, coverage::missing_controllers, some_of};
 use crate::admin::{
     Remote,
     cluster::{Filter, Resource, items, text},
-    containment,
+    containment, failing,
     output::counted,
     skew::{self, Skew},
 };
@@ -213,6 +213,10 @@ fn controllers(status: &v1::FleetStatus) -> Vec<Finding> {
         let names = some_of(missing.iter().map(|(name, _)| name));
         findings
             .push(CONTROLLERS.warning(format!("not on every worker: {names}"), "correct the workers' --controllers"));
+    }
+    for kind in &status.failing_kinds {
+        let severity = if kind.waiting.is_empty() { Severity::Warning } else { Severity::Fault };
+        findings.push(CONTROLLERS.finds(severity, failing::describe(kind), failing::cure(kind)));
     }
     for v1::Shortfall { controller, reason } in &status.shortfalls {
         let cure = "provide the API or the right that is named, or turn its feature gate off";

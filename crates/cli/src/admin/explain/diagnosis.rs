@@ -9,7 +9,7 @@ use shoal_sharding::Orders;
 use super::{KeyView, concerns};
 use crate::admin::{
     cluster::{items, text},
-    containment,
+    containment, failing,
     output::{counted, span},
     views::LocationView,
 };
@@ -71,6 +71,11 @@ impl Evidence<'_> {
         }
         let may_serve = |name: &String| location.is_none_or(|location| location.worker == *name);
         causes.extend(status.stalled.iter().filter(|it| may_serve(&it.worker)).map(containment::stall));
+        let concerns_it = |kind: &&v1::FailingKind| {
+            (kind.resource == self.resource || kind.waiting.iter().any(|name| controllers.contains(&name.as_str())))
+                && kind.workers.iter().any(may_serve)
+        };
+        causes.extend(status.failing_kinds.iter().filter(concerns_it).map(failing::describe));
         let servers: Vec<_> =
             status.workers.iter().filter(|it| may_serve(&it.name) && it.state != "Unreachable").collect();
         if let Some(main) = controllers.first().filter(|_| !servers.is_empty())

@@ -5,7 +5,7 @@ use serde::Serialize;
 use shoal_api::v1;
 
 use crate::admin::{
-    containment,
+    containment, failing,
     output::{Cell, Show, rows, style_of, table},
     skew::{self, Skew},
 };
@@ -36,6 +36,7 @@ pub struct StatusView {
     shortfalls: Vec<v1::Shortfall>,
     isolated: Vec<v1::IsolatedNamespace>,
     stalled: Vec<v1::StalledWorker>,
+    failing_kinds: Vec<v1::FailingKind>,
     workers: Vec<v1::WorkerStatus>,
 }
 
@@ -74,6 +75,7 @@ impl StatusView {
             fleet,
             kubernetes: KubernetesView::new(&status),
             shortfalls: status.shortfalls,
+            failing_kinds: status.failing_kinds,
             leader: status.leader,
             version: status.version,
             term: status.term,
@@ -181,6 +183,7 @@ impl Show for StatusView {
             facts.push(("Vacant:", format!("{}: {}", roles.join(", "), alike[0].reason)));
         }
         facts.extend(self.shortfalls.iter().map(|it| ("Lacking:", format!("{}: {}", it.controller, it.reason))));
+        facts.extend(self.failing_kinds.iter().map(|kind| ("Failing:", failing::describe(kind))));
         let style = |label| if label == "Fleet:" { style_of(self.summary()) } else { Style::new() };
         let facts =
             table(facts.into_iter().map(|(label, fact)| [label.to_owned().into(), Cell::new(&fact, style(label))]));

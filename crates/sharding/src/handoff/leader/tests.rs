@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use super::*;
 use crate::{
     Layout, Namespaces, Slot,
-    handoff::{Handoff, NamespaceLoad, ShardLoad, Versions},
+    handoff::{FailingKind, Handoff, NamespaceLoad, Obstacle, ShardLoad, Versions},
 };
 
 const STEP: Duration = Duration::from_millis(100);
@@ -453,19 +453,51 @@ fn a_slow_list_is_judged_by_those_of_the_others() {
     }
 }
 
+fn failing(resource: &str, obstacle: Obstacle, waiting: &[&str]) -> Vec<FailingKind> {
+    let waiting = waiting.iter().map(ToString::to_string).collect();
+    vec![FailingKind { resource: resource.into(), obstacle, cause: String::new(), waiting }]
+}
+
 #[test]
-fn a_straggler_that_costs_the_fleet_the_lease_sits_out_the_next_try() {
-    for (listed, relieved) in [(3, true), (1, false)] {
-        let mut fleet = Fleet::of(4);
-        (1..=4).for_each(|worker| fleet.set(worker, |report| report.serving = ShardSet::EMPTY));
-        fleet.run(40.0);
-        (1..=listed).for_each(|worker| fleet.set(worker, |_| {}));
-        fleet.run(20.0);
-        assert!(!fleet.shards(4).is_empty());
-        let stand_by = |report: &mut Report| (report.condition, report.serving) = (Condition::Standby, ShardSet::EMPTY);
-        (1..=4).for_each(|worker| fleet.set(worker, stand_by));
-        fleet.run(5.0);
-        assert_eq!(fleet.shards(4).is_empty(), relieved, "{listed} of 4 had listed");
+fn a_failing_kind_moves_shards_only_to_a_worker_that_has_it() {
+    let cannot_watch = |report: &mut Report| report.failing = failing("configmaps", Obstacle::Slow, &[]);
+    for (other, is_relieved) in [(cannot_watch as fn(&mut Report), false), (|_| {}, true)] {
+        let mut fleet = Fleet::of(2);
+        fleet.set(1, |report| report.failing = failing("configmaps", Obstacle::Slow, &["root-ca"]));
+        fleet.set(2, other);
+        fleet.run(35.0);
+        assert_eq!(fleet.shards(1).is_empty(), is_relieved);
+        assert!(fleet.leader.overview(fleet.now).unserved.is_empty());
+    }
+}
+
+#[test]
+fn a_joiner_gets_no_shard_until_it_has_the_kinds_that_the_others_have() {
+    let mut fleet = Fleet::of(1);
+    fleet.set(2, |report| report.failing = failing("nodes", Obstacle::Slow, &["daemonset"]));
+    fleet.run(20.0);
+    assert!(fleet.shards(2).is_empty());
+    fleet.set(2, |_| {});
+    fleet.run(7.0);
+    assert!(fleet.settled() && !fleet.shards(2).is_empty());
+}
+
+#[test]
+fn only_what_stock_might_do_better_counts_against_the_lease() {
+    let cases = [
+        ((|_| {}) as fn(&mut Report), Service::Whole, None),
+        (|report| report.serving = ShardSet::EMPTY, Service::Listing, None),
+        (|report| report.failing = failing("pods", Obstacle::Slow, &["job"]), Service::Whole, Some(Hindrance::Slight)),
+        (|report| report.failing = failing("configmaps", Obstacle::Failed, &["root-ca"]), Service::Whole, None),
+        (|report| report.failing = failing("pods", Obstacle::Failed, &["job"]), Service::Whole, Some(Hindrance::Grave)),
+        (|report| (report.condition, report.serving) = (Condition::Paused, ShardSet::EMPTY), Service::Lacking, None),
+    ];
+    for (behaviour, service, hindrance) in cases {
+        let mut fleet = Fleet::of(1);
+        fleet.set(1, behaviour);
+        fleet.run(1.0);
+        let overview = fleet.leader.overview(fleet.now);
+        assert_eq!((overview.service, overview.hindrance), (service, hindrance));
     }
 }
 

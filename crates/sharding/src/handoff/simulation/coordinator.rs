@@ -5,7 +5,7 @@ use shoal_seams::Instant;
 use super::{Env, FLEET, Sabotage, network::Message, secs};
 use crate::{
     Fence, Instance, Layout, LeaseInputs, ManagerLeaseKeeper, Orders, Plan,
-    handoff::{Condition, Leader, LoadReport, Profile, Report},
+    handoff::{Condition, Leader, LoadReport, Overview, Profile, Report},
 };
 
 pub struct Coordinator {
@@ -181,8 +181,8 @@ impl Coordinator {
             self.keeper = None;
             return;
         }
-        let all_served = self.leader.overview(env.now).unserved.is_empty();
-        let inputs = LeaseInputs { order: self.orders.lease, standby: false, timers: env.timers, all_served };
+        let Overview { service, hindrance, .. } = self.leader.overview(env.now);
+        let inputs = LeaseInputs { order: self.orders.lease, standby: false, timers: env.timers, service, hindrance };
         let keeper = self.keeper.get_or_insert_with(|| ManagerLeaseKeeper::new(FLEET.into()));
         if let Some(hold) = keeper.turn(env.server.lease.as_ref(), inputs, env.now) {
             keeper.note(&env.server.hold(&hold.holder, hold.duration, Some(hold.history)), env.now);

@@ -38,8 +38,13 @@ impl Workloads {
     }
 
     pub fn excuse(&mut self, commit: &Commit) {
+        let specs = self.0.get(subject(commit).uid()).map(|own| own.specs.clone());
         if let Some(family) = self.apply(commit) {
             family.is_disturbed |= matches!(commit.verb, Verb::Create | Verb::Delete);
+        }
+        // What a former owner acknowledges, the present one need not have seen.
+        for (generation, spec) in specs.into_iter().flatten() {
+            self.0.entry(subject(commit).uid().to_owned()).or_default().specs.entry(generation).or_insert(spec);
         }
     }
 
