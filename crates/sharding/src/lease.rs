@@ -19,9 +19,12 @@ const SHORTEST_PERIOD: Duration = Duration::from_millis(10);
 /// one to read the next renewal. The fifth is slack.
 const PERIODS_PER_PERMIT: u32 = 5;
 
-/// Five missed heartbeats at the slowest rate.
+/// Long enough for a worker to find a new leader, or for two of its reads to fail.
 const LONGEST_SILENCE: Duration = Duration::from_secs(5);
 const HEARTBEATS_PER_SILENCE: u32 = 5;
+
+/// Three missed heartbeats at the slowest rate. They have a thread of their own, so no amount of work delays them.
+const LONGEST_HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A minute by default: longer than any handoff, restart or burst of work.
 const LEASES_PER_PATIENCE: u32 = 4;
@@ -88,7 +91,12 @@ impl Timers {
         self.period
     }
 
-    /// How long a worker may be silent or paused before it counts as failed.
+    /// How long a connected worker may send no heartbeat before it counts as failed.
+    pub fn heartbeat_timeout(self) -> Duration {
+        self.silence().min(LONGEST_HEARTBEAT_TIMEOUT)
+    }
+
+    /// The same for one that is paused, or has yet to reach a new leader.
     pub fn silence(self) -> Duration {
         (self.permit / 2).min(LONGEST_SILENCE)
     }

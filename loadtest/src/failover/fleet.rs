@@ -85,6 +85,14 @@ impl FleetRig {
             Event::CutOff => cuts.extend(self.gates.iter().map(|gate| gate.cut(&victim))),
             Event::CutOffFromApi => cuts.push(self.gates[0].cut(&victim)),
             Event::CoordinatorKilled => self.fleet.leader().await?.process().kill().await?,
+            Event::HostDied => {
+                let host = [self.fleet.leader().await?.process(), victim];
+                host.iter().try_for_each(|process| process.signal(Signal::STOP))?;
+                self.wait_settled(false).await?;
+                for process in host {
+                    process.kill().await?;
+                }
+            }
         }
         self.wait_settled(matches!(event, Event::Baseline | Event::Added | Event::CoordinatorKilled)).await
     }

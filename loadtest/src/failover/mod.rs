@@ -85,6 +85,8 @@ enum Event {
     CutOffFromApi,
     /// The leading coordinator gets SIGKILL instead (shoal only)
     CoordinatorKilled,
+    /// It and the leading coordinator fall silent together, as when their host dies (shoal only)
+    HostDied,
 }
 
 impl Event {
@@ -99,6 +101,7 @@ impl Event {
             Self::CutOff => "Cut off",
             Self::CutOffFromApi => "Cut off from the API server",
             Self::CoordinatorKilled => "Coordinator killed",
+            Self::HostDied => "Host died",
         }
     }
 }

@@ -28,7 +28,12 @@ impl StockRig {
             Event::Stopped => Some(Signal::TERM),
             Event::Killed => Some(Signal::KILL),
             Event::Frozen => Some(Signal::STOP),
-            Event::Added | Event::Drained | Event::CutOff | Event::CutOffFromApi | Event::CoordinatorKilled => {
+            Event::Added
+            | Event::Drained
+            | Event::CutOff
+            | Event::CutOffFromApi
+            | Event::CoordinatorKilled
+            | Event::HostDied => {
                 return Ok(None);
             }
         };

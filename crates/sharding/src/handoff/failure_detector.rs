@@ -53,7 +53,7 @@ struct Listing {
 
 impl Peer {
     pub fn is_present(&self, now: Instant) -> bool {
-        self.closed.is_none() && now < self.heard + self.profile.timers.silence()
+        self.closed.is_none() && now < self.heard + self.profile.timers.heartbeat_timeout()
     }
 
     /// Whether it can be given shards under `epoch`.
@@ -208,7 +208,8 @@ impl FailureDetector {
                 .unwell_since
                 .filter(|_| owners.contains(&epoch))
                 .map(|since| if peer.report.cut_off { since } else { since + silence });
-            closed.into_iter().chain(paused).fold(peer.heard + silence, Instant::min) + extra
+            closed.into_iter().chain(paused).fold(peer.heard + peer.profile.timers.heartbeat_timeout(), Instant::min)
+                + extra
         };
         let earliest = self.disturbed + self.patience;
         let members = plan.members().iter().map(|(epoch, member)| (*epoch, self.get(member.instance)));

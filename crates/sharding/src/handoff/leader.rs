@@ -184,7 +184,7 @@ impl Leader {
 
     /// The plan to store next, if anything should change. Call it after any news, and by [`Leader::next_turn`].
     pub fn propose(&mut self, now: Instant) -> Option<Plan> {
-        let stalled = now > std::mem::replace(&mut self.last_turn, now) + self.timers.silence() / 2;
+        let stalled = now > std::mem::replace(&mut self.last_turn, now) + self.timers.heartbeat_timeout() / 2;
         // With nobody fit to take over, the first worker to recover must not depose all the others.
         if stalled || self.fit(&self.plan, now).next().is_none() {
             self.detector.disturb(now);

@@ -22,7 +22,7 @@ use crate::{
     user::User,
 };
 
-/// In milliseconds: less than the 5 s of silence that end an epoch.
+/// In milliseconds: mostly less than the silence that ends an epoch.
 const BRIEF: Range<u64> = 100..4000;
 
 /// In milliseconds: from less than any timer to more than every one.

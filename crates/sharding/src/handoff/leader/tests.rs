@@ -208,13 +208,13 @@ fn a_crashed_workers_shards_wait_out_the_timer_and_go_to_its_replacement() {
 }
 
 #[test]
-fn a_silent_or_paused_worker_is_revoked_after_five_seconds() {
+fn a_silent_worker_is_revoked_after_three_seconds_and_a_paused_one_after_five() {
     let faults: [fn(&mut Report); 2] = [|report| report.sequence = 0, |report| report.condition = Condition::Paused];
-    for fault in faults {
+    for (fault, seconds) in faults.into_iter().zip([3.0, 5.0]) {
         let mut fleet = Fleet::of(3);
         let shards = fleet.shards(3);
         fleet.set(3, fault);
-        fleet.run(4.8);
+        fleet.run(seconds - 0.2);
         assert!(fleet.waiting().is_empty());
         fleet.run(0.4);
         assert_eq!(fleet.waiting(), shards);
