@@ -148,7 +148,7 @@ async fn a_full_plan_is_served_and_refuses_to_grow(t: Context) -> Result<()> {
         });
         Plan::decode(&plan.to_string()).ok()
     };
-    let full = (360..400).filter_map(draining).find(|plan| plan.has_room_for(&newcomer).is_err());
+    let full = (320..400).filter_map(draining).find(|plan| plan.has_room_for(&newcomer).is_err());
     let rig = Rig::spawn(&t, idle_options(&t, 0, 1)).await?;
     rig.directory.write_plan(&full.context("no plan is full")?, None).await?;
     // The leader would forget the namespaces that do not exist.
