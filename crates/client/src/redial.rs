@@ -50,8 +50,9 @@ impl Prober {
             return;
         }
         let spare = self.login.pool.spare_lane();
-        let (recovered, is_better) = tokio::join!(self.answers(lane), self.answers(&spare));
-        if is_better && !recovered && *lane.proven_at.lock() < started {
+        // Where every server takes about as long as the patience, chance alone would pick one.
+        let (recovered, sooner) = tokio::join!(self.answers(lane), timeout(self.patience / 2, self.answers(&spare)));
+        if sooner == Ok(true) && !recovered && *lane.proven_at.lock() < started {
             tracing::warn!("leaving a connection whose API server cannot read a Lease, for one whose server can");
             self.login.pool.replace(lane, spare);
         }

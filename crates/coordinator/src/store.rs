@@ -82,6 +82,10 @@ impl<'a> PlanStore<'a> {
             (stored?, if directory.is_shadow() { directory.private_lease() } else { STOCK_LEASE.into() });
         let former = match glance {
             Ok(Ok(former)) => former,
+            // After a rollback, the former release has been at work since the stored plan was migrated.
+            _ if stored.is_some() && !self.holds(&usual).await.unwrap_or(true) => {
+                directory.read_former_plan().await.ok().flatten()
+            }
             _ if stored.is_some() || first_ever || self.holds(&usual).await? => None,
             _ => directory.read_former_plan().await.map_err(Obstacle::FormerUnreadable)?,
         };
@@ -94,7 +98,13 @@ impl<'a> PlanStore<'a> {
                 let theirs = former.orders.ok_or_else(|| Obstacle::FormerOrders(self.describe("ConfigMap")))?;
                 // Serials are resourceVersions, so those of two objects can be compared.
                 orders = Some(theirs).filter(|theirs| theirs.serial > self.orders.serial);
-                self.migrate(former.plan, stored, &usual).await?
+                let mut is_in_control = false;
+                for key in former.plan.iter().flat_map(Plan::manager_leases).chain([usual.as_str()]) {
+                    is_in_control |= self.holds(key).await?;
+                }
+                // This release has lost its plan, and the handback for the upgrade is long over.
+                orders.take_if(|_| is_in_control && stored.is_none());
+                self.migrate(former.plan, stored, is_in_control)?
             }
             // Only a fleet that has never acted can skip the wait that follows a lost plan.
             None if first_ever && stored.is_none() && !self.holds(&usual).await? => empty.in_next_term(),
@@ -106,11 +116,11 @@ impl<'a> PlanStore<'a> {
     }
 
     /// The plan that takes the place of the `stored` one, made from the `former` release's.
-    async fn migrate(
+    fn migrate(
         &mut self,
         former: Result<Plan, DecodePlanError>,
         stored: Option<StoredPlan>,
-        usual_lease: &str,
+        is_in_control: bool,
     ) -> Result<Plan, Error> {
         let (source, permit) = (self.describe("ConfigMap"), self.coordinator.timers.permit());
         let former = match former {
@@ -122,10 +132,7 @@ impl<'a> PlanStore<'a> {
         tracing::info!(source, "migrating the plan and the orders");
         // The former workers stay members, and so unfenced, until one of this release can take their place. But if this
         // release has been here before, its workers may hold anything.
-        let mut may_have_acted = stored.is_some();
-        for key in former.manager_leases().into_iter().chain([usual_lease]) {
-            may_have_acted |= self.holds(key).await.unwrap_or(true);
-        }
+        let may_have_acted = stored.is_some() || is_in_control;
         let present = stored.and_then(|stored| stored.plan.ok());
         let timer = present.as_ref().and_then(Plan::longest_timer).unwrap_or_default().max(permit);
         let plan = former.migrated(present.as_ref());

@@ -91,6 +91,8 @@ impl Credentials {
 #[derive(Default)]
 pub(super) struct SpareCredentials {
     last_read: Mutex<Option<Credentials>>,
+    /// The last handshake failed on a certificate, so the Secret is worth waiting for.
+    is_outdated: Mutex<bool>,
     /// From the coordinator of this process, for calling that one.
     lent: Mutex<Option<(LeaderAddress, Credentials)>>,
 }
@@ -206,17 +208,21 @@ impl Directory {
             Audience::Worker => self.worker_credentials(&leader).await?,
             Audience::Admin | Audience::Viewer => self.credentials(audience).await?,
         };
-        leader.connect_by(self.connector.clone(), &credentials).await
+        let channel = leader.connect_by(self.connector.clone(), &credentials).await;
+        *self.spare_credentials.is_outdated.lock() =
+            channel.as_ref().is_err_and(|it| it.to_string().contains("certificate"));
+        channel
     }
 
     async fn worker_credentials(&self, leader: &LeaderAddress) -> Result<Credentials, DialError> {
-        let SpareCredentials { last_read, lent } = &*self.spare_credentials;
+        let SpareCredentials { last_read, is_outdated, lent } = &*self.spare_credentials;
         if let Some((_, lent)) = lent.lock().clone().filter(|(lender, _)| lender == leader) {
             return Ok(lent);
         }
         let (known, read) = (last_read.lock().clone(), self.credentials(Audience::Worker));
+        let patience = if *is_outdated.lock() { self.timeout } else { self.timeout / REREADS_PER_TIMEOUT };
         let credentials = match known {
-            Some(known) => match tokio::time::timeout(self.timeout / REREADS_PER_TIMEOUT, read).await {
+            Some(known) => match tokio::time::timeout(patience, read).await {
                 Ok(Ok(credentials)) => credentials,
                 Ok(Err(_)) | Err(_) => known,
             },

@@ -156,7 +156,9 @@ impl<K: Key, C: Controller<K>> Runner<K, C> {
         if let caught_up @ Some(_) = session.require_partitions() {
             return Report { key, outcome: Outcome::Postponed, agenda: Agenda::default(), caught_up };
         }
-        let (monitor, namespace) = (&self.writer.authority.monitor, key.object().territory());
+        // Only a home's key can name a Namespace. Another that is cluster-scoped, such as a Node's, has none to blame.
+        let namespace = if C::SCOPE == Scope::Home { key.object().territory() } else { &key.object().namespace };
+        let monitor = &self.writer.authority.monitor;
         let pass = match monitor.suspects.enter(self.name, grant.shard, namespace) {
             Ok(pass) => pass,
             Err(turn) => {

@@ -69,7 +69,7 @@ impl Suspects {
         shard: Shard,
         namespace: &Text,
     ) -> Result<Option<Pass<'_>>, oneshot::Receiver<()>> {
-        let Shard::Slot(slot) = shard else { return Ok(None) };
+        let (Shard::Slot(slot), false) = (shard, namespace.is_empty()) else { return Ok(None) };
         let mut state = self.state.lock();
         match state.turnstile.enter(controller, slot, namespace, Instant::now()) {
             Admission::Free => Ok(None),

@@ -136,14 +136,18 @@ impl Turnstile {
     /// Whether a reconcile that was counted may go on. If not, it must wait until [`Turnstile::step`] returns its
     /// namespace.
     pub fn resume(&mut self, namespace: &str) -> bool {
+        let has_begun = self.turns.iter().any(|turn| turn.namespace == namespace && turn.running > 0);
         match self.turns.last_mut().filter(|turn| turn.namespace == namespace) {
             _ if self.probation.is_empty() => return true,
             Some(turn) if turn.opened.is_some() => {
                 turn.stirred = true;
                 return true;
             }
-            None if !self.waiting.iter().any(|it| it == namespace) => self.waiting.push_back(namespace.into()),
-            _ => {}
+            None if self.waiting.iter().any(|it| it == namespace) => {}
+            // Its reconciles may hold places among the requests in flight, which other namespaces need.
+            None if has_begun => self.waiting.push_front(namespace.into()),
+            None => self.waiting.push_back(namespace.into()),
+            Some(_) => {}
         }
         false
     }

@@ -77,8 +77,12 @@ impl Leader {
     pub(super) fn contain(&mut self, next: &mut Plan, now: Instant) {
         self.expire(next, now);
         // One that is heard from again was only frozen or cut off.
-        let present = self.detector.peers().filter(|peer| peer.is_present(now));
-        present.for_each(|peer| next.quarantine_mut().acquit(peer.profile.instance));
+        for Peer { profile, .. } in self.detector.peers().filter(|peer| peer.is_present(now)) {
+            if profile.is_canary() && next.quarantine().failures.iter().any(|it| it.dead == Some(profile.instance)) {
+                next.set_drained(&profile.name, false);
+            }
+            next.quarantine_mut().acquit(profile.instance);
+        }
         for epoch in Vec::from_iter(self.plan.members().keys().copied()) {
             if next.members().contains_key(&epoch) {
                 self.judge_stalls(epoch, next, now);

@@ -46,13 +46,24 @@ fn a_canary_that_dies_is_drained_until_it_is_undrained_and_no_namespace_is_blame
     let mut fleet = with_canary();
     fleet.leader.working(Instance(CANARY), vec!["shop".into()]);
     fleet.kill(CANARY);
-    fleet.run(1.0);
-    fleet.set(CANARY, |_| {});
     fleet.run(100.0);
+    fleet.set(CANARY, |_| {});
+    fleet.run(1.0);
     assert!(fleet.shards(CANARY).is_empty() && fleet.settled());
     assert!(fleet.leader.plan().quarantine().isolations().is_empty());
     fleet.request(Request::Undrain("worker-100".into())).unwrap();
     fleet.run(1.0);
+    assert_eq!(fleet.shards(CANARY), share());
+}
+
+#[test]
+fn a_canary_that_was_only_frozen_goes_on() {
+    let mut fleet = with_canary();
+    fleet.set(CANARY, |report| report.sequence = 0);
+    fleet.run(4.0);
+    assert!(!fleet.leader.plan().drained().is_empty());
+    fleet.set(CANARY, |_| {});
+    fleet.run(15.0);
     assert_eq!(fleet.shards(CANARY), share());
 }
 
