@@ -287,9 +287,12 @@ async fn requests_have_stocks_priority(t: &Context) -> Result<()> {
     let token = t.cluster().kubectl("kube-system").run("create token shoal-worker").await?;
     let worker = t.cluster().client_with_token(token.trim())?;
     let plan = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/shoal-plan";
-    for (path, schema, level) in
-        [(plan, "shoal-leases", "leader-election"), ("/api/v1/pods?limit=1", "shoal-worker", "workload-high")]
-    {
+    for (path, schema, level) in [
+        // In this namespace, Kubernetes' own schema takes reads of Leases first.
+        (plan, "system-leader-election", "leader-election"),
+        ("/api/v1/namespaces/kube-system/secrets/shoal-worker-tls", "shoal-leases", "leader-election"),
+        ("/api/v1/pods?limit=1", "shoal-worker", "workload-high"),
+    ] {
         let reply = worker.send(http::Request::get(path).body(kube::client::Body::empty())?).await?;
         for (kind, name) in [("flowschema", schema), ("prioritylevel", level)] {
             let expected = t.get(&kind.replace("level", "levelconfiguration"), name).await?;
