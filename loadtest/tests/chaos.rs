@@ -31,6 +31,8 @@ fn a_fleet_does_no_harm_under_either_fence() {
     let report = survive("kill,terminate,plan-deleted,compaction", "--seed=2 --fence=timer --splits").unwrap();
     assert_eq!(report["harmless"]["fenced"], 0, "{report}");
     assert!(report["churn"]["split"].as_u64() > Some(0), "{report}");
+
+    survive("webhook-down,secrets-unreadable,server-loses-etcd", "--seed=3").unwrap();
 }
 
 #[test]
