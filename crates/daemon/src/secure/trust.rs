@@ -21,6 +21,9 @@ const PUBLISHED: &str = "extension-apiserver-authentication";
 /// How soon a changed CA takes effect.
 const REREAD: Duration = Duration::from_secs(10);
 
+/// Well within a scrape's 10 s, so that the last good CAs can stand in for a ConfigMap that hangs.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
+
 pub(super) struct Authorities(Arc<dyn ClientCertVerifier>);
 
 impl Authorities {
@@ -122,9 +125,10 @@ impl TrustSource {
     async fn read(&self) -> Result<Trust> {
         let mut trust = Trust::from_files(&self.flags)?;
         if let Some(lookup) = &self.lookup {
-            let completed = match lookup.get_opt(PUBLISHED).await {
-                Ok(published) => trust.complete(&published.and_then(|it| it.data).unwrap_or_default()),
-                Err(error) => Err(error.into()),
+            let completed = match tokio::time::timeout(LOOKUP_TIMEOUT, lookup.get_opt(PUBLISHED)).await {
+                Ok(Ok(published)) => trust.complete(&published.and_then(|it| it.data).unwrap_or_default()),
+                Ok(Err(error)) => Err(error.into()),
+                Err(late) => Err(late.into()),
             };
             completed.with_context(|| format!("cannot use ConfigMap kube-system/{PUBLISHED}"))?;
         }
@@ -160,4 +164,16 @@ async fn the_last_good_authorities_outlast_a_damaged_file() {
         tokio::time::advance(REREAD).await;
         assert_eq!(Arc::ptr_eq(&source.current().await.unwrap(), &first), is_kept);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_last_good_authorities_outlast_a_lookup_that_hangs() {
+    use clap::{Args, Command, FromArgMatches};
+
+    let hang = tower::service_fn(|_| std::future::pending::<std::io::Result<http::Response<kube::client::Body>>>());
+    let matches = SecureFlags::augment_args(Command::new("shoal")).get_matches_from(["shoal"]);
+    let flags = SecureFlags::from_arg_matches(&matches).unwrap();
+    let source = TrustSource::new(&flags, Some(kube::Client::new(hang, "default"))).unwrap();
+    let known = source.last_good.lock().insert(Trust::from_files(&flags).unwrap().into()).clone();
+    assert!(Arc::ptr_eq(&source.current().await.unwrap(), &known));
 }
