@@ -86,8 +86,8 @@ impl<'a> Confirmer<'a> {
             if let Ok(lease) = &lease {
                 let (permit, renew) = follower.read_lease(check, lease.as_ref().map(|lease| lease.record.clone()));
                 actions.push(permit);
-                // A fleet with no plan should leave the cluster to stock.
-                neglected = renew && plan.is_some();
+                // A fleet with no plan should leave the cluster to stock, and so should one that no leader will mend.
+                neglected = renew && plan.is_some() && !*self.driver.is_refused.borrow();
             }
             actions
         });

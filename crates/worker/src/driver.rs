@@ -27,6 +27,8 @@ pub(crate) struct Driver {
     pub changed: Notify,
     /// The plan and the manager Lease should be read now.
     pub recheck: Notify,
+    /// The leader cannot work with this worker, as when it is of another release.
+    pub is_refused: watch::Sender<bool>,
 }
 
 struct State {
@@ -57,8 +59,8 @@ impl Driver {
             held_back: None,
             blocked: None,
         });
-        let (kubernetes, changed, recheck) = Default::default();
-        Self { controllers, epoch_prefix, state, kubernetes, changed, recheck }
+        let (kubernetes, changed, recheck, is_refused) = Default::default();
+        Self { controllers, epoch_prefix, state, kubernetes, changed, recheck, is_refused }
     }
 
     pub fn engine(&self) -> Engine {

@@ -72,6 +72,8 @@ impl<'a> Link<'a> {
             if self.answered.send_replace(false) {
                 (ever_admitted, pause, logged) = (true, FIRST_RETRY, String::new());
             }
+            let is_unfit = matches!(&cause, Disconnect::Status(status) if status.code() == Code::FailedPrecondition);
+            self.driver.is_refused.send_replace(is_unfit);
             let message = cause.to_string();
             let refusal = [Code::AlreadyExists, Code::FailedPrecondition, Code::InvalidArgument];
             if matches!(&cause, Disconnect::Status(status) if refusal.contains(&status.code())) {
@@ -163,6 +165,7 @@ impl<'a> Link<'a> {
     fn follow(&self, grant: Grant) {
         if !self.answered.send_replace(true) {
             self.worker.health.set("membership", Ok(()));
+            self.driver.is_refused.send_replace(false);
         }
         self.driver.step(|follower| follower.follow(grant));
     }

@@ -202,8 +202,12 @@ async fn the_two_builds_never_act_together_through_an_upgrade_and_a_rollback(t: 
             wait_for_spell(spell).await?;
             ensure!(metric(&new.member("new-leader")?, "shoal_plan_rebuilds_total").await? == 0.0);
             if spell == 2 {
+                // As the upgrade step leaves the ConfigMap. The new worker must not hold on to the Lease.
+                old.cli().run("handback --no-wait").await?;
                 new.terminate("new-leader").await?;
                 old.restart("old-leader").await?;
+                wait_metric(&new.member(name)?, "shoal_worker_active", 0.0).await?;
+                eventually("the old build takes over", || async { old.cli().run("takeover --force").await }).await?;
                 wait_for_spell(3).await?;
                 old.cli().run("undrain old-2").await?;
             }
