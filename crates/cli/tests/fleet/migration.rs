@@ -3,18 +3,20 @@
 use std::{fs, path::PathBuf, time::Instant};
 
 use shoal_sharding::{Orders, Plan};
-use shoal_testbed::{Fault, Fleet, FleetOptions, Identity, MemberSpec, Proxy, Requests, harness::prelude::*};
+use shoal_testbed::{
+    Fault, Fleet, FleetOptions, Identity, MemberSpec, Proxy, Release, Requests, Stock, harness::prelude::*,
+};
 
-use crate::rig::{Rig, TIMER, expect_failure, idle_options, metric, options, wait_metric};
+use crate::{
+    chart::{OTHER_BUILD, OTHER_CHART, OTHER_IMAGE, OWN_CLUSTER, Site, quick, stock_options},
+    rig::{Rig, TIMER, expect_failure, idle_options, metric, options, wait_metric},
+};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../testdata/plans");
 const PLAN: &str = "shoal-plan";
 
-/// Names the binary of that commit.
-const FORMER_BUILD: &str = "SHOAL_FORMER_BIN";
-
 pub fn tests() -> Vec<Test> {
-    tests![
+    let mut tests = tests![
         what_was_released_migrates_whole_and_again_only_after_a_rollback,
         a_plan_that_cannot_be_migrated_is_neither_lost_nor_replaced,
         #[long]
@@ -22,7 +24,13 @@ pub fn tests() -> Vec<Test> {
         #[slow]
         #[alone]
         the_two_builds_never_act_together_through_an_upgrade_and_a_rollback,
-    ]
+    ];
+    tests.extend(OWN_CLUSTER.of(tests![
+        #[slow]
+        #[alone]
+        helm_upgrades_and_rolls_back_with_no_step_taken
+    ]));
+    tests
 }
 
 /// Stores the ConfigMap as that build did, and returns it.
@@ -147,7 +155,7 @@ async fn the_former_workers_are_waited_out_as_stock_is(t: Context) -> Result<()>
 /// The upgrade step is skipped, no worker ever stops, and there is no fence.
 async fn the_two_builds_never_act_together_through_an_upgrade_and_a_rollback(t: Context) -> Result<()> {
     let binary =
-        std::env::var_os(FORMER_BUILD).with_context(|| format!("set {FORMER_BUILD}, as .ci/full migration does"))?;
+        std::env::var_os(OTHER_BUILD).with_context(|| format!("set {OTHER_BUILD}, as .ci/full migration does"))?;
     let mut options = options(&t, 0, 0);
     options.coordinator_args.extend(["--standby", "--fence=timer"].map(String::from));
     options.worker_args.push("--controllers=replicaset,job".into());
@@ -221,4 +229,29 @@ async fn the_two_builds_never_act_together_through_an_upgrade_and_a_rollback(t: 
     ensure!(writers()? == ["old", "new", "old", "new"], "the builds wrote in these spells: {:?}", writers()?);
     old.members().iter().try_for_each(|member| member.process().check())?;
     new.finish()
+}
+
+/// No stock runs, so the two builds must roll each other's pods.
+async fn helm_upgrades_and_rolls_back_with_no_step_taken(t: Context) -> Result<()> {
+    let chart = std::env::var(OTHER_CHART).with_context(|| format!("set {OTHER_CHART}, as .ci/full migration does"))?;
+    let (site, old) = (Site::new(&t, "kube-system", "shoal").await?, Release::new(t.cluster(), "kube-system")?);
+    let outcome = async {
+        let stock = Stock::start(t.cluster(), stock_options()).await?;
+        let values = quick().with(json!({"takeover": true, "forceTakeover": true}));
+        old.with_chart(chart).install(&values.clone().with(json!({"image": {"tag": "other"}}))).await?;
+        drop(stock);
+        site.fleet.cli().run(&format!("split {}", t.namespace())).await?;
+
+        site.release.upgrade(&values).await?;
+        site.wait_serving(4, Release::IMAGE).await?;
+        let plan = t.within("kube-system").get("lease", PLAN).await?;
+        ensure!(plan["metadata"]["annotations"].to_string().contains(t.namespace()), "the split is lost: {plan}");
+        site.release.roll_back(1).await?;
+        site.wait_serving(4, OTHER_IMAGE).await?;
+
+        site.release.upgrade(&quick()).await?;
+        site.wait_serving(4, Release::IMAGE).await?;
+        site.uninstall_leaves_only(&Stock::spawn(t.cluster(), stock_options())?).await
+    };
+    site.explain(outcome.await)
 }

@@ -15,13 +15,13 @@ use shoal_testbed::{Fleet, FleetOptions, Kubelet, Objects, Release, Signal, Stoc
 use crate::rig::{self, SHOAL, TIMER_FLAGS};
 
 /// These fleets take stock's own Lease.
-static OWN_CLUSTER: Profile = Profile { name: "chart", ..Profile::PLAIN };
+pub static OWN_CLUSTER: Profile = Profile { name: "chart", ..Profile::PLAIN };
 
 /// Names another build of shoal to upgrade to and roll back from. Without it, the other image has this build too.
-const OTHER_BUILD: &str = "SHOAL_OTHER_BIN";
+pub const OTHER_BUILD: &str = "SHOAL_OTHER_BIN";
 /// Names that build's chart, whose roles it may need.
-const OTHER_CHART: &str = "SHOAL_OTHER_CHART";
-const OTHER_IMAGE: &str = "shoal:other";
+pub const OTHER_CHART: &str = "SHOAL_OTHER_CHART";
+pub const OTHER_IMAGE: &str = "shoal:other";
 
 /// As in `User "…" cannot create resource "pods"`. The fence and a terminating namespace answer with 403 too.
 const RBAC_REFUSAL: &str = "\" cannot ";
@@ -50,9 +50,9 @@ pub fn tests() -> Vec<Test> {
 }
 
 /// A release that is yet to be installed, and what runs its pods.
-struct Site {
-    release: Release,
-    fleet: Fleet,
+pub struct Site {
+    pub release: Release,
+    pub fleet: Fleet,
     kubelet: Arc<Kubelet>,
     /// The release's namespace.
     home: Objects,
@@ -62,7 +62,7 @@ struct Site {
 
 impl Site {
     /// Two of the three nodes become the control plane's.
-    async fn new(t: &Context, namespace: &str, name: &str) -> Result<Self> {
+    pub async fn new(t: &Context, namespace: &str, name: &str) -> Result<Self> {
         let role = json!({"metadata": {"labels": {"node-role.kubernetes.io/control-plane": ""}}});
         for node in ["node-0", "node-1"] {
             t.patch("node", node, role.clone()).await?;
@@ -81,14 +81,14 @@ impl Site {
     }
 
     /// Adds the end of each pod's log to a failure.
-    fn explain(&self, outcome: Result<()>) -> Result<()> {
+    pub fn explain(&self, outcome: Result<()>) -> Result<()> {
         let containers = self.kubelet.containers();
         let tails = containers.iter().map(|it| format!("--- {} ---\n{}\n", it.pod, it.process.log_tail("")));
         outcome.with_context(|| tails.collect::<String>())
     }
 
     /// Waits until `count` pods are all there is, each with `image`, and the workers among them serve.
-    async fn wait_serving(&self, count: usize, image: &str) -> Result<()> {
+    pub async fn wait_serving(&self, count: usize, image: &str) -> Result<()> {
         eventually(&format!("{count} pods run {image}"), || async {
             let running = self.kubelet.containers().into_iter().filter(|it| it.process.is_running());
             let images: Vec<_> = running.map(|it| it.image).collect();
@@ -114,7 +114,7 @@ impl Site {
         Ok(())
     }
 
-    async fn uninstall_leaves_only(&self, stock: &Stock) -> Result<()> {
+    pub async fn uninstall_leaves_only(&self, stock: &Stock) -> Result<()> {
         self.release.uninstall().await?;
         ensure!(stock.has_led() && !self.holder().await?.starts_with("shoal:"), "stock has not resumed");
         self.expect_none(
@@ -125,12 +125,12 @@ impl Site {
     }
 }
 
-fn stock_options() -> StockOptions {
+pub fn stock_options() -> StockOptions {
     StockOptions { args: TIMER_FLAGS.map(String::from).into(), lift_rate_limit: true, ..StockOptions::default() }
 }
 
 /// The values of [`TIMER_FLAGS`], and no needless wait.
-fn quick() -> Value {
+pub fn quick() -> Value {
     json!({
         "leaderElection": {"leaseDuration": "6s", "renewDeadline": "4s", "retryPeriod": "400ms"},
         "worker": {"replicas": 2, "minReadySeconds": 0},
