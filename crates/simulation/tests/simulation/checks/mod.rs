@@ -12,7 +12,7 @@ use self::{
     workloads::Workloads,
 };
 use crate::{
-    objects::{LABELLED, SLOT_LABEL, subject},
+    objects::{LABELLED, SLOT_LABEL, stored_plan, subject},
     request::Request,
 };
 
@@ -36,7 +36,9 @@ impl Checker {
     }
 
     pub fn sent(&mut self, request: &Request) -> Verdict {
-        if self.is_settled && request.changes_the_cluster() {
+        // A namespace may be split for its size at any time.
+        let is_relabelling = || stored_plan(&self.server).is_some_and(|plan| !plan.splits().relabelling().is_empty());
+        if self.is_settled && request.changes_the_cluster() && (request.impersonates || !is_relabelling()) {
             return Err(format!("a move has caused a write: {request}"));
         }
         self.ownership.check_timer(request)
