@@ -63,6 +63,7 @@ pub struct Release {
 pub struct Check {
     started: Instant,
     epoch: Epoch,
+    write_epoch: Epoch,
 }
 
 /// A worker's state in the protocol.
@@ -210,7 +211,7 @@ impl Follower {
 
     /// Call before sending the reads of a round, or a renewal.
     pub fn begin_check(&self, now: Instant) -> Check {
-        Check { started: now, epoch: self.epoch }
+        Check { started: now, epoch: self.epoch, write_epoch: self.write_epoch }
     }
 
     /// Takes in the resourceVersions of the plan and the manager Lease, and the count of that Lease's writes, before what
@@ -244,7 +245,9 @@ impl Follower {
         if check.epoch != self.epoch || self.epoch == Epoch::default() || self.revoked {
             return Vec::new();
         }
-        if plan.epoch_of(self.instance) != Some(self.epoch) {
+        // A restore has undone the grant of its write epoch, which the fence could then never bar.
+        let went_back = plan.members().get(&self.epoch).is_some_and(|member| member.write_epoch < check.write_epoch);
+        if went_back || plan.epoch_of(self.instance) != Some(self.epoch) {
             self.revoked = true;
             return self.drop_everything();
         }
@@ -390,6 +393,18 @@ mod tests {
             [Action::Sign(Epoch(4))]
         );
         assert_eq!(follower.follow(grant(1, 7, slots([0]))), []);
+    }
+
+    #[test]
+    fn a_plan_that_has_lost_the_write_epoch_ends_the_epoch() {
+        let (mut follower, mut plan, now) = (holder_of(slots([0])), Plan::new(Layout::default()), Instant::now());
+        plan.admit(&Profile::new("a", Instance(1)), Epoch::default());
+        let early = follower.begin_check(now);
+        follower.follow(Grant { write_epoch: Epoch(4), ..grant(1, 6, slots([0])) });
+        follower.read_plan(early, &plan);
+        assert_ne!(follower.condition(now), Condition::Revoked);
+        follower.read_plan(follower.begin_check(now), &plan);
+        assert_eq!(follower.condition(now), Condition::Revoked);
     }
 
     #[test]
