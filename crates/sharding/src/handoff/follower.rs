@@ -171,6 +171,9 @@ impl Follower {
             actions.push(Action::Enter(grant.epoch));
             self.write_epoch = Epoch::default();
             (self.epoch, self.revoked) = (grant.epoch, false);
+        } else if self.is_contradicted_by(&grant) {
+            self.revoked = true;
+            return self.drop_everything();
         } else if grant.epoch < self.epoch || grant.revision <= self.revision || self.revoked {
             return actions;
         }
@@ -308,6 +311,12 @@ impl Follower {
         }
     }
 
+    /// A restore has taken the plan back, and it has come to the same revision by another way. Neither side would move.
+    fn is_contradicted_by(&self, grant: &Grant) -> bool {
+        (grant.epoch, grant.revision, self.revoked) == (self.epoch, self.revision, false)
+            && (grant.shards != self.granted || grant.arrangement != self.arrangement)
+    }
+
     fn pause(&self) -> Action {
         Action::Pause(if self.suspended { [Orders::ALL.to_owned()].into() } else { self.orders.paused.clone() })
     }
@@ -393,6 +402,14 @@ mod tests {
             [Action::Sign(Epoch(4))]
         );
         assert_eq!(follower.follow(grant(1, 7, slots([0]))), []);
+    }
+
+    #[test]
+    fn another_grant_at_the_same_revision_ends_the_epoch() {
+        let mut follower = holder_of(slots([0]));
+        assert_eq!(follower.follow(grant(1, 5, slots([0]))), []);
+        assert_eq!(follower.follow(grant(1, 5, slots([0, 1]))), [Action::Permit(None), Action::Abandon(slots([0]))]);
+        assert_eq!(follower.condition(Instant::now()), Condition::Revoked);
     }
 
     #[test]

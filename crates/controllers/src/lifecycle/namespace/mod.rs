@@ -11,8 +11,8 @@ use std::{sync::Arc, time::Duration};
 
 use serde_json::json;
 use shoal_runtime::{
-    ApiResource, Cache, Change, Context, Controller, Discovery, Kind, Memory, ObjectKey, Registration, Result, Scope,
-    kinds::Namespace,
+    ApiResource, Cache, Change, Context, Controller, Discovery, Error, Kind, Memory, ObjectKey, Registration, Result,
+    Scope, kinds::Namespace,
 };
 use shoal_seams::{HashSet, Instant};
 
@@ -70,7 +70,11 @@ impl Controller for Namespaces {
             return Ok(());
         }
         // The cache may be showing an earlier namespace of the same name, and this one is in use.
-        let Some(namespace) = cx.api::<Namespace>().get(key).await?.filter(is_due) else { return Ok(()) };
+        let Some(namespace) = cx.api::<Namespace>().get(key).await? else { return Ok(()) };
+        if !is_due(&namespace) {
+            // After a restore it may be deleted again before the cache shows it in use, and that is no trigger.
+            return Err(Error::stale("the namespace is not waiting to be emptied"));
+        }
 
         let progress = self.progress.recall(&namespace.meta);
         let noticed = progress.as_ref().map_or_else(Instant::now, |progress| progress.noticed);

@@ -89,7 +89,10 @@ impl Ownership {
         let Some(plan) = stored_plan(server) else { return };
         let former = std::mem::replace(&mut self.live, plan.fence().live);
         self.ended.extend(former.difference(&self.live).map(|&epoch| (epoch, Instant::now())));
-        self.layout = plan.layout().clone();
+        // A rebuilt plan may have lost the splits, under which the last owners may still act.
+        if Slot::all().any(|slot| plan.placement(slot.into()).owner().is_some()) {
+            self.layout = plan.layout().clone();
+        }
         for slot in Slot::all() {
             let Some(owner) = plan.placement(slot.into()).owner() else { continue };
             let tenure = self.tenures.entry(slot).or_default();
