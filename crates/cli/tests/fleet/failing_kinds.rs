@@ -21,6 +21,8 @@ pub fn tests() -> Vec<Test> {
         #[alone]
         a_busy_namespace_is_served_while_the_rest_of_its_gain_is_listed,
         #[alone]
+        garbage_is_collected_when_discovery_answers_after_the_lists,
+        #[alone]
         #[long]
         a_kind_that_hangs_or_is_forbidden_holds_up_only_its_controllers,
         #[alone]
@@ -37,7 +39,7 @@ async fn start_with(t: &Context, resource: &str, fault: Fault) -> Result<(Rig, P
     let proxy = Proxy::start(t.cluster(), &Identity::member("proxied")).await?;
     let injection = proxy.inject(Requests::to("list", resource), fault);
     let rig = Rig::spawn(t, options(t, 1, 0)).await?;
-    rig.add(MemberSpec { kubeconfig: Some(proxy.kubeconfig().into()), ..MemberSpec::worker("proxied") })?;
+    rig.add(MemberSpec::worker("proxied").behind(&proxy))?;
     Ok((rig, proxy, injection))
 }
 
@@ -104,6 +106,21 @@ async fn a_kind_that_hangs_or_is_forbidden_holds_up_only_its_controllers(t: Cont
         rig.finish()?;
     }
     Ok(())
+}
+
+async fn garbage_is_collected_when_discovery_answers_after_the_lists(t: Context) -> Result<()> {
+    let gone = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "gone", "uid": "gone"});
+    t.create(fixtures::pod("garbage").with(json!({"metadata": {"ownerReferences": [gone]}}))).await?;
+    let proxy = Proxy::start(t.cluster(), &Identity::member("proxied")).await?;
+    let held = proxy.inject(Requests::all().when(|it| ["/api", "/apis"].contains(&it.uri.as_str())), Fault::Hold);
+    let rig = Rig::spawn(&t, options(&t, 1, 0)).await?;
+    rig.add(MemberSpec::worker("proxied").behind(&proxy))?;
+    rig.wait_all_serving().await?;
+    expect_repair(&t).await?;
+    held.wait_hits(1).await?;
+    held.lift();
+    t.wait_gone("pod", "garbage").await?;
+    rig.finish()
 }
 
 async fn slow_lists_are_waited_for(t: Context) -> Result<()> {

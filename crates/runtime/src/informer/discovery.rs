@@ -2,8 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use shoal_cache::{Change, Coverage, Input, Source};
+use shoal_cache::{Change, Coverage, Input, Source, Territory};
 use shoal_seams::HashMap;
+use shoal_sharding::ShardSet;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -66,8 +67,16 @@ impl Informers {
                 running.insert(kind.clone(), (table, AbortOnDropHandle::new(informer)));
             }
         }
+        let is_first = tables.is_empty();
         *tables = typed.iter().chain(running.values().map(|(table, _)| table)).cloned().collect();
         drop(tables);
+        if is_first {
+            // Shards may have been served before discovery answered. Their keys found no cache, and did nothing.
+            let everything = Territory { shards: ShardSet::ALL, homes: ShardSet::all_slots() };
+            for (owner, _) in self.tables.triggers.read().iter() {
+                typed.iter().for_each(|table| table.replay(*owner, everything, None));
+            }
+        }
         dropped.iter().for_each(|table| table.step(Input::Withdrawn));
     }
 
