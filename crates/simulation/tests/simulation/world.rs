@@ -58,6 +58,8 @@ async fn play(scenario: &Scenario, cluster: &Arc<Cluster>) -> Result<(), String>
     })
     .await?;
     cluster.settled();
+    // A coordinator may have crashed since the last look, which no worker shows.
+    fleet.start_all();
     fleet.terminate(&fleet.busiest_worker()).await;
     while let Err(cause) = fleet.check_serving() {
         if cluster.quiet_for() > LONGEST_RECOVERY {
