@@ -197,7 +197,7 @@ securityContext:
 # The family of a pod's first address: IPv4 or IPv6.
 ipFamily: IPv4
 
-# FlowSchemas that give the fleet's requests the priority of stock's.
+# FlowSchemas that give the fleet's requests the priority of stock's. Controllers' writes get stock's level anyway.
 flowControl:
   enabled: true
   # For the Leases, the plan, the certificates and the fence.
