@@ -19,3 +19,8 @@ mod workloads;
 
 pub use registry::{CONTROLLERS, ControllerDescriptor, chosen_without_a_cloud, select};
 pub use settings::Settings;
+
+/// Compiles the guide's example of a controller.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/contributing.md")]
+struct Guide;
