@@ -11,7 +11,7 @@
 //! | The rules for writes | `registry`, `deletion`, `patch`, `defaults`, `fence` |
 //! | etcd and the watch caches | `store`, `table` |
 //!
-//! It does not model authorization, managed fields, custom resources, the default admission plugins other than
+//! It does not model authorization, 429s, managed fields, custom resources, the default admission plugins other than
 //! `NamespaceLifecycle`, or validation beyond that of names, owners and finalizers.
 
 mod defaults;

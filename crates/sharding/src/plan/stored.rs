@@ -61,8 +61,11 @@ struct StoredPlan {
     failures: Vec<Failure>,
     #[serde(default, skip_serializing_if = "is_default")]
     isolated: BTreeMap<String, Isolation>,
+    /// The oldest API server's version.
     #[serde(skip_serializing_if = "Option::is_none")]
     kubernetes: Option<KubeVersion>,
+    /// The term of the plan in the ConfigMap that this one was made from. If that ConfigMap gets another term, an older
+    /// release has led again, and the next leader migrates it again.
     #[serde(skip_serializing_if = "Option::is_none")]
     migrated_term: Option<u64>,
     shards: BTreeMap<String, StoredEntry>,
