@@ -4,7 +4,6 @@ use std::{net::SocketAddr, sync::Arc};
 
 use bytes::Bytes;
 use http::{Method, Response};
-use http_body_util::BodyExt;
 use kube::client::Body;
 use shoal_kinds::{DecodeError, Kind, ObjectKey, Payload, Wire};
 use shoal_sharding::KubeVersion;
@@ -13,18 +12,21 @@ use tower::{BoxError, ServiceExt};
 use crate::{
     ApiError, ClientOptions, ConnectError, JSON, Reply, Request, RequestMetrics, config,
     login::{Login, Service},
+    pool::{Link, Pool, boxed},
     reply,
 };
 
 /// A handle on one pool of connections to the API server.
 #[derive(Clone)]
 pub struct Client {
-    service: Service,
+    pub(crate) service: Service,
     kube: kube::Client,
     server: http::Uri,
     metrics: RequestMetrics,
     /// `None` for a client that was made from a service.
-    pub(crate) login: Option<Arc<Login>>,
+    pub(crate) pool: Option<Arc<Pool>>,
+    /// `None` also for one that was made from a dialler.
+    login: Option<Arc<Login>>,
 }
 
 impl Client {
@@ -42,8 +44,27 @@ impl Client {
         S::Future: Send,
         B: hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
-        let boxed = |reply: Response<B>| reply.map(|body| body.map_err(Into::into).boxed_unsync());
-        Self::new(Service::new(service.map_response(boxed).map_err(Into::into)), None)
+        Self::new(Service::new(service.map_response(boxed).map_err(Into::into)), None, None)
+    }
+
+    /// The same with a pool of connections, each of which is a service that `dial` returns.
+    pub fn from_dialler<S, B>(dial: impl Fn() -> S + Send + 'static) -> Self
+    where
+        S: tower::Service<http::Request<Body>, Response = Response<B>, Error = ApiError>
+            + Clone
+            + Send
+            + Sync
+            + 'static,
+        S::Future: Send,
+        B: hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    {
+        let pool = Arc::new(Pool::with_dialler(Box::new(move || Link::new(dial().map_response(boxed)))));
+        let sender = pool.clone();
+        let service = tower::service_fn(move |request| {
+            let pool = sender.clone();
+            async move { pool.send(request).await.map_err(BoxError::from) }
+        });
+        Self::new(Service::new(service), Some(pool), None)
     }
 
     /// A client with the same credentials, for one of the servers behind the Service `default/kubernetes`.
@@ -57,16 +78,18 @@ impl Client {
     fn logged_in(login: Login) -> Self {
         let login = Arc::new(login);
         let sender = login.clone();
-        Self::new(Service::new(tower::service_fn(move |request| sender.clone().send(request))), Some(login))
+        let service = Service::new(tower::service_fn(move |request| sender.clone().send(request)));
+        Self::new(service, Some(login.pool.clone()), Some(login))
     }
 
-    fn new(service: Service, login: Option<Arc<Login>>) -> Self {
+    fn new(service: Service, pool: Option<Arc<Pool>>, login: Option<Arc<Login>>) -> Self {
         let config = login.as_ref().map(|login| &login.first);
         Self {
             kube: kube::Client::new(service.clone(), config.map_or("default", |config| &config.default_namespace)),
             server: config.map(|config| config.cluster_url.clone()).unwrap_or_default(),
-            metrics: login.as_ref().map(|login| login.pool.metrics.clone()).unwrap_or_default(),
+            metrics: pool.as_ref().map(|pool| pool.metrics.clone()).unwrap_or_default(),
             service,
+            pool,
             login,
         }
     }
@@ -123,7 +146,7 @@ impl Client {
         let sent = self.service.clone().oneshot(request.to_http()?);
         let Ok(response) = tokio::time::timeout(request.timeout, sent).await else {
             let error = reply::timed_out(request.timeout);
-            self.login.iter().for_each(|login| login.pool.report(Err(&error)));
+            self.pool.iter().for_each(|pool| pool.report(Err(&error)));
             return Err(error);
         };
         let response = response.map_err(|error| match error.downcast::<ApiError>() {

@@ -11,7 +11,7 @@ use futures::StreamExt;
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, BodyStream, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::{Body as _, Frame};
-use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
+use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use shoal_seams::Instant;
 use shoal_telemetry::{Health, root_cause, traces::Span};
 use tokio_util::sync::CancellationToken;
-use tower::BoxError;
+use tower::{BoxError, ServiceExt, util::BoxCloneSyncService};
 
 use crate::{ApiError, ConnectError, RequestMetrics};
 
@@ -46,6 +46,11 @@ const TURNED_DOWN: &str = "it does not accept the credentials; renew those in th
 
 pub(crate) type ReplyBody = UnsyncBoxBody<Bytes, BoxError>;
 
+/// What carries the requests of one connection.
+pub(crate) type Link = BoxCloneSyncService<Request<Body>, Response<ReplyBody>, ApiError>;
+
+type Dialler = Box<dyn Fn() -> Link + Send>;
+
 pub(crate) struct Pool {
     lanes: Mutex<Lanes>,
     pub(crate) metrics: RequestMetrics,
@@ -57,7 +62,7 @@ pub(crate) struct Pool {
 pub(crate) type Lane = Arc<Connection>;
 
 pub(crate) struct Connection {
-    client: legacy::Client<HttpsConnector<HttpConnector>, Body>,
+    link: Link,
     /// When its server last showed that it reaches etcd. Lists and watches show nothing, as they come from a cache.
     pub(crate) proven_at: Mutex<Instant>,
     /// Ends its watches, and the requests that have no reply yet.
@@ -65,7 +70,7 @@ pub(crate) struct Connection {
 }
 
 struct Lanes {
-    connector: HttpsConnector<HttpConnector>,
+    dialler: Dialler,
     open: Vec<Lane>,
 }
 
@@ -83,20 +88,25 @@ impl Lanes {
             let name = name.try_into().map_err(|error| ConnectError::credentials(&error))?;
             https = https.with_server_name_resolver(FixedServerNameResolver::new(name));
         }
-        Ok(Self { connector: https.enable_all_versions().wrap_connector(tcp), open: Vec::new() })
+        let connector = https.enable_all_versions().wrap_connector(tcp);
+        let dialler = move || {
+            let client = legacy::Client::builder(TokioExecutor::new())
+                .timer(TokioTimer::new())
+                .pool_timer(TokioTimer::new())
+                .http2_initial_stream_window_size(STREAM_WINDOW)
+                .http2_initial_connection_window_size(CONNECTION_WINDOW)
+                .http2_keep_alive_interval(PING_INTERVAL)
+                .http2_keep_alive_timeout(PING_INTERVAL)
+                .build::<_, Body>(connector.clone());
+            Link::new(client.map_response(boxed).map_err(|error| classify(&error)))
+        };
+        Ok(Self { dialler: Box::new(dialler), open: Vec::new() })
     }
 
     /// It connects with its first request.
     fn dial(&self) -> Lane {
-        let client = legacy::Client::builder(TokioExecutor::new())
-            .timer(TokioTimer::new())
-            .pool_timer(TokioTimer::new())
-            .http2_initial_stream_window_size(STREAM_WINDOW)
-            .http2_initial_connection_window_size(CONNECTION_WINDOW)
-            .http2_keep_alive_interval(PING_INTERVAL)
-            .http2_keep_alive_timeout(PING_INTERVAL)
-            .build(self.connector.clone());
-        Arc::new(Connection { client, proven_at: Mutex::new(Instant::now()), retired: CancellationToken::new() })
+        let link = (self.dialler)();
+        Arc::new(Connection { link, proven_at: Mutex::new(Instant::now()), retired: CancellationToken::new() })
     }
 }
 
@@ -109,6 +119,12 @@ impl Pool {
             },
             health: OnceLock::new(),
         })
+    }
+
+    /// A pool whose connections come from `dialler`.
+    pub(crate) fn with_dialler(dialler: Dialler) -> Self {
+        let lanes = Mutex::new(Lanes { dialler, open: Vec::new() });
+        Self { lanes, metrics: RequestMetrics::default(), health: OnceLock::new() }
     }
 
     /// Sends later requests on new connections, made with `config`. Those under way keep theirs.
@@ -148,8 +164,8 @@ impl Pool {
         let mut exchange = (!is_watch).then(|| self.metrics.start(&method, request.body().size_hint().lower()));
         let span = Span::request(&mut request);
         let mut attempt = Attempt { metrics: &self.metrics, method, code: None, span };
-        let reply = match lane.retired.run_until_cancelled(lane.client.request(request)).await {
-            Some(reply) => reply.map_err(|error| classify(&error)),
+        let reply = match lane.retired.run_until_cancelled(lane.link.clone().oneshot(request)).await {
+            Some(reply) => reply,
             None => Err(ApiError::NoReply("its connection was given up for one that works".into())),
         };
         if needs_etcd && reply.as_ref().is_ok_and(|reply| reply.status().is_success()) {
@@ -172,7 +188,7 @@ impl Pool {
                 exchange.iter_mut().for_each(|exchange| exchange.receive(frame.data_ref().map_or(0, Bytes::len)));
                 frame
             };
-            let body = body.map_frame(receive).map_err(BoxError::from);
+            let body = body.map_frame(receive);
             match retired {
                 Some(retired) => StreamBody::new(BodyStream::new(body).take_until(retired)).boxed_unsync(),
                 None => body.boxed_unsync(),
@@ -210,6 +226,13 @@ impl Drop for Attempt<'_> {
         self.metrics.answered(&self.method, self.code);
         self.span.iter_mut().for_each(|span| span.fail("it was given up"));
     }
+}
+
+pub(crate) fn boxed<B>(reply: Response<B>) -> Response<ReplyBody>
+where
+    B: hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    reply.map(|body| body.map_err(Into::into).boxed_unsync())
 }
 
 fn conclude(span: &mut Span, status: Result<StatusCode, &ApiError>) {

@@ -166,7 +166,7 @@ impl Client {
         ask: impl Fn() -> Answer,
         is_denial: impl Fn(&T) -> bool,
     ) -> Result<Result<T, ApiError>, PreflightError> {
-        self.login.iter().for_each(|login| login.pool.report_to(health));
+        self.pool.iter().for_each(|pool| pool.report_to(health));
         health.await_check(CHECK, "not confirmed yet");
         let (mut backoff, mut has_started) = (Backoff::reconnect(), false);
         let (mut first_denial, mut first_failure) = (None, None);

@@ -11,8 +11,13 @@ use kube::client::Body;
 use shoal_seams::Instant;
 use shoal_sharding::Timers;
 use tokio::time::{sleep, sleep_until, timeout};
+use tower::ServiceExt;
 
-use crate::{Client, login::Login, pool::Lane};
+use crate::{
+    Client,
+    login::Service,
+    pool::{Lane, Pool},
+};
 
 /// A connection is left after three spans of patience, and so within the timer: one with no sign of life, one for a
 /// probe, and one to compare it with a new connection. A span is longer than the period of the fleet's own reads.
@@ -25,20 +30,21 @@ impl Client {
     /// Keeps each connection on a server that can read the Lease at `path`, which need not exist. It asks only on a
     /// connection that has lately neither written anything nor read a Lease.
     pub async fn redial_when_stuck(self, path: String, timers: Timers) -> Infallible {
-        let Some(login) = self.login else { return std::future::pending().await };
-        let prober = Prober { login, path, patience: timers.permit() / SPANS_PER_TIMER };
+        let Some(pool) = self.pool else { return std::future::pending().await };
+        let prober = Prober { service: self.service, pool, path, patience: timers.permit() / SPANS_PER_TIMER };
         loop {
             let due = |lane: &Lane| *lane.proven_at.lock() + prober.patience;
-            let next = prober.login.pool.open_lanes().iter().map(due).min();
+            let next = prober.pool.open_lanes().iter().map(due).min();
             sleep_until(next.unwrap_or(Instant::now() + prober.patience)).await;
-            let lanes = prober.login.pool.open_lanes();
+            let lanes = prober.pool.open_lanes();
             join_all(lanes.iter().filter(|lane| due(lane) <= Instant::now()).map(|lane| prober.examine(lane))).await;
         }
     }
 }
 
 struct Prober {
-    login: Arc<Login>,
+    service: Service,
+    pool: Arc<Pool>,
     path: String,
     patience: Duration,
 }
@@ -49,12 +55,12 @@ impl Prober {
         if self.answers(lane).await {
             return;
         }
-        let spare = self.login.pool.spare_lane();
+        let spare = self.pool.spare_lane();
         // Where every server takes about as long as the patience, chance alone would pick one.
         let (recovered, sooner) = tokio::join!(self.answers(lane), timeout(self.patience / 2, self.answers(&spare)));
         if sooner == Ok(true) && !recovered && *lane.proven_at.lock() < started {
             tracing::warn!("leaving a connection whose API server cannot read a Lease, for one whose server can");
-            self.login.pool.replace(lane, spare);
+            self.pool.replace(lane, spare);
         }
     }
 
@@ -72,7 +78,7 @@ impl Prober {
         let Ok(request) = http::Request::get(&self.path).extension(lane.clone()).body(Body::empty()) else {
             return false;
         };
-        let Ok(reply) = self.login.clone().send(request).await else { return false };
+        let Ok(reply) = self.service.clone().oneshot(request).await else { return false };
         let is_sound = !reply.status().is_server_error();
         // To drop it unread would reset the stream.
         http_body_util::BodyExt::collect(reply.into_body()).await.is_ok() && is_sound

@@ -111,12 +111,12 @@ impl Injector<'_> {
         self.conclude(Landmark::StalledWorkerRelieved, relieved.is_some(), format!("{host} keeps its shards"));
     }
 
-    fn deploy(&self, namespace: &str, name: &str) {
+    pub fn deploy(&self, namespace: &str, name: &str) {
         self.cluster.write(http::Method::POST, &collection("deployments", namespace), manifests::deployment(name, 0));
     }
 
     /// Waits a while for the plan to show something, and meanwhile starts again whatever dies.
-    async fn until<T>(&self, shown: impl Fn(&Plan) -> Option<T>) -> Option<T> {
+    pub async fn until<T>(&self, shown: impl Fn(&Plan) -> Option<T>) -> Option<T> {
         let give_up = Instant::now() + LONGEST;
         while Instant::now() < give_up {
             sleep(POLL).await;
@@ -129,7 +129,7 @@ impl Injector<'_> {
     }
 
     /// Another fault may excuse the fleet. With none, it must do exactly right.
-    fn conclude(&self, landmark: Landmark, is_reached: bool, otherwise: String) {
+    pub fn conclude(&self, landmark: Landmark, is_reached: bool, otherwise: String) {
         if is_reached {
             self.cluster.trace.lock().landmarks.insert(landmark);
         } else if self.cluster.scenario.faults.len() == 1 {

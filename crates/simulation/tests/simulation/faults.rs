@@ -53,12 +53,22 @@ pub enum Fault {
     MembershipStalls,
     /// The leading coordinator is killed, stopped or frozen.
     LeaderFails,
+    /// The leading coordinator and a worker fall silent together, and never wake.
+    HostDies,
     CoordinatorsDown,
+    /// The fleet hands the cluster back to stock, and takes it over again.
+    Takeover,
     ApiServerRestart,
+    /// The API server that some processes use loses its etcd, and keeps their connections.
+    ServerLosesEtcd,
     /// The API server's cache of one resource falls behind, while shards move.
     LaggingCache,
     /// A kind cannot be listed, by one worker or by any, while shards move.
     Unlistable,
+    /// A worker is killed, and the lists of one kind take longer than shards may be unserved.
+    SlowLists,
+    /// No Secret or no ConfigMap can be listed, as when one cannot be decrypted, and every process is killed.
+    Undecryptable,
     LaggingWatches,
     /// Watches fall behind, and then cannot resume.
     Compaction,
@@ -87,7 +97,7 @@ pub enum Fault {
 
 impl Fault {
     /// Those that have the most ways to go come up most often.
-    const WEIGHTS: [(Self, usize); 29] = [
+    const WEIGHTS: [(Self, usize); 34] = [
         (Self::Kill, 2),
         (Self::CrashAfterWrite, 3),
         (Self::Terminate, 2),
@@ -98,10 +108,15 @@ impl Fault {
         (Self::Partition, 3),
         (Self::MembershipStalls, 2),
         (Self::LeaderFails, 2),
+        (Self::HostDies, 2),
         (Self::CoordinatorsDown, 1),
+        (Self::Takeover, 1),
         (Self::ApiServerRestart, 1),
+        (Self::ServerLosesEtcd, 2),
         (Self::LaggingCache, 2),
         (Self::Unlistable, 4),
+        (Self::SlowLists, 1),
+        (Self::Undecryptable, 1),
         (Self::LaggingWatches, 2),
         (Self::Compaction, 2),
         (Self::Restore, 2),
@@ -181,12 +196,33 @@ impl Injector<'_> {
                 });
             }
             Fault::LeaderFails => {
-                let leader = &fleet.leader().unwrap_or_else(|| self.pick(fleet.hosts(COORDINATOR)));
+                let leader = &self.leader();
                 match self.rng.u8(..3) {
                     0 => self.kill(leader, any_length).await,
                     1 => self.restart(leader, brief).await,
                     _ => network.impair(Some(leader), &[Stall(Membership), Stall(Grpc)], any_length).await,
                 }
+            }
+            Fault::HostDies => {
+                let leader = &self.leader();
+                let silence = [Stall(Controllers), Stall(Membership), Stall(Grpc)];
+                let die = async |host: &str| {
+                    join!(network.impair(Some(host), &silence, any_length + brief), async {
+                        sleep(any_length).await;
+                        self.kill(host, brief).await;
+                    })
+                };
+                join!(die(leader), die(worker));
+            }
+            Fault::Takeover => self.hand_back_and_take_over(any_length).await,
+            Fault::ServerLosesEtcd => self.lose_etcd(worker).await,
+            Fault::SlowLists => self.slow_lists(worker).await,
+            Fault::Undecryptable => {
+                let (outage, hosts) = ([FailingLists(self.pick(["secrets", "configmaps"]))], fleet.hosts(""));
+                join!(
+                    network.impair(None, &outage, any_length + brief),
+                    futures::future::join_all(hosts.iter().map(|host| self.kill(host, brief)))
+                );
             }
             Fault::CoordinatorsDown => {
                 futures::future::join_all(fleet.hosts(COORDINATOR).iter().map(|it| self.kill(it, any_length))).await;
@@ -250,7 +286,7 @@ impl Injector<'_> {
                     let path = format!("{}/{secret}", collection("secrets", FLEET_NAMESPACE));
                     cluster.write(Method::DELETE, &path, Value::Null);
                 }
-                let leader = &fleet.leader().unwrap_or_else(|| self.pick(fleet.hosts(COORDINATOR)));
+                let leader = &self.leader();
                 join!(
                     network.impair(None, &outage, any_length + brief),
                     self.kill(leader, brief),
@@ -282,6 +318,10 @@ impl Injector<'_> {
                 }
             }
         }
+    }
+
+    pub fn leader(&mut self) -> String {
+        self.fleet.leader().unwrap_or_else(|| self.pick(self.fleet.hosts(COORDINATOR)))
     }
 
     async fn kill(&self, host: &str, downtime: Duration) {
@@ -328,7 +368,7 @@ impl Injector<'_> {
         cluster.network.impair(None, &[FailingLists("secrets")], Duration::from_secs(20)).await;
     }
 
-    fn pick<T>(&mut self, choices: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator>) -> T {
+    pub fn pick<T>(&mut self, choices: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator>) -> T {
         self.rng.choice(choices).expect("there is a choice")
     }
 }

@@ -181,6 +181,7 @@ impl Fleet {
 
     async fn coordinate(&self, Running { process, sigterm, .. }: &Running) -> Result<(), String> {
         let (scenario, (client, directory)) = (&self.cluster.scenario, self.connect(process));
+        let redial = client.clone().redial_when_stuck(directory.probe_path(), Timers::default());
         let coordinator = Coordinator {
             client,
             directory,
@@ -194,7 +195,10 @@ impl Fleet {
             health: Health::default(),
         };
         let incoming = grpc::listen(&self.cluster.network, process);
-        coordinator.run_on(incoming, sigterm.cancelled()).await.map_err(|error| error.to_string())
+        tokio::select! {
+            exit = coordinator.run_on(incoming, sigterm.cancelled()) => exit.map_err(|error| error.to_string()),
+            never = redial => match never {},
+        }
     }
 
     async fn work(&self, Running { process, sigterm, upgrade, controllers }: &Running) -> Result<(), String> {
@@ -206,9 +210,12 @@ impl Fleet {
             selected.push(containment::hanger(&self.cluster, &process.host));
             ControllerSet::from(Engine::start(client.clone(), options.clone(), selected, health.clone()))
         };
+        let (membership, directory) = self.connect(process);
+        let [first, second] =
+            [membership, client.clone()].map(|it| it.redial_when_stuck(directory.probe_path(), Timers::default()));
         let worker = Worker {
             name: process.host.to_string(),
-            directory: self.connect(process).1,
+            directory,
             manager_lease: STOCK_LEASE.into(),
             timers: Timers::default(),
             controllers: watch::Sender::new(build()),
@@ -223,7 +230,12 @@ impl Fleet {
             upgrade.notified().await;
             Ok(Some(build()))
         };
-        match worker.run(successor, sigterm.cancelled()).await {
+        let exit = tokio::select! {
+            exit = worker.run(successor, sigterm.cancelled()) => exit,
+            never = first => match never {},
+            never = second => match never {},
+        };
+        match exit {
             // A leader that cannot store a plan keeps the name of a dead worker. The next process tries again.
             Ok(()) | Err(shoal_worker::Error::Refused(_)) => Ok(()),
             Err(error) => Err(error.to_string()),

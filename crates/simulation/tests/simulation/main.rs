@@ -6,6 +6,7 @@
 mod checks;
 mod cluster;
 mod containment;
+mod dependencies;
 mod faults;
 mod fleet;
 mod grpc;
@@ -16,6 +17,7 @@ mod objects;
 mod request;
 mod runner;
 mod scenario;
+mod stock;
 mod trace;
 mod transport;
 mod user;
@@ -36,11 +38,16 @@ fn the_promises_hold() {
 }
 
 #[test]
-fn with_no_other_fault_poison_is_named_by_its_second_death_and_a_stalled_worker_is_relieved() {
+fn with_no_other_fault_the_fleet_does_just_what_the_manual_says() {
     let alone = |seed, fault| Scenario { faults: vec![(Default::default(), fault)], ..Scenario::from_seed(seed) };
     let seeds = runner::chosen_seeds().unwrap_or_else(|| (0..4).collect());
-    for (fault, landmark) in [(Fault::Poison, Landmark::PoisonIsolated), (Fault::Hang, Landmark::StalledWorkerRelieved)]
-    {
+    for (fault, landmark) in [
+        (Fault::Poison, Landmark::PoisonIsolated),
+        (Fault::Hang, Landmark::StalledWorkerRelieved),
+        (Fault::ServerLosesEtcd, Landmark::StrandedConnectionsLeft),
+        (Fault::SlowLists, Landmark::SlowListsAwaited),
+        (Fault::Takeover, Landmark::TakenOverFromStock),
+    ] {
         let runs =
             runner::run_all(&Vec::from_iter(seeds.iter().map(|seed| alone(*seed, fault))), |trace| trace.landmarks);
         assert!(runs.iter().all(|reached| reached.contains(&landmark)), "{fault:?}");

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
+use shoal_seams::Instant;
 use tokio::{
     io::DuplexStream,
     sync::{mpsc, watch},
@@ -61,6 +62,8 @@ pub enum Impairment {
     FleetObjectsHang(&'static str),
     /// Lists of this resource are held up, unless they are of one namespace.
     HeldLists(&'static str),
+    /// All of its lists are.
+    SlowLists(&'static str),
     /// Half of all requests get this status, and do not reach the server.
     Errors(u16),
     /// Half of all writes lose their replies.
@@ -78,6 +81,8 @@ type Applied = (Option<String>, Impairment);
 #[derive(Default)]
 pub struct Network {
     impairments: watch::Sender<Vec<Applied>>,
+    /// For each host, until when its connections have led to an API server that has now lost its etcd.
+    stranded: Mutex<BTreeMap<String, Instant>>,
     /// The coordinators, by host.
     pub listeners: Mutex<BTreeMap<Arc<str>, Listener>>,
 }
@@ -94,6 +99,16 @@ impl Network {
                 all.iter().position(|it| *it == lifted).map(|index| all.remove(index));
             }
         });
+    }
+
+    /// The API server of a host's connections loses its etcd for good, and gets its new ones for some `time` more.
+    pub fn strand(&self, host: &str, time: Duration) {
+        tracing::info!(host, ?time, "its API server has lost etcd");
+        self.stranded.lock().insert(host.to_owned(), Instant::now() + time);
+    }
+
+    pub fn is_stranded(&self, host: &str, dialled: Instant) -> bool {
+        self.stranded.lock().get(host).is_some_and(|until| dialled <= *until)
     }
 
     pub fn impairments(&self, host: &str) -> Vec<Impairment> {

@@ -24,6 +24,9 @@ pub enum Landmark {
     CrashAfterWrite,
     PoisonIsolated,
     StalledWorkerRelieved,
+    StrandedConnectionsLeft,
+    SlowListsAwaited,
+    TakenOverFromStock,
 }
 
 impl Landmark {

@@ -9,6 +9,7 @@ use http_body_util::{BodyExt, BodyStream, Full, StreamBody, combinators::UnsyncB
 use kube::client::Body;
 use serde_json::json;
 use shoal_runtime::{ApiError, Client};
+use shoal_seams::Instant;
 use tokio::time::sleep;
 use tower::ServiceExt;
 
@@ -21,6 +22,9 @@ use crate::{
 
 type Response = http::Response<UnsyncBoxBody<Bytes, ApiError>>;
 
+/// After this long, an API server gives up on a request that waits for etcd.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
+
 impl From<Broken> for ApiError {
     fn from(_: Broken) -> Self {
         Self::NoReply("the connection broke".into())
@@ -28,20 +32,26 @@ impl From<Broken> for ApiError {
 }
 
 pub fn client(cluster: &Arc<Cluster>, process: &Process, route: Route) -> Client {
-    let transport = Transport { cluster: cluster.clone(), process: process.clone(), route };
-    Client::from_service(tower::service_fn(move |message| transport.clone().send(message)))
+    let (cluster, process) = (cluster.clone(), process.clone());
+    Client::from_dialler(move || {
+        let transport =
+            Transport { cluster: cluster.clone(), process: process.clone(), route, dialled: Instant::now() };
+        tower::service_fn(move |message| transport.clone().send(message))
+    })
 }
 
+/// One connection.
 #[derive(Clone)]
 struct Transport {
     cluster: Arc<Cluster>,
     process: Process,
     route: Route,
+    dialled: Instant,
 }
 
 impl Transport {
     async fn send(self, message: http::Request<Body>) -> Result<Response, ApiError> {
-        let Self { cluster, process, route } = &self;
+        let Self { cluster, process, route, .. } = &self;
         if process.ended.is_cancelled() || cluster.network.impairments(&process.host).contains(&Impairment::Cut(*route))
         {
             return Err(ApiError::Unreachable("connection refused".into()));
@@ -77,10 +87,16 @@ impl Transport {
             Impairment::HeldLists(resource) => {
                 request.verb == Verb::List && request.resource == resource && request.namespace.is_none()
             }
+            Impairment::SlowLists(resource) => request.verb == Verb::List && request.resource == resource,
             _ => false,
         };
         cluster.network.pass(&self.process.host, self.route, holds).await?;
         let response = match self.refusal(&request) {
+            // Its watches open, and have nothing to send.
+            None if self.is_stranded() && request.verb != Verb::Watch => {
+                sleep(REQUEST_TIMEOUT).await;
+                refuse(504)
+            }
             Some(code) => refuse(code),
             None => {
                 cluster.arrives(&request);
@@ -112,6 +128,10 @@ impl Transport {
         })
     }
 
+    fn is_stranded(&self) -> bool {
+        self.cluster.network.is_stranded(&self.process.host, self.dialled)
+    }
+
     fn is_fleets_own(&self, request: &Request, resource: &str) -> bool {
         self.route == Route::Membership && request.resource == resource
     }
@@ -127,6 +147,10 @@ impl Transport {
                     () = network.broken(&this.process, this.route) => return Err(Broken.into()),
                 },
             };
+            if this.is_stranded() {
+                network.broken(&this.process, this.route).await;
+                return Err(Broken.into());
+            }
             let holds = |it| matches!(it, Impairment::StalledWatches(resource) if resource == request.resource);
             network.pass(&this.process.host, this.route, holds).await?;
             Ok(frame.map(|Ok(frame)| (frame, (this, request, frames))))

@@ -6,7 +6,9 @@ use futures::future::join_all;
 use shoal_seams::{Instant, Rng};
 use tokio::time::sleep;
 
-use crate::{cluster::Cluster, faults::Injector, fleet::Fleet, kubelet, scenario::Scenario, trace::Trace, user::User};
+use crate::{
+    cluster::Cluster, faults::Injector, fleet::Fleet, kubelet, scenario::Scenario, stock, trace::Trace, user::User,
+};
 
 /// Time for the fleet to give up the manager Lease and take it back, and for back-offs of a minute.
 const LONGEST_RECOVERY: Duration = Duration::from_secs(300);
@@ -52,6 +54,8 @@ async fn play(scenario: &Scenario, cluster: &Arc<Cluster>) -> Result<(), String>
     leftover.inspect(|owner| user.delete("secrets", owner, "propagationPolicy=Background"));
 
     until(&fleet, QUIET, || {
+        // A restore may have brought the order back, or the plan was missing when it was to end.
+        stock::end_handback(cluster);
         fleet.check_serving()?;
         cluster.checker.lock().check_convergence(scenario.label_objects)?;
         if cluster.quiet_for() < POLL { Err("the fleet still writes".into()) } else { Ok(()) }

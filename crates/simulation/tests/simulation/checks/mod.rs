@@ -6,6 +6,7 @@ mod workloads;
 
 use http::StatusCode;
 use shoal_apiserver::{ApiServer, Commit};
+use shoal_seams::Instant;
 
 use self::{
     ownership::{Ownership, Standing},
@@ -25,6 +26,8 @@ pub struct Checker {
     workloads: Workloads,
     /// The cluster has converged and the user has left, so only shards still move.
     pub is_settled: bool,
+    /// Until when stock may act, by its last renewal of the manager Lease.
+    pub stock_acts_until: Option<Instant>,
 }
 
 /// What the checker knew when a snapshot of etcd was taken.
@@ -32,7 +35,13 @@ pub struct Snapshot(Workloads);
 
 impl Checker {
     pub fn new(server: ApiServer) -> Self {
-        Self { server, ownership: Ownership::default(), workloads: Workloads::default(), is_settled: false }
+        Self {
+            server,
+            ownership: Ownership::default(),
+            workloads: Workloads::default(),
+            is_settled: false,
+            stock_acts_until: None,
+        }
     }
 
     pub fn sent(&mut self, request: &Request) -> Verdict {
@@ -40,6 +49,9 @@ impl Checker {
         let is_relabelling = || stored_plan(&self.server).is_some_and(|plan| !plan.splits().relabelling().is_empty());
         if self.is_settled && request.changes_the_cluster() && (request.impersonates || !is_relabelling()) {
             return Err(format!("a move has caused a write: {request}"));
+        }
+        if request.changes_the_cluster() && self.stock_acts_until.is_some_and(|until| Instant::now() < until) {
+            return Err(format!("a write has started while stock may act: {request}"));
         }
         self.ownership.check_timer(request)
     }
@@ -78,6 +90,8 @@ impl Checker {
 
     pub fn restore(&mut self, Snapshot(workloads): Snapshot) {
         self.workloads = workloads;
+        // The Lease may be the fleet's again, which neither manager can help.
+        self.stock_acts_until = None;
         self.ownership.restored(&self.server);
     }
 }
