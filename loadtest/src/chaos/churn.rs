@@ -12,12 +12,13 @@ use fastrand::Rng;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use shoal_testbed::fixtures::{self, Json};
-use shoal_testbed::{BEHAVIOR_ANNOTATION, Cluster, Fleet, Objects, eventually};
+use shoal_testbed::{BEHAVIOR_ANNOTATION, Cascade, Cluster, Fleet, Objects, eventually, eventually_within};
 use tokio::time::{sleep, timeout};
 
+use super::recorder::Recorder;
+use super::{NAMESPACE_PREFIX, disks};
 use crate::workload::for_each;
 
-pub const NAMESPACE_PREFIX: &str = "chaos-";
 /// Enough that each of three workers has some.
 const NAMESPACES: u32 = 8;
 /// Between two changes. It leaves one of two cores free under a debug build.
@@ -26,12 +27,17 @@ const RESHAPE_PAUSE: Duration = Duration::from_secs(4);
 /// A request to a server that is down may hang for much longer.
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(3);
 const MOST_REPLICAS: u32 = 4;
+/// An attach that got no reply keeps its volume from other nodes for two minutes.
+const ATTACH_PATIENCE: Duration = Duration::from_secs(180);
 
 /// Each workload's kind, and its name, which is also its pods' `app` label.
 const DEPLOYMENT: (&str, &str) = ("deployment", "web");
 const STATEFUL_SET: (&str, &str) = ("statefulset", "db");
 const JOB: &str = "batch";
 const SERVICE: &str = DEPLOYMENT.1;
+/// A ReplicaSet that exists to be deleted, and the `app` label of its dependents.
+const OWNER: &str = "owner";
+const OWNER_REPLICAS: u32 = 2;
 
 /// How many changes of each kind were made.
 pub type Tally = Mutex<BTreeMap<&'static str, u32>>;
@@ -40,24 +46,36 @@ fn namespace(index: u32) -> String {
     format!("{NAMESPACE_PREFIX}{index}")
 }
 
-pub async fn prepare(cluster: &Cluster) -> Result<()> {
+pub fn any_namespace(random: &mut Rng) -> String {
+    namespace(random.u32(..NAMESPACES))
+}
+
+fn stateful_set(retention: &str) -> Value {
+    let spec = json!({
+        "volumeClaimTemplates": [{"metadata": {"name": "data"}, "spec": disks::claim_spec()}],
+        "persistentVolumeClaimRetentionPolicy": {"whenScaled": retention, "whenDeleted": retention},
+    });
+    fixtures::deployment(STATEFUL_SET.1, 2).with(json!({"kind": "StatefulSet", "spec": spec}))
+}
+
+pub async fn prepare(cluster: &Cluster, recorder: &Recorder) -> Result<()> {
     for_each(0..NAMESPACES, |index| async move {
         let objects = cluster.objects(&namespace(index));
         objects.create(fixtures::namespace(objects.namespace())).await?;
         objects.wait_for("serviceaccount", "default", |_| true).await?;
         objects.create(fixtures::deployment(DEPLOYMENT.1, 2)).await?;
-        objects.create(fixtures::deployment(STATEFUL_SET.1, 2).with(json!({"kind": "StatefulSet"}))).await?;
+        objects.create(stateful_set(if index % 2 == 0 { "Delete" } else { "Retain" })).await?;
         objects.create(fixtures::service(SERVICE)).await.map(drop)
     })
     .await?;
-    wait_settled(cluster).await
+    wait_settled(cluster, recorder).await
 }
 
-pub async fn run(cluster: &Cluster, mut random: Rng, tally: &Tally) -> Infallible {
+pub async fn run(cluster: &Cluster, recorder: &Recorder, mut random: Rng, tally: &Tally) -> Infallible {
     loop {
-        let objects = cluster.objects(&namespace(random.u32(..NAMESPACES)));
+        let objects = cluster.objects(&any_namespace(&mut random));
         // It fails when the workload has not settled, and while a server is down.
-        if let Ok(Ok(change)) = timeout(CHANGE_TIMEOUT, change(&objects, random.fork())).await {
+        if let Ok(Ok(change)) = timeout(CHANGE_TIMEOUT, change(&objects, recorder, random.fork())).await {
             *tally.lock().entry(change).or_default() += 1;
         }
         sleep(PAUSE).await;
@@ -83,14 +101,19 @@ pub async fn reshape(fleet: &Fleet, mut random: Rng, tally: &Tally) -> Infallibl
     }
 }
 
-async fn change(objects: &Objects, mut random: Rng) -> Result<&'static str> {
-    let (kind, name) = match random.u8(..10) {
+async fn change(objects: &Objects, recorder: &Recorder, mut random: Rng) -> Result<&'static str> {
+    let (kind, name) = match random.u8(..14) {
         0 => return toggle_service(objects).await,
         1 | 2 => return turn_job_over(objects, &mut random).await,
-        3..=5 => STATEFUL_SET,
+        3..=6 => return turn_owner_over(objects, recorder, &mut random).await,
+        7..=10 => STATEFUL_SET,
         _ => DEPLOYMENT,
     };
     let pods = settled_pods(objects, (kind, name)).await?;
+    if (kind, name) == STATEFUL_SET {
+        // If a set grows again while its claims are being collected, stock too may lose them. Attachments may lag.
+        recorder.ask(|checker| checker.check_claims(objects.namespace())).await?;
+    }
     match random.u8(..5) {
         0 => {
             let mut template = fixtures::template(name);
@@ -129,18 +152,50 @@ async fn turn_job_over(objects: &Objects, random: &mut Rng) -> Result<&'static s
     objects.create(job).await.map(|_| "create Job")
 }
 
-/// Waits until every workload, Job and Service is as its spec says.
-pub async fn wait_settled(cluster: &Cluster) -> Result<()> {
+/// Takes the next step in the life of [`OWNER`]: it is created, or gets two ConfigMaps and is deleted at once.
+async fn turn_owner_over(objects: &Objects, recorder: &Recorder, random: &mut Rng) -> Result<&'static str> {
+    recorder.ask(|checker| checker.check_garbage(objects.namespace())).await?;
+    let selector = format!("app={OWNER}");
+    let maps = objects.list("configmaps", &selector).await?;
+    let Some(owner) = objects.get_opt("replicaset", OWNER).await? else {
+        // The next owner adopts the pods that were left as orphans.
+        for map in &maps {
+            objects.delete("configmap", map.name()).await?;
+        }
+        return objects.create(fixtures::replica_set(OWNER, OWNER_REPLICAS)).await.map(|_| "create owner");
+    };
+    ensure!(owner["status"]["readyReplicas"] == OWNER_REPLICAS, "{OWNER} has yet to make its pods");
+    if maps.is_empty() {
+        let survivor = objects.get(DEPLOYMENT.0, DEPLOYMENT.1).await?;
+        for (name, owners) in [("one-owner", &[&owner][..]), ("two-owners", &[&owner, &survivor])] {
+            let references = Value::from_iter(owners.iter().copied().map(fixtures::owner_reference));
+            let metadata = json!({"name": name, "ownerReferences": references});
+            objects.create(fixtures::config_map(OWNER).with(json!({"metadata": metadata}))).await?;
+        }
+    }
+    let (cascade, change) = match random.u8(..3) {
+        0 => (Cascade::Background, "delete owner"),
+        1 => (Cascade::Foreground, "delete owner in the foreground"),
+        _ => (Cascade::Orphan, "orphan"),
+    };
+    objects.delete_cascading("replicaset", OWNER, cascade).await.map(|()| change)
+}
+
+/// Waits until every workload, Job, Service, claim and attachment is as the specs say, and no garbage is left.
+pub async fn wait_settled(cluster: &Cluster, recorder: &Recorder) -> Result<()> {
     for index in 0..NAMESPACES {
         let objects = &cluster.objects(&namespace(index));
         eventually(&format!("{} settles", objects.namespace()), || async move {
             settled_pods(objects, STATEFUL_SET).await?;
             settled_job(objects).await?;
-            check_service(objects, &settled_pods(objects, DEPLOYMENT).await?).await
+            check_service(objects, &settled_pods(objects, DEPLOYMENT).await?).await?;
+            let namespace = objects.namespace();
+            recorder.ask(|checker| checker.check_claims(namespace).and(checker.check_garbage(namespace))).await
         })
         .await?;
     }
-    Ok(())
+    eventually_within(ATTACH_PATIENCE, "attachments settle", || recorder.ask(|checker| checker.check_attachments()))
+        .await
 }
 
 async fn settled_pods(objects: &Objects, (kind, name): (&str, &str)) -> Result<Vec<Value>> {

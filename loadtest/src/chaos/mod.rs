@@ -1,11 +1,14 @@
-//! `shoal-loadtest chaos`: one fault after another strikes a fleet under churn, and a checker judges every write.
+//! `shoal-loadtest chaos`: faults strike a fleet under churn, one or two at a time,
+//! and a checker judges every write.
 
 mod checker;
 mod churn;
+mod disks;
 mod faults;
 mod recorder;
 mod report;
 mod rig;
+mod schedule;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -13,13 +16,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use fastrand::Rng;
+use futures::future::try_join_all;
 use shoal_testbed::shoal_binary;
 use tokio::time::sleep;
 
-use self::faults::{Fault, Striker};
+use self::faults::{Fault, Lingering, Strike};
 use self::report::Report;
 use self::rig::Rig;
+use self::schedule::Round;
 
+/// How the names of the namespaces begin that the churn changes and the checker replays.
+const NAMESPACE_PREFIX: &str = "chaos-";
 /// Lets the churn find the fleet whole again between two faults.
 const REST: Duration = Duration::from_millis(500);
 /// Watches lag for a tenth of the run, but at least past the shortened timer, and at most for minutes.
@@ -36,6 +43,9 @@ pub struct Options {
     /// Use only these faults
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     faults: Vec<Fault>,
+    /// In this share of the rounds, a second fault strikes during the first
+    #[arg(long, value_name = "PERCENT", default_value = "33", value_parser = clap::value_parser!(u8).range(..=100))]
+    overlap: u8,
     /// Split and merge namespaces meanwhile
     #[arg(long)]
     splits: bool,
@@ -75,30 +85,20 @@ impl Options {
     }
 }
 
-/// Every kind once in a random order, and then again in another.
-fn order(kinds: &[Fault], mut random: Rng) -> impl Iterator<Item = Fault> {
-    let rounds = std::iter::repeat_with(move || {
-        let mut round = kinds.to_vec();
-        random.shuffle(&mut round);
-        round
-    });
-    rounds.flatten()
-}
-
 pub async fn run(options: Options) -> Result<()> {
     crate::output::check(options.json.as_deref())?;
     let kinds = options.kinds()?;
     ensure!(!(options.splits && options.shards_by_object()), "with --shard-by=object nothing can be split or merged");
     let mut random = Rng::with_seed(options.seed);
     let rig = Rig::start(shoal_binary().await?, &options).await?;
-    churn::prepare(&rig.cluster).await?;
+    churn::prepare(&rig.cluster, &rig.recorder).await?;
 
     let mut report = Report::new(options.seed);
     let (start, tally) = (Instant::now(), churn::Tally::default());
     let (churn, splits) = (random.fork(), random.fork());
     let struck = tokio::select! {
         struck = strike(&rig, &options, &kinds, random, &mut report) => struck,
-        never = churn::run(&rig.cluster, churn, &tally) => match never {},
+        never = churn::run(&rig.cluster, &rig.recorder, churn, &tally) => match never {},
         never = churn::reshape(&rig.fleet, splits, &tally), if options.splits => match never {},
     };
     // The history is judged even when the run could not go on, since it may tell why.
@@ -120,33 +120,33 @@ pub async fn run(options: Options) -> Result<()> {
 
 async fn strike(rig: &Rig, options: &Options, kinds: &[Fault], mut random: Rng, report: &mut Report) -> Result<()> {
     let start = Instant::now();
-    let lag = (options.duration.unwrap_or_default() / 10).clamp(LAG_LIMITS.0, LAG_LIMITS.1);
-    let mut striker = Striker::new(rig, random.fork(), lag);
-    for (done, fault) in order(kinds, random).enumerate() {
+    let lingering = Lingering::new((options.duration.unwrap_or_default() / 10).clamp(LAG_LIMITS.0, LAG_LIMITS.1));
+    for (done, round) in schedule::rounds(kinds, options.overlap, random.fork()).enumerate() {
         if options.duration.map_or(done == kinds.len(), |duration| start.elapsed() >= duration) {
             break;
         }
-        eprintln!("{:.3} {fault}", jiff::Timestamp::now());
+        eprintln!("{:.3} {round}", jiff::Timestamp::now());
         let began = Instant::now();
-        striker.strike(fault).await.with_context(|| format!("during {fault}"))?;
-        rig.heal().await.with_context(|| format!("after {fault}"))?;
-        report.count(fault, began.elapsed());
+        play(round, rig, &lingering, random.fork()).await.with_context(|| format!("during {round}"))?;
+        rig.heal().await.with_context(|| format!("after {round}"))?;
+        report.count(round, began.elapsed());
         sleep(REST).await;
     }
-    striker.finish().await;
+    lingering.finish().await;
     Ok(())
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_seed_fixes_an_order_that_repeats_no_fault_before_all_have_struck() {
-        let kinds = Fault::value_variants();
-        let two_rounds = |seed| order(kinds, Rng::with_seed(seed)).take(2 * kinds.len()).collect::<Vec<_>>();
-        assert_eq!(two_rounds(1), two_rounds(1));
-        assert_ne!(two_rounds(1), two_rounds(2));
-        assert!(two_rounds(1).chunks(kinds.len()).all(|round| kinds.iter().all(|kind| round.contains(kind))));
-    }
+async fn play(Round { first, second }: Round, rig: &Rig, lingering: &Lingering, mut random: Rng) -> Result<()> {
+    let mut victims = rig.fleet.workers();
+    victims.sort_by(|a, b| a.name().cmp(b.name()));
+    random.shuffle(&mut victims);
+    let faults = [(first, Duration::ZERO)].into_iter().chain(second);
+    let strikes = faults.zip(victims).map(|((fault, delay), victim)| {
+        let strike = Strike { rig, lingering, victim, random: random.fork(), is_alone: second.is_none() };
+        async move {
+            sleep(delay).await;
+            strike.inject(fault).await
+        }
+    });
+    try_join_all(strikes).await.map(drop)
 }

@@ -53,6 +53,12 @@ impl Recorder {
         .await
     }
 
+    /// Puts a question to the checker, once that has seen all that is stored now.
+    pub async fn ask<T>(&self, question: impl FnOnce(&Checker) -> Result<T>) -> Result<T> {
+        self.catch_up().await?;
+        question(&self.checker.lock())
+    }
+
     /// Starts afresh after a `restore` of etcd. The API server must be down meanwhile.
     pub async fn across(&self, restore: impl Future<Output = Result<()>>) -> Result<()> {
         self.catch_up().await?;

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::checker::{Findings, Harmless};
 use super::faults::Fault;
+use super::schedule::Round;
 
 #[derive(Default, Serialize)]
 pub struct Report {
@@ -23,7 +24,9 @@ pub struct Report {
 #[derive(Default, Serialize)]
 struct Strikes {
     count: u32,
-    /// From its start until every worker served again.
+    /// How many of those times another fault struck too.
+    overlapped: u32,
+    /// From the start of a round with it until every worker served again.
     longest_seconds: f64,
 }
 
@@ -32,19 +35,27 @@ impl Report {
         Self { seed, ..Self::default() }
     }
 
-    pub fn count(&mut self, fault: Fault, time: Duration) {
-        let strikes = self.faults.entry(fault).or_default();
-        strikes.count += 1;
-        strikes.longest_seconds = strikes.longest_seconds.max(time.as_secs_f64());
+    pub fn count(&mut self, Round { first, second }: Round, time: Duration) {
+        for fault in [first].into_iter().chain(second.map(|(fault, _)| fault)) {
+            let strikes = self.faults.entry(fault).or_default();
+            strikes.count += 1;
+            strikes.overlapped += u32::from(second.is_some());
+            strikes.longest_seconds = strikes.longest_seconds.max(time.as_secs_f64());
+        }
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut table = Table::new();
-        table.load_style(presets::ASCII_MARKDOWN).set_header(["Fault", "Times", "Longest (s)"]);
-        for (fault, Strikes { count, longest_seconds }) in &self.faults {
-            table.add_row([fault.to_string(), count.to_string(), format!("{longest_seconds:.1}")]);
+        table.load_style(presets::ASCII_MARKDOWN).set_header(["Fault", "Times", "With another", "Longest (s)"]);
+        for (fault, Strikes { count, overlapped, longest_seconds }) in &self.faults {
+            table.add_row([
+                fault.to_string(),
+                count.to_string(),
+                overlapped.to_string(),
+                format!("{longest_seconds:.1}"),
+            ]);
         }
         table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
         writeln!(f, "Seed {}, {} s\n\n{table}\n", self.seed, self.seconds)?;

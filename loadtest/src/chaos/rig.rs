@@ -1,6 +1,7 @@
 //! A cluster, and a fleet in which each process can be parted from any other.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,9 +10,10 @@ use shoal_testbed::{
     Audit, Cluster, ClusterOptions, Fleet, FleetOptions, FleetStatus, Gate, Identity, MemberRole, MemberSpec, Nodes,
     NodesOptions, Proxy, SHORT_TIMERS, eventually, eventually_within,
 };
+use tokio_util::task::AbortOnDropHandle;
 
 use super::recorder::Recorder;
-use super::{Options, churn};
+use super::{Options, churn, disks};
 
 const COORDINATORS: usize = 2;
 const WORKERS: usize = 3;
@@ -30,10 +32,13 @@ pub struct Rig {
     pub gates: Vec<Gate>,
     /// The longest of the fleet's timers.
     pub lease: Duration,
+    /// The flags that set it, for either manager.
+    pub timer_flags: Vec<String>,
     pub has_policy: bool,
     reshapes: bool,
     pub recorder: Recorder,
     _nodes: Nodes,
+    _disks: AbortOnDropHandle<Infallible>,
     pub cluster: Cluster,
 }
 
@@ -44,13 +49,14 @@ impl Rig {
             Cluster::start(ClusterOptions { audit: Audit::Writes, api_server_args, ..Default::default() }).await?;
         let recorder = Recorder::start(&cluster, options.splits || options.shards_by_object()).await?;
         let nodes = Nodes::start(&cluster, NodesOptions::default()).await?;
+        disks::prepare(&cluster.objects("")).await?;
+        let disks = AbortOnDropHandle::new(tokio::spawn(disks::run(cluster.objects(""))));
 
         let mut fleet = FleetOptions { coordinators: 0, workers: 0, ..FleetOptions::new(binary) };
         fleet.coordinator_args = vec![format!("--fence={}", options.fence), format!("--shard-by={}", options.shard_by)];
-        if !options.real_timers {
-            fleet.coordinator_args.extend(SHORT_TIMERS.map(String::from));
-            fleet.worker_args.extend(SHORT_TIMERS.map(String::from));
-        }
+        let timer_flags = if options.real_timers { Vec::new() } else { SHORT_TIMERS.map(String::from).into() };
+        fleet.coordinator_args.extend(timer_flags.clone());
+        fleet.worker_args.extend(timer_flags.clone());
         let fleet = Fleet::spawn(&cluster, fleet)?;
         let coordinators = (0..COORDINATORS).map(|index| MemberSpec::coordinator(format!("coordinator-{index}")));
         let workers = (0..WORKERS).map(|index| MemberSpec::worker(format!("worker-{index}")));
@@ -71,10 +77,12 @@ impl Rig {
             proxies,
             gates,
             lease,
+            timer_flags,
             has_policy: options.has_policy(),
             reshapes: options.splits,
             recorder,
             _nodes: nodes,
+            _disks: disks,
             cluster,
         })
     }
@@ -83,16 +91,23 @@ impl Rig {
         self.proxies.get(member).with_context(|| format!("{member} has no proxy"))
     }
 
-    /// Starts again whatever was told to end, and waits until every worker serves. Fails if anything ended by itself.
-    pub async fn heal(&self) -> Result<()> {
+    /// Starts again whatever was told to end, other than a canary. Fails if anything ended by itself.
+    pub async fn restart_ended(&self) -> Result<()> {
         self.cluster.etcd().check()?;
         self.cluster.api_server().check()?;
         for member in self.fleet.members() {
-            if !member.process().is_running() {
-                member.process().check()?;
+            let has_ended = !member.process().is_running();
+            member.process().check()?;
+            if has_ended && self.proxies.contains_key(member.name()) {
                 self.fleet.restart(member.name()).await?;
             }
         }
+        Ok(())
+    }
+
+    /// The same, and then waits until every worker serves.
+    pub async fn heal(&self) -> Result<()> {
+        self.restart_ended().await?;
         if self.reshapes {
             self.wait_reshaped().await?;
         }
@@ -118,7 +133,7 @@ impl Rig {
             Ok(())
         })
         .await?;
-        churn::wait_settled(&self.cluster).await?;
+        churn::wait_settled(&self.cluster, &self.recorder).await?;
         self.heal().await
     }
 }

@@ -3,6 +3,11 @@
 //! The history has every write in one order, the plan's among them. So it tells, for each create and delete, whether it
 //! was called for and who might make it. The audit log tells who did.
 
+mod attachments;
+mod claims;
+mod garbage;
+mod object;
+mod replay;
 mod tenure;
 #[cfg(test)]
 mod tests;
@@ -13,13 +18,21 @@ use std::collections::HashMap;
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
+use serde_json::Value;
 use shoal_sharding::{Layout, Slot};
 use shoal_testbed::{AuditEvent, Stored};
 
+use self::object::{Key, Object};
+use self::replay::{Authors, Effect, Objections, Replay, Verb};
 use self::tenure::Tenures;
-use self::workloads::{Key, Object, Verb, Workloads};
 
 const PLAN_KEY: &str = "leases/kube-system/shoal-plan";
+const MANAGER_LEASE_KEY: &str = "leases/kube-system/kube-controller-manager";
+/// How the user of each member of the fleet begins, and the fleet's name in the manager Lease.
+const MEMBER_PREFIX: &str = "shoal:";
+const COLLECTOR: &str = "system:serviceaccount:kube-system:generic-garbage-collector";
+/// A former owner may write these until its timer runs out. Their names are fixed, and a delete names a UID.
+const UNFENCED: [&str; 2] = ["configmaps", "endpoints"];
 const FENCE_REFUSAL: &str = "shoal's fence admits only";
 /// How long after its reply a delete may show in the history. One that does not has changed nothing, as when a pod that
 /// is terminating is deleted again.
@@ -29,26 +42,45 @@ const HISTORY_DELAY: SignedDuration = SignedDuration::from_secs(2);
 pub struct Checker {
     may_split: bool,
     revision: u64,
-    workloads: Workloads,
+    replay: Replay,
     tenures: Tenures,
+    turn: Turn,
+    pods_created: u64,
     /// Oldest first. A StatefulSet's pods have the same names again and again.
     landings: HashMap<(Verb, Key), Vec<Landing>>,
     violations: Vec<String>,
+}
+
+/// Which manager may act. Only the fleet's writes are judged.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Turn {
+    #[default]
+    Fleet,
+    Stock,
+}
+
+impl Turn {
+    /// Stock's turn lasts while a takeover waits for it to stop.
+    fn of(manager_lease: &Value) -> Self {
+        let holder = manager_lease["spec"]["holderIdentity"].as_str().unwrap_or_default();
+        let is_fleets = holder.is_empty() || (holder.starts_with(MEMBER_PREFIX) && !holder.ends_with("(taking over)"));
+        if is_fleets { Self::Fleet } else { Self::Stock }
+    }
 }
 
 /// A create or delete that took effect.
 struct Landing {
     seen: Timestamp,
     revision: u64,
+    turn: Turn,
     /// The epochs that might make it.
     entitled: Vec<u64>,
-    /// Why no manager should have made this delete. A user may.
-    needless: Option<String>,
+    objections: Objections,
 }
 
 #[derive(Default, Serialize)]
 pub struct Findings {
-    /// All that the fleet sent.
+    /// All that the managers sent.
     pub writes: usize,
     /// Those that were found in the history, and checked against the plan of their time.
     pub creates: u32,
@@ -73,7 +105,7 @@ impl Checker {
 
     /// Takes these as all the objects, and keeps what it has found so far.
     pub fn begin(&mut self, revision: u64, objects: &[Stored], now: Timestamp) {
-        self.workloads = Workloads::default();
+        self.replay = Replay::default();
         for object in objects {
             if let Err(error) = self.apply(object, now, false) {
                 self.fail(format!("cannot read {}: {error}", object.key));
@@ -98,28 +130,70 @@ impl Checker {
         self.violations.push(violation);
     }
 
+    /// How many pods have been created so far.
+    pub fn pods_created(&self) -> u64 {
+        self.pods_created
+    }
+
+    /// Fails unless the namespace's claims are as its StatefulSets want them, and bound.
+    pub fn check_claims(&self, namespace: &str) -> Result<()> {
+        claims::check_settled(&self.replay.objects, namespace)
+    }
+
+    /// Fails while the garbage collector has work in the namespace.
+    pub fn check_garbage(&self, namespace: &str) -> Result<()> {
+        garbage::check_settled(&self.replay.objects, namespace)
+    }
+
+    /// Fails unless every volume is attached just where a pod needs it.
+    pub fn check_attachments(&self) -> Result<()> {
+        attachments::check_settled(&self.replay.objects)
+    }
+
     fn apply(&mut self, Stored { revision, key, value }: &Stored, now: Timestamp, is_news: bool) -> Result<()> {
-        if let (PLAN_KEY, Some(lease)) = (key.as_str(), value) {
-            return self.tenures.see(lease, now);
+        match (key.as_str(), value) {
+            (PLAN_KEY, Some(lease)) => return self.tenures.see(lease, now),
+            (MANAGER_LEASE_KEY, Some(lease)) => self.turn = Turn::of(&serde_json::from_slice(lease)?),
+            _ => {}
         }
         let Some(key) = Key::parse(key).filter(Key::is_replayed) else {
             return Ok(());
         };
         let object = value.as_deref().map(serde_json::from_slice::<Object>).transpose()?;
-        let Some(effect) = self.workloads.apply(&key, object).filter(|_| is_news) else { return Ok(()) };
+        let Some(effect) = self.replay.apply(&key, object, now).filter(|_| is_news) else { return Ok(()) };
 
-        let mut entitled = self.tenures.of(Slot::home(&key.namespace));
-        if let Some((class, name)) = effect.family.filter(|_| self.may_split) {
-            let slot = Layout::splitting([&key.namespace]).workload_slot(class, &key.namespace, &name);
-            entitled.extend(self.tenures.of(slot));
-        }
-        let mut landing = Landing { seen: now, revision: *revision, entitled, needless: None };
-        match (effect.verb, effect.objection) {
-            (Verb::Create, Some(why)) => self.fail(format!("surplus: {key} at {now}, revision {revision}: {why}")),
-            (_, objection) => landing.needless = objection,
-        }
-        self.landings.entry((effect.verb, key)).or_default().push(landing);
+        let mut object_to = |violation: &str, why: Option<String>| {
+            if let (Some(why), Turn::Fleet) = (why, self.turn) {
+                self.violations.push(format!("{violation}: {key} at {now}, revision {revision}: {why}"));
+            }
+        };
+        let (verb, authors, objections) = match effect {
+            Effect::Created { authors, surplus } => {
+                object_to("surplus", surplus);
+                self.pods_created += u64::from(key.resource == "pods");
+                (Verb::Create, authors, Objections::default())
+            }
+            Effect::Deleted { authors, objections } => (Verb::Delete, authors, objections),
+            Effect::Updated { misbound } => {
+                object_to("misbound", misbound);
+                return Ok(());
+            }
+        };
+        let landing =
+            Landing { seen: now, revision: *revision, turn: self.turn, entitled: self.entitled(authors), objections };
+        self.landings.entry((verb, key)).or_default().push(landing);
         Ok(())
+    }
+
+    fn entitled(&self, Authors { namespace, workloads, is_attachment }: Authors) -> Vec<u64> {
+        let mut slots = vec![Slot::home(&namespace)];
+        if self.may_split {
+            let layout = Layout::splitting([&namespace]);
+            slots.extend(workloads.iter().map(|(class, name)| layout.workload_slot(*class, &namespace, name)));
+        }
+        // That role detaches the volumes whose claims are gone.
+        let shards = slots.iter().map(|slot| slot.0.to_string()).chain(is_attachment.then(|| "storage".into()));
+        shards.flat_map(|shard| self.tenures.of(&shard)).collect()
     }
 
     /// Sets the manager's `requests` against the history.
@@ -146,25 +220,41 @@ impl Checker {
     fn trace(&self, verb: Verb, request: &AuditEvent, findings: &mut Findings) {
         let AuditEvent { resource, namespace, name, user, epoch, received, answered, .. } = request.clone();
         let id = (verb, Key { resource, namespace, name });
+        let sender = if user.starts_with(MEMBER_PREFIX) { Turn::Fleet } else { Turn::Stock };
         let mut landings = self.landings.get(&id).into_iter().flatten();
         let latest = if verb == Verb::Create { Timestamp::MAX } else { answered + HISTORY_DELAY };
         let Some(landing) = landings.find(|landing| (received..=latest).contains(&landing.seen)) else {
-            if verb == Verb::Create && id.1.is_replayed() {
+            // Stock leaves most names to the server, and the audit log then lacks them.
+            if verb == Verb::Create && id.1.is_replayed() && sender == Turn::Fleet {
                 findings.violations.push(format!("unchecked: the history lacks {}, created at {received}", id.1));
             }
             return;
         };
+        let Landing { revision, turn, entitled, objections, .. } = landing;
+        let what = format!("{} {} by {user} at {received}, revision {revision}", request.verb, id.1);
+        if sender != *turn {
+            findings.violations.push(format!("out of turn: {what}: the manager Lease was the other manager's"));
+        }
+        if sender == Turn::Stock {
+            return;
+        }
         match verb {
             Verb::Create => findings.creates += 1,
             Verb::Delete => findings.deletes += 1,
         }
-        let Landing { revision, entitled, needless, .. } = landing;
-        let what = format!("{} {} by {user} at {received}, revision {revision}", request.verb, id.1);
         match epoch {
             Some(epoch) if entitled.contains(&epoch) => {}
+            Some(epoch) if UNFENCED.contains(&id.1.resource.as_str()) && self.tenures.had_ended(epoch, received) => {
+                findings.harmless.late_updates += 1;
+            }
             Some(epoch) => findings.violations.push(format!("not the owner: {what}: epoch {epoch}, not {entitled:?}")),
             None => findings.violations.push(format!("no epoch: {what}")),
         }
-        findings.violations.extend(needless.iter().map(|why| format!("needless: {what}: {why}")));
+        let is_collector = request.impersonated_user.as_deref() == Some(COLLECTOR);
+        let why = match &objections.to_any {
+            None if is_collector => &objections.to_the_collector,
+            any => any,
+        };
+        findings.violations.extend(why.iter().map(|why| format!("needless: {what}: {why}")));
     }
 }

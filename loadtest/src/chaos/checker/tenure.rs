@@ -1,4 +1,4 @@
-//! Who may act for each slot, by the plans that were stored.
+//! Who may act for each shard, by the plans that were stored.
 //!
 //! A plan is stored before any worker hears of it. So a slot's last owner may act until a plan names the next one, and
 //! not a revision longer.
@@ -9,7 +9,6 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
-use shoal_sharding::Slot;
 
 #[derive(Default)]
 pub struct Tenures {
@@ -66,8 +65,9 @@ impl Tenures {
         Ok(())
     }
 
-    pub fn of(&self, slot: Slot) -> Vec<u64> {
-        self.by_shard.get(&slot.0.to_string()).into_iter().flat_map(|tenure| &tenure.epochs).copied().collect()
+    /// The epochs that may write for a shard, which is named as in the plan.
+    pub fn of(&self, shard: &str) -> impl Iterator<Item = u64> + use<'_> {
+        self.by_shard.get(shard).into_iter().flat_map(|tenure| &tenure.epochs).copied()
     }
 
     pub fn had_ended(&self, epoch: u64, time: Timestamp) -> bool {

@@ -1,29 +1,37 @@
 //! Each violation is planted next to the nearest history that is in order.
 
-use serde_json::{Value, json};
+mod attachments;
+mod claims;
+mod garbage;
+
+use serde_json::json;
 use shoal_testbed::fixtures::{self, Json};
 
 use super::*;
 
 const NAMESPACE: &str = "chaos-0";
+const STOCK: &str = "system:kube-controller-manager";
 
-/// A history and its audit log, with a minute between two writes. Epoch 1 owns everything at first.
+/// A history and its audit log, with a minute between two writes unless `pace` is changed. Epoch 1 owns everything at first.
 struct Run {
     checker: Checker,
     requests: Vec<AuditEvent>,
     now: Timestamp,
+    pace: SignedDuration,
     epoch: u64,
+    user: &'static str,
 }
 
 impl Run {
     fn new() -> Self {
-        let mut run = Self { checker: Checker::new(false), requests: vec![], now: Timestamp::UNIX_EPOCH, epoch: 1 };
+        let (now, pace) = (Timestamp::UNIX_EPOCH, SignedDuration::from_mins(1));
+        let mut run = Self { checker: Checker::new(false), requests: vec![], now, pace, epoch: 1, user: "shoal:a" };
         run.plan(json!({"epoch": 1}), Some(1));
         run
     }
 
     fn store(&mut self, key: String, value: Option<Value>) -> &mut Self {
-        self.now += SignedDuration::from_mins(1);
+        self.now += self.pace;
         let value = value.map(|value| value.to_string().into_bytes());
         self.checker.see(&Stored { revision: self.checker.revision() + 1, key, value }, self.now);
         self
@@ -36,8 +44,35 @@ impl Run {
     }
 
     fn put(&mut self, object: Value) -> &mut Self {
-        let resource = object["kind"].as_str().unwrap().to_lowercase();
-        self.store(format!("{resource}s/{NAMESPACE}/{}", object.name()), Some(object))
+        let (key, namespace) = (key(&object), namespace(&object));
+        self.store(key, Some(object.with(json!({"metadata": {"namespace": namespace}}))))
+    }
+
+    fn log_about(&mut self, verb: &str, object: &Value) -> &mut AuditEvent {
+        let request = self.log(verb, &resource(object), object.name(), 200).requests.last_mut().unwrap();
+        request.namespace = namespace(object).into();
+        request
+    }
+
+    /// The manager creates an object of any kind.
+    fn make(&mut self, object: Value) -> &mut Self {
+        self.put(object.clone()).log_about("create", &object);
+        self
+    }
+
+    /// Somebody who is no manager deletes one.
+    fn erase(&mut self, object: &Value) -> &mut Self {
+        self.store(key(object), None)
+    }
+
+    /// The manager deletes one, as this user.
+    fn delete_as(&mut self, user: &str, object: &Value) -> &mut Self {
+        self.erase(object).log_about("delete", object).impersonated_user = Some(user.into());
+        self
+    }
+
+    fn lease(&mut self, holder: &str) -> &mut Self {
+        self.store(MANAGER_LEASE_KEY.into(), Some(json!({"spec": {"holderIdentity": holder}})))
     }
 
     /// Stores the workload `w`.
@@ -46,10 +81,10 @@ impl Run {
     }
 
     fn log(&mut self, verb: &str, resource: &str, name: &str, code: u16) -> &mut Self {
-        let [verb, resource, namespace, name] = [verb, resource, NAMESPACE, name].map(String::from);
+        let [verb, resource, namespace, name, user] = [verb, resource, NAMESPACE, name, self.user].map(String::from);
         let (received, answered, epoch) = (self.now, self.now, Some(self.epoch));
         let request =
-            AuditEvent { verb, resource, namespace, name, code, received, answered, epoch, ..Default::default() };
+            AuditEvent { verb, resource, namespace, name, user, code, received, answered, epoch, ..Default::default() };
         self.requests.push(request);
         self
     }
@@ -74,6 +109,33 @@ impl Run {
         let violations = self.checker.judge(&self.requests).violations;
         violations.iter().map(|violation| violation.split(':').next().unwrap()).collect::<Vec<_>>().join(", ")
     }
+}
+
+fn resource(object: &Value) -> String {
+    format!("{}s", object["kind"].as_str().unwrap().to_lowercase())
+}
+
+fn namespace(object: &Value) -> &'static str {
+    if ["PersistentVolume", "VolumeAttachment", "Node"].iter().any(|kind| object["kind"] == *kind) {
+        ""
+    } else {
+        NAMESPACE
+    }
+}
+
+fn key(object: &Value) -> String {
+    let prefix = if object["kind"] == "Node" { "minions".into() } else { resource(object) };
+    format!("{prefix}/{}/{}", namespace(object), object.name()).replace("//", "/")
+}
+
+/// Its name is also its UID.
+fn object(kind: &str, name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name, "uid": name}, "spec": spec})
+}
+
+/// What a check of the end state says, which is nothing if it passes.
+fn complaint(verdict: Result<()>) -> String {
+    verdict.err().map(|error| error.to_string()).unwrap_or_default()
 }
 
 fn workload(kind: &str, replicas: u32, generation: u64, observed: u64) -> Value {
@@ -189,6 +251,29 @@ fn a_former_owners_harmless_writes_are_counted() {
 }
 
 #[test]
+fn a_former_owner_may_delete_only_what_the_fence_leaves_out() {
+    let map = fixtures::config_map("map").with(json!({"metadata": {"ownerReferences": owned_by("ReplicaSet")}}));
+    let mut run = Run::new();
+    run.put(map.clone()).put(pod("ReplicaSet", 0)).plan(json!({"epoch": 2}), Some(2));
+    assert_eq!(run.delete_as(COLLECTOR, &map).found(), "");
+    assert_eq!(run.delete("w-0").found(), "not the owner");
+}
+
+#[test]
+fn each_manager_writes_only_in_its_turn_and_only_the_fleet_is_judged() {
+    let turns =
+        [("shoal:a", "", "out of turn"), ("stock", "out of turn", ""), ("shoal:a (taking over)", "out of turn", "")];
+    for (holder, of_the_fleet, of_stock) in turns {
+        for (user, expected) in [("shoal:a", of_the_fleet), (STOCK, of_stock)] {
+            let mut run = Run { user, ..Run::new() };
+            assert_eq!(run.set("ReplicaSet", 1, 1, 1).lease(holder).create("ReplicaSet", 0..1).found(), expected);
+        }
+    }
+    let mut run = Run { user: STOCK, ..Run::new() };
+    assert_eq!(run.set("ReplicaSet", 1, 1, 1).lease("stock").create("ReplicaSet", 0..2).found(), "");
+}
+
+#[test]
 fn a_restore_forgets_later_pods_and_earlier_sizes_but_no_violation() {
     let mut run = Run::new();
     run.set("ReplicaSet", 1, 1, 1).create("ReplicaSet", 0..2);
@@ -203,4 +288,5 @@ fn a_restore_forgets_later_pods_and_earlier_sizes_but_no_violation() {
 fn a_create_that_the_history_lacks_is_not_passed_over() {
     assert_eq!(Run::new().log("create", "pods", "unseen", 201).found(), "unchecked");
     assert_eq!(Run::new().log("create", "serviceaccounts", "default", 201).found(), "");
+    assert_eq!(Run { user: STOCK, ..Run::new() }.log("create", "pods", "", 201).found(), "");
 }
