@@ -20,11 +20,13 @@ pub struct Status {
     pub message: String,
     /// A cause that clients act on, such as `NamespaceTerminating`.
     pub cause: Option<&'static str>,
+    /// What was not found, such as `jobs.batch`.
+    pub resource: Option<String>,
 }
 
 impl Status {
     pub(crate) fn new(code: u16, reason: &'static str, message: impl Display) -> Self {
-        Self { code, reason, message: message.to_string(), cause: None }
+        Self { code, reason, message: message.to_string(), cause: None, resource: None }
     }
 
     pub(crate) fn caused_by(self, cause: &'static str) -> Self {
@@ -40,7 +42,10 @@ impl Status {
     }
 
     pub(crate) fn not_found(kind: impl Display, name: &str) -> Self {
-        Self::new(404, "NotFound", format_args!("{kind} {name:?} not found"))
+        Self {
+            resource: Some(kind.to_string()),
+            ..Self::new(404, "NotFound", format_args!("{kind} {name:?} not found"))
+        }
     }
 
     pub(crate) fn no_such_path() -> Self {
@@ -74,11 +79,17 @@ impl Status {
     }
 
     pub(crate) fn to_json(&self) -> Value {
-        let Self { code, reason, message, cause } = self;
+        let Self { code, reason, message, cause, resource } = self;
         let mut status =
             json!({"metadata": {}, "status": "Failure", "code": code, "reason": reason, "message": message});
         if let Some(cause) = cause {
             status["details"] = json!({"causes": [{"reason": cause}]});
+        }
+        if let Some(resource) = resource {
+            status["details"] = match resource.split_once('.') {
+                Some((kind, group)) => json!({"kind": kind, "group": group}),
+                None => json!({"kind": resource}),
+            };
         }
         status
     }

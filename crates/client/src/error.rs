@@ -79,6 +79,8 @@ pub struct Status {
     pub reason: Text,
     /// The text for people.
     pub message: String,
+    /// What it is about, such as `pods` or `jobs.batch`. That need not be what was asked for.
+    pub resource: Box<str>,
     /// The kinds of its causes, such as `NamespaceTerminating`.
     pub causes: Vec<Text>,
     /// How long the server asks us to wait.
@@ -99,6 +101,8 @@ impl Status {
         #[derive(Default, Deserialize)]
         #[serde(default)]
         struct Details {
+            group: Text,
+            kind: Text,
             causes: Vec<Cause>,
         }
         #[derive(Default, Deserialize)]
@@ -107,19 +111,33 @@ impl Status {
             reason: Text,
         }
 
+        // Despite its name, `kind` mostly holds the plural.
+        let qualified = |kind: &str, group: &str| match group {
+            "" => Box::from(kind),
+            _ => format!("{kind}.{group}").into(),
+        };
         Ok(match payload.encoding {
             Encoding::Json => {
                 let Json { code, reason, message, details } = payload.json()?;
                 let causes = details.causes.into_iter().map(|cause| cause.reason).collect();
-                Self { code, reason, message, causes, retry_after: None }
+                Self {
+                    code,
+                    reason,
+                    message,
+                    resource: qualified(&details.kind, &details.group),
+                    causes,
+                    retry_after: None,
+                }
             }
             Encoding::Protobuf => {
                 let status: pb::Status = payload.protobuf()?;
+                let details = status.details.unwrap_or_default();
                 Self {
                     code: status.code.try_into().unwrap_or_default(),
                     reason: status.reason.into(),
                     message: String::from_utf8_lossy(&status.message).into_owned(),
-                    causes: status.details.unwrap_or_default().causes.into_iter().map(|it| it.reason.into()).collect(),
+                    resource: qualified(&details.kind, &details.group),
+                    causes: details.causes.into_iter().map(|it| it.reason.into()).collect(),
                     retry_after: None,
                 }
             }

@@ -10,11 +10,12 @@ use k8s_openapi::{ByteString, api::core::v1::Secret};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use shoal_sharding::FleetName;
+use shoal_telemetry::root_cause;
 use tokio::io::DuplexStream;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 use tower::util::BoxCloneSyncService;
 
-use super::{ClusterError, Directory, root_cause};
+use super::{ClusterError, Directory};
 
 /// The name in every coordinator's certificate, whatever its address. Each fleet has its own CA.
 pub const SERVER_NAME: &str = "coordinator.shoal.invalid";
@@ -137,7 +138,12 @@ impl LeaderAddress {
         };
         let cause = match tokio::time::timeout(CONNECT_TIMEOUT, connect).await {
             Ok(Ok(channel)) => return Ok(channel),
-            Ok(Err(error)) => root_cause(&error),
+            Ok(Err(error)) => match root_cause(&error) {
+                cause if matches!(cause.downcast_ref(), Some(rustls::Error::InvalidCertificate(_))) => {
+                    return Err(DialError::Untrusted { leader: self.clone(), cause: cause.to_string() });
+                }
+                cause => cause.to_string(),
+            },
             Err(_) => format!("no answer within {CONNECT_TIMEOUT:?}"),
         };
         Err(DialError::Unreachable { leader: self.clone(), cause })
@@ -166,7 +172,20 @@ pub enum DialError {
         "Secret {0} is missing or incomplete: the leading coordinator writes it within 30 s, or logs why it cannot"
     )]
     NoCredentials(String),
-    /// The leader did not answer, or the handshake failed.
+    /// The leader's certificate is not from the caller's CA, or is not valid now.
+    #[error(
+        "cannot trust coordinator {:?} at {:?} ({cause}): the fleet's certificates are being replaced, a clock is \
+         wrong, or another fleet has that address",
+        leader.name,
+        leader.address
+    )]
+    Untrusted {
+        /// Who holds the Lease.
+        leader: LeaderAddress,
+        /// What is wrong with its certificate.
+        cause: String,
+    },
+    /// The leader did not answer, or the handshake failed for another reason.
     #[error(
         "cannot reach coordinator {:?} at {:?} ({cause}): check that it is running, and its --advertise-address",
         leader.name,
@@ -209,8 +228,7 @@ impl Directory {
             Audience::Admin | Audience::Viewer => self.credentials(audience).await?,
         };
         let channel = leader.connect_by(self.connector.clone(), &credentials).await;
-        *self.spare_credentials.is_outdated.lock() =
-            channel.as_ref().is_err_and(|it| it.to_string().contains("certificate"));
+        *self.spare_credentials.is_outdated.lock() = matches!(channel, Err(DialError::Untrusted { .. }));
         channel
     }
 

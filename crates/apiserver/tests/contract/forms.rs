@@ -23,6 +23,7 @@ tests![
     lists_and_watches_come_in_every_form,
     metadata_comes_alone_in_json_too,
     a_status_comes_in_protobuf_too,
+    a_status_says_what_is_missing,
 ];
 
 fn shoals_client(server: &Server) -> Client {
@@ -215,4 +216,17 @@ async fn a_status_comes_in_protobuf_too(t: Context) {
     let status: pb::Status = payload(&t, Method::GET, too_large, Wire::Protobuf).await.protobuf().unwrap();
     assert_eq!((status.code, &*status.reason), (504, "Timeout"));
     assert_eq!(status.details.unwrap().causes[0].reason, "ResourceVersionTooLarge");
+}
+
+async fn a_status_says_what_is_missing(t: Context) {
+    for accept in [Wire::Json.accept(), Pod::WIRE.accept()] {
+        for (method, target, body, missing) in [
+            (Method::GET, "replicasets/a", Value::Null, "replicasets.apps"),
+            (Method::POST, "/api/v1/namespaces/missing/configmaps", named("a"), "namespaces"),
+        ] {
+            let response = t.with("accept", accept).send(method, target, body).await;
+            let payload = Payload::unwrap_envelope(Encoding::of(response.headers()), whole(response).await).unwrap();
+            assert_eq!(&*shoal_client::Status::decode(&payload).unwrap().resource, missing);
+        }
+    }
 }

@@ -279,9 +279,10 @@ impl<'a, K: Decode> Api<'a, K> {
 
     /// Turns the errors that only mean that the cache is behind into a wait for it.
     fn explain(&self, error: Error, meta: &Meta, subresource: &str) -> Error {
+        let blames_namespace = self.kind.namespaced && error.status().is_some_and(|it| &*it.resource == "namespaces");
         match (error.code(), &self.table) {
             // Admission says so of each update in a namespace whose finalizer was forced off. The object is still there.
-            (Some(404), _) if self.kind.namespaced && error.to_string().starts_with("namespaces ") => error,
+            (Some(404), _) if blames_namespace => error,
             // For a subresource, it may be that which does not exist.
             (Some(404), Some(table)) if subresource.is_empty() => {
                 table.step(Input::Removed(meta));
