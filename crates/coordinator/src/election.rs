@@ -24,7 +24,7 @@ pub(crate) struct Election<'a> {
 pub(crate) struct Leadership {
     /// This process made the Lease, and had never seen one.
     pub first_ever: bool,
-    lease: StoredLease,
+    pub lease: StoredLease,
     /// When the write that won began.
     at: Instant,
 }

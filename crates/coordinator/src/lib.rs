@@ -20,6 +20,8 @@ mod session;
 mod store;
 mod streams;
 mod term;
+#[cfg(test)]
+mod testing;
 mod versions;
 
 pub use crate::{

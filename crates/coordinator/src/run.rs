@@ -50,6 +50,7 @@ impl Coordinator {
                 };
                 tracing::info!("leading the fleet");
                 metrics::LEADER.set(1);
+                pki.drop_if_superseded(&leadership.lease);
                 let admits_workers = AtomicBool::new(false);
                 let can_serve = || {
                     admits_workers.load(Ordering::Relaxed)

@@ -228,3 +228,58 @@ fn noting_failure<T>(result: Result<T, ClusterError>) -> Option<T> {
     }
     result.ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use http::Method;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::testing::{CALL_TIMEOUT, Cluster, Fault};
+
+    const CONFIG_MAP: &str = "/api/v1/namespaces/kube-system/configmaps/shoal-plan";
+
+    /// Has the former release lead for its `term`th time, and hand back with `serial`.
+    fn lead_formerly(cluster: &Cluster, term: usize, serial: u64) {
+        let plan = (0..term).fold(Plan::new(Layout::default()), |plan, _| plan.in_next_term());
+        let orders = json!({"serial": serial, "lease": "handback"});
+        let data = json!({"plan.json": plan.encode(), "orders.json": orders.to_string()});
+        cluster.server.send(Method::DELETE, CONFIG_MAP, Value::Null).ok();
+        let object = json!({"metadata": {"name": "shoal-plan"}, "data": data});
+        cluster.server.send(Method::POST, CONFIG_MAP.trim_end_matches("/shoal-plan"), object).unwrap();
+    }
+
+    /// The orders that are stored once a new leader has taken up the plan.
+    async fn orders_after_take_up(coordinator: &Coordinator) -> Orders {
+        let mut store = PlanStore::new(coordinator);
+        store.take_up(false).await.unwrap();
+        let stored = coordinator.directory.read_plan().await.unwrap().unwrap().orders.unwrap();
+        assert_eq!(*store.orders(), stored);
+        stored
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_lost_plan_brings_back_the_upgrades_handback_only_if_the_fleet_is_not_in_control() {
+        for is_in_control in [false, true] {
+            let cluster = Cluster::default();
+            let coordinator @ Coordinator { directory, timers, .. } = &cluster.coordinator("leader");
+            lead_formerly(&cluster, 1, 7);
+            let holder = if is_in_control { directory.identity() } else { directory.former_identity() };
+            directory.manager_lease(STOCK_LEASE).hold(None, &holder, timers.lease()).await.unwrap();
+            assert_eq!(orders_after_take_up(coordinator).await.hand_back(), !is_in_control);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_second_upgrade_waits_for_a_slow_config_map_and_takes_only_newer_orders() {
+        for (serial, expected) in [(5, 7), (9, 9)] {
+            let cluster = Cluster::default();
+            let coordinator = cluster.coordinator("leader");
+            lead_formerly(&cluster, 1, 7);
+            assert_eq!(orders_after_take_up(&coordinator).await.serial, 7);
+            lead_formerly(&cluster, 2, serial);
+            cluster.inject("/configmaps/", Fault::Delay(CALL_TIMEOUT / 2));
+            assert_eq!(orders_after_take_up(&coordinator).await.serial, expected);
+        }
+    }
+}

@@ -18,6 +18,9 @@ const HISTORY_ANNOTATION: &str = "shoal.dev/custody";
 /// `--bump-revision` moves versions forward, and the first renewal hides the Lease's old one.
 const WRITES_ANNOTATION: &str = "shoal.dev/writes";
 
+/// The fingerprint of the CA that the leader serves, on the coordinator Lease.
+const CA_ANNOTATION: &str = "shoal.dev/ca";
+
 /// What a manager Lease is called within a fleet: `NAMESPACE/NAME`, or just `NAME` in stock's namespace.
 pub fn manager_lease_key(namespace: &str, name: &str) -> String {
     if namespace == MANAGER_NAMESPACE { name.into() } else { format!("{namespace}/{name}") }
@@ -44,6 +47,7 @@ pub struct StoredLease {
     transitions: i32,
     history: OutageHistory,
     writes: Option<u64>,
+    ca: Option<String>,
 }
 
 impl StoredLease {
@@ -55,6 +59,11 @@ impl StoredLease {
     /// How often a fleet has written it, if one has.
     pub fn writes(&self) -> Option<u64> {
         self.writes
+    }
+
+    /// The fingerprint of the CA that a leader has last recorded here.
+    pub fn ca(&self) -> Option<&str> {
+        self.ca.as_deref()
     }
 
     /// All that decides what to do with a manager Lease.
@@ -116,6 +125,12 @@ impl LeaseHandle {
             .map(StoredLease::from)
     }
 
+    /// Records the fingerprint of a CA, if the Lease is still as it was `seen`.
+    pub async fn record_ca(&self, seen: &StoredLease, fingerprint: &str) -> Result<(), ClusterError> {
+        let content = json!({"metadata": {"annotations": {CA_ANNOTATION: fingerprint}}});
+        self.directory.write::<Lease>(&self.name, Some(&seen.version), content).await.map(drop)
+    }
+
     /// Gives up the Lease, if it is still as it was `seen`.
     pub async fn release(&self, seen: &StoredLease) -> Result<(), ClusterError> {
         let content = json!({"spec": {"holderIdentity": ""}});
@@ -130,6 +145,7 @@ impl From<Lease> for StoredLease {
         let annotations = lease.metadata.annotations.unwrap_or_default();
         Self {
             writes: annotations.get(WRITES_ANNOTATION).and_then(|writes| writes.parse().ok()),
+            ca: annotations.get(CA_ANNOTATION).cloned(),
             history: annotations
                 .get(HISTORY_ANNOTATION)
                 .and_then(|history| serde_json::from_str(history).ok())

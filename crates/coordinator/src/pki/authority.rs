@@ -12,6 +12,7 @@ use rustls::{
     server::{WebPkiClientVerifier, danger::ClientCertVerifier},
     sign::CertifiedKey,
 };
+use sha2::{Digest, Sha256};
 use shoal_api::{Audience, Credentials, SERVER_NAME};
 use shoal_sharding::FleetName;
 use time::OffsetDateTime;
@@ -46,6 +47,8 @@ impl ServerTls {
 
 pub(super) struct Authority {
     pub credentials: Credentials,
+    /// The SHA-256 of its certificate, in hexadecimal.
+    pub fingerprint: String,
     pub tls: Arc<ServerTls>,
     signer: Signer,
 }
@@ -68,6 +71,7 @@ impl Authority {
         let issuer = Issuer::from_ca_cert_der(&certificate, key).map_err(unusable)?;
         let signer = Signer { issuer, validity, ca: credentials.certificate.clone() };
 
+        let fingerprint = format!("{:x}", Sha256::digest(&certificate));
         let mut roots = RootCertStore::empty();
         roots.add(certificate).map_err(unusable)?;
         let verifier =
@@ -80,7 +84,7 @@ impl Authority {
             })
             .map_err(unusable)?;
         server.alpn_protocols = vec![b"h2".to_vec()];
-        Ok(Self { credentials, tls: Arc::new(ServerTls { server: server.into(), verifier }), signer })
+        Ok(Self { credentials, fingerprint, tls: Arc::new(ServerTls { server: server.into(), verifier }), signer })
     }
 
     pub fn is_valid(&self, now: OffsetDateTime) -> bool {

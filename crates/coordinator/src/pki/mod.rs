@@ -4,15 +4,18 @@
 //! their Secret for each connection, so no overlap is needed, and a replacement revokes everything before it.
 //!
 //! A Secret that cannot be read or written holds nothing up. The leader goes on with the CA that it has, or else with
-//! one that lives only in its memory, and keeps trying.
+//! one that lives only in its memory, and keeps trying. A standby's copy of the CA may have been revoked since it was
+//! read, so the leader records its CA's fingerprint in the coordinator Lease, which every successor must read.
 
 mod authority;
+#[cfg(test)]
+mod tests;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Secret;
-use shoal_api::{Audience, ClusterError, Credentials, Directory};
+use shoal_api::{Audience, ClusterError, Credentials, Directory, StoredLease};
 use shoal_seams::Instant;
 use time::OffsetDateTime;
 use tokio::time::{sleep, timeout};
@@ -70,6 +73,13 @@ impl<'a> Pki<'a> {
         }
     }
 
+    /// Drops a copy of the CA that is not the one recorded in the coordinator Lease, as this process has just won that.
+    pub fn drop_if_superseded(&mut self, lease: &StoredLease) {
+        if self.authority.take_if(|kept| lease.ca().is_some_and(|recorded| recorded != kept.fingerprint)).is_some() {
+            tracing::info!("the CA has been replaced since this coordinator read it");
+        }
+    }
+
     /// The certificates with which to begin a term. A CA that is at hand spares the wait for Secrets that hang.
     pub async fn establish(&mut self) -> Result<Certificates, Error> {
         self.trouble = None;
@@ -117,6 +127,10 @@ impl<'a> Pki<'a> {
             }
             None => self.change_to(self.create(now)?),
         };
+        // A CA that is made up while the Secret is unreadable revokes nothing, and must not cost a standby its copy.
+        if stored.is_ok() {
+            failures.extend(self.record(&authority).await.err());
+        }
         match stored {
             Ok((_, version)) if !self.was_stored => {
                 let content = authority.credentials.to_secret();
@@ -137,6 +151,20 @@ impl<'a> Pki<'a> {
         }
         self.note(failures.first().map(ToString::to_string));
         self.serve(&authority, lockout)
+    }
+
+    /// Puts the fingerprint into the coordinator Lease, unless another has taken that.
+    async fn record(&self, authority: &Authority) -> Result<(), ClusterError> {
+        let (lease, own) = (self.coordinator.directory.coordinator_lease(), self.coordinator.identity.to_string());
+        let lacks_it = |seen: &StoredLease| seen.record.holder == own && seen.ca() != Some(&authority.fingerprint);
+        while let Some(seen) = lease.read().await?.filter(lacks_it) {
+            match lease.record_ca(&seen, &authority.fingerprint).await {
+                // A renewal came between.
+                Err(ClusterError::Conflict(_)) => {}
+                outcome => return outcome,
+            }
+        }
+        Ok(())
     }
 
     /// To make up a CA has every client connect twice, so one that knows none insists a little.
