@@ -75,7 +75,8 @@ impl Context {
         self.session.act(what, action).await
     }
 
-    /// Runs `work`, and drops it if the shard leaves first. However long it takes, that counts as no stall.
+    /// Runs `work`, and drops it if the shard leaves first. However long it takes, that counts as no stall. So use it
+    /// to wait for a lock that another reconcile may hold across a request.
     pub async fn while_served<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         self.session.while_granted(work).await
     }

@@ -1,6 +1,9 @@
 //! Finds the reconciles that have stalled.
 //!
 //! Time is counted in checks, so a process that was frozen as a whole finds none when it wakes.
+//!
+//! Each reconcile is judged by its own waits. One that waits for another's lock must say so, with
+//! [`Context::while_served`](crate::Context::while_served). If the holder is stuck, that one is found, and alone is named.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -94,15 +97,11 @@ impl Reconciles {
 
     /// Call it at even intervals while the thread runs. A reconcile has stalled once it has stood still for `limit`.
     pub fn check(&self, limit: u32) {
-        let mut running = self.running.lock();
-        // A reconcile may wait for a lock that another holds while it waits for the server.
-        let held_up: BTreeSet<_> =
-            running.values().filter(|it| it.waits.is_waiting()).map(|it| it.controller).collect();
-        for reconcile in running.values_mut() {
+        for reconcile in self.running.lock().values_mut() {
             let begun = reconcile.waits.begun();
             if std::mem::replace(&mut reconcile.seen, begun) != begun || reconcile.waits.is_waiting() {
                 reconcile.idle_checks = 0;
-            } else if !held_up.contains(reconcile.controller) {
+            } else {
                 reconcile.idle_checks = reconcile.idle_checks.saturating_add(1);
             }
             reconcile.healthy.take_if(|_| reconcile.idle_checks > limit);
@@ -166,14 +165,13 @@ mod tests {
     }
 
     #[test]
-    fn a_wait_for_the_server_is_no_stall_and_nor_is_a_wait_behind_one() {
+    fn a_wait_for_the_server_is_no_stall_and_hides_none() {
         let (all, grant) = Default::default();
-        let [slow, _behind, _stuck] =
-            [("job", true), ("job", false), ("cronjob", false)].map(|(name, waits)| start(&all, name, &grant, waits));
+        let _running =
+            [("job", true), ("job", false), ("cronjob", true)].map(|(name, waits)| start(&all, name, &grant, waits));
         assert_eq!(stalled_after(&all, 3), [""; 0]);
-        assert_eq!(stalled_after(&all, 100), ["cronjob"]);
-        drop(slow);
-        assert_eq!(stalled_after(&all, 4), ["job", "cronjob"]);
+        assert_eq!(stalled_after(&all, 1), ["job"]);
+        assert_eq!(stalled_after(&all, 100), ["job"]);
     }
 
     #[test]

@@ -117,7 +117,7 @@ impl OwnerLookup {
     ) -> Result<OwnerState> {
         let gate = || Arc::new(Semaphore::new(READS_PER_KIND));
         let gate = self.gates.lock().entry(kind.clone()).or_insert_with(gate).clone();
-        let turn = timeout(READ_QUEUE_TIMEOUT, gate.acquire()).await;
+        let turn = cx.while_served(timeout(READ_QUEUE_TIMEOUT, gate.acquire())).await?;
         let _turn = turn.map_err(|_| Error::stale("other owners of this kind are being read"))?;
         if let Some(owner_state) = self.recall(dependent, reference) {
             return Ok(owner_state);

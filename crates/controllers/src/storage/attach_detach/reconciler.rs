@@ -260,7 +260,7 @@ impl NodeSync<'_> {
     }
 
     async fn list(&self) -> Result {
-        let _turn = self.lock_node().await;
+        let _turn = self.lock_node().await?;
         let Some(node) = self.reconciler.actual.node(&self.node).filter(|node| !lists(node, self.disk)) else {
             return Ok(());
         };
@@ -276,7 +276,7 @@ impl NodeSync<'_> {
         if live.is_some_and(|attachment| attachment.status.attached && !attachment.meta.is_terminating()) {
             return Err(Error::stale("the disk is attached"));
         }
-        let _turn = self.lock_node().await;
+        let _turn = self.lock_node().await?;
         self.unlist(self.reconciler.actual.node(&self.node).as_deref()).await
     }
 
@@ -296,7 +296,7 @@ impl NodeSync<'_> {
             return Ok(());
         }
 
-        let turn = self.lock_node().await;
+        let turn = self.lock_node().await?;
         let node = self.cx.api::<Node>().get(&ObjectKey::cluster_scoped(self.node.clone())).await?;
         if node.is_none() && actual.node(&self.node).is_some() {
             return Err(Error::stale("the cache has yet to say what the deleted Node had mounted"));
@@ -360,8 +360,9 @@ impl NodeSync<'_> {
         self.cx.api::<Node>().with_priority(Priority::Normal).patch_status(&node.meta, patch).await.map(drop)
     }
 
-    async fn lock_node(&self) -> tokio::sync::MutexGuard<'_, ()> {
-        self.reconciler.node_locks[self.reconciler.hasher.hash_one(&self.node) as usize % NODE_LOCKS].lock().await
+    async fn lock_node(&self) -> Result<tokio::sync::MutexGuard<'_, ()>> {
+        let Reconciler { node_locks, hasher, .. } = self.reconciler;
+        self.cx.while_served(node_locks[hasher.hash_one(&self.node) as usize % NODE_LOCKS].lock()).await
     }
 
     async fn refuse(&self, rival: &Text) -> Result {

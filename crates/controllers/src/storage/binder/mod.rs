@@ -139,7 +139,7 @@ impl Binder {
         let judge = || claim::judge(&claim, &self.inventory.candidates(&claim));
         let (mut verdict, mut turn) = (judge(), None);
         if matches!(&verdict, Decision::Bind(volume) if volume.is_free()) {
-            turn = Some(self.choosing.lock().await);
+            turn = Some(cx.while_served(self.choosing.lock()).await?);
             verdict = judge();
         }
         if let Decision::Bind(volume) = &verdict {
