@@ -175,7 +175,8 @@ impl<K: Key, C: Controller<K>> Runner<K, C> {
         let subject = (self.actor.controller, cx.grant.shard, namespace.clone());
         let ended = {
             let reconcile = pin!(reconcile.instrument(span.clone()));
-            Pass::run(pass, pin!(monitor.reconciles.watch(subject, &cx.grant.ended, reconcile))).await
+            Pass::run(pass, || cx.session.park(), pin!(monitor.reconciles.watch(subject, &cx.grant.ended, reconcile)))
+                .await
         };
         let result = match ended {
             Some(ended) => ended.unwrap_or_else(|_| Err(Error::failed("the reconcile panicked"))),

@@ -143,9 +143,14 @@ impl Intake<'_> {
 
 impl Pass<'_> {
     /// Runs a reconcile. With a `pass`, it goes on only while its namespace is the one that the leader heard of last.
-    pub(crate) async fn run<T>(pass: Option<Self>, mut reconcile: Pin<&mut impl Future<Output = T>>) -> T {
+    /// Meanwhile, what `park` returns is held.
+    pub(crate) async fn run<T, Guard>(
+        pass: Option<Self>,
+        park: impl Fn() -> Guard,
+        mut reconcile: Pin<&mut impl Future<Output = T>>,
+    ) -> T {
         let Some(Self(suspects, namespace)) = &pass else { return reconcile.await };
-        let mut turn: Option<oneshot::Receiver<()>> = None;
+        let (mut turn, mut parked) = (None::<oneshot::Receiver<()>>, None);
         let poll = poll_fn(|cx| {
             loop {
                 if let Some(turn) = &mut turn {
@@ -156,8 +161,10 @@ impl Pass<'_> {
                     (!state.turnstile.resume(namespace)).then(|| suspects.wait(&mut state, namespace))
                 };
                 if turn.is_none() {
+                    parked = None;
                     return reconcile.as_mut().poll(cx);
                 }
+                parked.get_or_insert_with(&park);
             }
         });
         poll.await
@@ -184,4 +191,18 @@ async fn a_suspect_is_named_while_a_list_floods_the_worker_with_it() {
     drop(intake);
     tokio::time::timeout(std::time::Duration::from_secs(2), suspects.run()).await.ok();
     assert!(named().is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reconcile_is_parked_for_as_long_as_it_waits_for_its_turn() {
+    let (suspects, parked) = (Suspects::default(), Mutex::new(()));
+    suspects.set_probation(Probation { slots: [Slot(1)].into_iter().collect(), ..Probation::default() });
+    ["shop", "blog"].into_iter().for_each(|namespace| suspects.state.lock().turnstile.barge(namespace));
+    let reconcile = std::pin::pin!(async { parked.is_locked() });
+    let mut run = std::pin::pin!(Pass::run(Some(Pass(&suspects, "shop".into())), || parked.lock(), reconcile));
+    assert!((&mut run).now_or_never().is_none() && parked.is_locked());
+    tokio::select! {
+        ran_while_parked = run => assert!(!ran_while_parked),
+        () = suspects.run() => {}
+    }
 }

@@ -15,7 +15,7 @@ use tokio::{sync::oneshot, time::Instant};
 
 use super::{
     Priority, Sink, Writer,
-    throttle::{Admission, Origin},
+    throttle::{Admission, Origin, Parked},
 };
 use crate::{
     ApiError, Error, ExternalWait, ObjectKey, Payload, Permission, Result, Text, Version,
@@ -96,6 +96,11 @@ impl Session {
     /// Asks for the partitions that its key lacks. Unless there are none, the result fires when one has been listed.
     pub(crate) fn require_partitions(&self) -> Option<oneshot::Receiver<()>> {
         self.grant.as_ref().and_then(|(key, grant)| self.actor.needs.require(key, grant.is_split_home))
+    }
+
+    /// Lets others have its room among the requests in flight. Hold the result while its reconcile is not polled.
+    pub(crate) fn park(&self) -> Parked {
+        self.writer.throttle.park(self.origin)
     }
 
     /// Makes a live read, under the worker's own identity.

@@ -5,7 +5,8 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
+use shoal_seams::HashMap;
 use tokio::{
     sync::oneshot,
     time::{Instant, timeout},
@@ -62,7 +63,9 @@ pub(crate) struct Throttle(Mutex<State>);
 
 struct State {
     limit: f64,
+    /// The admissions of all origins that are not parked.
     in_flight: usize,
+    holders: HashMap<Origin, Holder>,
     last_cut: Instant,
     admissions: u64,
     waiting: [FairQueue<Waiter>; 5],
@@ -70,8 +73,17 @@ struct State {
 }
 
 /// Tells apart the reconciles that are running.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Origin(pub(super) usize);
+
+/// An origin that has admissions, or is parked.
+#[derive(Default)]
+struct Holder {
+    admissions: usize,
+    /// While it is parked, its waiters whose turn has come, each with the index of its line.
+    passed_over: Option<Vec<(usize, Waiter)>>,
+    resumed: Option<Instant>,
+}
 
 struct Waiter {
     origin: Origin,
@@ -80,13 +92,17 @@ struct Waiter {
 }
 
 /// The right to have one request in flight.
-pub(super) struct Admission(Arc<Throttle>);
+pub(super) struct Admission(Arc<Throttle>, Origin);
+
+/// While it is held, an origin is not polled, and takes up no room.
+pub(crate) struct Parked(Arc<Throttle>, Origin);
 
 impl Throttle {
     pub(crate) fn new(rate_limit: Option<RateLimit>) -> Self {
         Self(Mutex::new(State {
             limit: 2.0 * LEAST_IN_FLIGHT,
             in_flight: 0,
+            holders: HashMap::default(),
             last_cut: Instant::now(),
             admissions: 0,
             waiting: Default::default(),
@@ -108,7 +124,7 @@ impl Throttle {
         let turn = {
             let mut state = self.0.lock();
             if state.has_room() {
-                state.in_flight += 1;
+                state.count_in(origin, 1);
                 None
             } else {
                 let (turn, receiver) = oneshot::channel();
@@ -119,7 +135,7 @@ impl Throttle {
         };
         let admission = match turn {
             Some(turn) => turn.await.ok()?,
-            None => Admission(self.clone()),
+            None => Admission(self.clone(), origin),
         };
         let departure = self.0.lock().pacer.as_mut().map(|pacer| pacer.reserve(Instant::now()));
         if let Some(departure) = departure {
@@ -127,14 +143,46 @@ impl Throttle {
         }
         Some(admission)
     }
+
+    /// Gives an origin's room to others. It keeps its admissions, which count again when it goes on, even beyond the
+    /// limit: if it had to queue anew, it could be parked each time that its turn came.
+    pub(super) fn park(self: &Arc<Self>, origin: Origin) -> Parked {
+        let mut state = self.0.lock();
+        let holder = state.holders.entry(origin).or_default();
+        holder.passed_over = Some(Vec::new());
+        state.in_flight -= holder.admissions;
+        self.fill(state);
+        Parked(self.clone(), origin)
+    }
+
+    /// Admits waiters while there is room.
+    fn fill(self: &Arc<Self>, mut state: MutexGuard<State>) {
+        let mut admitted = Vec::new();
+        while state.has_room()
+            && let Some((origin, batch)) = state.next_batch()
+        {
+            state.count_in(origin, batch.len());
+            admitted.extend(batch);
+        }
+        drop(state);
+        for Waiter { origin, turn, .. } in admitted {
+            // If the waiter has just left, this drops its admission, which passes the turn on.
+            let _ = turn.send(Admission(self.clone(), origin));
+        }
+    }
 }
 
 impl State {
+    fn count_in(&mut self, origin: Origin, admissions: usize) {
+        self.holders.entry(origin).or_default().admissions += admissions;
+        self.in_flight += admissions;
+    }
+
     fn has_room(&self) -> bool {
         (self.in_flight as f64) < self.limit.floor()
     }
 
-    fn next_batch(&mut self) -> Option<Vec<Waiter>> {
+    fn next_batch(&mut self) -> Option<(Origin, Vec<Waiter>)> {
         self.admissions += 1;
         let favoured =
             [(EVENT_TURN, Priority::Event), (STATUS_TURN, Priority::Status), (NORMAL_TURN, Priority::Normal)]
@@ -143,10 +191,16 @@ impl State {
                 .map(|(_, priority)| priority as usize);
         favoured.chain(0..self.waiting.len()).find_map(|at| {
             let line = &mut self.waiting[at];
-            let first = std::iter::from_fn(|| line.pop()).find(|waiter| !waiter.turn.is_closed())?;
+            let first = loop {
+                let waiter = std::iter::from_fn(|| line.pop()).find(|waiter| !waiter.turn.is_closed())?;
+                match self.holders.get_mut(&waiter.origin).and_then(|holder| holder.passed_over.as_mut()) {
+                    Some(passed_over) => passed_over.push((at, waiter)),
+                    None => break waiter,
+                }
+            };
             let (namespace, origin) = (first.namespace.clone(), first.origin);
             let rest = std::iter::from_fn(|| line.pop_out_of_turn(&namespace, |next| next.origin == origin));
-            Some(std::iter::once(first).chain(rest).take(BATCH).collect())
+            Some((origin, std::iter::once(first).chain(rest).take(BATCH).collect()))
         })
     }
 }
@@ -176,6 +230,10 @@ impl Admission {
 
     fn report(self, sent: Instant, refused_for_load: bool) {
         let (now, mut state) = (Instant::now(), self.0.0.lock());
+        // A reply may have lain unread while its reconcile was parked.
+        if !refused_for_load && state.holders.get(&self.1).is_some_and(|holder| holder.resumed > Some(sent)) {
+            return;
+        }
         executor::note_write(now - sent);
         if refused_for_load || now - sent > SLOW {
             // Requests that left before the last cut say nothing of its effect.
@@ -193,21 +251,33 @@ impl Admission {
 
 impl Drop for Admission {
     fn drop(&mut self) {
-        let mut admitted = Vec::new();
-        {
-            let mut state = self.0.0.lock();
-            state.in_flight -= 1;
-            while state.has_room()
-                && let Some(batch) = state.next_batch()
-            {
-                state.in_flight += batch.len();
-                admitted.extend(batch);
+        let Self(throttle, origin) = self;
+        let mut state = throttle.0.lock();
+        let Some(holder) = state.holders.get_mut(origin) else { return };
+        holder.admissions -= 1;
+        if holder.passed_over.is_none() {
+            if holder.admissions == 0 {
+                state.holders.remove(origin);
             }
+            state.in_flight -= 1;
+            throttle.fill(state);
         }
-        for waiter in admitted {
-            // If the waiter has just left, this drops its admission, which passes the turn on.
-            let _ = waiter.turn.send(Admission(self.0.clone()));
+    }
+}
+
+impl Drop for Parked {
+    fn drop(&mut self) {
+        let Self(throttle, origin) = self;
+        let mut state = throttle.0.lock();
+        let Some(Holder { admissions, passed_over, .. }) = state.holders.remove(origin) else { return };
+        if admissions > 0 {
+            state.holders.insert(*origin, Holder { admissions, passed_over: None, resumed: Some(Instant::now()) });
+            state.in_flight += admissions;
         }
+        for (line, waiter) in passed_over.into_iter().flatten() {
+            state.waiting[line].push(waiter.namespace.clone(), waiter);
+        }
+        throttle.fill(state);
     }
 }
 
@@ -299,6 +369,36 @@ mod tests {
         }
         throttle.admit(Priority::Normal, &Text::default(), Origin(0)).await;
         assert_eq!(start.elapsed(), STALLED);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_parked_reconcile_takes_up_no_room_and_loses_no_request() {
+        let (throttle, namespace) = (Arc::new(Throttle::new(None)), Text::default());
+        let held = saturate(&throttle).await;
+        let [mut own, mut other] = [0, 1].map(|it| throttle.admit(Priority::Normal, &namespace, Origin(it)).boxed());
+        assert!((&mut own).now_or_never().is_none() && (&mut other).now_or_never().is_none());
+
+        let parked = throttle.park(Origin(0));
+        let other = other.now_or_never().expect("there is room");
+        assert_eq!(throttle.0.lock().in_flight, 1);
+        drop(parked);
+        assert_eq!(throttle.0.lock().in_flight, held.len() + 1);
+        assert!((&mut own).now_or_never().is_none());
+        drop((held, other));
+        assert!(own.now_or_never().is_some());
+        let state = throttle.0.lock();
+        assert!(state.in_flight == 0 && state.holders.is_empty());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_time_that_a_reconcile_is_parked_says_nothing_of_the_server() {
+        let throttle = Arc::new(Throttle::new(None));
+        let (in_flight, sent) = (saturate(&throttle).await, Instant::now());
+        let (room, parked) = (in_flight.len(), throttle.park(Origin(0)));
+        tokio::time::advance(2 * SLOW).await;
+        drop(parked);
+        in_flight.into_iter().for_each(|admission| admission.report(sent, false));
+        assert_eq!(saturate(&throttle).await.len(), room);
     }
 
     #[tokio::test(start_paused = true)]
