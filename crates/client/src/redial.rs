@@ -51,36 +51,78 @@ struct Prober {
 
 impl Prober {
     async fn examine(&self, lane: &Lane) {
-        let started = Instant::now();
-        if self.answers(lane).await {
-            return;
-        }
-        let spare = self.pool.spare_lane();
-        // Where every server takes about as long as the patience, chance alone would pick one.
-        let (recovered, sooner) = tokio::join!(self.answers(lane), timeout(self.patience / 2, self.answers(&spare)));
-        if sooner == Ok(true) && !recovered && *lane.proven_at.lock() < started {
+        let (started, pool) = (Instant::now(), &self.pool);
+        let better = find_better(lane.clone(), || pool.spare_lane(), |lane| self.probe(lane), self.patience).await;
+        if let Some(better) = better.filter(|_| *lane.proven_at.lock() < started) {
             tracing::warn!("leaving a connection whose API server cannot read a Lease, for one whose server can");
-            self.pool.replace(lane, spare);
+            pool.replace(lane, better);
         }
     }
 
-    async fn answers(&self, lane: &Lane) -> bool {
-        let answered = async {
-            while !self.probe(lane).await {
-                sleep(self.patience / TRIES_PER_SPAN).await;
-            }
-            *lane.proven_at.lock() = Instant::now();
-        };
-        timeout(self.patience, answered).await.is_ok()
-    }
-
-    async fn probe(&self, lane: &Lane) -> bool {
+    async fn probe(&self, lane: Lane) -> bool {
         let Ok(request) = http::Request::get(&self.path).extension(lane.clone()).body(Body::empty()) else {
             return false;
         };
         let Ok(reply) = self.service.clone().oneshot(request).await else { return false };
         let is_sound = !reply.status().is_server_error();
         // To drop it unread would reset the stream.
-        http_body_util::BodyExt::collect(reply.into_body()).await.is_ok() && is_sound
+        let is_proven = http_body_util::BodyExt::collect(reply.into_body()).await.is_ok() && is_sound;
+        if is_proven {
+            *lane.proven_at.lock() = Instant::now();
+        }
+        is_proven
+    }
+}
+
+/// A new connection, if `present` fails its probes and that clearly does not.
+async fn find_better<C: Clone, F: Future<Output = bool>>(
+    present: C,
+    dial: impl FnOnce() -> C,
+    probe: impl Fn(C) -> F,
+    patience: Duration,
+) -> Option<C> {
+    let answers = |connection: C, within| {
+        let probe = &probe;
+        timeout(within, async move {
+            while !probe(connection.clone()).await {
+                sleep(patience / TRIES_PER_SPAN).await;
+            }
+        })
+    };
+    if answers(present.clone(), patience).await.is_ok() {
+        return None;
+    }
+    let spare = dial();
+    // Where every server takes about as long as the patience, chance alone would pick one.
+    let (recovered, sooner) = tokio::join!(answers(present, patience), answers(spare.clone(), patience / 2));
+    (recovered.is_err() && sooner.is_ok()).then_some(spare)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_is_left_only_for_one_that_is_clearly_better() {
+    /// How many milliseconds a server takes to reply, and for how many it fails at first.
+    type Server = (u64, u64);
+    const HEALTHY: Server = (10, 0);
+    const FAILING: Server = (10, 60_000);
+    const HANGING: Server = (60_000, 0);
+
+    for (present, new, is_left) in [
+        (HEALTHY, HEALTHY, false),
+        (HANGING, HEALTHY, true),
+        (FAILING, HEALTHY, true),
+        (HANGING, HANGING, false),
+        (FAILING, FAILING, false),
+        // It recovers during the comparison.
+        ((10, 1500), HEALTHY, false),
+        // Both take about as long as the patience.
+        ((1100, 0), (900, 0), false),
+    ] {
+        let started = Instant::now();
+        let probe = |(latency, outage): Server| async move {
+            sleep(Duration::from_millis(latency)).await;
+            started.elapsed() >= Duration::from_millis(outage)
+        };
+        let better = find_better(present, || new, probe, Duration::from_secs(1)).await;
+        assert_eq!(better.is_some(), is_left, "from {present:?} to {new:?}");
     }
 }

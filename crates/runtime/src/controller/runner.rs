@@ -19,7 +19,7 @@ use super::{
     shadow::Withheld,
 };
 use crate::{
-    Error, Result, Text,
+    Error, ObjectKey, Result, Text,
     authority::ControllerId,
     cache::Tables,
     error::Remedy,
@@ -156,9 +156,7 @@ impl<K: Key, C: Controller<K>> Runner<K, C> {
         if let caught_up @ Some(_) = session.require_partitions() {
             return Report { key, outcome: Outcome::Postponed, agenda: Agenda::default(), caught_up };
         }
-        // Only a home's key can name a Namespace. Another that is cluster-scoped, such as a Node's, has none to blame.
-        let namespace = if C::SCOPE == Scope::Home { key.object().territory() } else { &key.object().namespace };
-        let monitor = &self.writer.authority.monitor;
+        let (monitor, namespace) = (&self.writer.authority.monitor, namespace_to_blame(C::SCOPE, key.object()));
         let pass = match monitor.suspects.enter(self.name, grant.shard, namespace) {
             Ok(pass) => pass,
             Err(turn) => {
@@ -221,4 +219,24 @@ impl<K: Key, C: Controller<K>> Runner<K, C> {
         cx.wake_after(since.map_or(FIRST_REVISIT, |since| since.elapsed().clamp(FIRST_REVISIT, LONGEST_REVISIT)));
         Ok(())
     }
+}
+
+/// Only a home's key can name a Namespace. Another that is cluster-scoped, such as a Node's, has none to blame.
+fn namespace_to_blame(scope: Scope, key: &ObjectKey) -> &Text {
+    if scope == Scope::Home { key.territory() } else { &key.namespace }
+}
+
+#[test]
+fn a_node_is_not_put_on_probation_for_the_namespace_of_its_name() {
+    use shoal_sharding::{Slot, handoff::Probation};
+
+    let (suspects, slot) = (crate::Suspects::default(), Slot(1));
+    suspects.set_probation(Probation { slots: [slot].into_iter().collect(), ..Probation::default() });
+    let waits = |scope, namespace: &str| {
+        suspects.enter("any", slot.into(), namespace_to_blame(scope, &ObjectKey::new(namespace, "shop"))).is_err()
+    };
+    assert_eq!(
+        [waits(Scope::Keyed(None), ""), waits(Scope::Home, ""), waits(Scope::Keyed(None), "blog")],
+        [false, true, true]
+    );
 }
