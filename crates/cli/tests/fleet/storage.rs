@@ -1,6 +1,8 @@
 //! No volume is released, lost, detached, attached twice or left unprotected because a watch is behind.
 
-use shoal_testbed::{Fault, Identity, Injection, MemberSpec, Objects, Proxy, Requests, harness::prelude::*};
+use shoal_testbed::{
+    Fault, Identity, Injection, MemberSpec, Objects, Proxy, Requests, eventually_within, harness::prelude::*,
+};
 
 use crate::rig::{self, Rig};
 
@@ -13,7 +15,22 @@ pub fn tests() -> Vec<Test> {
         #[long]
         no_late_write_or_lagging_watch_attaches_a_disk_twice,
         #[alone]
-        a_disk_with_one_volume_is_attached_while_events_are_refused,
+        #[long]
+        no_disk_is_attached_twice_while_the_first_worker_cannot_store_events,
+        #[alone]
+        #[long]
+        no_disk_is_attached_twice_while_the_second_worker_cannot_store_events,
+        #[alone]
+        #[long]
+        no_disk_is_attached_twice_while_no_worker_can_store_events,
+        #[alone]
+        #[slow]
+        no_disk_is_attached_twice_while_the_second_worker_cannot_read_events,
+        #[alone]
+        disks_are_attached_while_events_are_refused,
+        #[alone]
+        #[long]
+        a_wait_behind_a_write_that_hangs_is_no_stall,
     ]
 }
 
@@ -86,9 +103,13 @@ async fn a_lagging_watch_costs_no_pod_its_volume(t: Context) -> Result<()> {
 async fn want_disk(t: &Context, namespace: &Objects, name: &str) -> Result<String> {
     namespace.wait_for("serviceaccount", "default", |_| true).await?;
     let node = run_pod(t, namespace, name, json!({"csi": {"driver": t.namespace(), "volumeHandle": "disk"}})).await?;
-    let managed = json!({"volumes.kubernetes.io/controller-managed-attach-detach": "true"});
-    t.patch("node", &node, json!({"metadata": {"annotations": managed}})).await?;
+    manage(t, &node).await?;
     Ok(node)
+}
+
+async fn manage(t: &Context, node: &str) -> Result<()> {
+    let managed = json!({"volumes.kubernetes.io/controller-managed-attach-detach": "true"});
+    t.patch("node", node, json!({"metadata": {"annotations": managed}})).await.map(drop)
 }
 
 /// The attachments of that disk, if they are on just these nodes.
@@ -101,11 +122,38 @@ async fn attached_to(t: &Context, nodes: &[&str]) -> Result<Vec<Value>> {
 }
 
 async fn no_late_write_or_lagging_watch_attaches_a_disk_twice(t: Context) -> Result<()> {
-    let mut options = rig::options(&t, 1, 0);
+    contend(&t, [None, None]).await
+}
+
+fn event_writes() -> Option<Requests> {
+    Some(Requests::writes().resource("events"))
+}
+
+async fn no_disk_is_attached_twice_while_the_first_worker_cannot_store_events(t: Context) -> Result<()> {
+    contend(&t, [event_writes(), None]).await
+}
+
+async fn no_disk_is_attached_twice_while_the_second_worker_cannot_store_events(t: Context) -> Result<()> {
+    contend(&t, [None, event_writes()]).await
+}
+
+async fn no_disk_is_attached_twice_while_no_worker_can_store_events(t: Context) -> Result<()> {
+    contend(&t, [event_writes(), event_writes()]).await
+}
+
+async fn no_disk_is_attached_twice_while_the_second_worker_cannot_read_events(t: Context) -> Result<()> {
+    contend(&t, [None, Some(Requests::all().resource("events"))]).await
+}
+
+/// Two workers want one disk, one after the other. Each has these requests refused.
+async fn contend(t: &Context, refused: [Option<Requests>; 2]) -> Result<()> {
+    let mut options = rig::options(t, 1, 0);
     options.worker_args.push(CONTROLLERS.into());
-    let (rig, proxy) = (Rig::spawn(&t, options).await?, Proxy::start(t.cluster(), &Identity::member("proxied")).await?);
+    let (rig, mut proxies) = (Rig::spawn(t, options).await?, Vec::new());
     for name in ["one", "two"] {
-        rig.add(MemberSpec { kubeconfig: Some(proxy.kubeconfig().into()), ..MemberSpec::worker(name) })?;
+        let proxy = Proxy::start(t.cluster(), &Identity::member(name)).await?;
+        rig.add(MemberSpec::worker(name).behind(&proxy))?;
+        proxies.push(proxy);
     }
     rig.wait_all_serving().await?;
     let (worker, mut tried) = (rig.locate(t.namespace()).await?.worker, 0);
@@ -115,38 +163,108 @@ async fn no_late_write_or_lagging_watch_attaches_a_disk_twice(t: Context) -> Res
     let elsewhere = t.add_namespace(&tried.to_string()).await?;
     ensure!(rig.locate(elsewhere.namespace()).await?.worker != worker);
 
+    if worker == "two" {
+        proxies.reverse();
+    }
+
     // The first worker acts before the second volume exists, and neither hears of the other's attachment.
-    let lag = (
-        proxy.inject(Requests::to("watch", "volumeattachments"), Fault::Stall),
-        stall(&proxy, "volumeattachments").await?,
-    );
-    let late = proxy.inject_first(1, Requests::to("create", "volumeattachments"), Fault::Hold);
-    let first = want_disk(&t, &t, "first").await?;
+    let (mut lag, mut refusals) = (Vec::new(), Vec::new());
+    // A marker is an attachment too.
+    let creates = if refused[0].is_some() { 2 } else { 1 };
+    for (proxy, refused) in proxies.iter().zip(refused) {
+        lag.push(proxy.inject(Requests::to("watch", "volumeattachments"), Fault::Stall));
+        lag.push(stall(proxy, "volumeattachments").await?);
+        refusals.extend(refused.map(|requests| proxy.inject(requests, Fault::Status(403))));
+    }
+    let late = proxies[0].inject_nth(creates, Requests::to("create", "volumeattachments"), Fault::Hold);
+    let first = want_disk(t, t, "first").await?;
     late.wait_hits(1).await?;
-    let second = want_disk(&t, &elsewhere, "second").await?;
-    consistently(Duration::from_secs(2), "the first attach is under way", || attached_to(&t, &[])).await?;
+    let second = want_disk(t, &elsewhere, "second").await?;
+    consistently(Duration::from_secs(2), "the first attach is under way", || attached_to(t, &[])).await?;
     late.lift();
     let on_first = [first.as_str()];
-    let attachment = eventually("it lands", || attached_to(&t, &on_first)).await?.remove(0);
+    let attachment = eventually("it lands", || attached_to(t, &on_first)).await?.remove(0);
 
     t.patch("volumeattachment", attachment.name(), json!({"metadata": {"finalizers": ["example.com/attacher"]}}))
         .await?;
     t.delete("pod", "first").await?;
     t.wait_for("volumeattachment", attachment.name(), |it| it["metadata"]["deletionTimestamp"].is_string()).await?;
-    consistently(Duration::from_secs(3), "the attachment is leaving", || attached_to(&t, &on_first)).await?;
+    consistently(Duration::from_secs(3), "the attachment is leaving", || attached_to(t, &on_first)).await?;
     t.patch("volumeattachment", attachment.name(), json!({"metadata": {"finalizers": null}})).await?;
     drop(lag);
     let on_second = [second.as_str()];
-    eventually("the disk moves", || attached_to(&t, &on_second)).await?;
+    // A worker that cannot read Events waits for 90 s.
+    eventually_within(Duration::from_secs(120), "the disk moves", || attached_to(t, &on_second)).await?;
+    ensure!(refusals.iter().all(|refusal| refusal.hits() > 0));
     rig.finish()
 }
 
-async fn a_disk_with_one_volume_is_attached_while_events_are_refused(t: Context) -> Result<()> {
+async fn disks_are_attached_while_events_are_refused(t: Context) -> Result<()> {
     let (rig, proxy) = Rig::behind_proxy(&t, &[CONTROLLERS]).await?;
-    let refusal = proxy.inject(Requests::writes().resource("events"), Fault::Status(403));
+    let refusal = proxy.inject(Requests::all().resource("events"), Fault::Status(403));
     let node = want_disk(&t, &t, "web").await?;
     let nodes = [node.as_str()];
-    eventually("the disk is attached", || attached_to(&t, &nodes)).await?;
-    ensure!(refusal.hits() > 0);
+    eventually("a disk with one volume needs no Event to be read", || attached_to(&t, &nodes)).await?;
+    refusal.lift();
+
+    let _refusal = proxy.inject(Requests::writes().resource("events"), Fault::Status(403));
+    let volumes = json!([{"name": "data", "awsElasticBlockStore": {"volumeID": "vol-1"}}]);
+    t.create(fixtures::pod("inline").with(json!({"spec": {"nodeName": node, "volumes": volumes}}))).await?;
+    eventually("an inline disk is attached", || async {
+        let attachments = t.list("volumeattachments", "").await?;
+        ensure!(
+            attachments.iter().any(|it| it["spec"]["nodeName"] == node && it["spec"]["attacher"] == "ebs.csi.aws.com")
+        );
+        Ok(())
+    })
+    .await?;
+
+    // One marker goes with its attachment, and the other with time.
+    let markers = async || {
+        let mut markers = t.list("volumeattachments", "shoal.dev/reservation").await?;
+        markers.retain(|marker| marker["metadata"]["annotations"]["shoal.dev/node"] == node);
+        anyhow::Ok(markers)
+    };
+    ensure!(markers().await?.len() == 2);
+    t.delete("pod", "web").await?;
+    let left =
+        eventually("one is released", || async { <[Value; 1]>::try_from(markers().await?).ok().context("it is not") });
+    let ([left], long_ago) = (left.await?, json!({"shoal.dev/since": "2020-01-01T00:00:00Z"}));
+    t.patch("volumeattachment", left.name(), json!({"metadata": {"annotations": long_ago}})).await?;
+    t.wait_gone("volumeattachment", left.name()).await?;
+    rig.finish()
+}
+
+/// Both controllers have a lock that one reconcile holds across a write.
+async fn a_wait_behind_a_write_that_hangs_is_no_stall(t: Context) -> Result<()> {
+    let (rig, proxy) = Rig::behind_proxy(&t, &[CONTROLLERS]).await?;
+    let (node, size) = (t.add_node("node").await?, json!({"storage": "1Gi"}));
+    manage(&t, &node).await?;
+    t.wait_for("serviceaccount", "default", |_| true).await?;
+    let common = json!({"storageClassName": t.namespace(), "accessModes": ["ReadWriteOnce"]});
+    let spec = common.clone().with(json!({"capacity": size, "fc": {"wwids": ["free"]}}));
+    let metadata = json!({"name": t.namespace()});
+    t.create(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec})).await?;
+    t.wait_for("pv", t.namespace(), |volume| volume["status"]["phase"] == "Available").await?;
+
+    let hangs =
+        ["persistentvolumes", "nodes/status"].map(|it| proxy.inject(Requests::writes().resource(it), Fault::Hold));
+    for name in ["a", "b"] {
+        let (metadata, spec) = (json!({"name": name}), common.clone().with(json!({"resources": {"requests": size}})));
+        t.create(json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}))
+            .await?;
+        let volumes = json!([{"name": "data", "fc": {"wwids": [name]}}]);
+        t.create(fixtures::pod(name).with(json!({"spec": {"nodeName": node, "volumes": volumes}}))).await?;
+    }
+    for hang in &hangs {
+        hang.wait_hits(1).await?;
+    }
+    consistently(crate::containment::faulty_worker::timers().stall() * 3 / 2, "nothing stalls", || async {
+        let status = rig.json("status").await?;
+        ensure!(status["stalled"] == json!([]), "{status}");
+        Ok(())
+    })
+    .await?;
+    drop(hangs);
     rig.finish()
 }

@@ -39,6 +39,7 @@ const OWN_QUEUES: &[&str] = &[
     "node-monitor",
     "persistentvolume-attach-detach",
     "persistentvolume-attach-detach-limits",
+    "persistentvolume-attach-detach-markers",
     "persistentvolume-attach-detach-unclaimed",
     "persistentvolume-binder-consumers",
     "pod-garbage-collector",

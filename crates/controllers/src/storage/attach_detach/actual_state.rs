@@ -20,7 +20,7 @@ const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 pub(super) struct ActualState {
     pub nodes: Cache<Node>,
     pub volumes: Cache<PersistentVolume>,
-    attachments: Cache<VolumeAttachment>,
+    pub attachments: Cache<VolumeAttachment>,
     drivers: Cache<CsiDriver>,
     /// A worker that did not see a Node's deletion takes its disks for unmounted, as stock does after a restart.
     ///
@@ -63,7 +63,7 @@ pub(super) fn attachment_key(disk: &str, node: &str) -> Option<ObjectKey> {
     Disk::csi_parts(disk).map(|(driver, handle)| VolumeAttachment::key(driver, handle, node))
 }
 
-fn is_of(attachment: &VolumeAttachment, disk: &str) -> bool {
+pub(super) fn is_of(attachment: &VolumeAttachment, disk: &str) -> bool {
     attachment_key(disk, &attachment.spec.node_name).is_some_and(|key| key.name == attachment.meta.name)
 }
 

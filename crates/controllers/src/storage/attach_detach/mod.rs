@@ -53,7 +53,7 @@ pub(crate) fn register(settings: &Settings) -> Registration {
         });
         UnclaimedDetacher { reconciler: Reconciler::new(actual, for_role, features) }
     });
-    homes.and(role).and(flex_volume::register())
+    homes.and(role).and(reservation::register_expiry()).and(flex_volume::register())
 }
 
 struct Attacher {

@@ -14,7 +14,6 @@ use shoal_runtime::{
     kinds::{AttachedVolume, CsiDriver, Node, PersistentVolume, Pod, VolumeAttachment, persistent_volume::Disk},
 };
 use shoal_seams::{HashMap, HashSet, Hashing, Instant};
-use smol_str::format_smolstr;
 
 use super::{
     actual_state::{ActualState, attachment_key, is_managed, lists},
@@ -23,7 +22,7 @@ use super::{
     plan::{
         DiskOnNode, Mount, Progress, Step, {self},
     },
-    reservation::{ATTACH_WINDOW, Reservation},
+    reservation::{self, Reserver},
 };
 use crate::{
     requests::WithSpec,
@@ -45,19 +44,17 @@ pub(super) struct Reconciler {
     settings: StorageSettings,
     features: Features,
     notes: Memory<Mutex<DiskMemory>>,
+    reservations: Memory<Mutex<reservation::Notes>>,
     /// A pod's disks are attached together, and their writes to its Node would conflict with each other.
     node_locks: [tokio::sync::Mutex<()>; NODE_LOCKS],
     hasher: Hashing,
 }
 
-/// What is remembered of a disk, by node. Forgetting it delays a forced detach or another
-/// namespace's attach, and repeats an Event.
+/// What is remembered of a disk, by node. Forgetting it delays a forced detach, and repeats an Event.
 #[derive(Default)]
 struct DiskMemory {
     unwanted_since: HashMap<Text, Instant>,
     refused: HashSet<Text>,
-    /// Ours, while it is in force.
-    reservation: Option<Reservation>,
 }
 
 /// One disk on one node, during one reconcile.
@@ -68,13 +65,22 @@ struct NodeSync<'a> {
     users: Vec<DiskUser>,
     attachment: Option<Arc<VolumeAttachment>>,
     notes: &'a Mutex<DiskMemory>,
+    reserver: &'a Reserver<'a>,
     cx: &'a Context,
 }
 
 impl Reconciler {
     pub(super) fn new(actual: ActualState, settings: StorageSettings, features: Features) -> Self {
         let node_locks = std::array::from_fn(|_| tokio::sync::Mutex::default());
-        Self { actual, settings, features, notes: Memory::default(), node_locks, hasher: Hashing::default() }
+        Self {
+            actual,
+            settings,
+            features,
+            notes: Memory::default(),
+            reservations: Memory::default(),
+            node_locks,
+            hasher: Hashing::default(),
+        }
     }
 
     pub(super) fn forget(&self, key: &ObjectKey) {
@@ -90,6 +96,7 @@ impl Reconciler {
 
         let subject = Meta { namespace: key.namespace.clone(), name: disk.clone(), ..Meta::default() };
         let notes = self.notes.recall(&subject).unwrap_or_default();
+        let reserver = Reserver::new(&subject, &self.reservations, actual, cx);
         let visit = |(node, users): (Text, Vec<DiskUser>)| NodeSync {
             reconciler: self,
             disk,
@@ -97,6 +104,7 @@ impl Reconciler {
             node,
             users,
             notes: &notes,
+            reserver: &reserver,
             cx,
         };
         let mut nodes = actual.nodes_with(disk);
@@ -113,13 +121,9 @@ impl Reconciler {
         let mut rest = std::mem::take(&mut *notes.lock());
         rest.unwanted_since.retain(|node, _| step_on(node) == Some(Step::Release));
         rest.refused.retain(|node| matches!(step_on(node), Some(Step::Refuse(_))));
-        if let Some(reservation) = rest.reservation.take() {
-            let node = reservation.node();
-            let is_wanted = visits.iter().any(|visit| visit.node == *node && !visit.users.is_empty());
-            let is_needed = is_wanted && !matches!(step_on(node), Some(Step::Refuse(_)));
-            rest.reservation = reservation.keep_if(is_needed, cx).await;
-        }
-        match rest.unwanted_since.is_empty() && rest.refused.is_empty() && rest.reservation.is_none() {
+        let is_wanted = |node: &Text| visits.iter().any(|visit| visit.node == *node && !visit.users.is_empty());
+        reserver.finish(|node| is_wanted(node) && !matches!(step_on(node), Some(Step::Refuse(_)))).await;
+        match rest.unwanted_since.is_empty() && rest.refused.is_empty() {
             true => self.forget(key),
             false => self.notes.keep(cx, &subject, Mutex::new(rest)),
         }
@@ -181,54 +185,19 @@ impl NodeSync<'_> {
         if !user.exclusive || self.cx.is_shadow() {
             return self.send_attach(user).await;
         }
-        let reservation = match self.reserve(&user.pod.meta.namespace).await {
-            Ok(Some(reservation)) => Some(reservation),
-            Ok(None) => {
-                self.cx.wake_after(RESERVATION_POLL);
-                return Ok(());
-            }
-            // Stock attaches while Events cannot be stored.
-            Err(error) if error.is_failure() && self.has_one_volume() => {
-                tracing::warn!(%error, "cannot reserve the disk, and attaches it as only one volume names it");
-                None
-            }
-            Err(error) => {
-                if error.is_failure() {
-                    self.report_failure(&format!("cannot reserve the disk: {error}"));
-                }
-                return Err(error);
-            }
+        let reserved = self.reserver.reserve(&self.node, self.has_one_volume()).await;
+        if let Some(error) = reserved.as_ref().err().filter(|error| error.is_failure()) {
+            self.report_failure(&format!("cannot reserve the disk: {error}"));
+        }
+        let Some(deadline) = reserved? else {
+            self.cx.wake_after(RESERVATION_POLL);
+            return Ok(());
         };
-        let sent = tokio::time::timeout(ATTACH_WINDOW, self.send_attach(user)).await;
-        if let Some(mut reservation) = reservation {
-            let is_settled = sent.as_ref().is_ok_and(|outcome| !outcome.as_ref().is_err_and(Error::is_in_doubt));
-            reservation.is_in_doubt = !is_settled || self.node_in_doubt().is_some();
-            self.notes.lock().reservation = Some(reservation);
+        let sent = tokio::time::timeout_at(deadline, self.send_attach(user)).await;
+        if !sent.as_ref().is_ok_and(|outcome| !outcome.as_ref().is_err_and(Error::is_in_doubt)) {
+            self.reserver.doubt(&self.node);
         }
-        sent.map_err(|_| Error::failed(format!("the attach had no answer within {ATTACH_WINDOW:?}")))?
-    }
-
-    /// Where an earlier attach of ours may yet land.
-    fn node_in_doubt(&self) -> Option<Text> {
-        self.notes.lock().reservation.as_ref().filter(|it| it.is_in_doubt).map(|it| it.node().clone())
-    }
-
-    /// `None` while another attach may be under way.
-    async fn reserve(&self, namespace: &Text) -> Result<Option<Reservation>> {
-        if self.node_in_doubt().is_some_and(|node| node != self.node) {
-            return Ok(None);
-        }
-        let holder = format_smolstr!("{}/{namespace}", self.cx.shard());
-        let last = Reservation::read(self.disk, self.cx).await?;
-        if last.as_ref().is_some_and(|last| last.excludes(&holder, shoal_seams::now())) {
-            return Ok(None);
-        }
-        if let Some(key) = last.as_ref().and_then(|last| attachment_key(self.disk, last.node()))
-            && self.cx.api::<VolumeAttachment>().get(&key).await?.is_some()
-        {
-            return Err(Error::stale("the disk has an attachment already"));
-        }
-        Reservation::make(self.disk, &self.node, holder, last, self.cx).await.map(Some)
+        sent.map_err(|_| Error::failed("the attach had no answer while the disk was reserved for it"))?
     }
 
     fn has_one_volume(&self) -> bool {
