@@ -140,6 +140,21 @@ tests:
               summary: The admission fence is not in force.
               runbook: docs/runbook.md#shoalfencemissing
 
+  - name: the Secrets fail for a moment, and later for good
+    interval: 1m
+    input_series:
+      - {series: 'shoal_certificates_stuck{job="shoal", instance="c"}', values: 0x4 1x4 0x9 1x70}
+    alert_rule_test:
+      - {alertname: ShoalCertificatesStuck, eval_time: 16m}
+      - {alertname: ShoalCertificatesStuck, eval_time: 29m}
+      - alertname: ShoalCertificatesStuck
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: shoal, instance: c}
+            exp_annotations:
+              summary: The leader cannot read, repair or replace the fleet's certificates.
+              runbook: docs/runbook.md#shoalcertificatesstuck
+
   - name: the plan is lost once
     interval: 1m
     input_series:

@@ -87,6 +87,14 @@ groups:
           summary: The admission fence is not in force.
           runbook: docs/runbook.md#shoalfencemissing
 
+      - alert: ShoalCertificatesStuck
+        expr: shoal_certificates_stuck == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The leader cannot read, repair or replace the fleet's certificates.
+          runbook: docs/runbook.md#shoalcertificatesstuck
+
       - alert: ShoalPlanRebuilt
         # It mostly happens before a process is first scraped, and `increase` would miss that.
         expr: |

@@ -24,6 +24,9 @@ const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 const ALERTS: &str = "helm/files/alerts.yaml";
 const ALERT_TESTS: &str = "testdata/alerts.yaml";
 
+/// These have no series in a sound fleet. The tests of `containment` and `failing_kinds` see them.
+const ONLY_IN_TROUBLE: [&str; 2] = ["shoal_namespace_isolated", "shoal_kind_failing"];
+
 fn read(file: &str) -> Result<String> {
     std::fs::read_to_string(Path::new(ROOT).join(file)).with_context(|| format!("cannot read {file}"))
 }
@@ -146,7 +149,9 @@ async fn every_query_of_the_dashboard_returns_data(t: Context) -> Result<()> {
     let alerts = read(ALERTS)?;
     let words = alerts.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     for metric in BTreeSet::from_iter(words.filter(|word| word.contains('_') && !word.ends_with("_over_time"))) {
-        prometheus.wait_for_data(metric).await?;
+        if !ONLY_IN_TROUBLE.contains(&metric) {
+            prometheus.wait_for_data(metric).await?;
+        }
     }
 
     // Something for every panel: moves, a failover, broken watches, failures and a rollout.
