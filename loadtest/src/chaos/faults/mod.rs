@@ -107,7 +107,7 @@ enum Part {
     Servers,
     /// The plan, the Secrets and the fence.
     FleetObjects,
-    /// Beside another fault, its outcome is one that neither the fence nor the timer promises.
+    /// It counts deaths or turns, or goes to the limit of what the fence covers, which a second fault would upset.
     Everything,
 }
 
