@@ -17,6 +17,10 @@ use crate::rig::{self, SHOAL, TIMER_FLAGS};
 /// These fleets take stock's own Lease.
 pub static OWN_CLUSTER: Profile = Profile { name: "chart", ..Profile::PLAIN };
 
+/// A shadow reports on the whole cluster. It would rewrite stock's conditions on another test's namespace, if that is
+/// deleted with pods that no kubelet is left to stop.
+static UNUSED_CLUSTER: Profile = Profile { name: "chart-shadow", ..Profile::PLAIN };
+
 /// Names another build of shoal to upgrade to and roll back from. Without it, the other image has this build too.
 pub const OTHER_BUILD: &str = "SHOAL_OTHER_BIN";
 /// Names that build's chart, whose roles it may need.
@@ -34,16 +38,17 @@ pub fn tests() -> Vec<Test> {
         #[long]
         a_release_is_installed_upgraded_rolled_back_and_removed,
         #[alone]
-        #[long]
-        a_shadow_reports_what_it_would_write_and_writes_nothing,
-        #[alone]
         #[slow]
         a_dead_fleet_is_removed,
         #[alone]
         #[slow]
         one_controller_runs_beside_stock,
     ]);
-    [lives, autoscaling::tests(), hosted::tests(), placement::tests(), released::tests(), sync::tests()]
+    let shadow = UNUSED_CLUSTER.of(tests![
+        #[long]
+        a_shadow_reports_what_it_would_write_and_writes_nothing,
+    ]);
+    [lives, shadow, autoscaling::tests(), hosted::tests(), placement::tests(), released::tests(), sync::tests()]
         .into_iter()
         .flatten()
         .collect()
