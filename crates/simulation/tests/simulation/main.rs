@@ -7,6 +7,7 @@ mod checks;
 mod cluster;
 mod containment;
 mod dependencies;
+mod failover;
 mod faults;
 mod fleet;
 mod grpc;

@@ -7,7 +7,7 @@ use std::{fmt, ops::Range, time::Duration};
 use shoal_coordinator::Fencing;
 use shoal_seams::Rng;
 
-use crate::faults::Fault;
+use crate::{failover::Event, faults::Fault};
 
 /// Within how many milliseconds the faults begin. Most last for seconds, so they overlap.
 const STORM: u64 = 12_000;
@@ -37,6 +37,8 @@ pub struct Scenario {
     pub faults: Vec<(Duration, Fault)>,
     /// The process that makes this write, counted from 1 over the whole fleet, is killed before it sees the reply.
     pub crash_after: Option<usize>,
+    /// The run only times this, on a network that has no slow messages.
+    pub timed_event: Option<Event>,
 }
 
 /// What the cluster holds. The caches go about each size in another way.
@@ -82,6 +84,7 @@ impl Scenario {
             cache_lag: if rng.bool() { millis(&mut rng, 1..200) } else { Duration::ZERO },
             faults,
             crash_after: None,
+            timed_event: None,
         }
     }
 }

@@ -6,6 +6,7 @@ use http::{Method, StatusCode};
 use shoal_apiserver::Commit;
 
 use crate::{
+    failover::Waits,
     objects::subject,
     request::{Request, Verb},
 };
@@ -66,6 +67,7 @@ pub struct Trace {
     pub landmarks: BTreeSet<Landmark>,
     /// How many writes of the fleet's were stored before the cluster had settled.
     pub writes_until_settled: usize,
+    pub waits: Waits,
     writes: usize,
 }
 

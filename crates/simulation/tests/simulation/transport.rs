@@ -161,7 +161,7 @@ impl Transport {
     /// One way. A few messages are overtaken by many.
     fn latency(&self) -> Duration {
         let rng = &mut shoal_seams::rng();
-        let range = if rng.u8(..50) == 0 { 10..150 } else { 1..5 };
+        let range = if rng.u8(..50) == 0 && self.cluster.scenario.timed_event.is_none() { 10..150 } else { 1..5 };
         millis(rng, range)
     }
 

@@ -7,7 +7,8 @@ use shoal_seams::{Instant, Rng};
 use tokio::time::sleep;
 
 use crate::{
-    cluster::Cluster, faults::Injector, fleet::Fleet, kubelet, scenario::Scenario, stock, trace::Trace, user::User,
+    cluster::Cluster, failover, faults::Injector, fleet::Fleet, kubelet, scenario::Scenario, stock, trace::Trace,
+    user::User,
 };
 
 /// Time for the fleet to give up the manager Lease and take it back, and for back-offs of a minute.
@@ -32,6 +33,9 @@ async fn play(scenario: &Scenario, cluster: &Arc<Cluster>) -> Result<(), String>
     // Apart from the seams' own, so that a change to the product leaves these choices as they were.
     let mut rng = Rng::with_seed(!scenario.seed);
     kubelet::start(cluster);
+    if let Some(event) = scenario.timed_event {
+        return failover::play(event, cluster).await;
+    }
     let user = User::new(cluster, rng.fork());
     user.populate(scenario.size);
     let leftover = scenario.has_leftovers.then(|| user.force_a_namespace_away().expect("nothing is in its way"));
