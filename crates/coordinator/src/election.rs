@@ -19,6 +19,7 @@ pub(crate) struct Election<'a> {
     identity: String,
     observer: LeaseObserver,
     ever_seen: bool,
+    last_read_failed: bool,
 }
 
 pub(crate) struct Leadership {
@@ -32,14 +33,21 @@ pub(crate) struct Leadership {
 impl<'a> Election<'a> {
     pub fn new(coordinator: &'a Coordinator) -> Self {
         let (lease, identity) = (coordinator.directory.coordinator_lease(), coordinator.identity.to_string());
-        Self { coordinator, lease, identity, observer: LeaseObserver::default(), ever_seen: false }
+        Self {
+            coordinator,
+            lease,
+            identity,
+            observer: LeaseObserver::default(),
+            ever_seen: false,
+            last_read_failed: false,
+        }
     }
 
     /// Returns once this coordinator holds the Lease.
     pub async fn campaign(&mut self) -> Result<Leadership, Error> {
         loop {
             let (at, first_ever) = (Instant::now(), !self.ever_seen);
-            let mut retry = at + self.coordinator.timers.period();
+            let mut retry = at + self.coordinator.timers.leader_poll();
             match self.claim().await {
                 Ok(Claim::Won { lease, created }) => {
                     return Ok(Leadership { first_ever: first_ever && created, lease, at });
@@ -49,18 +57,19 @@ impl<'a> Election<'a> {
                 Err(ClusterError::NoNamespace(name)) if name != MANAGER_NAMESPACE => {
                     return Err(Error::Cluster(ClusterError::NoNamespace(name)));
                 }
-                Err(_) => {}
+                Err(ClusterError::Conflict(_)) => {}
+                Err(_) => retry = at + self.coordinator.timers.period(),
             }
             sleep_until(retry).await;
         }
     }
 
     /// Renews the Lease. Returns when another has it, or it could not be renewed for a whole timer.
-    pub async fn keep(&mut self, leadership: Leadership) {
+    pub async fn keep(&mut self, leadership: Leadership, on_renewal: impl Fn()) {
         let timers = self.coordinator.timers;
         let (mut lease, mut renewed, mut attempted) = (leadership.lease, leadership.at, leadership.at);
         loop {
-            sleep_until(attempted + timers.period()).await;
+            sleep_until(attempted + timers.heartbeat()).await;
             attempted = Instant::now();
             let renew = async {
                 match self.lease.hold(Some(&lease), &self.identity, timers.leadership()).await {
@@ -74,6 +83,7 @@ impl<'a> Election<'a> {
                 _ => return,
             }
             self.coordinator.health.set("election", Ok(()));
+            on_renewal();
         }
     }
 
@@ -92,7 +102,12 @@ impl<'a> Election<'a> {
 
     async fn claim(&mut self) -> Result<Claim, ClusterError> {
         let claim = async {
+            let (asked, had_failed) = (Instant::now(), std::mem::replace(&mut self.last_read_failed, true));
             let seen = self.lease.read().await?;
+            self.last_read_failed = false;
+            if had_failed || asked.elapsed() > self.coordinator.timers.heartbeat() {
+                self.observer.excuse(Instant::now());
+            }
             self.ever_seen |= seen.is_some();
             let record = seen.as_ref().map(|seen| &seen.record);
             if let Vacancy::Taken { until } = self.observer.observe(&self.identity, record, Instant::now()) {

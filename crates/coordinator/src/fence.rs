@@ -29,6 +29,8 @@ enum FenceError {
     Ignored(String),
     #[error("under any admission policy, API server {0} can give a false 404 in a new namespace: upgrade it")]
     UnfitServer(String),
+    #[error("another epoch has ended")]
+    Outdated,
 }
 
 pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
@@ -47,6 +49,7 @@ pub(crate) async fn keep(coordinator: &Coordinator, term: &Term) -> Infallible {
         let turn = keeper.turn().await;
         let pause = match &turn {
             Ok(()) => term.timers.silence(),
+            Err(FenceError::Outdated) => continue,
             Err(FenceError::Cluster(ClusterError::Conflict(_))) => PROBE_INTERVAL,
             Err(FenceError::Cluster(ClusterError::Unavailable(..) | ClusterError::Failed(..))) => {
                 term.timers.heartbeat()
@@ -108,11 +111,14 @@ impl FenceKeeper<'_> {
         let enforced = self.enforced.take();
         let edited = self.policy.write(&stored, &fence).await?;
         metrics::FENCE_WRITES.inc_by(edited.into());
-        if edited || enforced.as_ref() != Some(&fence) {
-            let took = self.confirm(&fence).await?;
-            if edited {
-                metrics::fenced_after(took);
-            }
+        if edited {
+            metrics::fenced_after(self.confirm(&fence).await?);
+        } else if enforced.as_ref() != Some(&fence) {
+            // A new leader's check of the policy that it found must not hold up its first revocation.
+            tokio::select! {
+                confirmed = self.confirm(&fence) => confirmed?,
+                () = self.term.epoch_ended.notified() => return Err(FenceError::Outdated),
+            };
         }
         self.term.state().leader.fence_enforced(&fence);
         self.term.news.notify_one();

@@ -56,12 +56,13 @@ impl Coordinator {
                     admits_workers.load(Ordering::Relaxed)
                         || current.borrow().as_ref().is_some_and(|term: &Arc<Term>| !term.state().sessions.is_empty())
                 };
+                let renewed = || current.borrow().iter().for_each(|term| term.announce_renewal());
                 tokio::select! {
                     Err(error) = self.lead(leadership.first_ever, &mut pki, &admits_workers, &current) => {
                         return Err::<Infallible, _>(error);
                     }
                     never = manager_lease::stand_down_unless(self, can_serve) => match never {},
-                    () = election.keep(leadership) => tracing::warn!("lost the coordinator Lease"),
+                    () = election.keep(leadership, renewed) => tracing::warn!("lost the coordinator Lease"),
                 }
                 self.health.set(LEADING, Ok(()));
                 end_term(&current);

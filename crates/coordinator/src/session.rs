@@ -62,10 +62,10 @@ impl Session {
         answer
     }
 
-    /// Lets the worker begin on the namespaces that it has named. One that is behind with its reading goes on without.
-    pub fn acknowledge(&self, serial: u64) {
+    /// Sends what the worker can do without, unless it is behind with its reading.
+    pub fn offer(&self, body: coordinator_message::Body) {
         if self.outbox.capacity() > OUTBOX / 2 {
-            self.send(coordinator_message::Body::Noted(serial));
+            self.send(body);
         }
     }
 

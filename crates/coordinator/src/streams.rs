@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shoal_api::{
     Audience, PROTOCOL, SHADOW_PROTOCOL,
-    v1::{self, fleet_server::Fleet, worker_message},
+    v1::{self, coordinator_message, fleet_server::Fleet, worker_message},
 };
 use shoal_seams::Instant;
 use shoal_sharding::handoff::{Condition, Profile, Report, Working};
@@ -127,7 +127,7 @@ impl Stream {
         let mut state = self.term.state();
         state.leader.working(self.profile.instance, namespaces);
         if let Some(session) = state.sessions.get(&self.profile.instance) {
-            session.acknowledge(serial);
+            session.offer(coordinator_message::Body::Noted(serial));
         }
     }
 

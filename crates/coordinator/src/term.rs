@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::{Mutex, MutexGuard};
-use shoal_api::{Directory, v1};
+use shoal_api::{
+    Directory,
+    v1::{self, coordinator_message::Body},
+};
 use shoal_seams::Instant;
 use shoal_sharding::{
     Instance, KubeVersion, Orders, Plan, Timers,
@@ -101,6 +104,11 @@ impl Term {
 
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock()
+    }
+
+    /// Tells the workers that the coordinator Lease has been renewed.
+    pub fn announce_renewal(&self) {
+        self.state().sessions.values().for_each(|session| session.offer(Body::Renewed(v1::Renewed {})));
     }
 
     /// Closes every stream.

@@ -101,10 +101,15 @@ impl Timers {
         (self.permit / 2).min(LONGEST_SILENCE)
     }
 
-    /// How long the coordinator Lease lasts: three renewals. It can be short, as safety does not rest on it, and
-    /// must be, so that a new leader renews the manager Lease before the workers' timers run out.
+    /// How long the coordinator Lease lasts. Its renewals are the leader's heartbeats. It can be short, as safety does
+    /// not rest on it, and must be: a worker that dies with the leader is not replaced until there is another.
     pub fn leadership(self) -> Duration {
-        self.permit * 3 / PERIODS_PER_PERMIT
+        self.heartbeat_timeout()
+    }
+
+    /// How often a process with no leader reads the coordinator Lease.
+    pub fn leader_poll(self) -> Duration {
+        self.heartbeat() / 2
     }
 
     /// How long a trouble must last before the fleet does something costly about it.
@@ -112,7 +117,7 @@ impl Timers {
         self.lease * LEASES_PER_PATIENCE
     }
 
-    /// How often a worker reports when nothing changes.
+    /// How often a worker reports when nothing changes, and the leader renews its Lease.
     pub fn heartbeat(self) -> Duration {
         self.silence() / HEARTBEATS_PER_SILENCE
     }
@@ -158,7 +163,16 @@ pub enum Vacancy {
 /// Follows a Lease from read to read, to tell when its holder has stopped renewing it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct LeaseObserver {
-    rival: Option<(Option<LeaseRecord>, Duration, Instant)>,
+    rival: Option<Rival>,
+}
+
+/// Another holder's last renewal.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Rival {
+    seen: Option<LeaseRecord>,
+    duration: Duration,
+    since: Instant,
+    is_excused: bool,
 }
 
 impl LeaseObserver {
@@ -171,14 +185,21 @@ impl LeaseObserver {
             }
             (Some(lease), _) => lease.duration,
             // Deleting a Lease does not stop its holder.
-            (None, Some((_, duration, _))) => *duration,
+            (None, Some(rival)) => rival.duration,
             (None, None) => return Vacancy::Free,
         };
-        let unchanged = self.rival.take().filter(|(seen, ..)| seen.as_ref() == lease);
-        let since = unchanged.map_or(now, |(.., since)| since);
-        self.rival = Some((lease.cloned(), duration, since));
-        let until = since + duration;
+        self.rival.take_if(|rival| rival.seen.as_ref() != lease);
+        let renewal = || Rival { seen: lease.cloned(), duration, since: now, is_excused: false };
+        let until = self.rival.get_or_insert_with(renewal).since + duration;
         if now < until { Vacancy::Taken { until } } else { Vacancy::Free }
+    }
+
+    /// The API server was slow or down until `now`, and may have kept the holder from renewing. So the wait begins
+    /// again, but only once, as the server may always be slow.
+    pub fn excuse(&mut self, now: Instant) {
+        if let Some(rival) = self.rival.as_mut().filter(|rival| !rival.is_excused) {
+            (rival.since, rival.is_excused) = (now, true);
+        }
     }
 }
 
@@ -222,6 +243,18 @@ mod tests {
         assert_eq!(read(2, 14), Vacancy::Taken { until: start + secs(29) });
         assert_eq!(read(2, 28), Vacancy::Taken { until: start + secs(29) });
         assert_eq!(read(2, 29), Vacancy::Free);
+    }
+
+    #[test]
+    fn a_holder_is_excused_once_for_each_renewal() {
+        let (start, mut observer) = (Instant::now(), LeaseObserver::default());
+        let mut read_slowly = |renewal, at| {
+            observer.excuse(start + secs(at));
+            observer.observe("us", Some(&lease("leader", renewal)), start + secs(at))
+        };
+        let taken = |until| Vacancy::Taken { until: start + secs(until) };
+        assert_eq!([0, 40, 50, 55].map(|at| read_slowly(1, at)), [taken(15), taken(55), taken(55), Vacancy::Free]);
+        assert_eq!([60, 70].map(|at| read_slowly(2, at)), [taken(75), taken(85)]);
     }
 
     #[test]

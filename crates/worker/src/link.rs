@@ -1,16 +1,20 @@
 //! The worker's one stream to the leading coordinator, opened again whenever it ends.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
+use futures::{
+    FutureExt,
+    future::{Fuse, FusedFuture},
+};
 use shoal_api::{
-    Audience, DialError, Malformed,
+    Audience, DialError, LeaderAddress, Malformed,
     v1::{self, coordinator_message, fleet_client::FleetClient, worker_message::Body},
 };
 use shoal_seams::Instant;
-use shoal_sharding::handoff::{Grant, Profile, Report, Working};
+use shoal_sharding::handoff::{Contact, Grant, Profile, Report, Working};
 use tokio::{
-    sync::{mpsc, watch},
-    time::{sleep, sleep_until},
+    sync::{Notify, mpsc, watch},
+    time::{sleep, sleep_until, timeout},
 };
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
@@ -41,6 +45,8 @@ enum Disconnect {
     Closed,
     #[error("the coordinator is not reading")]
     Stuck,
+    #[error("another coordinator leads")]
+    Succeeded,
 }
 
 pub(crate) struct Link<'a> {
@@ -50,11 +56,13 @@ pub(crate) struct Link<'a> {
     fenced_resources: Vec<String>,
     /// Whether a coordinator has answered on the present stream.
     answered: watch::Sender<bool>,
+    /// It has sent something.
+    heard: Notify,
 }
 
 impl<'a> Link<'a> {
     pub fn new(worker: &'a Worker, driver: &'a Arc<Driver>, profile: Profile, fenced_resources: Vec<String>) -> Self {
-        Self { worker, driver, profile, fenced_resources, answered: watch::Sender::new(false) }
+        Self { worker, driver, profile, fenced_resources, answered: watch::Sender::new(false), heard: Notify::new() }
     }
 
     /// Returns once a coordinator is listening.
@@ -68,9 +76,12 @@ impl<'a> Link<'a> {
         let (mut pause, mut logged) = (FIRST_RETRY, String::new());
         let (mut ever_admitted, mut refused_since) = (false, None);
         loop {
-            let Err(cause) = self.converse().await else { return Ok(()) };
+            let Err(cause) = self.serve_leader().await else { return Ok(()) };
             if self.answered.send_replace(false) {
                 (ever_admitted, pause, logged) = (true, FIRST_RETRY, String::new());
+            }
+            if matches!(cause, Disconnect::Succeeded) {
+                pause = FIRST_RETRY;
             }
             let is_unfit = matches!(&cause, Disconnect::Status(status) if status.code() == Code::FailedPrecondition);
             self.driver.is_refused.send_replace(is_unfit);
@@ -89,12 +100,35 @@ impl<'a> Link<'a> {
             }
             sleep(pause.mul_f64(0.5 + shoal_seams::rng().f64() / 2.0)).await;
             let is_eager = !ever_admitted && started.elapsed() < timers.silence();
-            pause = (pause * 2).min(if is_eager { EAGER_RETRY } else { timers.heartbeat() });
+            pause = (pause * 2).min(if is_eager { EAGER_RETRY } else { timers.leader_poll() });
         }
     }
 
-    async fn converse(&self) -> Result<(), Disconnect> {
-        let channel = self.worker.directory.dial(Audience::Worker).await?;
+    async fn serve_leader(&self) -> Result<(), Disconnect> {
+        let leader = self.worker.directory.leader().await?;
+        tokio::select! {
+            biased;
+            result = self.converse(&leader) => result,
+            () = self.await_successor(&leader) => Err(Disconnect::Succeeded),
+        }
+    }
+
+    /// A leader whose host has died closes no connection, and refuses none. So the Lease is read while it is silent.
+    async fn await_successor(&self, leader: &LeaderAddress) {
+        // Twice as often as a standby, which keeps the workers close together when they reach it.
+        let (poll, overdue) = (self.worker.timers.leader_poll() / 2, self.worker.timers.heartbeat() * 2);
+        let mut wait = poll;
+        loop {
+            wait = match timeout(wait, self.heard.notified()).await {
+                Ok(()) => overdue,
+                Err(_) if self.worker.directory.leader().await.is_ok_and(|holder| holder != *leader) => return,
+                Err(_) => poll,
+            };
+        }
+    }
+
+    async fn converse(&self, leader: &LeaderAddress) -> Result<(), Disconnect> {
+        let channel = self.worker.directory.dial_leader(leader, Audience::Worker).await?;
         let (outbox, messages) = mpsc::channel(OUTBOX);
         let send = |body| outbox.try_send(v1::WorkerMessage { body: Some(body) }).map_err(|_| Disconnect::Stuck);
         let mut greeted = self.hello();
@@ -104,10 +138,12 @@ impl<'a> Link<'a> {
         let heartbeat = self.worker.timers.heartbeat();
         let (mut sent, mut report_due, mut load_due) = (Report::default(), Instant::now(), Instant::now());
         let (mut loads, mut announced) = (LoadReporter::default(), Working::default());
+        let (mut contact, mut ping) = (Contact::new(self.worker.timers), pin!(Fuse::terminated()));
         loop {
             let engine = self.driver.engine();
             let (mut status, mut working) = (engine.status(), engine.monitor().suspects.working());
-            let (hello, report, now) = (self.hello(), self.driver.report(), Instant::now());
+            let (hello, mut report, now) = (self.hello(), self.driver.report(), Instant::now());
+            report.cut_off |= contact.is_cut_off();
             if hello != greeted && !outbox.is_closed() {
                 send(Body::Revised(hello.clone()))?;
                 (greeted, report_due) = (hello, now);
@@ -132,9 +168,15 @@ impl<'a> Link<'a> {
                 send(Body::Working(announced.clone().into())).ok();
             }
             tokio::select! {
-                message = inbox.message() => match message?.ok_or(Disconnect::Closed)?.body {
+                message = inbox.message().inspect(|_| self.heard.notify_waiters()) => match message?.ok_or(Disconnect::Closed)?.body {
                     Some(coordinator_message::Body::Grant(grant)) => self.follow(grant.try_into()?),
                     Some(coordinator_message::Body::Recheck(_)) => self.driver.recheck.notify_one(),
+                    Some(coordinator_message::Body::Renewed(_)) => {
+                        contact.leader_renewed(Instant::now());
+                        if ping.is_terminated() {
+                            ping.set(self.ping().fuse());
+                        }
+                    }
                     Some(coordinator_message::Body::Farewell(_)) => return Ok(()),
                     Some(coordinator_message::Body::Noted(serial)) => engine.monitor().suspects.noted(serial),
                     Some(coordinator_message::Body::Question(_)) if outbox.capacity() < OUTBOX / 2 => {}
@@ -143,11 +185,19 @@ impl<'a> Link<'a> {
                     }
                     None => {}
                 },
+                () = &mut ping => contact.answered(),
                 Ok(()) = status.changed() => {}
                 Ok(()) = working.changed() => {}
                 () = self.driver.changed.notified() => {}
                 () = sleep_until(report_due) => {}
             }
+        }
+    }
+
+    /// Returns once the API server answers.
+    async fn ping(&self) {
+        while !self.worker.directory.ping().await {
+            sleep(EAGER_RETRY).await;
         }
     }
 

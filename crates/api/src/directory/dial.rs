@@ -23,7 +23,7 @@ pub const SERVER_NAME: &str = "coordinator.shoal.invalid";
 /// Ample for a handshake within a cluster, and leaves an admin command time to explain itself within 5 s.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A frozen leader is noticed in twice this, well before its Lease lets another lead.
+/// A leader that is frozen, and has no successor, is noticed in twice this.
 const KEEPALIVE: Duration = Duration::from_secs(3);
 
 /// A worker that has a certificate waits this part of a call's time for a newer one. A new leader gives it a whole
@@ -222,9 +222,13 @@ impl Directory {
 
     /// Connects to the leading coordinator as `audience`.
     pub async fn dial(&self, audience: Audience) -> Result<Channel, DialError> {
-        let leader = self.leader().await?;
+        self.dial_leader(&self.leader().await?, audience).await
+    }
+
+    /// The same, for a leader that has been looked up.
+    pub async fn dial_leader(&self, leader: &LeaderAddress, audience: Audience) -> Result<Channel, DialError> {
         let credentials = match audience {
-            Audience::Worker => self.worker_credentials(&leader).await?,
+            Audience::Worker => self.worker_credentials(leader).await?,
             Audience::Admin | Audience::Viewer => self.credentials(audience).await?,
         };
         let channel = leader.connect_by(self.connector.clone(), &credentials).await;

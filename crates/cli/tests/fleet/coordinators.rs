@@ -1,6 +1,6 @@
 //! Coordinators come and go, and so does the API server. Workers keep their epochs and their shards throughout.
 
-use shoal_testbed::{MemberSpec, Signal, harness::prelude::*};
+use shoal_testbed::{Identity, MemberSpec, Proxy, Signal, harness::prelude::*};
 
 use crate::rig::{Rig, TIMER, expect_repair, idle_options, metric, options, wait_metric};
 
@@ -8,6 +8,10 @@ pub fn tests() -> Vec<Test> {
     tests![
         a_change_of_leader_moves_nothing,
         a_leader_that_froze_steps_down,
+        #[long]
+        only_the_worker_that_dies_with_the_leader_is_replaced,
+        #[long]
+        workers_leave_a_leader_that_has_lost_the_api_server_for_its_successor,
         workers_serve_on_with_every_coordinator_dead,
         a_worker_stops_even_with_nobody_to_hand_off_to,
         #[alone]
@@ -49,6 +53,36 @@ async fn a_leader_that_froze_steps_down(t: Context) -> Result<()> {
     wait_metric(&frozen, "shoal_coordinator_leader", 0.0).await?;
     rig.wait_all_serving().await?;
     ensure!(rig.leader().await?.name() != frozen.name() && rig.plan().await?.members() == before.members());
+    rig.finish()
+}
+
+async fn only_the_worker_that_dies_with_the_leader_is_replaced(t: Context) -> Result<()> {
+    let rig = Rig::start(&t, idle_options(&t, 2, 3)).await?;
+    let mut survivors = rig.plan().await?.members().clone();
+    survivors.retain(|_, member| member.name != "worker-0");
+    for member in [rig.leader().await?, rig.member("worker-0")?] {
+        member.process().signal(Signal::STOP)?;
+    }
+    rig.wait_replaced("worker-0").await?;
+    ensure!(*rig.plan().await?.members() == survivors);
+    rig.finish()
+}
+
+async fn workers_leave_a_leader_that_has_lost_the_api_server_for_its_successor(t: Context) -> Result<()> {
+    let rig = Rig::spawn(&t, idle_options(&t, 0, 2)).await?;
+    let proxy = Proxy::start(t.cluster(), &Identity::member("cut-off")).await?;
+    // It takes itself for the leader until this has passed, and so keeps its streams open.
+    let args = ["--leader-elect-lease-duration=1h", "--leader-elect-renew-deadline=30m"].map(String::from).to_vec();
+    let spec = MemberSpec { kubeconfig: Some(proxy.kubeconfig().into()), args, ..MemberSpec::coordinator("cut-off") };
+    rig.add(spec)?;
+    rig.wait_all_serving().await?;
+    rig.add(MemberSpec::coordinator("successor"))?;
+    let (before, _cut) = (rig.plan().await?, proxy.cut());
+
+    wait_metric(&rig.member("successor")?, "shoal_coordinator_leader", 1.0).await?;
+    rig.wait_all_serving().await?;
+    ensure!(metric(&rig.member("cut-off")?, "shoal_coordinator_leader").await? == 1.0);
+    ensure!(rig.plan().await?.members() == before.members());
     rig.finish()
 }
 

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use shoal_sharding::Placement;
-use shoal_testbed::{MemberSpec, Signal, harness::prelude::*};
+use shoal_testbed::{Identity, MemberSpec, Proxy, Signal, harness::prelude::*};
 
 use crate::rig::{self, Rig, TIMER, expect_failure, idle_options, metric, wait_metric};
 
@@ -13,6 +13,8 @@ pub fn tests() -> Vec<Test> {
         a_worker_hands_off_before_it_exits,
         with_no_policy_a_crashed_workers_shards_wait_out_the_timer,
         a_frozen_worker_is_replaced_and_rejoins,
+        #[long]
+        a_worker_that_loses_only_the_api_server_is_replaced_and_rejoins,
         a_second_worker_with_the_same_name_is_refused,
         standalone_processes_form_a_fleet,
     ]
@@ -73,6 +75,20 @@ async fn a_frozen_worker_is_replaced_and_rejoins(t: Context) -> Result<()> {
     frozen.process().signal(Signal::CONT)?;
     rig.wait_all_serving().await?;
     ensure!(metric(&frozen, "shoal_worker_epoch").await? > newest.0 as f64);
+    rig.finish()
+}
+
+async fn a_worker_that_loses_only_the_api_server_is_replaced_and_rejoins(t: Context) -> Result<()> {
+    let rig = Rig::start(&t, idle_options(&t, 1, 2)).await?;
+    let proxy = Proxy::start(t.cluster(), &Identity::member("cut-off")).await?;
+    rig.add(MemberSpec { kubeconfig: Some(proxy.kubeconfig().into()), ..MemberSpec::worker("cut-off") })?;
+    rig.wait_all_serving().await?;
+    let cut = proxy.cut();
+    rig.wait_replaced("cut-off").await?;
+    cut.lift();
+    rig.wait_all_serving().await?;
+    ensure!(rig.owners().await?.values().any(|owner| owner == "cut-off"));
+    ensure!(metric(&rig.leader().await?, "shoal_worker_revocations_total").await? == 1.0);
     rig.finish()
 }
 

@@ -164,6 +164,16 @@ impl Rig {
         Ok(self.directory.read_plan().await?.context("there is no plan")?.plan?)
     }
 
+    /// Waits until the stored plan gives every shard to others than `worker`.
+    pub async fn wait_replaced(&self, worker: &str) -> Result<()> {
+        eventually(&format!("{worker} is replaced"), || async {
+            let (owners, waiting) = (self.owners().await?, self.plan().await?.waiting());
+            ensure!(owners.values().all(|owner| owner != worker) && waiting.is_empty(), "{owners:?}");
+            Ok(())
+        })
+        .await
+    }
+
     /// The name of the worker that the stored plan gives each shard to.
     pub async fn owners(&self) -> Result<BTreeMap<shoal_sharding::Shard, String>> {
         let plan = self.plan().await?;

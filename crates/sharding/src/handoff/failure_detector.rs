@@ -15,6 +15,9 @@ use crate::{Epoch, Instance, Plan, Shard, ShardSet, Timers};
 /// Long enough for a live worker to open a new stream, and short beside the wait for the fence that follows.
 const CLOSED_STREAM_GRACE: Duration = Duration::from_millis(250);
 
+/// Workers look for a new leader at least twice a second, and so reach it within this of each other.
+const STRAGGLER_GRACE: Duration = Duration::from_millis(750);
+
 /// Ten minutes by default. Each new try may leave its share unserved for half a minute or more.
 const PATIENCES_SHUNNED: u32 = 10;
 
@@ -36,7 +39,9 @@ pub(super) struct Peer {
     pub load_report: LoadReport,
     /// The namespaces on probation that it last said it was working on.
     pub working: Vec<String>,
+    arrived: Instant,
     heard: Instant,
+    last_well: Option<Instant>,
     closed: Option<Instant>,
     unwell_since: Option<Instant>,
     listing: Option<Listing>,
@@ -86,12 +91,14 @@ pub(super) struct FailureDetector {
     /// How long the fleet is given to reconnect after a common fault.
     patience: Duration,
     /// The last time that silence may have been the leader's own fault.
-    disturbed: Instant,
+    disturbed: Option<Instant>,
+    /// The last time that no worker was fit, as at the start of a term.
+    deserted: Instant,
 }
 
 impl FailureDetector {
     pub fn new(timers: Timers, now: Instant) -> Self {
-        Self { peers: BTreeMap::new(), patience: timers.silence(), disturbed: now }
+        Self { peers: BTreeMap::new(), patience: timers.silence(), disturbed: None, deserted: now }
     }
 
     pub fn get(&self, instance: Instance) -> Option<&Peer> {
@@ -127,7 +134,9 @@ impl FailureDetector {
             baselines: Vec::new(),
             load_report: LoadReport::default(),
             working: Vec::new(),
+            arrived: now,
             heard: now,
+            last_well: None,
             closed: Some(now),
             unwell_since: None,
             listing: None,
@@ -143,6 +152,9 @@ impl FailureDetector {
             && !report.cut_off
             && report.blocked().is_none();
         peer.unwell_since = (!well).then(|| peer.unwell_since.unwrap_or(now));
+        if well {
+            peer.last_well = Some(now);
+        }
         let was_blocked = peer.report.failing.iter().any(FailingKind::blocks);
         let begins_to_serve =
             !((report.serving - if was_blocked { ShardSet::EMPTY } else { peer.report.serving }).is_empty());
@@ -184,8 +196,14 @@ impl FailureDetector {
         }
     }
 
+    /// Every worker gets time to recover, even one that seems well: its report may have waited in a buffer.
     pub fn disturb(&mut self, now: Instant) {
-        self.disturbed = now;
+        self.disturbed = Some(now);
+    }
+
+    /// No worker is fit. The first to recover must not depose the others, so each gets time until it has been well again.
+    pub fn desert(&mut self, now: Instant) {
+        self.deserted = now;
     }
 
     /// Forgets the workers that have hung up and are not in `plan`.
@@ -200,6 +218,7 @@ impl FailureDetector {
         let troubled = owners.len() - sound;
         // When most fail at once the cause is probably shared, and will pass for all of them together.
         let extra = if troubled > sound.max(1) { self.patience } else { Duration::ZERO };
+        let recovered_by = self.deserted + self.patience;
         let deadline = |epoch: Epoch, peer: &Peer| {
             let silence = peer.profile.timers.silence();
             let closed = peer.closed.map(|closed| closed + CLOSED_STREAM_GRACE);
@@ -208,13 +227,20 @@ impl FailureDetector {
                 .unwell_since
                 .filter(|_| owners.contains(&epoch))
                 .map(|since| if peer.report.cut_off { since } else { since + silence });
-            closed.into_iter().chain(paused).fold(peer.heard + peer.profile.timers.heartbeat_timeout(), Instant::min)
-                + extra
+            let silent = peer.heard + peer.profile.timers.heartbeat_timeout();
+            let failed = closed.into_iter().chain(paused).fold(silent, Instant::min) + extra;
+            if peer.last_well >= Some(self.deserted) { failed } else { failed.max(recovered_by) }
         };
-        let earliest = self.disturbed + self.patience;
-        let members = plan.members().iter().map(|(epoch, member)| (*epoch, self.get(member.instance)));
-        members
-            .map(|(epoch, peer)| (epoch, peer.map_or(earliest, |peer| earliest.max(deadline(epoch, peer)))))
-            .collect()
+        // Once half have found this leader, the way is open, and one that does not follow has died with the last.
+        let arrivals = self.members(plan).filter(|(epoch, _)| owners.contains(epoch)).map(|(_, peer)| peer.arrived);
+        let absent = match arrivals.max() {
+            Some(latest) if sound >= troubled => recovered_by.min(latest.max(self.deserted) + STRAGGLER_GRACE),
+            _ => recovered_by,
+        };
+        let members = plan.members().iter().map(|(epoch, member)| {
+            let deadline = self.get(member.instance).map_or(absent, |peer| deadline(*epoch, peer));
+            (*epoch, self.disturbed.map_or(deadline, |disturbed| deadline.max(disturbed + self.patience)))
+        });
+        members.collect()
     }
 }

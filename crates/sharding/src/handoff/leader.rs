@@ -185,9 +185,11 @@ impl Leader {
     /// The plan to store next, if anything should change. Call it after any news, and by [`Leader::next_turn`].
     pub fn propose(&mut self, now: Instant) -> Option<Plan> {
         let stalled = now > std::mem::replace(&mut self.last_turn, now) + self.timers.heartbeat_timeout() / 2;
-        // With nobody fit to take over, the first worker to recover must not depose all the others.
-        if stalled || self.fit(&self.plan, now).next().is_none() {
+        if stalled {
             self.detector.disturb(now);
+        }
+        if self.fit(&self.plan, now).next().is_none() {
+            self.detector.desert(now);
         }
         if self.has_gone_back() {
             let mut rebuilt = self.plan.rebuilt(self.timers.permit());

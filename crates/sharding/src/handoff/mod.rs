@@ -7,6 +7,7 @@
 //! - the fence bars the epoch that its owner wrote under; or
 //! - its owner's epoch has been out of the stored plan for longer than that worker's timer.
 
+mod contact;
 mod failing_kind;
 mod failure_detector;
 mod follower;
@@ -21,6 +22,7 @@ mod turnstile;
 use std::collections::BTreeMap;
 
 pub use self::{
+    contact::Contact,
     failing_kind::{FailingKind, Obstacle},
     failure_detector::NameTaken,
     follower::{Action, Check, Follower, Progress, Release},
@@ -62,7 +64,7 @@ pub struct Report {
     pub revision: u64,
     /// Whether it can act.
     pub condition: Condition,
-    /// It has not read the plan for as long as it may be silent. It could still write, but probably reaches nobody.
+    /// It has lost [`Contact`] with the API server, or has not read the plan for as long as it may be silent.
     pub cut_off: bool,
     /// It wants to hand off everything and exit.
     pub leaving: bool,

@@ -243,20 +243,51 @@ fn when_most_workers_fail_at_once_they_get_time_to_return() {
 }
 
 #[test]
-fn a_leader_that_is_new_or_has_stalled_waits_for_the_fleet() {
-    let interruptions: [fn(&mut Fleet); 2] = [
-        |fleet| fleet.now += Duration::from_secs(60),
-        |fleet| fleet.leader = Leader::new(fleet.leader.plan().clone(), Timers::default(), fleet.now),
-    ];
-    for interrupt in interruptions {
-        let mut fleet = Fleet::of(3);
-        interrupt(&mut fleet);
-        fleet.workers.remove(&3);
-        fleet.run(4.5);
-        assert_eq!(fleet.leader.plan().revision(), 2);
-        fleet.run(1.0);
-        assert_eq!(fleet.members(), 2);
+fn a_leader_that_has_stalled_waits_for_the_fleet() {
+    let mut fleet = Fleet::of(3);
+    fleet.now += Duration::from_secs(60);
+    fleet.workers.remove(&3);
+    fleet.run(4.5);
+    assert_eq!(fleet.leader.plan().revision(), 2);
+    fleet.run(1.0);
+    assert_eq!(fleet.members(), 2);
+}
+
+#[test]
+fn a_new_leader_waits_briefly_for_the_rest_once_half_have_come() {
+    for (present, seconds) in [(3, 0.85), (2, 0.85), (1, 5.0)] {
+        let mut fleet = Fleet::of(4);
+        fleet.leader = Leader::new(fleet.leader.plan().clone(), Timers::default(), fleet.now);
+        fleet.workers.retain(|worker, _| *worker <= present);
+        fleet.run(seconds - 0.2);
+        assert_eq!(fleet.members(), 4);
+        fleet.run(0.4);
+        assert_eq!(fleet.members(), present as usize);
     }
+}
+
+#[test]
+fn a_new_leader_waits_while_workers_keep_coming() {
+    let mut fleet = Fleet::of(6);
+    fleet.leader = Leader::new(fleet.leader.plan().clone(), Timers::default(), fleet.now);
+    fleet.workers.retain(|worker, _| *worker <= 3);
+    for worker in 4..=6 {
+        fleet.run(0.6);
+        fleet.set(worker, |_| {});
+    }
+    fleet.run(6.0);
+    assert_eq!(fleet.leader.plan().revision(), 2);
+}
+
+#[test]
+fn a_worker_that_dies_in_the_first_second_is_revoked_as_quickly_as_any() {
+    let mut fleet = Fleet::empty();
+    (1..=3).for_each(|worker| fleet.set(worker, |_| {}));
+    fleet.run(0.6);
+    let shards = fleet.shards(3);
+    fleet.kill(3);
+    fleet.run(0.3);
+    assert!(!shards.is_empty() && fleet.waiting() == shards);
 }
 
 #[test]
