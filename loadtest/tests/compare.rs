@@ -62,7 +62,12 @@ fn every_built_in_workload_runs_under_both_managers() {
     let workloads = "takeover rolling-update churn jobs daemonsets large-service zone-outage cold-start quiet scale-out \
         namespace-deletion density --duration=1 --service-pods=20 --samples=3 --scale=1,2 --heartbeat=2";
     let report = results(&mut loadtest(&format!("compare {workloads} {SMALL}")), 0).unwrap();
-    assert_eq!([phases(&report["runs"][0]).len(), phases(&report["runs"][1]).len()], [15, 17]);
+    let common = "takeover roll churn jobs daemonsets daemonsets-roll large-service large-service-roll zone-outage \
+        zone-recovery cold-start quiet";
+    assert_eq!(
+        [0, 1].map(|run| phases(&report["runs"][run]).join(" ")),
+        ["", " workers-1 workers-2"].map(|own| format!("{common}{own} namespace-deletion create"))
+    );
     for manager in ["stock", "shoal"] {
         let created = |phase: &str| report[manager][phase]["writes"]["create pods"]["sent"].as_u64();
         let counts =
