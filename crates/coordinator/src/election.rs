@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use shoal_api::{ClusterError, LeaseHandle, MANAGER_NAMESPACE, StoredLease};
 use shoal_seams::Instant;
-use shoal_sharding::{LeaseObserver, Vacancy};
+use shoal_sharding::{LeaseObserver, LeaseRecord, Vacancy};
 use tokio::time::{sleep_until, timeout, timeout_at};
 
 use crate::{config::Coordinator, error::Error};
@@ -25,9 +25,11 @@ pub(crate) struct Election<'a> {
 pub(crate) struct Leadership {
     /// This process made the Lease, and had never seen one.
     pub first_ever: bool,
+    /// The last holder did not release it.
+    pub was_abandoned: bool,
     pub lease: StoredLease,
-    /// When the write that won began.
-    at: Instant,
+    /// When the claim that won began.
+    pub at: Instant,
 }
 
 impl<'a> Election<'a> {
@@ -49,8 +51,10 @@ impl<'a> Election<'a> {
             let (at, first_ever) = (Instant::now(), !self.ever_seen);
             let mut retry = at + self.coordinator.timers.leader_poll();
             match self.claim().await {
-                Ok(Claim::Won { lease, created }) => {
-                    return Ok(Leadership { first_ever: first_ever && created, lease, at });
+                Ok(Claim::Won { lease, previous }) => {
+                    let first_ever = first_ever && previous.is_none();
+                    let was_abandoned = previous.is_some_and(|previous| !previous.holder.is_empty());
+                    return Ok(Leadership { first_ever, was_abandoned, lease, at });
                 }
                 Ok(Claim::Taken { until }) => retry = retry.min(until),
                 // A new API server has yet to make its own namespaces.
@@ -65,15 +69,15 @@ impl<'a> Election<'a> {
     }
 
     /// Renews the Lease. Returns when another has it, or it could not be renewed for a whole timer.
-    pub async fn keep(&mut self, leadership: Leadership, on_renewal: impl Fn()) {
+    pub async fn keep(&mut self, leadership: &Leadership, on_renewal: impl Fn()) {
         let timers = self.coordinator.timers;
-        let (mut lease, mut renewed, mut attempted) = (leadership.lease, leadership.at, leadership.at);
+        let (mut lease, mut renewed, mut attempted) = (leadership.lease.clone(), leadership.at, leadership.at);
         loop {
             sleep_until(attempted + timers.heartbeat()).await;
             attempted = Instant::now();
             let renew = async {
                 match self.lease.hold(Some(&lease), &self.identity, timers.leadership()).await {
-                    Ok(lease) => Ok(Claim::Won { lease, created: false }),
+                    Ok(renewed) => Ok(Claim::Won { lease: renewed, previous: Some(lease.record.clone()) }),
                     Err(_) => self.claim().await,
                 }
             };
@@ -115,7 +119,7 @@ impl<'a> Election<'a> {
             }
             let lease = self.lease.hold(seen.as_ref(), &self.identity, self.coordinator.timers.leadership()).await?;
             self.ever_seen = true;
-            Ok(Claim::Won { lease, created: seen.is_none() })
+            Ok(Claim::Won { lease, previous: seen.map(|seen| seen.record) })
         };
         let result = claim.await;
         let trouble = result.as_ref().err().filter(|error| !matches!(error, ClusterError::Conflict(_)));
@@ -128,6 +132,6 @@ impl<'a> Election<'a> {
 }
 
 enum Claim {
-    Won { lease: StoredLease, created: bool },
+    Won { lease: StoredLease, previous: Option<LeaseRecord> },
     Taken { until: Instant },
 }

@@ -16,7 +16,7 @@ use tonic::transport::server::TcpIncoming;
 
 use crate::{
     config::{Coordinator, LEADING},
-    election::Election,
+    election::{Election, Leadership},
     error::Error,
     fence, manager_lease, metrics, namespaces,
     pki::{Certificates, Pki},
@@ -58,11 +58,11 @@ impl Coordinator {
                 };
                 let renewed = || current.borrow().iter().for_each(|term| term.announce_renewal());
                 tokio::select! {
-                    Err(error) = self.lead(leadership.first_ever, &mut pki, &admits_workers, &current) => {
+                    Err(error) = self.lead(&leadership, &mut pki, &admits_workers, &current) => {
                         return Err::<Infallible, _>(error);
                     }
                     never = manager_lease::stand_down_unless(self, can_serve) => match never {},
-                    () = election.keep(leadership, renewed) => tracing::warn!("lost the coordinator Lease"),
+                    () = election.keep(&leadership, renewed) => tracing::warn!("lost the coordinator Lease"),
                 }
                 self.health.set(LEADING, Ok(()));
                 end_term(&current);
@@ -81,14 +81,14 @@ impl Coordinator {
 
     async fn lead(
         &self,
-        first_ever: bool,
+        leadership: &Leadership,
         pki: &mut Pki<'_>,
         admits_workers: &AtomicBool,
         current: &watch::Sender<Option<Arc<Term>>>,
     ) -> Result<Infallible, Error> {
         let mut store = PlanStore::new(self);
         // The plan goes first: if it is a newer release's, so are the certificates.
-        let plan = store.take_up(first_ever).await?;
+        let plan = store.take_up(leadership.first_ever).await?;
         // A policy that is slow to read is heeded once it has been read.
         let read_fence = async {
             if self.directory.is_shadow() {
@@ -106,6 +106,9 @@ impl Coordinator {
         let term = Arc::new(Term::new(self, plan, store.orders().clone(), note(certificates?)));
         // Also with the timer: an earlier leader's policy may bar the epochs that this one would give out.
         fence.iter().for_each(|stored| term.state().leader.fence_stored(&stored.fence));
+        if leadership.was_abandoned {
+            term.state().leader.expect_deaths(leadership.at.elapsed());
+        }
         current.send_replace(Some(term.clone()));
         tokio::select! {
             result = planning::run(&term, &mut store) => result,

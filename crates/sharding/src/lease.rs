@@ -109,7 +109,7 @@ impl Timers {
 
     /// How often a process with no leader reads the coordinator Lease.
     pub fn leader_poll(self) -> Duration {
-        self.heartbeat() / 2
+        (self.heartbeat() / 2).max(SHORTEST_PERIOD)
     }
 
     /// How long a trouble must last before the fleet does something costly about it.

@@ -7,7 +7,7 @@ use futures::{
     future::{Fuse, FusedFuture},
 };
 use shoal_api::{
-    Audience, DialError, LeaderAddress, Malformed,
+    Audience, ClusterError, DialError, LeaderAddress, Malformed,
     v1::{self, coordinator_message, fleet_client::FleetClient, worker_message::Body},
 };
 use shoal_seams::Instant;
@@ -115,14 +115,17 @@ impl<'a> Link<'a> {
 
     /// A leader whose host has died closes no connection, and refuses none. So the Lease is read while it is silent.
     async fn await_successor(&self, leader: &LeaderAddress) {
-        // Twice as often as a standby, which keeps the workers close together when they reach it.
-        let (poll, overdue) = (self.worker.timers.leader_poll() / 2, self.worker.timers.heartbeat() * 2);
-        let mut wait = poll;
+        let timers = self.worker.timers;
+        let mut wait = timers.leader_poll();
         loop {
-            wait = match timeout(wait, self.heard.notified()).await {
-                Ok(()) => overdue,
-                Err(_) if self.worker.directory.leader().await.is_ok_and(|holder| holder != *leader) => return,
-                Err(_) => poll,
+            if timeout(wait, self.heard.notified()).await.is_ok() {
+                wait = timers.heartbeat() * 2;
+                continue;
+            }
+            wait = match self.worker.directory.leader().await {
+                Ok(holder) if holder != *leader => return,
+                Err(DialError::Cluster(_)) => timers.period(),
+                Ok(_) | Err(_) => timers.leader_poll(),
             };
         }
     }
@@ -194,10 +197,10 @@ impl<'a> Link<'a> {
         }
     }
 
-    /// Returns once the API server answers.
+    /// Returns once the API server answers, if only with an error.
     async fn ping(&self) {
-        while !self.worker.directory.ping().await {
-            sleep(EAGER_RETRY).await;
+        while let Err(ClusterError::Unavailable(..)) = self.worker.directory.coordinator_lease().read().await {
+            sleep(self.worker.timers.leader_poll()).await;
         }
     }
 

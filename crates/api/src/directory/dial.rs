@@ -26,8 +26,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A leader that is frozen, and has no successor, is noticed in twice this.
 const KEEPALIVE: Duration = Duration::from_secs(3);
 
-/// A worker that has a certificate waits this part of a call's time for a newer one. A new leader gives it a whole
-/// call's time to connect.
+/// A worker that has a certificate waits this part of a call's time for a newer one.
 const REREADS_PER_TIMEOUT: u32 = 5;
 
 /// Opens streams to coordinators in place of TCP, as a simulation does.

@@ -139,13 +139,6 @@ impl Directory {
         Ok(self.fetch(&format!("/api/v1/namespaces/{name}"), &format!("Namespace {name}")).await?.is_some())
     }
 
-    /// Whether the API server answers at all. It exempts this path from its queues, and does not ask etcd.
-    pub async fn ping(&self) -> bool {
-        let Ok(request) = http::Request::get("/livez?exclude=etcd").body(Vec::new()) else { return false };
-        let reply = self.bounded("/livez", self.client.request_text(request)).await;
-        !matches!(reply, Err(ClusterError::Unavailable(..)))
-    }
-
     /// The Lease that the leading coordinator holds.
     pub fn coordinator_lease(&self) -> LeaseHandle {
         LeaseHandle::new(self.clone(), self.fleet.object_name("coordinator"))

@@ -1,8 +1,8 @@
 //! Tells a worker that has lost its way to the API server from an API server that is sick.
 //!
 //! Either leaves the worker's requests unanswered, but only the first is a reason to move its shards. The leader says
-//! when it has renewed its Lease, and the worker then pings the server. If the renewals go on at their usual pace while
-//! a ping gets no answer, the fault is the worker's own.
+//! when it has renewed its Lease, and the worker then reads that Lease. If the renewals go on at their usual pace while
+//! the read gets no answer, the fault is the worker's own.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::Timers;
 pub struct Contact {
     heartbeat: Duration,
     last_renewal: Option<Instant>,
-    /// Since when a ping has been unanswered, with no break in the renewals.
+    /// Since when a read has been unanswered, with no break in the renewals.
     behind_since: Option<Instant>,
     is_cut_off: bool,
 }
@@ -26,7 +26,7 @@ impl Contact {
         Self { heartbeat: timers.heartbeat(), last_renewal: None, behind_since: None, is_cut_off: false }
     }
 
-    /// The leader has renewed its Lease. The server must now be pinged, until it answers.
+    /// The leader has renewed its Lease. The worker must now read it, until the server answers.
     pub fn leader_renewed(&mut self, now: Instant) {
         // Between one renewal and two, so that neither jitter nor a missed one is mistaken.
         let one_turn = self.heartbeat * 3 / 2;
@@ -36,7 +36,7 @@ impl Contact {
         self.is_cut_off |= now > since + one_turn;
     }
 
-    /// The server has answered the ping, if only with an error.
+    /// The server has answered the read, if only with an error.
     pub fn answered(&mut self) {
         (self.behind_since, self.is_cut_off) = (None, false);
     }
@@ -51,7 +51,7 @@ impl Contact {
 mod tests {
     use super::*;
 
-    /// Whether it is cut off after each renewal, when no ping is answered.
+    /// Whether it is cut off after each renewal, when no read is answered.
     fn verdicts<const N: usize>(contact: &mut Contact, renewals_ms: [u64; N]) -> [bool; N] {
         let start = Instant::now();
         renewals_ms.map(|at| {

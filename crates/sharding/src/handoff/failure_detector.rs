@@ -15,8 +15,11 @@ use crate::{Epoch, Instance, Plan, Shard, ShardSet, Timers};
 /// Long enough for a live worker to open a new stream, and short beside the wait for the fence that follows.
 const CLOSED_STREAM_GRACE: Duration = Duration::from_millis(250);
 
-/// Workers look for a new leader at least twice a second, and so reach it within this of each other.
-const STRAGGLER_GRACE: Duration = Duration::from_millis(750);
+/// Workers that are cut off together learn it from the same message of the leader's, and so report within this.
+const CUT_OFF_GRACE: Duration = Duration::from_millis(100);
+
+/// Workers look for a new leader twice a second, and so reach it within this of each other, if requests take no time.
+const STRAGGLER_GRACE: Duration = Duration::from_millis(650);
 
 /// Ten minutes by default. Each new try may leave its share unserved for half a minute or more.
 const PATIENCES_SHUNNED: u32 = 10;
@@ -94,11 +97,24 @@ pub(super) struct FailureDetector {
     disturbed: Option<Instant>,
     /// The last time that no worker was fit, as at the start of a term.
     deserted: Instant,
+    /// How long a member may take to follow the others to this leader.
+    straggler_grace: Duration,
 }
 
 impl FailureDetector {
     pub fn new(timers: Timers, now: Instant) -> Self {
-        Self { peers: BTreeMap::new(), patience: timers.silence(), disturbed: None, deserted: now }
+        Self {
+            peers: BTreeMap::new(),
+            patience: timers.silence(),
+            disturbed: None,
+            deserted: now,
+            straggler_grace: timers.silence(),
+        }
+    }
+
+    /// A worker's way to the leader has fewer requests than that one's way into its term, which took `latency`.
+    pub fn expect_deaths(&mut self, latency: Duration) {
+        self.straggler_grace = STRAGGLER_GRACE + latency * 2;
     }
 
     pub fn get(&self, instance: Instance) -> Option<&Peer> {
@@ -226,15 +242,15 @@ impl FailureDetector {
             let paused = peer
                 .unwell_since
                 .filter(|_| owners.contains(&epoch))
-                .map(|since| if peer.report.cut_off { since } else { since + silence });
+                .map(|since| since + if peer.report.cut_off { CUT_OFF_GRACE } else { silence });
             let silent = peer.heard + peer.profile.timers.heartbeat_timeout();
             let failed = closed.into_iter().chain(paused).fold(silent, Instant::min) + extra;
             if peer.last_well >= Some(self.deserted) { failed } else { failed.max(recovered_by) }
         };
-        // Once half have found this leader, the way is open, and one that does not follow has died with the last.
+        // Once half have found this leader, the way is open, and one that does not follow has probably died.
         let arrivals = self.members(plan).filter(|(epoch, _)| owners.contains(epoch)).map(|(_, peer)| peer.arrived);
         let absent = match arrivals.max() {
-            Some(latest) if sound >= troubled => recovered_by.min(latest.max(self.deserted) + STRAGGLER_GRACE),
+            Some(latest) if sound >= troubled => recovered_by.min(latest.max(self.deserted) + self.straggler_grace),
             _ => recovered_by,
         };
         let members = plan.members().iter().map(|(epoch, member)| {

@@ -115,6 +115,12 @@ impl Leader {
         Self { policy, ..self }
     }
 
+    /// The last leader did not resign, so a worker may have died with it. `latency` is how long this one has taken from
+    /// its election until now, which shows how slow the API server is.
+    pub fn expect_deaths(&mut self, latency: Duration) {
+        self.detector.expect_deaths(latency);
+    }
+
     /// The stored plan.
     pub fn plan(&self) -> &Plan {
         &self.plan

@@ -254,10 +254,12 @@ fn a_leader_that_has_stalled_waits_for_the_fleet() {
 }
 
 #[test]
-fn a_new_leader_waits_briefly_for_the_rest_once_half_have_come() {
-    for (present, seconds) in [(3, 0.85), (2, 0.85), (1, 5.0)] {
+fn a_new_leader_waits_briefly_for_the_rest_once_half_have_come_if_the_last_has_died_and_the_server_is_quick() {
+    let cases = [(3, Some(50), 0.85), (2, Some(50), 0.85), (1, Some(50), 5.0), (3, Some(1000), 2.75), (3, None, 5.0)];
+    for (present, latency_ms, seconds) in cases {
         let mut fleet = Fleet::of(4);
         fleet.leader = Leader::new(fleet.leader.plan().clone(), Timers::default(), fleet.now);
+        latency_ms.into_iter().for_each(|latency| fleet.leader.expect_deaths(Duration::from_millis(latency)));
         fleet.workers.retain(|worker, _| *worker <= present);
         fleet.run(seconds - 0.2);
         assert_eq!(fleet.members(), 4);
@@ -270,6 +272,7 @@ fn a_new_leader_waits_briefly_for_the_rest_once_half_have_come() {
 fn a_new_leader_waits_while_workers_keep_coming() {
     let mut fleet = Fleet::of(6);
     fleet.leader = Leader::new(fleet.leader.plan().clone(), Timers::default(), fleet.now);
+    fleet.leader.expect_deaths(Duration::ZERO);
     fleet.workers.retain(|worker, _| *worker <= 3);
     for worker in 4..=6 {
         fleet.run(0.6);
@@ -441,7 +444,9 @@ fn a_worker_that_is_cut_off_is_revoked_unless_all_are() {
     assert!(!fleet.waiting().is_empty());
 
     let mut fleet = Fleet::of(3);
-    (1..=3).for_each(|worker| fleet.set(worker, |report| report.cut_off = true));
+    fleet.set(1, |report| report.cut_off = true);
+    fleet.run(0.1);
+    (2..=3).for_each(|worker| fleet.set(worker, |report| report.cut_off = true));
     fleet.run(30.0);
     assert!(fleet.waiting().is_empty());
 }
