@@ -1,6 +1,7 @@
 //! The Helm chart, from `helm install` to `helm uninstall`, beside a real kube-controller-manager.
 
 mod autoscaling;
+mod canary;
 mod hosted;
 mod placement;
 mod released;
@@ -48,10 +49,19 @@ pub fn tests() -> Vec<Test> {
         #[long]
         a_shadow_reports_what_it_would_write_and_writes_nothing,
     ]);
-    [lives, shadow, autoscaling::tests(), hosted::tests(), placement::tests(), released::tests(), sync::tests()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        lives,
+        shadow,
+        autoscaling::tests(),
+        canary::tests(),
+        hosted::tests(),
+        placement::tests(),
+        released::tests(),
+        sync::tests(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 /// A release that is yet to be installed, and what runs its pods.

@@ -5,8 +5,9 @@
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
+use anyhow::Context as _;
 use clap::Parser;
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::{Resource, Rlimit, Signal, getpid, kill_process, setrlimit};
 use serde_json::json;
 use shoal_api::Directory;
 use shoal_runtime::{
@@ -46,6 +47,9 @@ struct Flags {
     namespace: String,
     #[arg(long)]
     metrics_listen: String,
+    /// How many bytes more than at its start the process may allocate.
+    #[arg(long)]
+    spare_memory: Option<u64>,
 }
 
 /// Unlike the runtime's own `Metadata`, it keeps the labels.
@@ -96,7 +100,18 @@ pub fn main() -> anyhow::Result<()> {
     shoal_runtime::executor()?.block_on(serve(Flags::parse()))
 }
 
-async fn serve(Flags { kubeconfig, name, namespace, .. }: Flags) -> anyhow::Result<()> {
+/// An allocation beyond the limit fails, and that aborts the process.
+fn limit_memory(spare: u64) -> anyhow::Result<()> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let data = status.lines().find_map(|line| line.strip_prefix("VmData:")?.strip_suffix("kB"));
+    let used = data.context("the kernel does not tell")?.trim().parse::<u64>()? << 10;
+    for (resource, limit) in [(Resource::Core, 0), (Resource::Data, used + spare)] {
+        setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) })?;
+    }
+    Ok(())
+}
+
+async fn serve(Flags { kubeconfig, name, namespace, spare_memory, .. }: Flags) -> anyhow::Result<()> {
     let options = ClientOptions { kubeconfig: Some(kubeconfig), context: None, server: None, user_agent: name.clone() };
     let (client, thread) = (Client::connect(&options).await?, EngineThread::start(options).await?);
     let directory = Directory::new(client.kube(), namespace.clone(), FleetName::default(), timers().permit() / 2);
@@ -122,5 +137,6 @@ async fn serve(Flags { kubeconfig, name, namespace, .. }: Flags) -> anyhow::Resu
         flags: BTreeMap::new(),
         health,
     };
+    spare_memory.into_iter().try_for_each(limit_memory)?;
     Ok(worker.run_fencing(Vec::new(), std::future::pending()).await?)
 }

@@ -13,6 +13,9 @@ use crate::rig::{self, Rig, metric, wait_metric};
 pub fn tests() -> Vec<Test> {
     tests![
         a_namespace_that_kills_two_workers_is_isolated_and_named,
+        #[alone]
+        #[long]
+        a_namespace_that_does_not_fit_in_memory_is_isolated,
         #[long]
         a_namespace_that_stalls_two_workers_is_isolated_and_retried_later,
         #[long]
@@ -105,6 +108,28 @@ async fn a_namespace_that_kills_two_workers_is_isolated_and_named(t: Context) ->
     ensure!(rig.json("status").await?["isolated"][0]["retrying"] == true);
     seen_by(&t, "poison").await?;
     ensure!(rig.workers().len() == 1);
+    restart_the_dead(&rig).await?;
+    rig.finish()
+}
+
+/// Its objects are never reconciled. The first worker dies of their events, and the second of their list.
+async fn a_namespace_that_does_not_fit_in_memory_is_isolated(t: Context) -> Result<()> {
+    const SPARE: usize = 32 << 20;
+    const BALLAST: usize = 250 << 10;
+    let mut options = options(&t, 1, 3)?;
+    options.worker_args.push(format!("--spare-memory={SPARE}"));
+    let (rig, neighbour) = (Rig::start(&t, options).await?, t.add_namespace(&neighbour(&t)).await?);
+    let ballast = json!({"metadata": {"labels": {"ballast": ""}, "annotations": {"ballast": "x".repeat(BALLAST)}}});
+    for index in 0..SPARE * 3 / 2 / BALLAST {
+        t.create(fixtures::config_map(&format!("ballast-{index}")).with(ballast.clone())).await?;
+    }
+    wait_isolated(&t, &rig).await?;
+    let dead = Vec::from_iter(rig.members().into_iter().filter(|member| !member.process().is_running()));
+    ensure!(dead.len() == 2 && dead.iter().all(|member| member.process().log().contains("memory allocation of")));
+    create(&t, &neighbour, "after", json!({})).await?;
+    seen_by(&neighbour, "after").await?;
+
+    t.kubectl("delete configmaps --selector=ballast --wait=false").await?;
     restart_the_dead(&rig).await?;
     rig.finish()
 }
