@@ -57,6 +57,16 @@ pub(super) struct Notes {
     doubt: Option<(Text, Instant)>,
     /// A marker under which we wait out an Event that cannot be read, and since when.
     blind_since: Option<(Uid, Instant)>,
+    /// Our node, if the last Event that could be read was a rival's and in force.
+    contested: Option<Text>,
+    /// A marker whose deletion has had no answer. That may land at any time, so it protects nothing.
+    discarded: Option<Uid>,
+}
+
+impl Notes {
+    fn is_empty(&self) -> bool {
+        matches!(self, Self { reservation: None, doubt: None, blind_since: None, contested: None, discarded: None })
+    }
 }
 
 /// One key's reservations of its disk, during one reconcile.
@@ -100,7 +110,7 @@ impl<'a> Reserver<'a> {
 
     async fn by_event(&self, node: &Text) -> Result<Option<Instant>> {
         let last = Reservation::read(self.disk(), self.cx).await?;
-        if !self.is_past_event(last.as_ref()).await? {
+        if !self.is_past_event(last.as_ref(), node).await? {
             return Ok(None);
         }
         let deadline = Instant::now() + ATTACH_WINDOW;
@@ -113,10 +123,10 @@ impl<'a> Reserver<'a> {
     async fn by_marker(&self, node: &Text, has_one_volume: bool) -> Result<Option<Instant>> {
         let Some(marker) = self.mark(node).await? else { return Ok(None) };
         let is_free = match patiently(Reservation::read(self.disk(), self.cx)).await {
-            Ok(last) => self.is_past_event(last.as_ref()).await?,
+            Ok(last) => self.is_past_event(last.as_ref(), node).await?,
             Err(error) if !error.is_failure() => return Err(error),
             // Nearly every disk is like this, and stock does not wait. Only a pod that names it inline could be a rival.
-            Err(_) if has_one_volume => true,
+            Err(_) if has_one_volume && self.notes.lock().contested.is_none() => true,
             Err(_) => self.has_outlasted_any_event(&marker).await?,
         };
         Ok((is_free && marker.admits(&self.holder, node, self.cx.now())).then(|| Instant::now() + ATTACH_WINDOW))
@@ -126,21 +136,24 @@ impl<'a> Reserver<'a> {
     async fn mark(&self, node: &Text) -> Result<Option<Marker>> {
         if let Some(last) = Marker::read(self.disk(), self.cx).await? {
             let is_past = self.is_past_marker(Some(&last)).await?;
-            if last.admits(&self.holder, node, self.cx.now()) {
+            let is_discarded = self.notes.lock().discarded.as_ref() == Some(&last.meta.uid);
+            if last.admits(&self.holder, node, self.cx.now()) && !is_discarded {
                 return Ok(Some(last));
             }
             // A rival could come between the removal and the new marker.
             if !is_past || self.node_in_doubt().is_some() {
                 return Ok(None);
             }
-            last.remove(self.cx).await?;
+            self.discard(&last).await?;
         }
         Marker::make(self.disk(), node, &self.holder, self.cx).await.map(Some)
     }
 
-    async fn is_past_event(&self, last: Option<&Reservation>) -> Result<bool> {
+    async fn is_past_event(&self, last: Option<&Reservation>, node: &Text) -> Result<bool> {
+        let has_rival = last.is_some_and(|last| last.excludes(&self.holder, self.cx.now()));
+        self.notes.lock().contested = has_rival.then(|| node.clone());
         match last {
-            Some(last) if last.excludes(&self.holder, self.cx.now()) => Ok(false),
+            _ if has_rival => Ok(false),
             Some(last) => self.expect_detached(last.node()).await.map(|()| true),
             None => Ok(true),
         }
@@ -184,24 +197,26 @@ impl<'a> Reserver<'a> {
 
     /// Ends the reconcile. What is reserved for a node that does not need the disk any more is released.
     pub(super) async fn finish(&self, is_needed: impl Fn(&Text) -> bool) {
-        let mut notes = std::mem::take(&mut *self.notes.lock());
-        notes.doubt.take_if(|(_, until)| *until <= Instant::now());
-        notes.doubt.iter().for_each(|(_, until)| self.cx.wake_after(until.saturating_duration_since(Instant::now())));
-        let is_needed = |node: &Text| notes.doubt.is_some() || is_needed(node);
-        if let Some(reservation) = notes.reservation.take() {
-            let is_needed = is_needed(reservation.node());
-            notes.reservation = reservation.keep_if(is_needed, self.cx).await;
-        }
+        self.notes.lock().doubt.take_if(|(_, until)| *until <= Instant::now());
+        let is_in_doubt = self.notes.lock().doubt.is_some();
+        let is_needed = |node: &Text| is_in_doubt || is_needed(node);
         match self.cached_marker().filter(|marker| marker.holder == self.holder) {
             Some(marker) if is_needed(&marker.node) => {}
             unneeded => {
-                notes.blind_since = None;
+                self.notes.lock().blind_since = None;
                 if let Some(marker) = unneeded {
                     self.release(&marker).await;
                 }
             }
         }
-        match notes.reservation.is_none() && notes.doubt.is_none() && notes.blind_since.is_none() {
+        let mut notes = std::mem::take(&mut *self.notes.lock());
+        notes.doubt.iter().for_each(|(_, until)| self.cx.wake_after(until.saturating_duration_since(Instant::now())));
+        notes.contested.take_if(|node| !is_needed(node));
+        if let Some(reservation) = notes.reservation.take() {
+            let is_needed = is_needed(reservation.node());
+            notes.reservation = reservation.keep_if(is_needed, self.cx).await;
+        }
+        match notes.is_empty() {
             true => self.memory.forget(&self.subject.key()),
             false => self.memory.keep(self.cx, self.subject, Mutex::new(notes)),
         }
@@ -211,13 +226,20 @@ impl<'a> Reserver<'a> {
     async fn release(&self, marker: &Marker) {
         let release = async {
             self.expect_detached(&marker.node).await?;
-            marker.remove(self.cx).await
+            self.discard(marker).await
         };
         let stays = self.actual.attachment(self.disk(), &marker.node).is_some() || release.await.is_err();
         // The end of an inline disk's attachment does not wake the key of a pod that is gone.
         if stays && marker.is_in_force(self.cx.now()) {
             self.cx.wake_after(RECHECK);
         }
+    }
+
+    async fn discard(&self, marker: &Marker) -> Result {
+        self.notes.lock().discarded = Some(marker.meta.uid.clone());
+        marker.remove(self.cx).await?;
+        self.notes.lock().discarded = None;
+        Ok(())
     }
 
     fn cached_marker(&self) -> Option<Marker> {
