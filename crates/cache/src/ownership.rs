@@ -1,14 +1,17 @@
 //! What this worker owns, as one value. It takes each shard from acquired, through listed, to served, and back.
 //!
-//! A shard is served only under a permit, and only from lists that began under that same permit. A namespace that was
-//! split or merged is served only from consistent lists that began under the new layout. Each controller is served as
-//! soon as its own caches allow.
+//! A shard is served only under a permit, and only from caches that have been listed, or have caught up with etcd, under
+//! that same permit. A namespace that was split or merged is served only from consistent lists that began under the new
+//! layout. Each controller is served as soon as its own caches allow.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use shoal_kinds::{Freshness, Version};
 use shoal_seams::Instant;
 use shoal_sharding::{Arrangement, Layout, Namespaces, Shard, ShardSet, Slot};
+
+/// A worker that finds the manager Lease free stands by for less than this, and would list only to catch up at once.
+const BRIEFEST_STANDBY: Duration = Duration::from_secs(1);
 
 /// For each resource, a resourceVersion that covers all of a previous owner's writes. A resource that is missing is
 /// listed consistently. So to merge several reports, keep the resources that all of them have, at their greatest.
@@ -32,13 +35,15 @@ pub struct Assignment {
     /// The shards that `serial` lists for, and what their previous owners reported.
     pub(crate) gained: ShardSet,
     pub(crate) versions: Option<Arc<Versions>>,
+    /// Those shards were cached under the serial before, and only what others have lately written may be missing.
+    pub(crate) is_warm: bool,
 }
 
 /// The first holds nothing, and has the cluster-scoped kinds listed.
 impl Default for Assignment {
     fn default() -> Self {
-        let (held, layout, relabelling, isolated, reset_at, gained, versions) = Default::default();
-        Self { serial: 1, held, layout, relabelling, isolated, reset_at, gained, versions }
+        let (held, layout, relabelling, isolated, reset_at, gained, versions, is_warm) = Default::default();
+        Self { serial: 1, held, layout, relabelling, isolated, reset_at, gained, versions, is_warm }
     }
 }
 
@@ -83,6 +88,8 @@ pub enum Order {
     Permit(Instant),
     /// Serve nothing until the next permit.
     Revoke,
+    /// Keep the caches warm until then, as the permit is all that is lacking.
+    StandBy(Instant),
     /// Follow a step of a split or a merge.
     Arrange(Arrangement),
     /// The server's versions have gone back, so nothing that is cached can be trusted.
@@ -102,6 +109,10 @@ pub enum Order {
 #[derive(Debug, Default)]
 pub struct Ownership {
     deadline: Option<Instant>,
+    /// The caches follow what is acquired until then, even with no permit. A worker that is out of touch for longer may
+    /// miss a restore of etcd, and must list again.
+    warm_until: Option<Instant>,
+    standing_by_since: Option<Instant>,
     acquired: ShardSet,
     /// Roles that wait until the slots which came with them are served, as their lists are of the whole cluster.
     deferred: Vec<(ShardSet, Option<Versions>)>,
@@ -127,6 +138,7 @@ impl Ownership {
         if self.deadline.is_some_and(|deadline| deadline <= now) {
             self.revoke();
         }
+        self.warm_until.take_if(|until| *until <= now);
         match order {
             Order::Acquire(shards, versions) => self.acquire(shards, versions),
             Order::Leave(shards) => {
@@ -139,19 +151,14 @@ impl Ownership {
                 self.leaving = self.leaving - shards;
                 self.assignment.held = self.assignment.held & (self.acquired | self.leaving);
             }
-            Order::Permit(deadline) if deadline <= now => {}
-            Order::Permit(deadline) => {
-                let previous = self.deadline;
-                self.deadline = previous.max(Some(deadline));
-                if previous.is_none() {
-                    // Others may have acted meanwhile.
-                    self.gain(self.acquired, None);
-                }
-            }
+            Order::Permit(until) | Order::StandBy(until) if until <= now => {}
+            Order::Permit(deadline) => self.permit(deadline),
+            Order::StandBy(until) => self.stand_by(until, now),
             Order::Revoke => self.revoke(),
             Order::Arrange(arrangement) => self.arrange(arrangement),
             Order::Reset => {
                 self.distrust();
+                self.warm_until = None;
                 self.assignment.reset_at = self.demand_lists(self.acquired, None);
                 self.gains.extend(self.deadline.map(|_| (self.assignment.serial, self.acquired)));
             }
@@ -200,6 +207,32 @@ impl Ownership {
         !(self.stopped.shards & union(&self.gains, |_| true)).is_empty() || self.stopped.homes != self.halted
     }
 
+    fn permit(&mut self, deadline: Instant) {
+        let previous = self.deadline;
+        self.deadline = previous.max(Some(deadline));
+        if previous.is_none() && !self.acquired.is_empty() {
+            // Others may have acted meanwhile.
+            self.gain(self.acquired, None);
+            self.assignment.is_warm = self.warm_until.is_some();
+        }
+        (self.warm_until, self.standing_by_since) = (self.deadline, None);
+    }
+
+    fn stand_by(&mut self, until: Instant, now: Instant) {
+        if !self.is_caching() {
+            if now < *self.standing_by_since.get_or_insert(now) + BRIEFEST_STANDBY {
+                return;
+            }
+            self.gain(self.acquired, None);
+        }
+        self.warm_until = Some(until);
+    }
+
+    /// Whether what is acquired is listed at once. If not, all of it is listed when that changes.
+    fn is_caching(&self) -> bool {
+        self.deadline.is_some() || self.warm_until.is_some()
+    }
+
     fn acquire(&mut self, shards: ShardSet, versions: Option<Versions>) {
         let mut gained = self.deferred.iter().fold(shards - self.acquired, |new, (roles, _)| new - *roles);
         let roles = gained - ShardSet::all_slots();
@@ -208,7 +241,7 @@ impl Ownership {
             gained = gained - roles;
         }
         self.acquired = self.acquired | gained;
-        if self.deadline.is_some() {
+        if self.is_caching() {
             self.gain(gained, versions);
         }
     }
@@ -230,7 +263,7 @@ impl Ownership {
         (self.halted, self.stopped.homes) = (halted, self.stopped.homes | halted | moved);
         self.layout_unlisted |= !moved.is_empty();
         let slots = self.acquired & ShardSet::all_slots();
-        if !moved.is_empty() && !slots.is_empty() && self.deadline.is_some() {
+        if !moved.is_empty() && !slots.is_empty() && self.is_caching() {
             let serial = self.demand_lists(slots, None);
             self.moves.push((serial, moved));
         }
@@ -246,7 +279,7 @@ impl Ownership {
         let is_spread = back.names().any(|name| layout.is_split(name));
         let slots = self.acquired & if is_spread { ShardSet::all_slots() } else { back.homes() };
         self.stopped.homes = self.stopped.homes | changed.homes();
-        if !slots.is_empty() && self.deadline.is_some() {
+        if !slots.is_empty() && self.is_caching() {
             let serial = self.demand_lists(slots, None);
             self.moves.push((serial, back.homes()));
         }
@@ -268,14 +301,14 @@ impl Ownership {
     fn gain(&mut self, shards: ShardSet, versions: Option<Versions>) {
         if !shards.is_empty() {
             let serial = self.demand_lists(shards, versions);
-            self.gains.push((serial, shards));
+            self.gains.extend(self.deadline.map(|_| (serial, shards)));
         }
     }
 
     fn demand_lists(&mut self, shards: ShardSet, versions: Option<Versions>) -> u64 {
         let distrusted = shards.slots().next().is_some() && std::mem::take(&mut self.layout_unlisted);
         let assignment = &mut self.assignment;
-        (assignment.held, assignment.gained) = (self.acquired | self.leaving, shards);
+        (assignment.held, assignment.gained, assignment.is_warm) = (self.acquired | self.leaving, shards, false);
         assignment.versions = versions.filter(|_| !distrusted).map(Arc::new);
         assignment.serial += 1;
         assignment.serial

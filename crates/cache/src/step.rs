@@ -23,6 +23,8 @@ pub enum Input<'a> {
     Listed(&'a Ticket, Vec<Stored>, Version),
     /// The names of namespaces have arrived, and the kind's version if that was asked for.
     Named(&'a Ticket, Vec<Text>, Option<Version>),
+    /// The kind's present version has arrived.
+    Version(&'a Ticket, Version),
     /// These namespaces are gone, and still have objects.
     Leftovers(&'a Ticket, Vec<Text>),
     /// A watch has opened.
@@ -164,6 +166,8 @@ pub enum Scope {
     Names,
     /// None. It finds those that are gone and still have objects, as after a Namespace's finalizer was forced off.
     Leftovers,
+    /// None. It finds the version that a warm cache must reach.
+    Version,
 }
 
 /// What to ask of the API server.
@@ -188,12 +192,16 @@ pub enum Request {
         /// Whether to find the kind's present version first.
         with_version: bool,
     },
+    /// The kind's present version, consistently.
+    Version,
     /// A watch. Other workers' namespaces may be left out.
     Watch {
         /// Of what.
         query: Query,
         /// The version after which it begins.
         from: Version,
+        /// Whether it must end within seconds, which has the server send a bookmark first.
+        is_brief: bool,
     },
     /// A look at all that bears our slots' labels, in any namespace.
     Audit {

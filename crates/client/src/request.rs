@@ -76,11 +76,16 @@ impl Request {
 
     /// A watch of them, with bookmarks.
     pub fn watch(kind: &Kind, query: &Query, wire: Wire, from: Version) -> Self {
+        Self::watch_for(kind, query, wire, from, shoal_seams::rng().u32(WATCH_SECONDS))
+    }
+
+    /// The same, which the server ends after this many `seconds`.
+    pub fn watch_for(kind: &Kind, query: &Query, wire: Wire, from: Version, seconds: u32) -> Self {
         Self::collection(Method::GET, kind, query, wire.accept())
             .query("watch", true)
             .query("allowWatchBookmarks", true)
             .query_if("resourceVersion", from.known())
-            .query("timeoutSeconds", shoal_seams::rng().u32(WATCH_SECONDS))
+            .query("timeoutSeconds", seconds)
     }
 
     /// Adds a parameter.

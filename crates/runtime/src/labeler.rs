@@ -8,7 +8,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde_json::json;
-use shoal_cache::{Input, Source, Stored};
+use shoal_cache::{Input, Ownership, Source, Stored};
 use shoal_seams::HashSet;
 use shoal_sharding::{Class, ShardSet, Slot};
 use tokio::{
@@ -123,7 +123,8 @@ impl Labeler {
             (Session::new(writer, Arc::new(Actor::new(NAME, NAME, None)), None), shoal_seams::now());
         loop {
             let next_write = Instant::now() + INTERVAL;
-            if session.writer.authority.is_paused(NAME) {
+            let authority = &session.writer.authority;
+            if authority.is_paused(NAME) || authority.ask(Ownership::deadline).is_none() {
                 sleep(RETRY).await;
                 continue;
             }

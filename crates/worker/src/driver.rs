@@ -99,6 +99,9 @@ impl Driver {
         for action in step(&mut state.follower) {
             self.act(&mut state, action);
         }
+        if let Some(until) = state.follower.stands_by_until(Instant::now()) {
+            self.engine().stand_by_until(until);
+        }
         state.publish(&self.engine());
         self.changed.notify_one();
     }

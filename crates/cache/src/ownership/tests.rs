@@ -93,3 +93,59 @@ fn a_blocked_cache_holds_up_no_role_and_its_own_controllers_still_wait() {
     ownership.step(Order::Advance { synced_to: 2, settled_to: 3, busy: IDLE }, now);
     assert_eq!([2, 4].map(|serial| ownership.served(serial).shards), [slots([1]), slots([1, 2]) | role]);
 }
+
+/// It has stood by with slot 1 for a while, and cached it at serial 2.
+fn standing_by() -> (Ownership, Instant) {
+    let (mut ownership, start) = (Ownership::default(), Instant::now());
+    let now = start + BRIEFEST_STANDBY;
+    ownership.step(Order::Acquire(slots([1]), None), start);
+    ownership.step(Order::StandBy(start + PERMIT), start);
+    assert!(ownership.assignment().held.is_empty(), "the permit may be about to come");
+    ownership.step(Order::StandBy(now + PERMIT), now);
+    ownership.step(advance(2, IDLE), now);
+    (ownership, now)
+}
+
+#[test]
+fn a_worker_that_stands_by_caches_its_shards_and_serves_them_only_once_it_has_caught_up() {
+    let (mut ownership, now) = standing_by();
+    ownership.step(Order::Revoke, now);
+    ownership.step(Order::Acquire(slots([2]), None), now);
+    ownership.step(advance(3, IDLE), now);
+    assert_eq!((ownership.assignment().held, ownership.served(u64::MAX).shards), (slots([1, 2]), ShardSet::EMPTY));
+
+    ownership.step(Order::Permit(now + PERMIT), now);
+    ownership.step(advance(3, IDLE), now);
+    assert!(ownership.assignment().is_warm);
+    assert_eq!([3, 4].map(|serial| ownership.served(serial).shards), [ShardSet::EMPTY, slots([1, 2])]);
+    ownership.step(Order::Acquire(slots([3]), None), now);
+    assert!(!ownership.assignment().is_warm);
+}
+
+#[test]
+fn a_handback_lists_nothing() {
+    let (mut ownership, now) = serving();
+    ownership.step(Order::Revoke, now);
+    ownership.step(Order::StandBy(now + PERMIT * 2), now);
+    assert_eq!(ownership.assignment().serial, 2);
+    ownership.step(Order::Permit(now + PERMIT * 2), now + PERMIT);
+    assert!(ownership.assignment().is_warm);
+}
+
+#[test]
+fn a_split_is_listed_while_standing_by() {
+    let (mut ownership, now) = standing_by();
+    let layout = Layout::splitting(["shop"]);
+    ownership.step(Order::Arrange(Arrangement { layout, ..Arrangement::default() }), now);
+    assert_eq!(ownership.assignment().gain_since(2, "pods"), (slots([1]), Freshness::Consistent));
+}
+
+#[test]
+fn caches_are_not_warm_after_a_restore_or_a_time_out_of_touch() {
+    for (order, later) in [(Order::Reset, Duration::ZERO), (Order::Revoke, PERMIT)] {
+        let (mut ownership, now) = standing_by();
+        ownership.step(order, now);
+        ownership.step(Order::Permit(now + later + PERMIT), now + later);
+        assert!(!ownership.assignment().is_warm && ownership.listing() == slots([1]));
+    }
+}

@@ -11,7 +11,7 @@ use shoal_kinds::{Freshness, Text, Version};
 use shoal_seams::{Instant, backoff::Backoff};
 use shoal_sharding::{ShardSet, Slot};
 
-use super::{EVERY_NAMESPACE, Floor, Reflector};
+use super::{EVERY_NAMESPACE, Floor, Reflector, barrier::Barrier};
 use crate::{Completeness, Effect, Failure, Purpose, Request, Scope, Stored, Ticket};
 
 /// With this many namespaces in the cluster, one long list costs less than many short ones.
@@ -47,6 +47,8 @@ pub(super) struct Lists {
     pub(super) filled: BTreeSet<Text>,
     /// One of those that are due has failed, or is overdue.
     pub(super) is_held_up: bool,
+    /// Stands in for a list of the cluster.
+    pub(super) barrier: Option<Barrier>,
     /// The slots that are listed by namespace, and the namespaces that were found for that.
     gained: ShardSet,
     names: Arc<BTreeSet<Text>>,
@@ -84,7 +86,9 @@ impl Lists {
 
     /// Says whether all the lists that are due are in.
     pub(super) fn finish(&mut self) -> bool {
-        let is_done = !self.sent.values().any(|list| list.is_due) && !self.waiting.values().any(|it| it.is_due);
+        let is_done = self.barrier.is_none()
+            && !self.sent.values().any(|list| list.is_due)
+            && !self.waiting.values().any(|it| it.is_due);
         if is_done {
             (self.required, self.is_held_up) = (None, false);
             self.filled.clear();
@@ -118,6 +122,11 @@ impl Lists {
         self.has_cluster() || self.sent.contains_key(&Scope::Namespace(namespace.clone()))
     }
 
+    /// Ends the list that `ticket` is for, and returns the newest version that was known when it was sent.
+    pub(super) fn take_newest_seen(&mut self, ticket: &Ticket) -> Option<Version> {
+        self.take(ticket).map(|(_, list)| list.newest_seen)
+    }
+
     /// The list that `ticket` is for, unless that has been replaced.
     fn take(&mut self, ticket: &Ticket) -> Option<(Scope, List)> {
         let Purpose::List(scope) = &ticket.purpose else { return None };
@@ -135,7 +144,8 @@ impl Reflector {
         for (scope, list) in &mut lists.sent {
             list.is_due &= matches!(scope, Scope::Namespace(namespace) if share.feed_of(namespace).is_some());
         }
-        [Scope::Names, Scope::Leftovers].into_iter().for_each(|scope| self.cancel(scope));
+        lists.barrier = None;
+        [Scope::Names, Scope::Leftovers, Scope::Version].into_iter().for_each(|scope| self.cancel(scope));
         self.send(Scope::Cluster, List::DUE, delay);
     }
 
@@ -143,6 +153,12 @@ impl Reflector {
         self.lists.gained = gained;
         self.cancel(Scope::Leftovers);
         self.send(Scope::Names, List::DUE, Duration::ZERO);
+    }
+
+    pub(super) fn ask_version(&mut self) {
+        if !self.lists.sent.contains_key(&Scope::Version) {
+            self.send(Scope::Version, List::OPTIONAL, Duration::ZERO);
+        }
     }
 
     /// Lists a namespace, in place of any list of it that is on its way.
@@ -324,7 +340,7 @@ impl Reflector {
                 (self.store, self.floor, self.absent) = (Default::default(), Default::default(), true);
                 self.send(scope, List { freshness: Freshness::Consistent, ..List::OPTIONAL }, ABSENCE_CHECK);
             }
-            (_, Scope::Names) => self.list_cluster(Duration::ZERO),
+            (_, Scope::Names | Scope::Version) => self.list_cluster(Duration::ZERO),
             (Failure::Broken | Failure::Expired | Failure::Absent, Scope::Namespace(namespace))
                 if list.is_due && self.share.feed_of(namespace).is_none() =>
             {
@@ -348,6 +364,7 @@ impl Reflector {
             Scope::Cluster => Request::List { query: query(None), freshness },
             Scope::Namespace(namespace) => Request::List { query: query(Some(namespace.clone())), freshness },
             Scope::Names => Request::Names { with_version: self.position(&None).is_none() },
+            Scope::Version => Request::Version,
             Scope::Leftovers => Request::Leftovers { query: query(None), existing: self.lists.names.clone() },
         };
         let serial = self.start(Purpose::List(scope.clone()), delay, request);
@@ -355,7 +372,7 @@ impl Reflector {
         self.lists.sent.insert(scope, List { serial, freshness, newest_seen, ..list });
     }
 
-    fn cancel(&mut self, scope: Scope) {
+    pub(super) fn cancel(&mut self, scope: Scope) {
         if self.lists.sent.remove(&scope).is_some() {
             self.effects.push(Effect::Cancel(Purpose::List(scope)));
         }

@@ -1,8 +1,10 @@
 //! Keeps a store equal to this worker's share of one kind, as a state machine.
 //!
 //! `sync` decides what the share is, `lists` fills its partitions, and `watches` keeps them current. A watch never
-//! waits for a list: the two run side by side, and the store keeps whichever word is newer.
+//! waits for a list: the two run side by side, and the store keeps whichever word is newer. After a time of standing by,
+//! `barrier` takes the place of the lists.
 
+mod barrier;
 mod floor;
 mod lists;
 mod sync;
@@ -82,7 +84,7 @@ impl Reflector {
     /// Takes in what has happened, and returns what must be done about it.
     pub fn step(&mut self, input: Input, now: Instant) -> Outcome {
         let is_routine = matches!(input, Input::Observed(..) | Input::Written(_) | Input::Removed(_));
-        let before = (!is_routine).then(|| self.progress());
+        let before = (!is_routine || self.lists.barrier.is_some()).then(|| self.progress());
         match input {
             Input::Assigned(assignment) => self.next = Some(assignment),
             Input::Needed(namespace, completeness) => self.need(namespace, completeness),
@@ -91,6 +93,7 @@ impl Reflector {
             Input::Review => self.review(now),
             Input::Listed(ticket, objects, version) => self.listed(ticket, objects, version, now),
             Input::Named(ticket, names, version) => self.named(ticket, names, version, now),
+            Input::Version(ticket, version) => self.found_version(ticket, version),
             Input::Leftovers(ticket, names) => self.found_leftovers(ticket, &names),
             Input::Opened { ticket, excludes } => self.opened(ticket, excludes, now),
             Input::Observed(ticket, observation) => self.observed(ticket, observation, now),
@@ -107,6 +110,7 @@ impl Reflector {
             Input::Withdrawn => self.vanish(),
         }
         if let Some(before) = before {
+            self.review_barrier();
             self.sync(now);
             self.send_lists();
             self.review_audit();

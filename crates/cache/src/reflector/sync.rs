@@ -17,7 +17,7 @@ const MANY_STRAYS: u32 = 20;
 
 /// To list by namespace is not worth it for a kind of which a worker has fewer objects than this, or fewer in a
 /// namespace on average. Of pods, a newcomer expects many, and in a running fleet of ReplicaSets too.
-const FEWEST_OBJECTS: usize = 100;
+pub(super) const FEWEST_OBJECTS: usize = 100;
 const FEWEST_PER_NAMESPACE: usize = 5;
 
 /// How long after its list an empty partition is kept. Without it, a key that runs often would list it as often.
@@ -62,6 +62,7 @@ impl Reflector {
         }
         let (gained, reported) = assignment.gain_since(self.synced_to, &self.source.id());
         let is_concerned = self.coverage.concerns(&self.source, gained);
+        let is_warm = is_concerned && assignment.is_warm && assignment.serial == self.synced_to + 1;
         self.lists.filled.clear();
         // A role may call for no list at all, and says nothing new of the server.
         if gained.slots().next().is_none() && !is_reset && self.listed_for > 0 {
@@ -69,7 +70,7 @@ impl Reflector {
         }
         if is_concerned {
             self.lists.require(reported);
-            if self.source.kind.namespaced && gained.slots().next().is_some() {
+            if self.source.kind.namespaced && gained.slots().next().is_some() && !is_warm {
                 self.look_back(
                     if assignment.versions.is_some() { AFTER_A_HANDOFF } else { AFTER_A_FAILURE },
                     reported,
@@ -81,7 +82,10 @@ impl Reflector {
             self.lists.require(Freshness::Consistent);
         }
         let earlier = mem::replace(&mut self.assignment, assignment);
-        self.reshare(if is_concerned { gained } else { ShardSet::EMPTY });
+        self.reshare(if is_concerned && !is_warm { gained } else { ShardSet::EMPTY });
+        if is_warm {
+            self.catch_up(now);
+        }
         if earlier.relabelling != self.assignment.relabelling {
             // The labels that are still wrong when a relabelling ends make strays.
             let strays = Vec::from_iter(self.store.all().filter(|object| self.is_stray(object.meta())).cloned());

@@ -1,4 +1,4 @@
-use shoal_kinds::{Metadata, Pod};
+use shoal_kinds::{Kind, Metadata, Pod};
 use shoal_sharding::{Arrangement, Layout, ShardSet, Slot};
 
 use super::*;
@@ -7,6 +7,7 @@ use crate::{Completeness::*, Failure, Observation, Order, Ownership, Scope};
 const LABEL: &str = "shoal.dev/slot";
 const MAIN: Purpose = Purpose::Watch(None);
 const CLUSTER: Purpose = Purpose::List(Scope::Cluster);
+const VERSION: Purpose = Purpose::List(Scope::Version);
 
 fn list_of(namespace: &str) -> Purpose {
     Purpose::List(Scope::Namespace(namespace.into()))
@@ -39,8 +40,11 @@ struct Rig {
 
 impl Rig {
     fn new(label: Option<&str>, coverage: Coverage) -> Self {
-        let source = Arc::new(Source::typed::<Pod>(label.map(Text::from).as_ref()));
-        let (cache, now) = (Reflector::new(source, coverage), Instant::now());
+        Self::of(Source::typed::<Pod>(label.map(Text::from).as_ref()), coverage)
+    }
+
+    fn of(source: Source, coverage: Coverage) -> Self {
+        let (cache, now) = (Reflector::new(Arc::new(source), coverage), Instant::now());
         let mut rig = Self {
             cache,
             ownership: Ownership::default(),
@@ -63,6 +67,26 @@ impl Rig {
         rig.open(MAIN, false);
         assert!(rig.is_synced());
         rig
+    }
+
+    /// It stands by, and then gets a permit.
+    fn take_over(&mut self) {
+        let until = self.now + Duration::from_secs(10);
+        [Order::Revoke, Order::StandBy(until), Order::Permit(until)].into_iter().for_each(|order| self.order(order));
+    }
+
+    fn tell_version(&mut self, version: u64) {
+        let ticket = self.take(&VERSION);
+        self.step(Input::Version(&ticket, Version(version)));
+    }
+
+    fn close(&mut self, purpose: Purpose) {
+        let ticket = self.take(&purpose);
+        self.step(Input::Ended(&ticket, End::Closed));
+    }
+
+    fn watches_briefly(&self) -> bool {
+        matches!(self.requests[&MAIN].1, Request::Watch { is_brief: true, .. })
     }
 
     fn step(&mut self, input: Input) {
@@ -463,4 +487,117 @@ fn an_heir_replays_the_last_seconds_and_keeps_nothing_of_them() {
     rig.fail(MAIN, Failure::Expired);
     assert!(watches_from(&rig, 7) && !rig.lists().contains(&CLUSTER));
     assert_eq!(rig.paths(), "shop/a");
+}
+
+#[test]
+fn a_warm_cache_is_synced_with_no_list_once_its_watch_has_passed_the_present_version() {
+    let mut rig = Rig::serving(Some(LABEL));
+    let audit = rig.requests[&Purpose::Audit].0.clone();
+    rig.show(MAIN, Observation::Applied(pod("shop/brief", 6)));
+    rig.show(MAIN, Observation::Deleted(pod("shop/brief", 7)));
+    rig.take_over();
+    assert!(rig.watches_briefly() && rig.lists() == [VERSION]);
+    rig.open(MAIN, false);
+    rig.show(MAIN, Observation::Applied(pod("shop/brief", 6)));
+    rig.show(MAIN, Observation::Bookmark(Version(8)));
+    assert!(!rig.is_synced(), "the version is not known yet");
+    rig.tell_version(10);
+    rig.show(MAIN, Observation::Applied(pod("shop/late", 9)));
+    assert!(!rig.is_synced());
+    rig.show(MAIN, Observation::Bookmark(Version(10)));
+    assert!(rig.is_synced() && rig.lists().is_empty() && rig.requests[&Purpose::Audit].0 == audit);
+    assert_eq!(rig.paths(), "shop/a shop/late");
+
+    rig.close(MAIN);
+    assert!(!rig.watches_briefly());
+    // A stray may have come meanwhile, and no event would have raised the floor for it.
+    assert_eq!((rig.need("shop", Unfiltered), rig.freshness(list_of("shop"))), (false, Freshness::Consistent));
+}
+
+#[test]
+fn a_busy_namespace_does_not_wait_for_the_barrier_and_no_earlier_list_counts_for_it() {
+    let mut rig = Rig::serving(Some(LABEL));
+    rig.step(Input::InDoubt(&"shop".into()));
+    let earlier = rig.requests[&list_of("shop")].0.clone();
+    rig.take_over();
+    rig.step(Input::Busy(&"shop".into()));
+    rig.step(Input::Listed(&earlier, Vec::new(), Version(6)));
+    assert_eq!((rig.cache.synced_in("shop"), rig.freshness(list_of("shop"))), (2, Freshness::Consistent));
+    rig.answer(list_of("shop"), [pod("shop/late", 8)], 9);
+    assert_eq!((rig.cache.synced_in("shop"), rig.is_synced(), rig.paths()), (3, false, "shop/late".to_owned()));
+}
+
+#[test]
+fn a_warm_cache_is_listed_if_it_cannot_reach_the_barrier() {
+    let troubles: [fn(&mut Rig); 4] = [
+        |rig| (0..3).for_each(|_| rig.close(MAIN)),
+        |rig| rig.fail(MAIN, Failure::Expired),
+        |rig| rig.fail(VERSION, Failure::Broken),
+        |rig| rig.tell_version(0),
+    ];
+    for trouble in troubles {
+        let mut rig = Rig::serving(Some(LABEL));
+        rig.take_over();
+        trouble(&mut rig);
+        assert_eq!((rig.lists(), rig.freshness(CLUSTER)), (vec![CLUSTER], Freshness::Consistent));
+        assert!(!rig.is_synced() && !rig.went_back);
+        rig.answer(CLUSTER, [], 9);
+        assert!(rig.is_synced());
+    }
+}
+
+#[test]
+fn a_small_warm_cache_is_listed_and_only_that_of_a_workload_looks_back() {
+    for (kind, watches_from) in [("Deployment", 5), ("Widget", 6)] {
+        let source = Source::metadata(Kind::namespaced("apps", "v1", kind, "things"));
+        let mut rig = Rig::of(source, Coverage { slots: true, ..Coverage::default() });
+        rig.gain("shop", None);
+        rig.answer(CLUSTER, [], 5);
+        rig.show(MAIN, Observation::Applied(pod("shop/a", 6)));
+        rig.close(MAIN);
+        rig.take_over();
+        assert_eq!((rig.lists(), rig.freshness(CLUSTER)), (vec![CLUSTER], Freshness::Consistent));
+        assert!(
+            matches!(rig.requests[&MAIN].1, Request::Watch { from, is_brief: false, .. } if from.0 == watches_from)
+        );
+        rig.answer(CLUSTER, [], 9);
+        assert!(rig.is_synced());
+    }
+}
+
+#[test]
+fn a_present_version_that_is_older_than_a_warm_cache_shows_a_restore() {
+    let mut rig = Rig::serving(Some(LABEL));
+    rig.take_over();
+    rig.tell_version(4);
+    assert!(rig.went_back && !rig.is_synced());
+}
+
+#[test]
+fn a_warm_cache_lists_what_its_main_watch_does_not_show() {
+    let slot_labels = [(LABEL, Slot::home("blog").to_string())].into_iter().collect();
+    let stray: Stored = Arc::new(Metadata { meta: Meta { slot_labels, ..meta("shop/a", 6) } });
+    for is_widened in [false, true] {
+        let mut rig = Rig::serving(Some(LABEL));
+        rig.show(MAIN, Observation::Hidden { version: Version(6), current: stray.clone() });
+        if is_widened {
+            rig.need("shop", Whole);
+            rig.answer(list_of("shop"), [stray.clone()], 6);
+        }
+        rig.take_over();
+        rig.tell_version(9);
+        rig.show(MAIN, Observation::Bookmark(Version(9)));
+        assert_eq!((rig.is_synced(), rig.freshness(list_of("shop"))), (false, Freshness::Consistent));
+        rig.answer(list_of("shop"), [], 9);
+        assert_eq!((rig.is_synced(), rig.paths()), (true, String::new()));
+    }
+}
+
+#[test]
+fn a_cache_that_has_missed_a_gain_is_listed_however_warm_the_others_are() {
+    let mut rig = Rig::serving(Some(LABEL));
+    rig.ownership.step(Order::Acquire(ShardSet::from_iter([Slot::home("blog")]), None), rig.now);
+    rig.ownership.step(Order::Revoke, rig.now);
+    rig.order(Order::Permit(rig.now + Duration::from_secs(10)));
+    assert_eq!(rig.lists(), [Purpose::List(Scope::Names)]);
 }

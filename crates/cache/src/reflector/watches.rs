@@ -117,6 +117,14 @@ impl Reflector {
         };
     }
 
+    /// Reopens the main watch for the same share. It has missed nothing, so a replay calls for no other audit.
+    pub(super) fn reopen_main(&mut self) {
+        let feed = self.feeds.entry(None).or_default();
+        let missed_since = std::mem::replace(&mut feed.since, feed.seen);
+        self.audit.iter_mut().filter(|audit| audit.since == missed_since).for_each(|audit| audit.since = feed.seen);
+        self.open(&None, Duration::ZERO);
+    }
+
     /// Fits the main watch to a new share. It goes on from where it is, and stays open if it hides nothing new.
     pub(super) fn fit_main(&mut self, grows: bool, is_outdated: bool) {
         let feed = self.feeds.entry(None).or_default();
@@ -228,6 +236,9 @@ impl Reflector {
         feed.is_failing |= matches!(end, End::Failed(_));
         let delay = Backoff::reconnect().after(feed.failures);
         if feed.replays || !matches!(end, End::Failed(Failure::Expired | Failure::Absent)) {
+            if id.is_none() {
+                self.miss_barrier(delay);
+            }
             return self.open(id, delay);
         }
         (feed.watch, feed.since) = (Watch::Unlisted, feed.seen);
@@ -264,7 +275,8 @@ impl Reflector {
     fn open(&mut self, id: &FeedId, delay: Duration) {
         let Some(feed) = self.feeds.get(id) else { return };
         let earlier = self.replay_from.take_if(|_| id.is_none()).filter(|&version| version < feed.seen);
-        let request = Request::Watch { query: self.share.query(&self.source, id), from: earlier.unwrap_or(feed.seen) };
+        let (from, is_brief) = (earlier.unwrap_or(feed.seen), id.is_none() && self.lists.barrier.is_some());
+        let request = Request::Watch { query: self.share.query(&self.source, id), from, is_brief };
         let serial = self.start(Purpose::Watch(id.clone()), delay, request);
         let feed = self.feeds.entry(id.clone()).or_default();
         (feed.watch, feed.replays) = (Watch::Opening { serial }, earlier.is_some());

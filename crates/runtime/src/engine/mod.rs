@@ -336,6 +336,12 @@ impl Engine {
         self.order(Order::Revoke);
     }
 
+    /// Keeps the caches of its shards warm until then, though it has no permit. If one comes by that time, they only
+    /// catch up with what others have written.
+    pub fn stand_by_until(&self, until: Instant) {
+        self.order(Order::StandBy(until));
+    }
+
     /// Counts the objects and the work of the shards that are served. It looks at every cached object.
     pub fn load(&self) -> Load {
         Load::count(&self.0.authority, self.0.tables.typed())

@@ -50,7 +50,7 @@ impl Informer {
         exclusion: &Mutex<Exclusion>,
     ) -> Result<(), ApiError> {
         let is_ours = |namespace: &str| !self.is_foreign(namespace);
-        let (events, excluded) = self.open((query, Wire::Metadata, *position), exclusion, is_ours).await?;
+        let (events, excluded) = self.open((query, Wire::Metadata, *position, false), exclusion, is_ours).await?;
         let mut events = pin!(events);
         while let Ok(event) = timeout(self.shared.watch_silence, events.try_next()).await
             && let Some(WatchEvent { event_type, object }) = event?

@@ -42,18 +42,23 @@ impl Informer {
     }
 
     pub(super) async fn list_names(&self, ticket: &Ticket, with_version: bool) -> Result<(), ApiError> {
-        let first = async |limit, kind| {
-            let query = Query { limit: Some(limit), ..Query::default() };
-            let list = Request::list(kind, &query, Wire::Metadata, Freshness::Consistent);
-            self.shared.client.send(&list.timeout(NAMES_TIMEOUT)).await
-        };
-        let version =
-            if with_version { Some(first(1, self.table.source.served()).await?.items(drop).await?) } else { None };
+        let version = if with_version { Some(self.present_version().await?) } else { None };
         let mut names = Vec::new();
         let collect = |payload| names.push(Metadata::decode(&payload).map(|namespace| namespace.meta.name));
-        first(MOST_NAMESPACES, NAMESPACES).await?.items(collect).await?;
+        let query = Query { limit: Some(MOST_NAMESPACES), ..Query::default() };
+        self.list_briefly(NAMESPACES, &query).await?.items(collect).await?;
         self.table.step(Input::Named(ticket, names.into_iter().collect::<Result<_, _>>()?, version));
         Ok(())
+    }
+
+    pub(super) async fn present_version(&self) -> Result<Version, ApiError> {
+        let query = Query { limit: Some(1), ..Query::default() };
+        self.list_briefly(self.table.source.served(), &query).await?.items(drop).await
+    }
+
+    async fn list_briefly(&self, kind: &Kind, query: &Query) -> Result<Reply, ApiError> {
+        let list = Request::list(kind, query, Wire::Metadata, Freshness::Consistent);
+        self.shared.client.send(&list.timeout(NAMES_TIMEOUT)).await
     }
 
     pub(super) async fn list_leftovers(

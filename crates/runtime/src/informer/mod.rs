@@ -131,8 +131,12 @@ impl Informer {
                 Box::pin(self.list_leftovers(&ticket, &query, &existing)).await.err()
             }
             Request::Names { with_version } => Box::pin(self.list_names(&ticket, with_version)).await.err(),
-            Request::Watch { query, from } => {
-                let end = self.watch(&ticket, &query, from).await;
+            Request::Version => {
+                let found = Box::pin(self.present_version()).await;
+                found.map(|version| self.table.step(Input::Version(&ticket, version))).err()
+            }
+            Request::Watch { query, from, is_brief } => {
+                let end = self.watch(&ticket, &query, from, is_brief).await;
                 return self.table.step(Input::Ended(&ticket, end));
             }
             Request::Audit { slots, lasting } => return Box::pin(self.audit(slots, lasting)).await,

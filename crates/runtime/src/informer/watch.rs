@@ -6,7 +6,7 @@ use futures::{Stream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use shoal_cache::{End, Failure, Input, Observation, Purpose, Stored, Ticket};
 use shoal_seams::Instant;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::{Excluded, Exclusion, Informer};
 use crate::{
@@ -23,10 +23,21 @@ const SILENCE_CHECK: Duration = Duration::from_secs(5);
 /// How many departures from the filter are checked at once. The events behind them wait, which keeps the order.
 const CONFIRMATIONS: usize = 16;
 
+/// The server sends a bookmark 2 s before a watch ends, by a timer that ticks about once a second. So no shorter watch
+/// is sure to get one.
+const BRIEF_SECONDS: u32 = 3;
+
+/// A brief watch that has not ended by then is stuck.
+const LONGEST_BRIEF: Duration = Duration::from_secs(BRIEF_SECONDS as u64 + 1);
+
 impl Informer {
-    pub(super) async fn watch(&self, ticket: &Ticket, query: &Query, from: Version) -> End {
+    pub(super) async fn watch(&self, ticket: &Ticket, query: &Query, from: Version, is_brief: bool) -> End {
         let failed = |error: ApiError| End::Failed(self.classify("watch", &error, error.calls_for_a_list()));
-        let end = self.follow(ticket, query, from).await.unwrap_or_else(failed);
+        let end = tokio::select! {
+            biased;
+            end = self.follow(ticket, query, from, is_brief) => end.unwrap_or_else(failed),
+            () = sleep(LONGEST_BRIEF), if is_brief => End::Silent,
+        };
         let cause = match end {
             End::Closed => "closed",
             End::Silent => "silent",
@@ -42,21 +53,28 @@ impl Informer {
     /// Opens a watch, less as many of the `unwanted` namespaces as a selector can name.
     pub(super) async fn open(
         &self,
-        (query, wire, from): (&Query, Wire, Version),
+        (query, wire, from, is_brief): (&Query, Wire, Version, bool),
         exclusion: &Mutex<Exclusion>,
         unwanted: impl Fn(&str) -> bool,
     ) -> Result<(impl Stream<Item = Result<WatchEvent, ApiError>>, Excluded), ApiError> {
         let watch = |query: &Query| {
-            Request::watch(self.table.source.served(), query, wire, from).timeout(self.shared.watch_silence)
+            let kind = self.table.source.served();
+            let watch = if is_brief {
+                Request::watch_for(kind, query, wire, from, BRIEF_SECONDS)
+            } else {
+                Request::watch(kind, query, wire, from)
+            };
+            watch.timeout(self.shared.watch_silence)
         };
         let (reply, excluded) = self.send_excluding(query, exclusion, (None, unwanted), watch).await?;
         Ok((reply.events(metrics::WATCH_BYTES.with_label_values(&[&self.resource])), excluded))
     }
 
-    async fn follow(&self, ticket: &Ticket, query: &Query, from: Version) -> Result<End, ApiError> {
+    async fn follow(&self, ticket: &Ticket, query: &Query, from: Version, is_brief: bool) -> Result<End, ApiError> {
         let is_busy = self.exclusion.lock().has_waste();
         let unwanted = |namespace: &str| is_busy && self.is_foreign(namespace);
-        let (events, excluded) = self.open((query, self.table.source.wire, from), &self.exclusion, unwanted).await?;
+        let (events, excluded) =
+            self.open((query, self.table.source.wire, from, is_brief), &self.exclusion, unwanted).await?;
         self.table.step(Input::Opened { ticket, excludes: !excluded.is_empty() });
         let mut observations = pin!(events.map_ok(|event| self.interpret(event, query)).try_buffered(CONFIRMATIONS));
 

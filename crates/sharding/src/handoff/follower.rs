@@ -280,6 +280,11 @@ impl Follower {
         }
     }
 
+    /// Until when the worker stands by without another read, if it does now.
+    pub fn stands_by_until(&self, now: Instant) -> Option<Instant> {
+        self.permit.plan_deadline().filter(|_| self.condition(now) == Condition::Standby)
+    }
+
     /// The shards that the worker may act for.
     pub fn holding(&self) -> ShardSet {
         self.granted | self.releasing

@@ -44,6 +44,10 @@ impl Permit {
         self.by_plan.map(|deadline| (now + self.timer).saturating_duration_since(deadline))
     }
 
+    pub fn plan_deadline(&self) -> Option<Instant> {
+        self.by_plan
+    }
+
     pub fn forget_plan(&mut self) {
         self.by_plan = None;
     }
