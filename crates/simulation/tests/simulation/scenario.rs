@@ -68,6 +68,12 @@ impl Scenario {
             let lull = millis(&mut rng, LULL);
             faults.extend([(); 2].map(|()| (lull + millis(&mut rng, 0..STORM / 2), Fault::any(&mut rng))));
         }
+        if seed % 6 == 2 {
+            // It begins so much earlier that the others strike both before and after the fleet is back.
+            let lead = millis(&mut rng, 0..STORM * 2);
+            faults.iter_mut().for_each(|(start, _)| *start += lead);
+            faults.push((Duration::ZERO, Fault::Takeover));
+        }
         let fence = Fencing::Admission { margin: Duration::from_millis(1250) };
         Self {
             seed,

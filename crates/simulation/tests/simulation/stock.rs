@@ -1,5 +1,5 @@
-//! A stand-in for kube-controller-manager that runs no controller. It only competes for the manager Lease, and tells
-//! the checker for how long the real one would act.
+//! A stand-in for kube-controller-manager that runs no controller. It competes for the manager Lease, tells the checker
+//! for how long the real one would act, and replaces one pod at the last moment.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -8,15 +8,17 @@ use serde_json::json;
 use shoal_api::ORDERS_KEY;
 use shoal_apiserver::Object;
 use shoal_coordinator::STOCK_LEASE;
-use shoal_seams::Instant;
+use shoal_seams::{Instant, Rng};
 use shoal_sharding::{LeaseOrder, Orders};
-use tokio::time::sleep;
+use tokio::{join, time::sleep};
 
 use crate::{
     cluster::{Cluster, FLEET_NAMESPACE},
     faults::Injector,
-    objects::{PLAN, count, path, text},
+    network::Impairment::StalledWatches,
+    objects::{PLAN, collection, controller, count, find_owner, is_active, path, text},
     trace::Landmark,
+    user::User,
 };
 
 /// The fleet's name in the manager Lease.
@@ -75,9 +77,41 @@ pub fn end_handback(cluster: &Cluster) {
     give(cluster, |orders| orders.hand_back().then_some(LeaseOrder::Takeover(orders.serial)));
 }
 
+/// Follows the order of a takeover. The workers see a pod go, but not its replacement until about `lag` after they are
+/// active again.
+async fn replace_a_pod_unseen(cluster: &Cluster, user: &User<'_>, mut rng: Rng, lag: Duration) -> Option<()> {
+    sleep(RENEW_DEADLINE - RETRY_PERIOD).await;
+    let mut pods = cluster.server.list("pods");
+    pods.retain(|pod| is_active(pod) && controller(pod).is_some_and(|owner| owner["kind"] == "ReplicaSet"));
+    let pod = rng.choice(pods)?;
+    user.delete("pods", &pod, "gracePeriodSeconds=0");
+    sleep(RETRY_PERIOD / 2).await;
+
+    cluster.checker.lock().stock_acts_until.filter(|until| Instant::now() < *until)?;
+    let stall = cluster.network.impair(None, &[StalledWatches("pods")], RENEW_DEADLINE + lag);
+    join!(stall, async { replace(cluster, &pod) }).1
+}
+
+fn replace(cluster: &Cluster, pod: &Object) -> Option<()> {
+    let set = find_owner(&cluster.server, pod.namespace(), controller(pod)?).filter(|set| !set.is_terminating())?;
+    let mut pods = cluster.server.list("pods");
+    pods.retain(|pod| is_active(pod) && controller(pod).is_some_and(|owner| owner["uid"] == set.uid()));
+    if pods.len() < count(&set["spec"]["replicas"]) {
+        let template = &set["spec"]["template"];
+        let metadata = json!({
+            "name": format!("{}-{}", set.name(), pod.version()), "labels": template["metadata"]["labels"],
+            "ownerReferences": pod["metadata"]["ownerReferences"],
+        });
+        let replacement = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]});
+        cluster.write(Method::POST, &collection("pods", pod.namespace()), replacement);
+    }
+    Some(())
+}
+
 impl Injector<'_> {
     pub async fn hand_back_and_take_over(&mut self, stocks_turn: Duration) {
         let Self { cluster, user, .. } = *self;
+        let rng = self.rng.fork();
         let goes_to = async |next: &str| self.until(|_| (holder(cluster) == next).then_some(())).await.is_some();
         let story = async {
             give(cluster, |_| Some(LeaseOrder::Handback));
@@ -85,7 +119,7 @@ impl Injector<'_> {
             sleep(stocks_turn).await;
             user.hurry();
             end_handback(cluster);
-            is_handed_back && goes_to(FLEET).await
+            is_handed_back && join!(goes_to(FLEET), replace_a_pod_unseen(cluster, user, rng, stocks_turn)).0
         };
         let is_complete = tokio::select! {
             is_complete = story => is_complete,

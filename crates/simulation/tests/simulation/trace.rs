@@ -19,6 +19,7 @@ pub enum Landmark {
     UrlRefused,
     WatchOfOneNamespace,
     WatchThatExcludesNamespaces,
+    WarmTakeover,
     Conflict,
     FencedWrite,
     LabelCorrected,
@@ -37,6 +38,7 @@ impl Landmark {
         Self::UrlRefused,
         Self::WatchOfOneNamespace,
         Self::WatchThatExcludesNamespaces,
+        Self::WarmTakeover,
         Self::Conflict,
         Self::FencedWrite,
         Self::LabelCorrected,
@@ -50,6 +52,7 @@ impl Landmark {
                 Self::HandoffOfPodsByNamespace
             }
             (Verb::List, None) if request.asks_for("NotOlderThan") => Self::ListAtAVersion,
+            (Verb::Watch, None) if request.uri.query()?.ends_with("timeoutSeconds=3") => Self::WarmTakeover,
             (Verb::Watch, Some(_)) => Self::WatchOfOneNamespace,
             (Verb::Watch, None) if request.asks_for("metadata.namespace") => Self::WatchThatExcludesNamespaces,
             _ if !request.changes_the_cluster() => return None,
