@@ -9,7 +9,7 @@ use serde_json::Value;
 fn only_the_namespaces_that_change_hands_count_as_affected() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let line = "failover --nodes=3 --pods=8 --replicas=1 --namespaces=8 --workers=2 --repeat=1 \
-        --events=baseline,added,killed,cut-off --manager-arg=--leader-elect-lease-duration=6s \
+        --events=baseline,added,killed,cut-off,takeover --manager-arg=--leader-elect-lease-duration=6s \
         --manager-arg=--leader-elect-renew-deadline=4s --manager-arg=--leader-elect-retry-period=400ms --json";
     let mut command = Command::new(env!("CARGO_BIN_EXE_shoal-loadtest"));
     let output = command.args(line.split_whitespace()).arg(file.path()).output().unwrap();
@@ -22,6 +22,7 @@ fn only_the_namespaces_that_change_hands_count_as_affected() {
         trials.map(|trial| (trial["event"].as_str().unwrap(), any(&trial["affected"]), any(&trial["others"]))).collect()
     };
     let moves = ["added", "killed", "cut-off"].map(|event| (event, true, true));
-    assert_eq!(probed("shoal"), [[("baseline", false, true)].as_slice(), &moves].concat());
+    let (baseline, takeover) = ([("baseline", false, true)], [("takeover", true, false)]);
+    assert_eq!(probed("shoal"), [baseline.as_slice(), &moves, &takeover].concat());
     assert_eq!(probed("stock"), [("baseline", false, true), ("killed", true, false)]);
 }

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 use shoal_sharding::Slot;
 use shoal_testbed::fixtures::Json;
-use shoal_testbed::{Cluster, Fleet, FleetOptions, Gate, Identity, Injection, MemberSpec, Signal};
+use shoal_testbed::{Cluster, Fleet, FleetOptions, Gate, Identity, Injection, MemberSpec, Signal, StockOptions};
 use tokio::time::sleep;
 
-use super::{BASELINE, Event, Options, Probes, REST, Trial, until};
+use super::{BASELINE, Event, Options, Probes, REST, Trial, takeover, until};
 
 /// The worker that every event befalls.
 const VICTIM: &str = "victim";
@@ -21,6 +21,7 @@ pub struct FleetRig {
     /// All that stands between the victim and the rest, the API server's first.
     gates: Vec<Gate>,
     cluster: Cluster,
+    stock: StockOptions,
 }
 
 /// The name of each shard's worker.
@@ -51,11 +52,16 @@ impl FleetRig {
             fleet.add(spec)?;
         }
         fleet.wait_all_serving().await?;
-        Ok(Self { fleet, gates, cluster: cluster.clone() })
+        Ok(Self { fleet, gates, cluster: cluster.clone(), stock: options.stock() })
     }
 
     /// Leaves the fleet as it found it.
     pub async fn measure(&self, event: Event, probes: &Probes) -> Result<Trial> {
+        if event == Event::Takeover {
+            let (rig, settled) = ((&self.cluster, &self.fleet), self.wait_settled(true));
+            let waits = takeover::measure(rig, self.stock.clone(), probes, settled).await?;
+            return Ok(Trial::new(event, &waits, |_| true));
+        }
         // A worker that comes back mostly gets the shards that it had.
         let usual = self.owners().await?;
         if event == Event::Added {
@@ -85,6 +91,7 @@ impl FleetRig {
             Event::CutOff => cuts.extend(self.gates.iter().map(|gate| gate.cut(&victim))),
             Event::CutOffFromApi => cuts.push(self.gates[0].cut(&victim)),
             Event::CoordinatorKilled => self.fleet.leader().await?.process().kill().await?,
+            Event::Takeover => bail!("a takeover befalls no one worker"),
             Event::HostDied => {
                 let host = [self.fleet.leader().await?.process(), victim];
                 host.iter().try_for_each(|process| process.signal(Signal::STOP))?;

@@ -4,6 +4,7 @@ mod fleet;
 mod probes;
 mod report;
 mod stock;
+mod takeover;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -13,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde::Serialize;
 use shoal_testbed::fixtures::{self, Json};
-use shoal_testbed::{Cluster, ClusterOptions, ManagerKind, Nodes, NodesOptions, eventually_within};
+use shoal_testbed::{Cluster, ClusterOptions, ManagerKind, Nodes, NodesOptions, StockOptions, eventually_within};
 use tokio::time::sleep;
 
 use self::fleet::FleetRig;
@@ -87,6 +88,8 @@ enum Event {
     CoordinatorKilled,
     /// It and the leading coordinator fall silent together, as when their host dies (shoal only)
     HostDied,
+    /// The whole fleet takes over from stock. Waits count from when stock's Lease has been waited out (shoal only)
+    Takeover,
 }
 
 impl Event {
@@ -102,11 +105,16 @@ impl Event {
             Self::CutOffFromApi => "Cut off from the API server",
             Self::CoordinatorKilled => "Coordinator killed",
             Self::HostDied => "Host died",
+            Self::Takeover => "Takeover",
         }
     }
 }
 
 impl Options {
+    fn stock(&self) -> StockOptions {
+        StockOptions { lift_rate_limit: true, args: self.manager_arg.clone(), ..StockOptions::default() }
+    }
+
     fn schedule(&self) -> impl Iterator<Item = Event> {
         let all = (0..self.repeat.get()).flat_map(|_| Event::value_variants()).copied();
         all.filter(|event| self.events.is_empty() || self.events.contains(event))

@@ -111,6 +111,28 @@ impl Probes {
         Ok(waits)
     }
 
+    /// Deletes one pod now, whose wait counts only from the `start`. From then, it probes until `end`.
+    pub async fn from(
+        &self,
+        start: impl Future<Output = Result<Instant>>,
+        end: impl Future<Output = Result<()>>,
+    ) -> Result<Vec<Wait>> {
+        let (mut rest, over) = (VecDeque::from_iter(self.namespaces()), CancellationToken::new());
+        let first = rest.pop_front().context("there is no namespace")?;
+        let left_over = async { self.replace(first).await.map(|_| Instant::now()) };
+        let later = async {
+            let start = start.await?;
+            let end = async {
+                let _guard = over.drop_guard_ref();
+                end.await
+            };
+            tokio::try_join!(end, self.cycle(rest, &over)).map(|((), waits)| (start, waits))
+        };
+        let (replaced, (start, mut waits)) = tokio::try_join!(left_over, later)?;
+        waits.push(Wait { namespace: first.to_owned(), time: replaced.saturating_duration_since(start) });
+        Ok(waits)
+    }
+
     /// A namespace that still waits is passed over, since a later delete there could only wait less.
     async fn cycle(&self, mut idle: VecDeque<&str>, over: &CancellationToken) -> Result<Vec<Wait>> {
         let (mut waiting, mut waits) = (FuturesUnordered::new(), Vec::new());

@@ -15,7 +15,7 @@ pub struct StockRig {
 
 impl StockRig {
     pub async fn start(cluster: &Cluster, options: &Options) -> Result<Self> {
-        let options = StockOptions { lift_rate_limit: true, args: options.manager_arg.clone(), ..Default::default() };
+        let options = options.stock();
         let leader = Stock::start(cluster, StockOptions { name: "stock-0".into(), ..options.clone() }).await?;
         let standby = Stock::spawn(cluster, StockOptions { name: "stock-1".into(), ..options.clone() })?;
         Ok(Self { leader, standby, options, cluster: cluster.clone() })
@@ -33,7 +33,8 @@ impl StockRig {
             | Event::CutOff
             | Event::CutOffFromApi
             | Event::CoordinatorKilled
-            | Event::HostDied => {
+            | Event::HostDied
+            | Event::Takeover => {
                 return Ok(None);
             }
         };
