@@ -154,20 +154,28 @@ impl Authority {
         self.step(&mut self.state.lock(), order);
     }
 
-    /// Takes the serial that each controller's caches have synced to. Returns what each served before, and serves now.
-    pub(crate) fn advance(&self, mut synced_to: Vec<u64>) -> Vec<(Territory, Territory)> {
+    /// Takes the serial that each controller's caches have synced to. Returns what each served before, and serves now,
+    /// and whether to ask again.
+    ///
+    /// One controller comes further each time, and the engine as a whole comes last. Each is then shown all that it has
+    /// gained, and to do that for all at once would keep the thread from urgent work.
+    pub(crate) fn advance(&self, mut synced_to: Vec<u64>) -> (Vec<(Territory, Territory)>, bool) {
         let (mut state, controllers) = (self.state.lock(), (0..synced_to.len()).map(ControllerId));
         let before = Vec::from_iter(controllers.clone().map(|controller| state.served(controller)));
         // One with no caches has come as far as there is to go.
         synced_to.iter_mut().for_each(|serial| *serial = state.ownership.assignment().serial.min(*serial));
         // A cache that recovers is no longer passed over, and may still have lists to make.
-        synced_to.iter_mut().zip(&state.synced_to).for_each(|(serial, earlier)| *serial = *earlier.max(serial));
+        state.synced_to.resize(synced_to.len(), 0);
+        let mut further = (0..synced_to.len()).rev().filter(|&at| synced_to[at] > state.synced_to[at]);
+        let (next, is_more_to_come) = (further.next().map(|at| (at, synced_to[at])), further.next().is_some());
+        synced_to.clone_from(&state.synced_to);
+        next.into_iter().for_each(|(at, serial)| synced_to[at] = serial);
         let (busy, settled_to) = (state.lanes(|writes| writes.under_way > 0), synced_to[ControllerId::ALL.0]);
         let order = Order::Advance { synced_to: synced_to.iter().copied().min().unwrap_or(0), settled_to, busy };
         state.ahead.retain(|_, serials| serials.iter().zip(&synced_to).any(|(ahead, all)| ahead > all));
         state.synced_to = synced_to;
         self.step(&mut state, order);
-        before.into_iter().zip(controllers.map(|controller| state.served(controller))).collect()
+        (before.into_iter().zip(controllers.map(|controller| state.served(controller))).collect(), is_more_to_come)
     }
 
     /// The same for one namespace. Returns the controllers that serve more there.
@@ -368,6 +376,17 @@ mod tests {
         serve(&authority, shards);
         let grant = grant_in(&authority, "shop").unwrap();
         (authority, shards, grant)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn controllers_begin_one_at_a_time_and_the_engine_last() {
+        let (authority, ..) = serving();
+        authority.order(Order::Acquire(ShardSet::from_iter([Slot(2)]), None));
+        let turns = [(); 3].map(|()| {
+            let (_, is_more_to_come) = authority.advance(vec![u64::MAX; 3]);
+            ([0, 1, 2].map(|id| authority.served(ControllerId(id)).shards.contains(Slot(2))), is_more_to_come)
+        });
+        assert_eq!(turns, [([false, false, true], true), ([false, true, true], true), ([true; 3], false)]);
     }
 
     #[tokio::test(start_paused = true)]

@@ -100,9 +100,9 @@ impl Labeler {
         let (labeler, authority, shared) = (Arc::downgrade(self), authority.clone(), Arc::downgrade(table));
         table.add_trigger(
             ControllerId::ALL,
-            Arc::new(move |table, change, shards| {
+            Arc::new(move |table, change, occasion| {
                 if let Some(object) = change.clone().after()
-                    && is_outdated(&authority, &table.source, object.meta(), shards)
+                    && is_outdated(&authority, &table.source, object.meta(), occasion.shards)
                     && let Some((labeler, table)) = labeler.upgrade().zip(shared.upgrade())
                 {
                     labeler.outdated.lock().push(&table, &object.meta().uid, object.meta().key(), RETRY);

@@ -11,7 +11,7 @@ use std::{marker::PhantomData, sync::Arc};
 pub use all_kinds::{AllKinds, AnyObject};
 pub(crate) use needs::{Anchor, Needs};
 use shoal_cache::{Completeness, Input, Stored};
-pub(crate) use table::{Table, Trigger};
+pub(crate) use table::{Occasion, Table, Trigger};
 pub(crate) use tables::Tables;
 
 use crate::{Error, Kind, Meta, Object, ObjectKey, Result, Selector, Term, Text, error::Remedy, kinds::downcast};

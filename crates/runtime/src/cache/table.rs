@@ -12,8 +12,17 @@ use tokio::sync::{Notify, oneshot};
 use super::lag::Lag;
 use crate::{Meta, ObjectKey, Text, Uid, Version, authority::ControllerId, metrics::caches::CacheMetrics};
 
-/// Is told of each change, with the shards whose keys it should queue. It must not block.
-pub(crate) type Trigger = Arc<dyn Fn(&Table, &Change<Stored>, ShardSet) + Send + Sync>;
+/// Is told of each change. It must not block.
+pub(crate) type Trigger = Arc<dyn Fn(&Table, &Change<Stored>, Occasion) + Send + Sync>;
+
+/// Why a trigger is called.
+#[derive(Clone, Copy)]
+pub(crate) struct Occasion {
+    /// The shards whose keys it should queue.
+    pub(crate) shards: ShardSet,
+    /// It is shown every object of a gain, most of which need nothing.
+    pub(crate) is_sweep: bool,
+}
 
 pub(crate) struct Table {
     pub(crate) source: Arc<Source>,
@@ -79,8 +88,9 @@ impl Table {
             changes
         };
         // The lock is free by now, as triggers read caches.
+        let occasion = Occasion { shards: ShardSet::ALL, is_sweep: false };
         for change in &changes {
-            self.triggers.read().iter().for_each(|(_, trigger)| trigger(self, change, ShardSet::ALL));
+            self.triggers.read().iter().for_each(|(_, trigger)| trigger(self, change, occasion));
         }
     }
 
@@ -114,8 +124,9 @@ impl Table {
             Some(namespace) => self.read().store().in_namespace(namespace).filter(is_shown).cloned().collect(),
             None => self.read().store().all().filter(is_shown).cloned().collect(),
         };
+        let occasion = Occasion { shards: territory.shards, is_sweep: namespace.is_none() };
         for change in objects.into_iter().map(Change::Existing) {
-            triggers.iter().for_each(|(_, trigger)| trigger(self, &change, territory.shards));
+            triggers.iter().for_each(|(_, trigger)| trigger(self, &change, occasion));
         }
     }
 

@@ -49,8 +49,18 @@ pub(super) struct Agenda {
     pub(super) forgoes_back_off: bool,
 }
 
+/// Where a key waits. The two lines take turns, so that news does not wait for a sweep, nor starves it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Line {
+    News,
+    /// For the first pass over the objects of a gain.
+    Sweep,
+}
+
 pub(super) struct Queue<K> {
-    line: FairQueue<K>,
+    /// By [`Line`]. A key that has moved to the news leaves its old place behind, to be passed over.
+    lines: [FairQueue<K>; 2],
+    last_served: Line,
     entries: HashMap<K, Entry>,
     timers: BTreeMap<Timer, K>,
     timers_set: u64,
@@ -80,6 +90,7 @@ enum Phase {
     Idle,
     Waiting {
         since: Instant,
+        line: Line,
     },
     Running {
         triggered: bool,
@@ -99,7 +110,8 @@ impl<K> Drop for Queue<K> {
 impl<K: Key> Queue<K> {
     pub(super) fn new(name: &str, longest_retry: Duration) -> Self {
         Self {
-            line: FairQueue::default(),
+            lines: Default::default(),
+            last_served: Line::Sweep,
             entries: HashMap::default(),
             timers: BTreeMap::new(),
             timers_set: 0,
@@ -108,20 +120,27 @@ impl<K: Key> Queue<K> {
         }
     }
 
+    fn add(&mut self, key: K, now: Instant) -> bool {
+        self.add_to(Line::News, key, now)
+    }
+
     /// Asks for `key` to run, and says whether that put it in line.
-    pub(super) fn add(&mut self, key: K, now: Instant) -> bool {
+    pub(super) fn add_to(&mut self, line: Line, key: K, now: Instant) -> bool {
         let entry = self.entries.entry(key.clone()).or_default();
         match &mut entry.phase {
-            Phase::Idle => entry.phase = Phase::Waiting { since: now },
+            Phase::Idle => {
+                entry.phase = Phase::Waiting { since: now, line };
+                self.metrics.depth.inc();
+                self.metrics.adds.inc();
+            }
+            Phase::Waiting { line: present @ Line::Sweep, .. } if line == Line::News => *present = line,
             Phase::Waiting { .. } => return false,
             Phase::Running { triggered, .. } => {
                 *triggered = true;
                 return false;
             }
         }
-        self.line.push(key.object().namespace.clone(), key);
-        self.metrics.depth.inc();
-        self.metrics.adds.inc();
+        self.lines[line as usize].push(key.object().namespace.clone(), key);
         true
     }
 
@@ -145,10 +164,11 @@ impl<K: Key> Queue<K> {
             let key = timer.remove();
             self.add(key, now);
         }
-        let key = self.line.pop_where(has_room)?;
+        let turns = if self.last_served == Line::News { [Line::Sweep, Line::News] } else { [Line::News, Line::Sweep] };
+        let key = turns.into_iter().find_map(|line| self.pop(line, &has_room))?;
         let entry = self.entries.get_mut(&key)?;
         let running = Phase::Running { triggered: false, due: None };
-        if let Phase::Waiting { since } = std::mem::replace(&mut entry.phase, running) {
+        if let Phase::Waiting { since, .. } = std::mem::replace(&mut entry.phase, running) {
             self.metrics.waited.observe((now - since).as_secs_f64());
         }
         // Each reconcile says anew when it wants to run again.
@@ -157,6 +177,20 @@ impl<K: Key> Queue<K> {
         }
         self.metrics.depth.dec();
         Some((key, entry.deferring_since))
+    }
+
+    fn pop(&mut self, line: Line, has_room: impl Fn(&Text) -> bool) -> Option<K> {
+        loop {
+            let key = self.lines[line as usize].pop_where(&has_room)?;
+            if self
+                .entries
+                .get(&key)
+                .is_some_and(|it| matches!(it.phase, Phase::Waiting { line: own, .. } if own == line))
+            {
+                self.last_served = line;
+                return Some(key);
+            }
+        }
     }
 
     pub(super) fn finish(&mut self, key: K, outcome: Outcome, agenda: Agenda, now: Instant) {
@@ -258,6 +292,16 @@ mod tests {
         queue.finish(key(), Outcome::Done, Agenda::default(), now);
         assert_eq!(run(&mut queue, &mut { now }, Outcome::Done), None);
         assert!(queue.entries.is_empty());
+    }
+
+    #[test]
+    fn news_takes_turns_with_a_sweep_and_each_key_runs_once() {
+        let (mut queue, now) = (Queue::new("test", LONGEST_RETRY), Instant::now());
+        let key = |name| ObjectKey::new("shop", name);
+        assert!(["a", "b", "c", "d", "e"].iter().all(|name| queue.add_to(Line::Sweep, key(*name), now)));
+        assert!(["e", "c"].iter().all(|name| queue.add(key(*name), now)));
+        let order = Vec::from_iter(std::iter::from_fn(|| queue.start(now)).map(|(key, _)| key));
+        assert_eq!(order, ["e", "a", "c", "b", "d"].map(key));
     }
 
     #[test]

@@ -15,7 +15,7 @@ use super::{
     Context, Controller, Key, Scope,
     context::LONGEST_SLEEP,
     journal::Journal,
-    queue::{Agenda, Outcome, Queue},
+    queue::{Agenda, Line, Outcome, Queue},
     shadow::Withheld,
 };
 use crate::{
@@ -62,15 +62,15 @@ impl<K: Key> Inbox<K> {
         }
     }
 
-    fn add(&self, key: K) {
-        if self.queue.lock().add(key, Instant::now()) {
+    fn add(&self, key: K, line: Line) {
+        if self.queue.lock().add_to(line, key, Instant::now()) {
             self.arrived.notify_one();
         }
     }
 
-    pub(super) fn add_after(&self, key: K, delay: Duration) {
+    pub(super) fn add_after(&self, key: K, delay: Duration, line: Line) {
         if delay.is_zero() {
-            return self.add(key);
+            return self.add(key, line);
         }
         self.queue.lock().add_by(key, Instant::now() + delay.min(LONGEST_SLEEP));
         self.arrived.notify_one();

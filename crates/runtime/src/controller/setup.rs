@@ -5,11 +5,11 @@ use std::{any::Any, sync::Arc, time::Duration};
 use shoal_cache::{Coverage, Source};
 use shoal_sharding::{Class, Layout, ShardSet};
 
-use super::{Assembly, Key, runner::Inbox};
+use super::{Assembly, Key, queue::Line, runner::Inbox};
 use crate::{
     Change, Decode, Discovery, Kind, Object, ObjectKey, Permission, Resource,
     authority::Authority,
-    cache::{AllKinds, Anchor, AnyObject, Cache, Needs, Trigger},
+    cache::{AllKinds, Anchor, AnyObject, Cache, Needs, Occasion, Trigger},
 };
 
 /// Which objects of a namespaced kind a worker keeps.
@@ -81,7 +81,9 @@ impl<K: Key> Setup<'_, K> {
     /// Queues `key` whenever its shard begins to be served.
     pub fn start_with(&mut self, key: K) {
         let sink = self.key_sink();
-        let start = move |shards| sink.open(shards, "").iter().for_each(|keys| keys.add(key.clone()));
+        let start = move |shards| {
+            sink.open(Occasion { shards, is_sweep: false }, "").iter().for_each(|keys| keys.add(key.clone()));
+        };
         self.assembly.installing().starters.push(Box::new(start));
     }
 
@@ -116,9 +118,9 @@ impl<K: Key> Setup<'_, K> {
         let with_keys = self.key_sink();
         cache.table.add_trigger(
             self.inbox.controller,
-            Arc::new(move |_, change, shards| {
+            Arc::new(move |_, change, occasion| {
                 if let Some(change) = change.try_map(|object| (&**object as &dyn Any).downcast_ref::<R>())
-                    && let Some(keys) = with_keys.open(shards, &change.latest().meta().namespace)
+                    && let Some(keys) = with_keys.open(occasion, &change.latest().meta().namespace)
                 {
                     trigger(change, &keys);
                 }
@@ -133,8 +135,8 @@ impl<K: Key> Setup<'_, K> {
         trigger: impl Fn(Change<&AnyObject>, &Keys<K>) + Send + Sync + 'static,
     ) -> AllKinds {
         let (all_kinds, with_keys) = (self.all_kinds(), self.key_sink());
-        let trigger: Trigger = Arc::new(move |table, change, shards| {
-            if let Some(keys) = with_keys.open(shards, "")
+        let trigger: Trigger = Arc::new(move |table, change, occasion| {
+            if let Some(keys) = with_keys.open(occasion, "")
                 && let Some(owned) = change.try_map(|object| Some(AnyObject::new(table, object)))
                 && let Some(change) = owned.try_map(Some)
             {
@@ -187,9 +189,9 @@ struct KeySink<K> {
 
 impl<K> KeySink<K> {
     /// `None` while none of `shards` is served in `namespace`, so that filling the caches runs no trigger.
-    fn open(&self, shards: ShardSet, namespace: &str) -> Option<Keys<'_, K>> {
+    fn open(&self, Occasion { shards, is_sweep }: Occasion, namespace: &str) -> Option<Keys<'_, K>> {
         let shards = shards & self.authority.served_in(self.inbox.controller, namespace).shards;
-        (!shards.is_empty()).then(|| Keys { inbox: &self.inbox, shards, layout: self.authority.layout() })
+        (!shards.is_empty()).then(|| Keys { inbox: &self.inbox, shards, is_sweep, layout: self.authority.layout() })
     }
 }
 
@@ -197,6 +199,7 @@ impl<K> KeySink<K> {
 pub struct Keys<'a, K = ObjectKey> {
     inbox: &'a Inbox<K>,
     shards: ShardSet,
+    is_sweep: bool,
     layout: Arc<Layout>,
 }
 
@@ -209,7 +212,7 @@ impl<K: Key> Keys<'_, K> {
     /// Like [`Keys::add`], but lets the changes of the next `delay` share the run.
     pub fn add_after(&self, key: K, delay: Duration) {
         if self.serves(&key) {
-            self.inbox.add_after(key, delay);
+            self.inbox.add_after(key, delay, if self.is_sweep { Line::Sweep } else { Line::News });
         }
     }
 

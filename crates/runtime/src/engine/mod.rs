@@ -214,7 +214,10 @@ impl Engine {
         let mut tasks: JoinSet<()> = std::mem::take(&mut *self.0.tasks.lock()).into_iter().collect();
         let mut assignment = authority.assignment.subscribe();
         loop {
-            self.advance();
+            if self.advance() {
+                attention.notify_one();
+                tokio::task::yield_now().await;
+            }
             let halted = self.publish();
             let next_look = authority.ask(|ownership| {
                 let awaits_writes = ownership.awaits_writes() || ownership.halted() != halted;
@@ -359,8 +362,11 @@ impl Engine {
     }
 
     /// Has each controller serve what its own caches are ready for, and shows its triggers the objects there.
-    fn advance(&self) {
+    /// Returns whether some have yet to have their turn.
+    fn advance(&self) -> bool {
         let Inner { authority, tables, controllers, .. } = &*self.0;
+        // First, so that their keys are not lost among all the others.
+        busy::advance(authority, tables, controllers);
         let synced_to = |caches: &[Arc<Table>]| caches.iter().map(|it| it.read().synced_to()).min().unwrap_or(u64::MAX);
         let mut serials = vec![failing::settled_to(tables.typed()); controllers.len() + 1];
         for controller in controllers.values() {
@@ -373,7 +379,8 @@ impl Engine {
         if serials[0] > 0 && self.0.status.send_if_modified(|status| !std::mem::replace(&mut status.synced, true)) {
             self.0.health.set(SYNCED, Ok(()));
         }
-        for (id, (before, after)) in (0..).map(ControllerId).zip(authority.advance(serials)) {
+        let (served, is_more_to_come) = authority.advance(serials);
+        for (id, (before, after)) in (0..).map(ControllerId).zip(served) {
             let gained = Territory { shards: after.shards - before.shards, homes: ShardSet::all_slots() };
             let resumed =
                 Territory { shards: before.shards & ShardSet::all_slots(), homes: after.homes - before.homes };
@@ -383,7 +390,7 @@ impl Engine {
                 starters.for_each(|start| start(territory.shards));
             }
         }
-        busy::advance(authority, tables, controllers);
+        is_more_to_come
     }
 
     /// Brings the status up to date. Returns its halted homes.
