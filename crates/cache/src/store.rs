@@ -27,8 +27,6 @@ pub struct Store {
     pub(crate) rest: State,
     /// What a reply has shown to be gone, since the last review and before it, each with the last request before that.
     gone: [HashMap<Uid, u64>; 2],
-    /// The serial of the last request.
-    pub(crate) last_request: u64,
     /// The changes that the triggers have yet to be told.
     pub(crate) changes: Vec<Change<Stored>>,
 }
@@ -139,11 +137,11 @@ impl Store {
     }
 
     /// Drops an object on the word of a write's reply, and ignores what the watch has yet to tell of its past.
-    pub(crate) fn tombstone(&mut self, meta: &Meta, removal: Removal) {
+    pub(crate) fn tombstone(&mut self, meta: &Meta, removal: Removal, last_request: u64) {
         let id = self.partitions.get(&meta.namespace).and_then(|partition| partition.objects.get(&meta.name));
         if let Some(&id) = id.filter(|&&id| self.objects[id].meta().uid == meta.uid) {
             let object = self.take(id);
-            let tombstone = Tombstone { object: object.clone(), after: self.last_request };
+            let tombstone = Tombstone { object: object.clone(), after: last_request };
             self.partition(&meta.namespace).tombstones.insert(meta.name.clone(), tombstone);
             self.changes.push(removal(object));
         }
@@ -152,8 +150,8 @@ impl Store {
     /// Keeps out an object that went at an unknown version, which a list from a lagging cache of the server's may still
     /// have. No event will say when it went, so it is remembered for two reviews. By then the cache has caught up, or a
     /// write that rests on its absence has raised the floor of every list.
-    pub(crate) fn mark_gone(&mut self, meta: &Meta) {
-        self.gone[0].insert(meta.uid.clone(), self.last_request);
+    pub(crate) fn mark_gone(&mut self, meta: &Meta, last_request: u64) {
+        self.gone[0].insert(meta.uid.clone(), last_request);
     }
 
     pub(crate) fn age_gone(&mut self) {
@@ -307,7 +305,7 @@ mod tests {
     fn what_we_deleted_stays_deleted_and_its_name_can_be_reused() {
         let mut store = Store::default();
         store.observe(object("a", "1", 1));
-        store.tombstone(object("a", "1", 1).meta(), Change::Deleted);
+        store.tombstone(object("a", "1", 1).meta(), Change::Deleted, 0);
         store.observe(object("a", "1", 2));
         store.replace(&"shop".into(), vec![object("a", "1", 2)], Version(2));
         assert_eq!(store.count(), 0);
@@ -378,7 +376,7 @@ mod tests {
                         let uid = current.as_ref().map_or(version.to_string(), |it| it.meta().uid.to_string());
                         let (written, deleted) = (object(&name.to_string(), &uid, version), delete && current.is_some());
                         match (ours, deleted) {
-                            (true, true) => store.tombstone(written.meta(), Change::Deleted),
+                            (true, true) => store.tombstone(written.meta(), Change::Deleted, 0),
                             (true, false) => store.observe(written.clone()),
                             (false, _) => {}
                         }

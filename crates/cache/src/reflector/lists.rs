@@ -44,7 +44,7 @@ pub(super) struct Lists {
     /// What the lists must be, until all that are due are in.
     required: Option<Freshness>,
     /// The namespaces that have been listed for the assignment, while others have yet to be.
-    pub(super) filled: BTreeSet<Text>,
+    pub(super) ahead: BTreeSet<Text>,
     /// One of those that are due has failed, or is overdue.
     pub(super) is_held_up: bool,
     /// Stands in for a list of the cluster.
@@ -91,7 +91,7 @@ impl Lists {
             && !self.waiting.values().any(|it| it.is_due);
         if is_done {
             (self.required, self.is_held_up) = (None, false);
-            self.filled.clear();
+            self.ahead.clear();
         }
         is_done
     }
@@ -181,7 +181,7 @@ impl Reflector {
     pub(super) fn hurry(&mut self, namespace: &Text) {
         let is_worth_it = self.source.is_spread() || (self.source.kind.namespaced && !self.lists.has_cluster());
         let is_lacking =
-            self.is_syncing() && !self.lists.filled.contains(namespace) && !self.share.is_foreign(namespace);
+            self.is_syncing() && !self.lists.ahead.contains(namespace) && !self.share.is_foreign(namespace);
         // A watch that began after the list would miss what happened in between.
         if is_worth_it && is_lacking && self.position(&None).is_some() {
             self.lists.await_namespace(namespace);
@@ -239,12 +239,12 @@ impl Reflector {
             self.watch_from(&None, version);
         }
         self.store.rest.set(self.share.width(&self.source, &None), now);
-        // Some may have been hurried.
-        let Lists { sent, waiting, filled, .. } = &mut self.lists;
-        for namespace in gained.into_iter().filter(|namespace| !filled.contains(namespace)) {
-            match sent.get_mut(&Scope::Namespace(namespace.clone())) {
+        for namespace in gained {
+            // It may have been hurried.
+            match self.lists.sent.get_mut(&Scope::Namespace(namespace.clone())) {
+                _ if self.lists.ahead.contains(&namespace) => {}
                 Some(list) => list.is_due = true,
-                None => waiting.entry(namespace).or_default().is_due = true,
+                None => self.list_namespace(&namespace, Duration::ZERO),
             }
         }
         self.lists.names = Arc::new(names.into_iter().collect());
@@ -284,7 +284,7 @@ impl Reflector {
         (self.absent, self.listed_for) = (false, self.assignment.serial);
         self.filled.push(namespace.clone());
         if self.is_syncing() && scope != Scope::Cluster && self.position(&feed).is_some() {
-            self.lists.filled.insert(namespace.clone());
+            self.lists.ahead.insert(namespace.clone());
         }
         self.widen_if_troubled(namespace);
     }

@@ -50,6 +50,7 @@ pub struct Reflector {
     replay_from: Option<Version>,
     floor: Floor,
     absent: bool,
+    /// The serial of the last request.
     tickets: u64,
     effects: Vec<Effect>,
     filled: Vec<Text>,
@@ -143,7 +144,7 @@ impl Reflector {
     /// The same for one namespace, which may have been listed ahead of the rest.
     pub fn synced_in(&self, namespace: &str) -> u64 {
         let is_followed = || self.position(&self.share.feed_of(namespace)).is_some();
-        let is_ahead = self.lists.filled.contains(namespace) && !self.coverage.everywhere && is_followed();
+        let is_ahead = self.lists.ahead.contains(namespace) && !self.coverage.everywhere && is_followed();
         if is_ahead { self.assignment.serial } else { self.synced_to }
     }
 
@@ -152,7 +153,7 @@ impl Reflector {
         Progress {
             synced_to: self.synced_to,
             listed_for: self.listed_for,
-            ahead: self.lists.filled.len(),
+            ahead: self.lists.ahead.len(),
             is_failing: self.is_failing() || self.lists.are_failing(),
             is_blocked: self.lists.is_held_up && self.is_syncing(),
         }
@@ -195,7 +196,7 @@ impl Reflector {
         } else if self.share.keeps(&self.source, meta) {
             self.store.observe(object);
         } else {
-            self.store.tombstone(meta, Change::Vanished);
+            self.store.tombstone(meta, Change::Vanished, self.tickets);
         }
     }
 
@@ -203,10 +204,10 @@ impl Reflector {
         match self.store.named(&meta.namespace, &meta.name).filter(|known| known.meta().uid == meta.uid).cloned() {
             // No event will come to lift the tombstone of an object that the filter hides.
             Some(known) if self.share.hides(&self.source, known.meta()) => {
-                self.store.mark_gone(meta);
+                self.store.mark_gone(meta, self.tickets);
                 self.store.forget(known.meta(), Change::Deleted);
             }
-            _ => self.store.tombstone(meta, Change::Deleted),
+            _ => self.store.tombstone(meta, Change::Deleted, self.tickets),
         }
     }
 
@@ -253,7 +254,6 @@ impl Reflector {
     /// Asks for a request, and returns the serial of its ticket.
     fn start(&mut self, purpose: Purpose, delay: Duration, request: Request) -> u64 {
         self.tickets += 1;
-        self.store.last_request = self.tickets;
         self.effects.push(Effect::Start(Ticket { purpose, serial: self.tickets }, delay, Box::new(request)));
         self.tickets
     }

@@ -63,7 +63,7 @@ impl Reflector {
         let (gained, reported) = assignment.gain_since(self.synced_to, &self.source.id());
         let is_concerned = self.coverage.concerns(&self.source, gained);
         let is_warm = is_concerned && assignment.is_warm && assignment.serial == self.synced_to + 1;
-        self.lists.filled.clear();
+        self.lists.ahead.clear();
         // A role may call for no list at all, and says nothing new of the server.
         if gained.slots().next().is_none() && !is_reset && self.listed_for > 0 {
             self.listed_for = assignment.serial;

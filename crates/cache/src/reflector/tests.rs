@@ -601,3 +601,13 @@ fn a_cache_that_has_missed_a_gain_is_listed_however_warm_the_others_are() {
     rig.order(Order::Permit(rig.now + Duration::from_secs(10)));
     assert_eq!(rig.lists(), [Purpose::List(Scope::Names)]);
 }
+
+#[test]
+fn a_watch_that_expires_after_its_replay_calls_for_a_list() {
+    let mut rig = Rig::serving(Some(LABEL));
+    rig.show(MAIN, Observation::Applied(pod("shop/b", 6)));
+    rig.gain("blog", None);
+    rig.show(MAIN, Observation::Applied(pod("shop/b", 6)));
+    rig.fail(MAIN, Failure::Expired);
+    assert_eq!(rig.lists(), [CLUSTER]);
+}

@@ -30,7 +30,7 @@ pub(super) struct Feed {
     /// How many connections in a row have not worked.
     failures: u32,
     is_failing: bool,
-    /// Whether its present connection began behind `seen`.
+    /// Whether its present connection began behind `seen`, and has yet to get there.
     replays: bool,
 }
 
@@ -197,19 +197,21 @@ impl Reflector {
     }
 
     pub(super) fn observed(&mut self, ticket: &Ticket, observation: Observation, now: Instant) {
-        if let Some((None, &mut Feed { seen, .. })) = self.feed_of(ticket) {
-            self.trail.mark(seen, now);
-        }
         let Some((id, feed)) = self.feed_of(ticket) else { return };
         let (version, object) = match &observation {
-            Observation::Bookmark(version) => return feed.seen = feed.seen.max(*version),
-            Observation::Hidden { version, current } => (*version, current),
+            Observation::Bookmark(version) => (*version, None),
+            Observation::Hidden { version, current } => (*version, Some(current)),
             Observation::Applied(it) | Observation::Deleted(it) | Observation::NotFound(it) => {
-                (it.meta().resource_version, it)
+                (it.meta().resource_version, Some(it))
             }
         };
-        let (since, meta) = (feed.since, object.meta());
-        feed.seen = feed.seen.max(version);
+        let Feed { since, seen, .. } = *feed;
+        (feed.seen, feed.replays) = (seen.max(version), feed.replays && version < seen);
+        if id.is_none() {
+            self.trail.mark(seen, now);
+        }
+        let Some(object) = object else { return };
+        let meta = object.meta();
         self.floor.reach(version);
 
         let source = self.share.feed_of(&meta.namespace);
@@ -223,7 +225,7 @@ impl Reflector {
             self.widen_if_troubled(&meta.namespace);
         } else if !self.share.is_foreign(&meta.namespace) {
             if matches!(observation, Observation::NotFound(_)) {
-                self.store.mark_gone(meta);
+                self.store.mark_gone(meta, self.tickets);
             }
             self.depart(meta, Change::Deleted);
         }

@@ -48,10 +48,14 @@ impl Tables {
 
     /// Every cache, once.
     pub(crate) fn all(&self) -> Vec<Arc<Table>> {
-        let mut tables = self.discovered.read().clone();
-        tables.retain(|table| !self.is_typed(table));
-        tables.extend_from_slice(self.typed());
-        tables
+        self.those(|_| true)
+    }
+
+    /// The caches that pass `test`, each once.
+    pub(crate) fn those(&self, test: impl Fn(&Table) -> bool) -> Vec<Arc<Table>> {
+        let discovered = self.discovered.read();
+        let untyped = discovered.iter().filter(|table| test(table) && !self.is_typed(table));
+        untyped.chain(self.typed().iter().filter(|table| test(table))).cloned().collect()
     }
 
     /// The namespaces that exist, if a controller watches them.

@@ -4,8 +4,9 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use shoal_cache::{Input, Ownership};
 
+use super::serials;
 use crate::{
-    authority::{Authority, ControllerId},
+    authority::Authority,
     cache::{Table, Tables},
     controller::Installed,
 };
@@ -18,15 +19,11 @@ pub(super) fn advance(authority: &Authority, tables: &Tables, controllers: &BTre
     let namespaces = tables.busy.lock().clone();
     for namespace in namespaces {
         let synced_in = |table: &Arc<Table>| table.read().synced_in(&namespace);
-        let synced_to = |caches: &[Arc<Table>]| caches.iter().map(synced_in).min().unwrap_or(u64::MAX);
         tables.typed().iter().filter(|it| synced_in(it) < serial).for_each(|it| it.step(Input::Busy(&namespace)));
-        let mut serials = vec![0; controllers.len() + 1];
-        serials[ControllerId::ALL.0] = synced_to(tables.typed());
+        let whole = tables.typed().iter().map(synced_in).min().unwrap_or(u64::MAX);
         // Whatever uses every kind would make up for the rest by lists of its own.
-        for controller in controllers.values().filter(|controller| !controller.uses_all_kinds) {
-            serials[controller.id.0] = synced_to(&controller.caches);
-        }
-        if serials[ControllerId::ALL.0] >= serial {
+        let serials = serials(controllers, synced_in, whole, 0);
+        if whole >= serial {
             tables.busy.lock().remove(&namespace);
         }
         for id in authority.advance_in(&namespace, serials) {

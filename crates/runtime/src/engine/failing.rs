@@ -24,7 +24,7 @@ pub(super) fn settled_to(caches: &[Arc<Table>]) -> u64 {
 /// Those that controllers wait for come first.
 pub(super) fn kinds(tables: &Tables, controllers: &BTreeMap<&'static str, Installed>) -> Vec<FailingKind> {
     let mut kinds = BTreeMap::new();
-    for table in tables.all() {
+    for table in tables.those(|table| table.failure.lock().is_some()) {
         let Progress { is_failing: true, is_blocked, .. } = table.read().progress() else { continue };
         let Some((obstacle, cause)) = table.failure.lock().clone() else { continue };
         let (resource, cause) = (table.source.kind.to_string(), cause.chars().take(LONGEST_CAUSE).collect());

@@ -367,16 +367,12 @@ impl Engine {
         let Inner { authority, tables, controllers, .. } = &*self.0;
         // First, so that their keys are not lost among all the others.
         busy::advance(authority, tables, controllers);
-        let synced_to = |caches: &[Arc<Table>]| caches.iter().map(|it| it.read().synced_to()).min().unwrap_or(u64::MAX);
-        let mut serials = vec![failing::settled_to(tables.typed()); controllers.len() + 1];
-        for controller in controllers.values() {
-            // Whatever uses every kind copes with a cache that is missing, but by costly lists of its own.
-            let others = if controller.uses_all_kinds { serials[ControllerId::ALL.0] } else { u64::MAX };
-            serials[controller.id.0] = synced_to(&controller.caches).min(others);
-        }
+        let settled_to = failing::settled_to(tables.typed());
+        // Whatever uses every kind copes with a cache that is missing, but by costly lists of its own.
+        let serials = serials(controllers, |table| table.read().synced_to(), settled_to, settled_to);
         let failing = failing::kinds(tables, controllers);
         self.0.status.send_if_modified(|status| std::mem::replace(&mut status.failing, failing) != status.failing);
-        if serials[0] > 0 && self.0.status.send_if_modified(|status| !std::mem::replace(&mut status.synced, true)) {
+        if settled_to > 0 && self.0.status.send_if_modified(|status| !std::mem::replace(&mut status.synced, true)) {
             self.0.health.set(SYNCED, Ok(()));
         }
         let (served, is_more_to_come) = authority.advance(serials);
@@ -404,6 +400,22 @@ impl Engine {
         });
         self.0.status.borrow().halted
     }
+}
+
+/// By [`ControllerId`], the serial that all of each controller's caches have `synced_to`. The engine as a `whole` has its
+/// own, and `all_kinds` is the furthest for a controller that uses every kind.
+fn serials(
+    controllers: &BTreeMap<&'static str, Installed>,
+    synced_to: impl Fn(&Arc<Table>) -> u64,
+    whole: u64,
+    all_kinds: u64,
+) -> Vec<u64> {
+    let mut serials = vec![whole; controllers.len() + 1];
+    for controller in controllers.values() {
+        let furthest = if controller.uses_all_kinds { all_kinds } else { u64::MAX };
+        serials[controller.id.0] = controller.caches.iter().map(&synced_to).fold(furthest, u64::min);
+    }
+    serials
 }
 
 impl Drop for Inner {

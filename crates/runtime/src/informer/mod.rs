@@ -51,6 +51,8 @@ struct Informer {
     shared: Arc<Informers>,
     table: Arc<Table>,
     resource: String,
+    /// Whether a controller has declared it.
+    is_typed: bool,
     /// Of other workers' namespaces.
     exclusion: Mutex<Exclusion>,
     /// When the server's last `Retry-After` ends.
@@ -61,8 +63,8 @@ impl Informers {
     /// Feeds `table` for ever. It keeps a namespace widened for as long as that has one of the `anchors`.
     pub(crate) async fn run(self: Arc<Self>, table: Arc<Table>, anchors: Vec<Anchor>) {
         let (resource, (exclusion, not_before)) = (table.source.kind.to_string(), Default::default());
-        let informer =
-            Arc::new(Informer { shared: self.clone(), table: table.clone(), resource, exclusion, not_before });
+        let (shared, is_typed) = (self.clone(), self.tables.is_typed(&table));
+        let informer = Arc::new(Informer { shared, table: table.clone(), resource, is_typed, exclusion, not_before });
         let (mut tasks, mut requests) = (JoinSet::new(), BTreeMap::new());
         let (mut assignment, mut reviews) =
             (self.tables.assignment.clone(), interval_at(Instant::now() + REVIEW, REVIEW));
@@ -186,9 +188,9 @@ impl Informer {
     /// Has the namespace of an event listed first, if it is being gained. Other kinds, such as Leases, change all the time.
     fn note_work(&self, object: &Stored) {
         let (Informers { authority, tables, progressed, .. }, meta) = (&*self.shared, object.meta());
-        if authority.awaits_lists(&self.table.source.kind, meta)
+        if self.is_typed
             && !meta.namespace.is_empty()
-            && tables.is_typed(&self.table)
+            && authority.awaits_lists(&self.table.source.kind, meta)
             && tables.busy.lock().len() < MOST_BUSY
             && tables.busy.lock().insert(meta.namespace.clone())
         {
