@@ -3,6 +3,7 @@
 use shoal_testbed::{
     Fault, FleetOptions, Identity, MemberSpec, Proxy, Requests, Stock, StockOptions, harness::prelude::*,
 };
+use tokio::time::Instant;
 
 use crate::rig::{Rig, TIMER, TIMER_FLAGS, expect_repair, options, wait_metric};
 
@@ -14,6 +15,9 @@ pub fn tests() -> Vec<Test> {
         #[alone]
         #[long]
         takeover_lifeboat_and_handback_never_overlap_with_stock,
+        #[alone]
+        #[long]
+        a_warm_fleet_lists_only_busy_namespaces_and_sees_all_that_stock_wrote,
         #[alone]
         #[long]
         a_fleet_that_cannot_serve_lets_go,
@@ -105,6 +109,81 @@ async fn takeover_lifeboat_and_handback_never_overlap_with_stock(t: Context) -> 
     ensure!(spells == [false, true, false, true, false], "the fleet wrote in these spells: {spells:?}");
     let survivors = t.list("pods", "app=web").await?;
     ensure!(survivors.iter().map(Json::uid).eq(pods.iter().map(Json::uid)), "a pod was replaced");
+    rig.finish()
+}
+
+async fn a_warm_fleet_lists_only_busy_namespaces_and_sees_all_that_stock_wrote(t: Context) -> Result<()> {
+    let (stock, quiet) = (Stock::start(t.cluster(), stock_called(&t, "stock")).await?, t.add_namespace("quiet").await?);
+    quiet.create(fixtures::deployment("web", 2)).await?;
+    t.create(fixtures::replica_set("growing", 0)).await?;
+    quiet.wait_rolled_out("web").await?;
+
+    let (rig, mut proxies) = (Rig::spawn(&t, beside_stock(&t, 0)).await?, Vec::new());
+    for name in ["a", "b"] {
+        let proxy = Proxy::start(t.cluster(), &Identity::member(name)).await?;
+        rig.add(MemberSpec { kubeconfig: Some(proxy.kubeconfig().into()), ..MemberSpec::worker(name) })?;
+        proxies.push(proxy);
+    }
+    let seen = |among: &dyn Fn() -> Requests| Vec::from_iter(proxies.iter().flat_map(|proxy| proxy.seen(among())));
+    let watches = || Requests::to("watch", "pods");
+    eventually("both workers watch pods", || async {
+        ensure!(proxies.iter().all(|proxy| proxy.open_watches(watches()) > 0));
+        Ok(())
+    })
+    .await?;
+    consistently(TIMER * 2, "a fleet that stands by writes nothing", || async {
+        let writes = seen(&|| Requests::writes().when(|it| !it.resource.ends_with("reviews")));
+        ensure!(writes.is_empty(), "{writes:?}");
+        Ok(())
+    })
+    .await?;
+
+    // The workers see the ReplicaSet grow, and none of the pods that stock makes for it.
+    let stall = |proxy: &Proxy| [proxy.inject(watches(), Fault::Stall), proxy.stall_watches(watches())];
+    let (stalls, began, mut replicas) = (Vec::from_iter(proxies.iter().map(stall)), Instant::now(), 0);
+    rig.cli().run("takeover --force --no-wait").await?;
+    let mut grow = async || {
+        replicas += 1;
+        t.patch("replicaset", "growing", json!({"spec": {"replicas": replicas}})).await
+    };
+    while stock.process().is_running() {
+        grow().await?;
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+    let by_stock = t.list("pods", "").await?.len();
+    grow().await?;
+    t.wait_for("replicaset", "growing", |set| set["status"]["replicas"] == replicas).await?;
+    drop(stalls);
+    // With an etcd that answers no progress request, only a change to some pod moves the server's bookmarks on.
+    let changes = async {
+        let pod = t.list("pods", "").await?.pop().context("there is no pod")?;
+        for round in 0_u64.. {
+            t.patch("pod", pod.name(), json!({"metadata": {"annotations": {"round": round.to_string()}}})).await?;
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+        anyhow::Ok(())
+    };
+    tokio::select! {
+        result = changes => result?,
+        result = rig.wait_all_serving() => result.map(drop)?,
+    }
+
+    let created = seen(&|| Requests::to("create", "pods").namespace(t.namespace())).len();
+    ensure!(by_stock > 0 && by_stock + created == replicas, "{by_stock} + {created} pods for {replicas} replicas");
+    // One list only asks for the present version, and another counts the finished pods from time to time.
+    let lists = seen(&|| {
+        let fills_a_cache = |uri: &str| !uri.contains("limit=1") && !uri.contains("status.phase");
+        Requests::to("list", "pods").when(move |it| it.received > began && fills_a_cache(&it.uri))
+    });
+    ensure!(!lists.iter().any(|list| ["", quiet.namespace()].contains(&&*list.namespace)), "{lists:#?}");
+
+    let pod = quiet.list("pods", "").await?.pop().context("there is no pod")?;
+    quiet.delete("pod", pod.name()).await?;
+    eventually("the quiet namespace is served", || async {
+        ensure!(seen(&|| Requests::to("create", "pods").namespace(quiet.namespace())).len() == 1);
+        Ok(())
+    })
+    .await?;
     rig.finish()
 }
 
