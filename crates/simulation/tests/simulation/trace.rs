@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use http::{Method, StatusCode};
+use http::StatusCode;
 use shoal_apiserver::Commit;
 
 use crate::{
@@ -57,7 +57,6 @@ impl Landmark {
             (Verb::Watch, None) if request.asks_for("metadata.namespace") => Self::WatchThatExcludesNamespaces,
             _ if !request.changes_the_cluster() => return None,
             _ if status == StatusCode::CONFLICT => Self::Conflict,
-            _ if status == StatusCode::FORBIDDEN && request.method == Method::DELETE => Self::FencedWrite,
             _ if status.is_success() && !request.impersonates => Self::LabelCorrected,
             _ => return None,
         })

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt, stream};
-use http::{StatusCode, header::CONTENT_TYPE};
+use http::{Method, StatusCode, header::CONTENT_TYPE};
 use http_body_util::{BodyExt, BodyStream, Full, StreamBody, combinators::UnsyncBoxBody};
 use kube::client::Body;
 use serde_json::json;
@@ -18,6 +18,7 @@ use crate::{
     network::{Broken, Impairment, Process, Route},
     request::{Request, Verb},
     scenario::millis,
+    trace::Landmark,
 };
 
 type Response = http::Response<UnsyncBoxBody<Bytes, ApiError>>;
@@ -101,6 +102,9 @@ impl Transport {
             None => {
                 cluster.arrives(&request);
                 let Ok(response) = cluster.server.as_user(FLEET_USER).oneshot(message).await;
+                if response.status() == StatusCode::FORBIDDEN && !self.has_other_cause_for_403(&request) {
+                    cluster.trace.lock().landmarks.insert(Landmark::FencedWrite);
+                }
                 response.map(|body| match request.verb {
                     Verb::Watch => self.relay(request.clone(), body),
                     _ => body.map_err(|never| match never {}).boxed_unsync(),
@@ -130,6 +134,13 @@ impl Transport {
 
     fn is_stranded(&self) -> bool {
         self.cluster.network.is_stranded(&self.process.host, self.dialled)
+    }
+
+    /// Whether something besides the fence's verdict on an epoch can forbid it: a namespace that is going, or the
+    /// fence's own probe.
+    fn has_other_cause_for_403(&self, request: &Request) -> bool {
+        let namespace = request.namespace.as_ref().and_then(|name| self.cluster.server.get("namespaces", "", name));
+        !request.impersonates || (request.method == Method::POST && namespace.is_none_or(|it| it.is_terminating()))
     }
 
     fn is_fleets_own(&self, request: &Request, resource: &str) -> bool {
