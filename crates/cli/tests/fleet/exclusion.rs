@@ -80,6 +80,15 @@ async fn eight_workers_share_the_traffic_of_a_cluster_that_stock_built(_: Contex
     let options = FleetOptions { coordinator_args: timers.clone(), worker_args: timers, ..FleetOptions::new(SHOAL) };
     let fleet = Fleet::spawn(&cluster, FleetOptions { workers: WORKERS, ..options.clone() })?;
 
+    // A shadow of one worker is sent just what a fleet of one would be. It starts now, as workers that stand by watch too.
+    all.create(fixtures::namespace("shadow")).await?;
+    let mut shadow = FleetOptions { workers: 0, coordinators: 0, namespace: "shadow".into(), ..options };
+    shadow.coordinator_args.push("--shadow".into());
+    shadow.worker_args.push("--shadow".into());
+    let shadow = Fleet::spawn(&cluster, shadow)?;
+    shadow.add(MemberSpec::coordinator("shadow-coordinator"))?;
+    let alone = shadow.add(MemberSpec::worker("shadow-worker"))?;
+
     // The fleet stands by. Balance is the planner's job, so the namespaces are chosen to fall evenly.
     let directory =
         shoal_api::Directory::new(cluster.client(), "kube-system".into(), Default::default(), crate::rig::TIMER);
@@ -108,14 +117,6 @@ async fn eight_workers_share_the_traffic_of_a_cluster_that_stock_built(_: Contex
     }))
     .await?;
 
-    // A shadow of one worker is sent just what a fleet of one would be, at the same time.
-    all.create(fixtures::namespace("shadow")).await?;
-    let mut shadow = FleetOptions { workers: 0, coordinators: 0, namespace: "shadow".into(), ..options };
-    shadow.coordinator_args.push("--shadow".into());
-    shadow.worker_args.push("--shadow".into());
-    let shadow = Fleet::spawn(&cluster, shadow)?;
-    shadow.add(MemberSpec::coordinator("shadow-coordinator"))?;
-    let alone = shadow.add(MemberSpec::worker("shadow-worker"))?;
     stock.process().kill().await?;
     fleet.wait_all_serving().await?;
     shadow.wait_all_serving().await?;
