@@ -14,11 +14,16 @@ use crate::{
     client::Request,
     kinds::Metadata,
     metrics,
+    monitor::Intake,
     wire::{EventType, WatchEvent},
 };
 
 /// How often a quiet watch is looked at. One that owes us an event at two looks in a row is reopened.
 const SILENCE_CHECK: Duration = Duration::from_secs(5);
+
+/// A new owner's watch begins in the past, and can flood it as a list can. By then it has caught up, and to go on naming
+/// a busy namespace would have that blamed for any death.
+const REPLAY: Duration = Duration::from_secs(5);
 
 /// How many departures from the filter are checked at once. The events behind them wait, which keeps the order.
 const CONFIRMATIONS: usize = 16;
@@ -76,11 +81,14 @@ impl Informer {
         let (events, excluded) =
             self.open((query, self.table.source.wire, from, is_brief), &self.exclusion, unwanted).await?;
         self.table.step(Input::Opened { ticket, excludes: !excluded.is_empty() });
-        let mut observations = pin!(events.map_ok(|event| self.interpret(event, query)).try_buffered(CONFIRMATIONS));
+        let (opened, intake) = (Instant::now(), Mutex::new(Some(self.shared.authority.monitor.suspects.intake())));
+        let observations = events.map_ok(|event| self.interpret(event, query, &intake));
+        let mut observations = pin!(observations.try_buffered(CONFIRMATIONS));
 
         let check = SILENCE_CHECK.min(self.shared.watch_silence);
         let (mut silence, mut was_behind) = (Duration::ZERO, false);
         loop {
+            intake.lock().take_if(|_| opened.elapsed() >= REPLAY);
             match timeout(check, observations.next()).await {
                 Ok(None) => return Ok(End::Closed),
                 Ok(Some(observation)) => {
@@ -103,7 +111,12 @@ impl Informer {
         }
     }
 
-    async fn interpret(&self, event: WatchEvent, query: &Query) -> Result<Observation, ApiError> {
+    async fn interpret(
+        &self,
+        event: WatchEvent,
+        query: &Query,
+        intake: &Mutex<Option<Intake<'_>>>,
+    ) -> Result<Observation, ApiError> {
         let payload = event.object;
         let bookmark = || Ok(Observation::Bookmark(Metadata::decode(&payload)?.meta.resource_version));
         match event.event_type {
@@ -113,6 +126,7 @@ impl Informer {
                 let Some(object) = self.decode(&payload) else { return bookmark() };
                 self.count_waste(&object, &payload);
                 self.note_work(&object);
+                intake.lock().iter_mut().for_each(|intake| intake.add(&object.meta().namespace, payload.size()));
                 Ok(Observation::Applied(object))
             }
             EventType::Deleted => {

@@ -5,7 +5,7 @@
 mod reconciles;
 mod suspects;
 
-pub(crate) use self::suspects::Pass;
+pub(crate) use self::suspects::{Intake, Pass};
 pub use self::{reconciles::Reconciles, suspects::Suspects};
 
 /// What an engine is working on.

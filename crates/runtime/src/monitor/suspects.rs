@@ -37,7 +37,7 @@ struct State {
 /// Keeps a namespace named to the leader.
 pub(crate) struct Pass<'a>(&'a Suspects, Text);
 
-/// Counts what one list brings of each namespace on probation.
+/// Counts what one list, or the start of a watch, brings of each namespace on probation.
 pub(crate) struct Intake<'a> {
     suspects: &'a Suspects,
     probation: Probation,
